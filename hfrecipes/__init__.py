@@ -1,0 +1,1 @@
+"""Fine-tuning recipes for Hugging Face models."""

@@ -1,0 +1,1 @@
+"""Facts about words and verse that metrics and constraints share. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Task metrics: pure functions of text, and their `evaluate` wrappers."""

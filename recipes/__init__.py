@@ -1,0 +1,1 @@
+"""The bundled recipes, installed as `hfrecipes.recipes`."""
