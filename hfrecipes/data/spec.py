@@ -1,10 +1,15 @@
 """What a recipe asks of its data, and the `data.*` settings."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hfrecipes.errors import UserError
+
 Row = dict[str, Any]
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +43,85 @@ class Data:
     encoding: str | None = None
     separator: str | None = None
     sheet: str | None = None
+    cut_at: Literal["titles", "blank_lines", "lines"] | None = None
+    """Where one plain text file is cut into poems or texts. By default, its layout decides."""
+    skip_bad_lines: bool = False
+    """Drop and count a line that does not parse, where it would stop the run."""
+    max_dropped: float = 0.5
+    """Reading stops when more than this share of the rows is dropped."""
+
+    def __post_init__(self) -> None:
+        self._check_columns()
+        self._check_choice("unit", "document", "poem", "line")
+        if self.cut_at is not None:
+            self._check_choice("cut_at", "titles", "blank_lines", "lines")
+        for key in ("limit", "eval_limit"):
+            value = getattr(self, key)
+            if value is not None and not (_is_number(value) and isinstance(value, int) and value >= 1):
+                raise UserError(f"data.{key} is {value!r}; it must be a whole number of rows, 1 or more.")
+        size = self.eval_size
+        if not _is_number(size) or not (0 < size < 1 or (size >= 1 and size % 1 == 0)):
+            raise UserError(f"data.eval_size is {size!r}; give a share such as 0.1, or a count of rows such as 200.")
+        if not _is_number(self.max_dropped) or not 0 <= self.max_dropped <= 1:
+            raise UserError(f"data.max_dropped is {self.max_dropped!r}; give a share from 0 to 1.")
+        if not isinstance(self.skip_bad_lines, bool):
+            raise UserError(f"data.skip_bad_lines is {self.skip_bad_lines!r}; give true or false.")
+        self._check_texts()
+
+    @property
+    def input_columns(self) -> tuple[str, ...]:
+        return self.inputs or (next(iter(self.columns)),)
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for name in self.columns if name not in self.optional)
+
+    @property
+    def is_running_text(self) -> bool:
+        """Whether a row is just a document, which is kept byte for byte and may be cut into passages."""
+        return self.unit == "document" and list(self.columns.values()) == [str]
+
+    def _check_choice(self, key: str, *choices: str) -> None:
+        if getattr(self, key) not in choices:
+            raise UserError(f"data.{key} is {getattr(self, key)!r}; give one of {', '.join(choices)}.")
+
+    def _check_columns(self) -> None:
+        if not self.columns or any(kind not in (str, list) for kind in self.columns.values()):
+            raise UserError('Data(columns=…) takes names, each with `str` or `list`, as in {"text": str}.')
+        known = ", ".join(self.columns)
+        for key in ("optional", "inputs"):
+            names = getattr(self, key)
+            if isinstance(names, str) or any(name not in self.columns for name in names):
+                raise UserError(f"Data({key}={names!r}) must be a tuple of the recipe's columns: {known}.")
+        if not self.required:
+            raise UserError("Data(optional=…) lists every column; at least one must be required.")
+        for name, theirs in self.names.items():
+            if name not in self.columns:
+                raise UserError(f"data.columns.{name}: this recipe has no such column. Its columns are {known}.")
+            if isinstance(theirs, bool) or not isinstance(theirs, str | int) or not str(theirs).strip():
+                raise UserError(f"data.columns.{name} is {theirs!r}; give your column's name, or its position from 1.")
+        # A position, like a sheet called 2024, arrives from YAML or the command line as a number.
+        object.__setattr__(self, "names", {name: str(theirs) for name, theirs in self.names.items()})
+
+    def _check_texts(self) -> None:
+        for key in ("group_by", "prompt", "list_separator", "encoding", "separator", "sheet"):
+            value = getattr(self, key)
+            if _is_number(value):
+                value = str(value)
+            if value is not None and not (isinstance(value, str) and value):
+                raise UserError(f"data.{key} is {value!r}; it must be a text that is not empty. Put it in quotes.")
+            if value and key.endswith("separator"):
+                value = _SEPARATOR_NAMES.get(value.lower(), value)
+            object.__setattr__(self, key, value)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise UserError(f"data.separator is {self.separator!r}; give one character, or tab, comma or semicolon.")
+        if self.encoding is not None:
+            try:
+                codecs.lookup(self.encoding)
+                "".encode(self.encoding)  # Refuses codecs such as base64, which are not text encodings.
+            except (LookupError, ValueError):
+                raise UserError(f"data.encoding={self.encoding} is unknown; try utf-8, cp1252 or gb18030.") from None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -1,0 +1,1 @@
+"""Reads rows, checks their columns, splits them, and counts what was dropped and why."""

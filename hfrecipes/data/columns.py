@@ -1,0 +1,134 @@
+"""Finds the recipe's columns among the user's: by setting, by name, or by one of the usual names."""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Sequence
+
+from hfrecipes.data.records import Part, Request, listing
+from hfrecipes.data.spec import Data
+from hfrecipes.errors import UserError
+
+_USUAL_NAMES = {
+    "text": "texts sentence sentences content contents body document article passage paragraph review comment tweet "
+    "story message description 文本 内容 正文 句子",
+    "keywords": "keyword concepts concept_set tags terms keyphrases words mr 关键词 关键字",
+    "title": "name heading theme topic 标题 题目",
+    "lines": "text poem verses paragraphs content body 正文 内容",
+    "tune": "title rhythmic cipai 词牌 词牌名 标题",
+    "source": "src input inputs prompt question instruction mr",
+    "target": "tgt output outputs completion answer response summary ref reference",
+    "label": "labels class category sentiment score gold_label target 标签 类别",
+}
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("sentence_a", "sentence_b"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("#1 String", "#2 String"),
+)
+
+
+def name_key(name: str) -> str:
+    """A column's name without the case, spacing and underscores that people vary."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def usual_names(name: str, spec: Data) -> set[str]:
+    names = _USUAL_NAMES.get(name, "").split()
+    if name == "text":
+        names += [first for first, _ in _PAIRS] if "text_pair" in spec.columns else ["text_a"]
+        if spec.unit == "poem":
+            names += ["lines", "poem", "verses", "paragraphs", "lyrics"]
+        if "keywords" in spec.columns:
+            names += ["target", "ref", "reference", "output", "completion"]
+    elif name == "text_pair":
+        names += [second for _, second in _PAIRS]
+    return {name_key(usual) for usual in names}
+
+
+def known_columns(header: Sequence[str], spec: Data) -> set[str]:
+    """The recipe's columns that this row would name if it were the header."""
+    keys = {name_key(cell) for cell in header if len(cell) < 200}
+    found = set()
+    for name in spec.columns:
+        theirs = spec.names.get(name, name)
+        if keys & {name_key(name), *usual_names(name, spec), name_key(name if theirs.isdecimal() else theirs)}:
+            found.add(name)
+    return found
+
+
+def find_column(wanted: str, columns: Sequence[str]) -> str | None:
+    """The column with that name, else the one at that position, counted from 1."""
+    if wanted in columns:
+        return wanted
+    named = next((column for column in columns if name_key(column) == name_key(wanted)), None)
+    if named is None and wanted.isdecimal() and 1 <= int(wanted) <= len(columns):
+        return columns[int(wanted) - 1]
+    return named
+
+
+def choose_columns(part: Part, request: Request) -> dict[str, str]:
+    """Maps each of the recipe's columns that the part has to the user's name for it."""
+    spec = request.spec
+    if part.plain:
+        return {name: name for name in spec.columns if name in part.columns}
+    chosen = _stated_columns(part, request)
+    _add_matches(chosen, {name: {name_key(name)} for name in spec.columns}, part, request)
+    pair = [find_column(name, part.columns) for name in ("question", "sentence")]  # QNLI
+    if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
+        chosen.update(text=pair[0], text_pair=pair[1])
+    _add_matches(chosen, {name: usual_names(name, spec) for name in spec.columns}, part, request)
+    if len(part.columns) == len(request.needed) == 1 and not chosen:
+        chosen[request.needed[0]] = part.columns[0]
+
+    unused = [column for column in part.columns if column not in chosen.values()]
+    if missing := [name for name in request.needed if name not in chosen]:
+        raise UserError(
+            f"{part.name} has no column for {' or '.join(missing)}. Its columns are: {listing(part.columns)}.\n"
+            f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}"
+        )
+    if renamed := [f'{name} from "{theirs}"' for name, theirs in chosen.items() if name_key(theirs) != name_key(name)]:
+        request.tell(f"{part.name}: reading {', '.join(renamed)}.")
+    if unused and not request.for_inputs:
+        for name in spec.optional:
+            if name not in chosen:
+                request.warn(
+                    f"{part.name} has no {name} column, so none is used. "
+                    f"If it is one of {listing(unused, 6)}, set data.columns.{name}=NAME."
+                )
+    return {name: chosen[name] for name in spec.columns if name in chosen}
+
+
+def _stated_columns(part: Part, request: Request) -> dict[str, str]:
+    chosen = {}
+    for name, theirs in request.spec.names.items():
+        if request.for_inputs and theirs.isdecimal() and find_column(name, part.columns):
+            continue  # A position was set for the training file, and says nothing about this one.
+        column = find_column(theirs, part.columns)
+        if column is not None:
+            chosen[name] = column
+        elif not request.for_inputs:
+            raise UserError(
+                f"{part.name} has no column {theirs!r} (data.columns.{name}). "
+                f"Its columns are: {listing(part.columns)}; positions count from 1."
+            )
+    return chosen
+
+
+def _add_matches(chosen: dict[str, str], accepted: dict[str, set[str]], part: Part, request: Request) -> None:
+    for name in sorted(accepted, key=lambda name: name not in request.needed):
+        if name in chosen:
+            continue
+        free = [column for column in part.columns if column not in chosen.values()]
+        # A repeated header is numbered "text (2)", and is as good a match as the first.
+        matches = [column for column in free if name_key(re.sub(r" \(\d+\)$", "", column)) in accepted[name]]
+        if len(matches) == 1:
+            chosen[name] = matches[0]
+        elif matches and (name in request.needed or not request.for_inputs):
+            raise UserError(
+                f"{part.name}: {name} could be any of the columns {listing(matches)}. "
+                f"Say which, as in data.columns.{name}={shlex.quote(matches[0])}"
+            )

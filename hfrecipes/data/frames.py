@@ -1,0 +1,132 @@
+"""Reads data whose cells already have types: Parquet, `datasets`, pandas, and lists of dicts."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfrecipes.data.json_files import keyed_part
+from hfrecipes.data.records import File, Part, Record, Request, listing
+from hfrecipes.errors import UserError
+
+MEMORY_NAME = "in-memory rows"
+_BATCH_ROWS = 256
+
+
+def labelled(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
+    """Rows with each class number replaced by its name. The number -1 means that the label is withheld."""
+    classes = {key: kind.names for key, kind in (features or {}).items() if isinstance(kind, datasets.ClassLabel)}
+    for row in rows:
+        for key, names in classes.items():
+            if isinstance(row.get(key), int):
+                row[key] = names[row[key]] if 0 <= row[key] < len(names) else None
+        yield row
+
+
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    return (Record(cells, f"{name}, row {number}") for number, cells in enumerate(rows, 1))
+
+
+def read_parquet(file: File) -> Part:
+    damaged = UserError(f"{file.name} is not a readable Parquet file. Download or save it again.")
+    try:
+        schema = pq.read_schema(file.path)
+    except (pa.ArrowException, OSError):
+        raise damaged from None
+    saved = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    features = {
+        key: datasets.ClassLabel(names=kind["names"])
+        for key, kind in saved.items()
+        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+    }
+
+    def rows() -> Iterator[dict[str, Any]]:
+        try:
+            with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+                for batch in parquet.iter_batches(_BATCH_ROWS):
+                    yield from batch.to_pylist()
+        except (pa.ArrowException, OSError):
+            raise damaged from None
+
+    return Part(file.name, schema.names, lambda: _numbered(file.name, labelled(rows(), features)))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    is_dataset = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_dataset or (folder / "dataset_dict.json").is_file()
+
+
+def read_saved_dataset(folder: Path, name: str, request: Request) -> Part:
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError, pa.ArrowException):
+        raise UserError(f"{name} is an incomplete `save_to_disk` folder. Save the data set again.") from None
+    return read_dataset(saved, name, request)
+
+
+def read_dataset(dataset: Any, name: str, request: Request) -> Part:
+    if isinstance(dataset, datasets.DatasetDict):
+        if "train" not in dataset and len(dataset) != 1:
+            raise UserError(f"{name} has no train split, only {listing(dataset)}. Give one of those on its own.")
+        split = "train" if "train" in dataset else next(iter(dataset))
+        request.tell(f"{name}: reading the split {split}.")
+        dataset = dataset[split]
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
+            yield from batch.to_pylist()
+
+    return Part(name, dataset.column_names, lambda: _numbered(name, labelled(rows(), dataset.features)))
+
+
+def read_memory(source: Any, request: Request) -> Part:
+    if isinstance(source, datasets.Dataset | datasets.DatasetDict):
+        return read_dataset(source, MEMORY_NAME, request)
+    if hasattr(source, "itertuples"):
+        return _read_frame(source)
+    if not isinstance(source, Sequence) or isinstance(source, bytes):
+        raise UserError(
+            f"The data is of type {type(source).__name__}. "
+            "Give a path, a Hub id, a datasets.Dataset, a pandas frame or a list of dicts."
+        )
+
+    def records() -> Iterator[Record]:
+        for number, item in enumerate(source, 1):
+            place = f"{MEMORY_NAME}, row {number}"
+            if isinstance(item, Mapping):
+                yield Record(python_cells(item), place)
+            elif isinstance(item, str) and len(request.needed) == 1:
+                yield Record({request.main_column: item}, place)
+            else:
+                yield Record({}, place, f"it is of type {type(item).__name__}, not a dict")
+
+    return keyed_part(MEMORY_NAME, records)
+
+
+def python_cells(cells: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): _python_value(value) for key, value in cells.items()}
+
+
+def _python_value(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return None if type(value).__name__ in ("NAType", "NaTType") else value  # pandas' missing values.
+
+
+def _read_frame(frame: Any) -> Part:
+    columns = [str(column) for column in frame.columns]
+    if len(set(columns)) < len(columns):
+        raise UserError(f"The frame has several columns of the same name: {listing(columns)}. Rename them.")
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for values in frame.itertuples(index=False, name=None):
+            yield python_cells(dict(zip(columns, values, strict=True)))
+
+    return Part(MEMORY_NAME, columns, lambda: _numbered(MEMORY_NAME, rows()))

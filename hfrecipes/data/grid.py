@@ -1,0 +1,140 @@
+"""Turns a grid of cells, from a delimited file or a sheet, into records: finds the header and names the cells."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from hfrecipes.data.columns import known_columns
+from hfrecipes.data.records import Part, Record, Request, counted, listing
+from hfrecipes.errors import UserError
+
+SAMPLE_ROWS = 200
+_MOST_TITLE_ROWS = 30
+
+
+class GridRow(NamedTuple):
+    number: int
+    cells: list[str]
+    broken: str | None = None
+
+
+def width(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that is not empty."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
+
+
+def sample_rows(rows: Iterator[GridRow]) -> list[GridRow]:
+    sample, characters = [], 0
+    for row in islice((row for row in rows if row.broken or width(row.cells)), SAMPLE_ROWS):
+        sample.append(row)
+        characters += sum(map(len, row.cells))
+        if characters > 2_000_000 and len(sample) > 2:
+            break
+    return sample
+
+
+def named_header(sample: list[GridRow], request: Request) -> tuple[int, GridRow | None]:
+    """The row near the top that names the most of the recipe's columns, and how many it names."""
+    best: tuple[int, GridRow | None] = (0, None)
+    full = _usual_filling(sample)
+    full_rows_above = 0
+    for row in sample[:_MOST_TITLE_ROWS]:
+        known = len(known_columns(row.cells, request.spec))
+        is_full = _filling(row) >= full
+        # A title such as "Reviews" must not win over the wider header below it.
+        if known > best[0] or (known and known == best[0] and is_full and best[1] and _filling(best[1]) == 1 < full):
+            best = (known, row)
+        full_rows_above += is_full
+        if full_rows_above > 4:  # This far down, a cell that says "text" is data.
+            break
+    return best
+
+
+def grid_part(name: str, unit: str, rows: Callable[[], Iterator[GridRow]], request: Request) -> Part:
+    """`unit` is what the user's program calls a numbered row: "line" or "row"."""
+    sample = sample_rows(rows())
+    if not sample:
+        return Part(name, [], lambda: iter(()))
+    header = named_header(sample, request)[1] or _unnamed_header(name, sample, request)
+    if header is None:
+        start, titles = 0, []
+        columns = [str(position + 1) for position in range(_usual_width(sample))]
+        request.tell(f"{name}: no header found, so the first {unit} is read as data.")
+    else:
+        start, titles = header.number, header.cells[: width(header.cells)]
+        # A column may have data but no title; an unquoted separator, in contrast, widens only a few rows.
+        below = [row for row in sample if row.number > start]
+        count = max(len(titles), min(len(header.cells), max((width(row.cells) for row in below), default=0)))
+        columns = _distinct(header.cells[:count])
+        if above := len(sample) - len(below) - 1:
+            request.warn(f"{name}: the header is on {unit} {start}; skipped {counted(above, unit)} above it.")
+
+    def records() -> Iterator[Record]:
+        for number, cells, broken in rows():
+            count = width(cells)
+            if number <= start or not (count or broken):
+                continue
+            if count > len(columns) and not broken:
+                broken = f"it has {count} cells where the table has {len(columns)}; a cell may need quotes"
+            repeated = len(titles) > 1 and cells[:count] == titles
+            named = dict(zip_longest(columns, cells[: len(columns)], fillvalue=""))
+            yield Record(named, f"{name}, {unit} {number}", broken, "repeated header" if repeated else None)
+
+    return Part(name, columns, records)
+
+
+def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridRow | None:
+    """The header of a table in which no name is known, or None where columns are taken by position."""
+    full = _usual_filling(sample)
+    first = next(row for row in sample if _filling(row) >= full or width(row.cells) >= _usual_width(sample))
+    if len(first.cells) > 1 and first.cells == [str(position) for position in range(len(first.cells))]:
+        return first  # What pandas writes for a frame without names.
+    if any(theirs.isdecimal() for theirs in request.spec.names.values()):
+        return None
+    if first.broken:
+        raise UserError(f"{name}, line {first.number} does not parse: {first.broken}.")
+    if _looks_like_data(first, sample):
+        names = request.needed if width(first.cells) < len(request.spec.columns) else request.spec.columns
+        settings = " ".join(f"data.columns.{column}={position}" for position, column in enumerate(names, 1))
+        raise UserError(
+            f"{name} seems to have no header: it starts with {listing(first.cells, 3)!r}.\n"
+            f"Add one, or give each column's position, as in {settings}"
+        )
+    return first
+
+
+def _looks_like_data(first: GridRow, sample: list[GridRow]) -> bool:
+    later = {cell for row in sample if row.number > first.number for cell in row.cells}
+    cells = [cell for cell in first.cells if cell.strip()]
+    if len(cells) == 1:
+        return True  # A lone unknown word may as well be the first value, which must not be lost.
+    return any(cell in later or len(cell.split()) > 4 or re.search(r"^[-\d.,]+$|[.!,。！，]", cell) for cell in cells)
+
+
+def _filling(row: GridRow) -> int:
+    return sum(bool(cell.strip()) for cell in row.cells)
+
+
+def _usual_filling(sample: list[GridRow]) -> int:
+    counts = Counter(map(_filling, sample))
+    return max(counts, key=lambda filling: (counts[filling], filling), default=0)
+
+
+def _usual_width(sample: list[GridRow]) -> int:
+    counts = Counter(width(row.cells) for row in sample)
+    return max(counts, key=lambda cells: (counts[cells], cells))
+
+
+def _distinct(header: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    columns = []
+    for position, cell in enumerate(header, 1):
+        title = cell.strip() or f"column {position}"
+        seen[title] += 1
+        columns.append(title if seen[title] == 1 else f"{title} ({seen[title]})")
+    return columns

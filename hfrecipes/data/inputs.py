@@ -1,0 +1,72 @@
+"""Reads the inputs of `generate`, where every row must come back beside its output and none may be dropped."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hfrecipes.data.cells import RowMaker, as_text, is_empty
+from hfrecipes.data.frames import python_cells
+from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.sources import Source, file_errors, locate
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import UserError
+
+
+@dataclass(frozen=True)
+class InputRow:
+    cells: dict[str, Any]
+    """Every one of the user's columns, untouched. A key that this record lacks is None."""
+    row: Row
+    """The recipe's columns that are present, and `prompt` if one is set."""
+    place: str
+    problem: str | None
+    """Why nothing can be generated for this row."""
+
+
+def read_inputs(source: Source, spec: Data) -> Iterator[InputRow]:
+    """Yields the rows in file order. A line that does not parse is a row with a problem."""
+    request = Request(spec, for_inputs=True)
+    count = 0
+    with file_errors():
+        origin = locate(source, request)
+        for part in origin.parts():
+            maker = RowMaker(part, request) if part.columns else None
+            for record in part.records():
+                if record.broken or not all(map(is_empty, record.cells.values())):
+                    count += 1
+                    yield _input_row(record, part, maker)
+    if not count:
+        raise UserError(f"{origin.name} has no rows.")
+
+
+def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
+    cells = dict.fromkeys(part.columns) | record.cells
+    if record.broken or maker is None:
+        return InputRow(cells, maker.row({}) if maker else {}, record.place, f"does not parse: {record.broken}")
+    row = maker.row(cells)
+    problem = record.unwanted or maker.problem(row)
+    try:
+        as_text(list(row.values())).encode()
+    except UnicodeEncodeError:
+        problem = "it holds a broken character"
+    return InputRow(cells, row, record.place, problem)
+
+
+def parse_input(text: str, spec: Data) -> Row:
+    """One command-line input as the first input column."""
+    first = spec.input_columns[0]
+    return _single_row({first: text}, replace(spec, inputs=(first,)), plain=True)
+
+
+def row_from_cells(cells: Mapping[str, Any], spec: Data) -> Row:
+    """A dict given through the Python API, under the recipe's names or the user's."""
+    return _single_row(python_cells(cells), spec, plain=False)
+
+
+def _single_row(cells: dict[str, Any], spec: Data, *, plain: bool) -> Row:
+    part = Part("The input", list(cells), lambda: iter([Record(cells, "The input")]), plain)
+    maker = RowMaker(part, Request(spec, for_inputs=True, quiet=True))
+    row = maker.row(cells)
+    if problem := maker.problem(row):
+        raise UserError(f"The input cannot be used: {problem}.")
+    return row

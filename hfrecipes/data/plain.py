@@ -1,0 +1,92 @@
+"""Reads plain text as documents, or as one text for each line or paragraph."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice, pairwise
+
+from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.records import MAX_ROW_CHARACTERS, Part, Record, Request
+from hfrecipes.errors import UserError
+
+LONG_TEXT_CHARACTERS = 4_000_000
+_SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)」]*\s*$""")
+_WIDE = re.compile("[\u2e80-\u9fff\uff00-\uffef]")
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A document that goes from its file to the Arrow file in chunks, and is never held in memory."""
+
+    file: TextFile
+
+
+def read_document(text: TextFile, request: Request) -> Part:
+    def records() -> Iterator[Record]:
+        head = text.head(LONG_TEXT_CHARACTERS + 1)
+        if len(head) <= LONG_TEXT_CHARACTERS:
+            yield Record({request.main_column: head}, text.name)
+        elif request.spec.is_running_text and not request.spec.prompt:
+            yield Record({request.main_column: LongText(text)}, text.name)
+        else:
+            yield Record({request.main_column: joined(text.chunks(), "", text.name)}, text.name)
+
+    return Part(text.name, [request.main_column], records, plain=True)
+
+
+def read_lines(text: TextFile, request: Request) -> Part:
+    column = request.main_column
+
+    def records() -> Iterator[Record]:
+        for number, line in enumerate(text.lines(), 1):
+            if line.strip():
+                yield Record({column: line.removesuffix("\n")}, f"{text.name}, line {number}")
+
+    return Part(text.name, [column], records, plain=True)
+
+
+def read_texts(text: TextFile, request: Request) -> Part:
+    """One text a line, or one a paragraph where the lines are hard-wrapped."""
+    cut_at = request.spec.cut_at
+    if cut_at == "lines" or (cut_at is None and not _is_hard_wrapped(text)):
+        request.tell(f"{text.name}: each line is one text. For paragraphs, set data.cut_at=blank_lines.")
+        return read_lines(text, request)
+    request.tell(f"{text.name}: each paragraph is one text. For lines, set data.cut_at=lines.")
+
+    def records() -> Iterator[Record]:
+        for is_blank, numbered in groupby(enumerate(text.lines(), 1), lambda pair: not pair[1].strip()):
+            if not is_blank:
+                number, first = next(numbered)
+                place = f"{text.name}, line {number}"
+                rest = joined((line.strip() for _, line in numbered), "\n", place)  # noqa: B031
+                yield Record({request.main_column: _unwrap(f"{first.strip()}\n{rest}".strip())}, place)
+
+    return Part(text.name, [request.main_column], records, plain=True)
+
+
+def joined(pieces: Iterator[str], separator: str, place: str) -> str:
+    """Joins the pieces of one row, stopping at the limit on its size."""
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        size += len(piece) + len(separator)
+        if size > MAX_ROW_CHARACTERS:
+            raise UserError(f"{place} is longer than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it.")
+    return separator.join(kept)
+
+
+def _unwrap(paragraph: str) -> str:
+    return re.sub(f"(?<={_WIDE.pattern})\n(?={_WIDE.pattern})", "", paragraph).replace("\n", " ")
+
+
+def _is_hard_wrapped(text: TextFile) -> bool:
+    """Wrapped text has paragraphs, in which lines stop near one margin and mostly in mid-sentence."""
+    lines = [line.rstrip() for line in islice(text.head(500_000).strip().split("\n"), 5000)]
+    continued = [line for line, following in pairwise(lines) if line and following]
+    if not continued or sum(not line for line in lines) * 50 < len(lines):
+        return False
+    widths = sorted(len(line) + len(_WIDE.findall(line)) for line in continued)
+    margin = widths[len(widths) * 9 // 10]
+    at_margin = sum(width >= margin * 0.75 for width in widths)
+    in_mid_sentence = sum(not _SENTENCE_END.search(line) for line in continued)
+    return margin >= 30 and min(at_margin, in_mid_sentence) > len(continued) / 2

@@ -1,0 +1,196 @@
+"""Reads poems from plain text: one a file, one a line, or many in a file cut at titles, rules or blank lines."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.plain import joined, read_lines
+from hfrecipes.data.records import Part, Record, Request, counted
+
+_RECORD = re.compile(r"(.*?)<s1>(.*?)<s2>(.*)")
+_VERSE_END = re.compile(r"</s>|<eos>")
+_RULE = re.compile(r"([-*=_~#—•·] *){3,}|\[Illustration.*\]|%|<\|endoftext\|>")
+_HEADING = re.compile(r"#{1,6} +(.+?)[ #]*|Title: *(.+)|\*\*([^*]+)\*\*|《(.+)》")
+_NUMERAL = re.compile(r"((Sonnet|Poem|No\.) +)?([IVXLC]{1,9}|\d{1,4})\.?")
+_NOT_A_POEM = re.compile(r"(original |table of )?(dedication|contents|preface|introduction|index)\.?", re.IGNORECASE)
+_BOOK_START = re.compile(r"^\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG", re.MULTILINE)
+_BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
+_BOOK_CREDIT = re.compile(r"Produced by |E-text prepared by |Note: Project Gutenberg")
+# With fewer marks than one to this many stanzas, they head a book's parts and not its poems.
+_MOST_STANZAS = 15
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Lines with no blank line among them."""
+
+    kind: Literal["verse", "title", "rule"]
+    line: int
+    text: str
+    blank_lines_above: int
+
+
+def has_records(text: TextFile) -> bool:
+    return _RECORD.match(text.head(10_000).lstrip()) is not None
+
+
+def read_poems(text: TextFile, request: Request) -> Part:
+    if has_records(text):
+        return _read_records(text, request)
+    body = request.main_column
+    title = next((name for name in ("title", "tune") if name in request.spec.columns), "title")
+    first_line = text.head(10_000).lstrip().partition("\n")[0]
+    if _VERSE_END.search(first_line) or request.spec.cut_at == "lines":
+        lines = read_lines(text, request).records
+        return Part(text.name, [body], lambda: (_split_verses(record, body) for record in lines()), plain=True)
+    if text.file.in_folder and request.spec.cut_at is None:
+        stem = Path(text.file.path.name.removesuffix(".gz")).stem
+        record = Record({body: joined(text.chunks(), "", text.name), title: stem}, text.name)
+        return Part(text.name, [body, title], lambda: iter([record]), plain=True)
+
+    cut = _choose_cut(text, request)
+
+    def records() -> Iterator[Record]:
+        count = 0
+        for heading, stanzas in _poems(text, cut):
+            place = f"{text.name}, line {stanzas[0].line}"
+            poem = textwrap.dedent(joined((stanza.text for stanza in stanzas), "\n\n", place))
+            unwanted = "not a poem" if _NOT_A_POEM.fullmatch(heading or "") else None
+            count += not unwanted
+            yield Record({body: poem, title: heading}, place, unwanted=unwanted)
+        other = "blank_lines" if cut == "titles and rules" else "titles"
+        request.tell(f"{text.name}: cut at {cut} into {counted(count, 'poem')}. If wrong, try data.cut_at={other}.")
+
+    has_titles = any(block.kind == "title" for block in _blocks(text))
+    return Part(text.name, [body, title] if has_titles else [body], records, plain=True)
+
+
+def _verses(line: str) -> list[str]:
+    return [verse.strip() for verse in _VERSE_END.split(line) if verse.strip()]
+
+
+def _split_verses(record: Record, column: str) -> Record:
+    return record._replace(cells={column: _verses(record.cells[column])})
+
+
+def _read_records(text: TextFile, request: Request) -> Part:
+    def records() -> Iterator[Record]:
+        for number, line in enumerate(text.lines(), 1):
+            place = f"{text.name}, line {number}"
+            if match := _RECORD.match(line):
+                yield Record({"author": match[1], title: match[2], body: _verses(match[3])}, place)
+            elif line.strip():
+                yield Record({}, place, "it is not of the form author<s1>tune<s2>line</s>line")
+
+    body = request.spec.required[0]
+    title = "tune" if "tune" in request.spec.columns else "title"
+    return Part(text.name, ["author", title, body], records, plain=True)
+
+
+def _book_lines(text: TextFile) -> Iterator[tuple[int, str]]:
+    """Numbered lines, without the header and licence that Project Gutenberg puts around a book."""
+    is_book = _BOOK_START.search(text.head(30_000)) is not None
+    inside = not is_book
+    for number, line in enumerate(text.lines(), 1):
+        if not inside:
+            inside = _BOOK_START.match(line) is not None
+        elif is_book and _BOOK_END.match(line):
+            return
+        else:
+            yield number, line.rstrip()
+
+
+def _runs(text: TextFile) -> Iterator[_Block]:
+    """Blocks before any is known to be a title, unless it is marked as one."""
+    lines: list[str] = []
+    first = gap = 0
+    for number, line in _book_lines(text):
+        bare = line.strip()
+        heading = _HEADING.fullmatch(bare) if len(bare) < 200 else None
+        rule = _RULE.fullmatch(bare)
+        if bare and not heading and not rule:
+            first = first if lines else number
+            lines.append(line)
+            continue
+        if rule and len(lines) == 1 and set(bare) in ({"-"}, {"="}) and abs(len(bare) - len(lines[0])) < 40:
+            yield _Block("title", first, lines.pop().strip(), gap)  # An underlined title.
+            gap = 0
+            continue
+        if lines:
+            yield _Block("verse", first, "\n".join(lines), gap)
+            lines, gap = [], 0
+        if rule:
+            yield _Block("rule", number, bare, gap)
+        elif heading:
+            yield _Block("title", number, heading[heading.lastindex or 0], gap)
+        gap = 0 if bare else gap + 1
+    if lines:
+        yield _Block("verse", first, "\n".join(lines), gap)
+
+
+def _blocks(text: TextFile) -> Iterator[_Block]:
+    # Where most blocks are one line long, as with double spacing or a poem a line, standing alone marks no title.
+    lengths = Counter("\n" in block.text for block in _runs(text) if block.kind == "verse")
+    lone_lines_are_titles = lengths[False] <= 3 * lengths[True]
+    after_title = False
+    for block in _runs(text):
+        first, _, rest = block.text.partition("\n")
+        first = first.strip()
+        if block.kind == "verse" and _BOOK_CREDIT.match(first):
+            continue
+        if block.kind == "verse" and len(first) <= 60 and not first.endswith((",", ";", "，", "。", "；")):
+            marked = _NUMERAL.fullmatch(first) or (first.isupper() and not rest.isupper())
+            if not rest and (marked or lone_lines_are_titles) and _reads_as_title(first):
+                block = replace(block, kind="title", text=first)
+            elif rest and marked and not after_title:
+                yield replace(block, kind="title", text=first)
+                block = _Block("verse", block.line + 1, rest, 0)
+        after_title = block.kind == "title"
+        yield block
+
+
+def _reads_as_title(line: str) -> bool:
+    """A line that stands alone may be a refrain, which ends as a sentence and is not capitalised as a title."""
+    return not line.endswith((".", "!", "?", ":", "—")) or line.isupper() or line.istitle() or line[0].isdigit()
+
+
+def _choose_cut(text: TextFile, request: Request) -> str:
+    if request.spec.cut_at:
+        return "titles and rules" if request.spec.cut_at == "titles" else "blank lines"
+    stanzas = marks = wide_gaps = 0
+    marked = False
+    for block in _blocks(text):
+        if block.kind == "verse":
+            if stanzas:
+                marks += marked
+                wide_gaps += block.blank_lines_above > 1
+            stanzas += 1
+        marked = block.kind != "verse"
+    if marks and (marks + 1) * _MOST_STANZAS >= stanzas:
+        return "titles and rules"
+    if 0 < wide_gaps < stanzas - 1 and (wide_gaps + 1) * _MOST_STANZAS >= stanzas and wide_gaps > 1:
+        return "double blank lines"
+    return "blank lines"
+
+
+def _poems(text: TextFile, cut: str) -> Iterator[tuple[str | None, list[_Block]]]:
+    title: str | None = None
+    stanzas: list[_Block] = []
+    for block in _blocks(text):
+        at_gap = cut == "blank lines" or (cut == "double blank lines" and block.blank_lines_above > 1)
+        if stanzas and (block.kind != "verse" or at_gap):
+            yield title, stanzas
+            title, stanzas = None, []
+        if block.kind == "verse":
+            stanzas.append(block)
+        elif block.kind == "title" and not (title and block.text.startswith(("by ", "By "))):
+            title = block.text
+        elif block.kind == "rule" and block.blank_lines_above > 2:
+            title = None  # It headed the book, not the poem after this rule.
+    if stanzas:
+        yield title, stanzas

@@ -1,0 +1,182 @@
+"""Holds part of a table out for evaluation, so that no source lands on both sides, and applies the limits."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hfrecipes.data import passages, store
+from hfrecipes.data.passages import PASSAGE_BYTES
+from hfrecipes.data.records import counted, logger
+from hfrecipes.data.spec import Data
+from hfrecipes.data.table import Table
+from hfrecipes.errors import UserError
+
+# A tokenizer needs about a hundred times a text's size in memory, so a cut document trains in pieces of this size.
+TRAINING_PIECE_BYTES = 1_000_000
+
+
+class _Span(NamedTuple):
+    row: int
+    start: int
+    end: int
+
+
+def split(table: Table, spec: Data, seed: int) -> tuple[Table, Table]:
+    """The training rows and the held-out rows, each in file order."""
+    groups = _shuffled_groups(table, seed)
+    sizes = np.bincount(groups)
+    if table.running_text and not spec.group_by and (longest := _document_to_cut(table, spec, groups)) is not None:
+        return _split_document(table, longest, spec, seed)
+    if len(sizes) < 2:
+        shared = f"the same {spec.group_by}" if spec.group_by else f"the same {table.rows.column_names[0]}"
+        found = "only 1 row" if len(groups) == 1 else f"{len(groups):,} rows that all have {shared}"
+        raise _too_small(table, f"has {found}")
+    wanted = max(1, round(len(groups) * spec.eval_size)) if spec.eval_size < 1 else int(spec.eval_size)
+    if spec.eval_size >= 1 and wanted >= len(groups):
+        raise UserError(
+            f"data.eval_size={wanted} leaves none of the {len(groups):,} rows of {table.name} to train on. "
+            "Lower it, or give a share, as in data.eval_size=0.1"
+        )
+    held_out = _take_groups(groups, min(wanted, spec.eval_limit or wanted, len(groups) - 1))
+    train = _select(table, np.flatnonzero(~held_out))
+    return _limit_by_rows(train, spec.limit, seed), _select(table, np.flatnonzero(held_out))
+
+
+def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool) -> Table:
+    """A seeded subset of at most `count` rows, in file order. In a lone document, `count` counts passages."""
+    if count is None:
+        return table
+    if table.running_text and len(table.rows) == 1:
+        text = _text(table, 0)
+        if not whole_groups:
+            return _limit_by_passages(table, [_Span(0, 0, len(text))], count, seed) or table
+        if len(text) <= count * PASSAGE_BYTES:
+            return table
+        logger.info("%s: using its first %s of about %d bytes.", table.name, counted(count, "passage"), PASSAGE_BYTES)
+        return _from_spans(
+            table, [_Span(0, 0, passages.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))]
+        )
+    if not whole_groups or len(table.rows) <= count:
+        return _limit_by_rows(table, count, seed)
+    return _select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
+
+
+def _too_small(table: Table, found: str) -> UserError:
+    return UserError(f"{table.name} {found}, so nothing can be held out. Add data, or give a file with --eval-data.")
+
+
+def _shuffled_groups(table: Table, seed: int) -> np.ndarray:
+    """Each row's group as its rank in a seeded order, which does not depend on the order of the rows."""
+    batches = table.rows.select_columns("_group").with_format("arrow").iter(10_000)
+    names = (name for batch in batches for name in batch.column(0).to_pylist())
+    hashes = (int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=8).digest()) for name in names)
+    return np.unique(np.fromiter(hashes, np.uint64, len(table.rows)), return_inverse=True)[1]
+
+
+def _take_groups(groups: np.ndarray, count: int) -> np.ndarray:
+    """A mask of the first groups that fit in `count` rows, or of the smallest group where none fits."""
+    sizes = np.bincount(groups)
+    taken = np.zeros(len(sizes), bool)
+    for group, size in enumerate(sizes):
+        if size <= count:
+            taken[group] = True
+            count -= size
+        if not count:
+            break
+    if not taken.any():
+        taken[sizes.argmin()] = True
+    return taken[groups]
+
+
+def _sample(total: int, count: int, seed: int) -> np.ndarray:
+    # A prefix of one permutation, so that a higher limit keeps the rows of a lower one.
+    return np.sort(np.random.default_rng(seed % 2**64).permutation(total)[:count])
+
+
+def _limit_by_rows(table: Table, count: int | None, seed: int) -> Table:
+    total = len(table.rows)
+    return table if count is None or total <= count else _select(table, _sample(total, count, seed))
+
+
+def _select(table: Table, indices: np.ndarray) -> Table:
+    chosen = hashlib.sha256(indices.astype("<i8").tobytes()).hexdigest()
+    rows = table.rows.select(indices, new_fingerprint=store.digest(table.rows._fingerprint, chosen))
+    return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, chosen))
+
+
+def _text(table: Table, row: int) -> memoryview:
+    cell = table.rows.with_format("arrow")[row].column(0)[0]
+    return memoryview(cell.as_buffer()).cast("B")
+
+
+def _document_to_cut(table: Table, spec: Data, groups: np.ndarray) -> int | None:
+    """The longest document, where there are too few for whole ones to make up the share."""
+    if len(groups) * spec.eval_size >= 1 if spec.eval_size < 1 else len(groups) > 1:
+        return None
+    lengths = [len(_text(table, row)) for row in range(len(groups))]
+    longest = max(range(len(groups)), key=lambda row: (lengths[row], row))
+    has_copy = np.count_nonzero(groups == groups[longest]) > 1
+    # Where the share is most of a document anyway, as among a few short rows, a whole one is held out.
+    is_most_of_it = len(groups) > 1 and sum(lengths) * spec.eval_size > lengths[longest] / 2
+    return None if has_copy or is_most_of_it else longest
+
+
+def _split_document(table: Table, row: int, spec: Data, seed: int) -> tuple[Table, Table]:
+    spans = [_Span(index, 0, len(_text(table, index))) for index in range(len(table.rows))]
+    text = _text(table, row)
+    total = sum(span.end for span in spans)
+    wanted = round(total * spec.eval_size) if spec.eval_size < 1 else int(spec.eval_size) * PASSAGE_BYTES
+    if spec.eval_limit:
+        wanted = min(wanted, spec.eval_limit * PASSAGE_BYTES)
+    if spec.eval_size >= 1 and wanted >= len(text):
+        raise UserError(
+            f"{table.name} is one document, too short to hold out {spec.eval_size:g} passages of {PASSAGE_BYTES:,} "
+            "bytes. Give a share, as in data.eval_size=0.1"
+        )
+    wanted = max(wanted, min(32, len(text) // 2))  # A word or two would give no score.
+    end = passages.nearest_break(text, len(text) - wanted, min(wanted, len(text) - wanted) * 3 // 4)
+    if len(text) < 32 or not (passages.has_text(text[:end]) and passages.has_text(text[end:])):
+        raise _too_small(table, f"has only {counted(len(text), 'byte')} of text")
+    spans[row] = _Span(row, 0, end)
+    train = _limit_by_passages(table, spans, spec.limit, seed) if spec.limit else None
+    train = train or _from_spans(table, _cut_spans(table, spans, TRAINING_PIECE_BYTES))
+    return train, _from_spans(table, [_Span(row, end, len(text))])
+
+
+def _cut_spans(table: Table, spans: Sequence[_Span], size: int) -> list[_Span]:
+    return [
+        _Span(span.row, start, end)
+        for span in spans
+        for start, end in passages.cut(_text(table, span.row)[: span.end], size)
+    ]
+
+
+def _limit_by_passages(table: Table, spans: Sequence[_Span], count: int, seed: int) -> Table | None:
+    """A seeded choice of passages, or None where the limit leaves all of them."""
+    pieces = _cut_spans(table, spans, PASSAGE_BYTES)
+    if len(pieces) <= count:
+        return None
+    logger.info("%s: using %d of %d passages of about %d bytes.", table.name, count, len(pieces), PASSAGE_BYTES)
+    return _from_spans(table, [pieces[index] for index in _sample(len(pieces), count, seed)])
+
+
+def _from_spans(table: Table, spans: Sequence[_Span]) -> Table:
+    key = store.digest(table.rows._fingerprint, spans)
+    if kept := store.load(key):
+        rows = kept[0]
+    else:
+        column = table.rows.column_names[0]
+        others = table.rows.remove_columns(column)
+        with store.writing(pa.schema(list(table.rows.features.arrow_schema))) as writer:
+            for index, start, end in spans:
+                row, text = others[index], _text(table, index)
+                if end - start < len(text):
+                    row["_place"] += f", from byte {start:,}"
+                    row["_group"] += f":{start}"
+                writer.add_bytes(row, column, pa.py_buffer(text[start:end]))
+            rows = writer.keep(key, {})
+    return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, spans))

@@ -1,0 +1,164 @@
+"""Reads a source into a table of the recipe's columns, accounting for every row."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from hfrecipes.data import store
+from hfrecipes.data.cells import RowMaker, is_empty
+from hfrecipes.data.records import Part, Record, Request, counted
+from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
+from hfrecipes.data.spec import Data
+from hfrecipes.errors import UserError
+
+__all__ = ["Source", "Table", "read_table"]
+
+# Settings that come into play only before or after reading, and so must not make the rows be read again.
+_NOT_ABOUT_READING = ("sample", "hub", "public", "inputs", "limit", "eval_limit", "eval_size")
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: datasets.Dataset
+    """The recipe's columns that are present, `prompt` if one is set, `_place`, and `_group`."""
+    name: str
+    """For display. It holds no local directory."""
+    kind: Kind
+    read: int
+    """Rows read, used or dropped. One whose cells are all empty is not a row."""
+    dropped: dict[str, int]
+    fingerprint: str
+    """Of the rows and the settings that made them."""
+    capped: bool
+    """Reading stopped at `max_rows` before the stream's end."""
+    running_text: bool = False
+    """Each row is a document and nothing more, so a long one may be cut into passages."""
+
+
+def read_table(source: Source, spec: Data, *, max_rows: int | None = None) -> Table:
+    """Reads every row of the source. `max_rows` caps a Hub stream, and nothing else."""
+    request = Request(spec)
+    settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
+    with file_errors():
+        origin = locate(source, request, max_rows)
+        files = [(file.name, file.in_folder, store.file_digest(file.path)) for file in origin.files]
+        key = store.digest(files, origin.name, settings, _code_digest()) if files else None
+        kept = store.load(key) if key else None
+        rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)
+    for message, level in facts["notices"].items():
+        request.tell(message, level)
+    if facts["absent"]:
+        rows = rows.remove_columns(facts["absent"], new_fingerprint=store.digest(rows._fingerprint, facts["absent"]))
+    return Table(
+        rows=rows,
+        name=origin.name,
+        kind=origin.kind,
+        read=facts["read"],
+        dropped=facts["dropped"],
+        fingerprint=store.digest(facts["content"], settings),
+        capped=facts["capped"],
+        running_text=spec.is_running_text,
+    )
+
+
+@cache
+def _code_digest() -> str:
+    """Rows prepared by other reading code are never reused."""
+    return store.digest([store.file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+@dataclass
+class _Tally:
+    read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    present: set[str] = field(default_factory=set)
+    labels: dict[str, str] = field(default_factory=dict)
+    capped: bool = False
+
+    def drop(self, reason: str, place: str) -> None:
+        self.dropped[reason] += 1
+        if len(self.places[reason]) < 5:
+            self.places[reason].append(place)
+
+    def describe(self, reason: str, name: str) -> str:
+        places = [place.removeprefix(f"{name}, ") for place in self.places[reason]]
+        more = ", …" if self.dropped[reason] > len(places) else ""
+        return f"{reason} ({', '.join(places)}{more})"
+
+
+def _prepare(
+    origin: Origin, request: Request, key: str | None, max_rows: int | None
+) -> tuple[datasets.Dataset, dict[str, Any]]:
+    spec = request.spec
+    kinds = {name: pa.list_(pa.string()) if kind is list else pa.string() for name, kind in spec.columns.items()}
+    kinds |= dict.fromkeys(["prompt"] * bool(spec.prompt) + ["_place", "_group"], pa.string())
+    tally = _Tally()
+    with store.writing(pa.schema(kinds)) as writer:
+        for part in origin.parts():
+            before = tally.read
+            _copy_part(part, request, writer, tally, max_rows)
+            if tally.read == before and len(origin.files) > 1:
+                request.warn(f"{part.name} is empty.")
+        _report(origin.name, tally, request)
+        facts = {
+            "read": tally.read,
+            "dropped": dict(tally.dropped),
+            "capped": tally.capped,
+            "absent": [name for name in spec.columns if name not in tally.present],
+            "content": writer.content_digest,
+            "notices": request.notices,
+        }
+        return writer.keep(key, facts), facts
+
+
+def _copy_part(part: Part, request: Request, writer: store.RowWriter, tally: _Tally, max_rows: int | None) -> None:
+    maker = RowMaker(part, request, tally.labels) if part.columns else None
+    tally.present.update(maker.columns if maker else ())
+    for index, record in enumerate(part.records()):
+        if index == max_rows:
+            tally.capped = True
+            return
+        if not record.broken and all(map(is_empty, record.cells.values())):
+            continue
+        tally.read += 1
+        reason = record.unwanted
+        if record.broken or maker is None:
+            reason = _skip_or_stop(record, request.spec)
+        elif not reason:
+            row = maker.row(record.cells)
+            reason = maker.problem(row)
+            if not reason:
+                try:
+                    writer.add({**row, "_place": record.place, "_group": maker.group(row, record.cells)})
+                except UnicodeEncodeError:
+                    reason = _skip_or_stop(record._replace(broken="it holds a broken character"), request.spec)
+        if reason:
+            tally.drop(reason, record.place)
+
+
+def _skip_or_stop(record: Record, spec: Data) -> str:
+    if not spec.skip_bad_lines:
+        raise UserError(
+            f"{record.place} does not parse: {record.broken}.\nFix it, or skip such lines with data.skip_bad_lines=true"
+        )
+    return "does not parse"
+
+
+def _report(name: str, tally: _Tally, request: Request) -> None:
+    if not tally.read:
+        raise UserError(f"{name} has no rows.")
+    dropped = tally.dropped.total()
+    if dropped == tally.read or dropped > tally.read * request.spec.max_dropped:
+        fix = "" if dropped == tally.read else ", or go on without them with data.max_dropped=1"
+        raise UserError(
+            f"{name}: {dropped:,} of {counted(tally.read, 'row')} would be dropped, mostly because "
+            f"{tally.describe(tally.dropped.most_common(1)[0][0], name)}.\nCheck the file and data.columns{fix}."
+        )
+    for reason, count in tally.dropped.items():
+        request.warn(f"{name}: dropped {counted(count, 'row')}: {tally.describe(reason, name)}.")
