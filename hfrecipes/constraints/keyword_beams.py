@@ -1,0 +1,93 @@
+"""The beams of one row: which continuations live on, and which finished outputs win."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from hfrecipes.constraints.keyword_tracker import Progress, Tracker
+
+# In nats. They decide which beams are kept, and never enter the score of a finished output.
+_KEYWORD_COST = 3.0  # What a missing keyword is expected to cost later.
+_STOP_COST = 3.0  # What a sentence that ended too early is expected to cost.
+_CROWDING = 0.5  # For each better beam with the same keywords.
+_MARGIN = 8.0  # A beam this far behind the best is not worth its time.
+
+
+class Beam(NamedTuple):
+    tokens: tuple[int, ...]
+    score: float  # The sum of log-probabilities.
+    progress: Progress
+    parent: int  # The place in the batch of the beam that it continues.
+
+
+class Extension(NamedTuple):
+    beam: Beam
+    place: int
+    token: int
+    score: float
+
+
+class Row:
+    """Keeps beams at every level of coverage, so that an output that has paid for a hard keyword is not lost."""
+
+    def __init__(self, tracker: Tracker, place: int, width: int, wanted: int, length_penalty: float) -> None:
+        self.tracker = tracker
+        self.beams = [Beam((), 0.0, tracker.start, place)]
+        self._width = max(width, wanted)
+        self._wanted = wanted
+        self._length_penalty = length_penalty
+        self._finished: list[tuple[float, tuple[int, ...]]] = []
+
+    def extend(self, extensions: Iterable[Extension], ends: Collection[int], stops: list[bool], is_last: bool) -> None:
+        """Take one step. No beams are left once none can beat the finished outputs."""
+        ranked = []
+        for beam, place, token, score in extensions:
+            tokens = (*beam.tokens, token)
+            if is_last or token in ends:
+                self._finished.append((self._per_token(score, len(tokens)), tokens))
+                continue
+            progress = self.tracker.advance(beam.progress, token)
+            promise = (
+                score - _KEYWORD_COST * _unwritten(progress) - _STOP_COST * bool(progress.missing and stops[token])
+            )
+            ranked.append((promise, Beam(tokens, score, progress, place)))
+        self._finished.sort(reverse=True)
+        ranked.sort(key=lambda entry: (-entry[0], entry[1].tokens))
+        if ranked and len(self._finished) >= self._wanted:
+            bar = self._finished[self._wanted - 1][0]
+            length = len(ranked[0][1].tokens)
+            ranked = [entry for entry in ranked if self._per_token(entry[0], length + _GRACE) > bar]
+        self.beams = self._select(ranked) if ranked else []
+
+    def _select(self, ranked: list[tuple[float, Beam]]) -> list[Beam]:
+        leaders: dict[int, Beam] = {}
+        crowds: Counter[int] = Counter()
+        others = []
+        for index, (promise, beam) in enumerate(ranked):
+            missing = beam.progress.missing
+            if missing.bit_count() not in leaders:
+                leaders[missing.bit_count()] = beam
+            elif index < self._wanted or promise > ranked[0][0] - _MARGIN:
+                others.append((promise - _CROWDING * crowds[missing], beam))
+            crowds[missing] += 1
+        others.sort(key=lambda entry: -entry[0])
+        # With many keywords there are more levels than beams, and the most promising levels get half of them.
+        kept = list(leaders.values())
+        half = (self._width + 1) // 2
+        return [*kept[:half], *(beam for _, beam in others), *kept[half:]][: self._width]
+
+    def _per_token(self, score: float, length: int) -> float:
+        return score / length**self._length_penalty
+
+    def best(self) -> list[list[int]]:
+        """The wanted number of outputs, best first. They repeat only where the budget allows no others."""
+        return [list(self._finished[i % len(self._finished)][1]) for i in range(self._wanted)]
+
+
+_GRACE = 1
+
+
+def _unwritten(progress: Progress) -> float:
+    """The number of missing keywords, less the part of one that is being written."""
+    shares = [path.spelling.shares[path.written - 1] for path in progress.paths if progress.missing >> path.keyword & 1]
+    return progress.missing.bit_count() - max(shares, default=0.0)

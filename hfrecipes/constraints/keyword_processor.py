@@ -1,0 +1,115 @@
+"""A logits processor that makes plain `model.generate` use every keyword."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from transformers import LogitsProcessor, PreTrainedTokenizerBase
+
+from hfrecipes.constraints.keyword_gate import Gate, end_tokens, fit
+from hfrecipes.constraints.keyword_tracker import Progress, Tracker
+from hfrecipes.errors import UserError
+
+# In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.
+_NUDGE = 1.0  # For a keyword, at any time.
+_NUDGE_WHEN_DUE = 6.0  # Added in step with the wait, and in full once a keyword has had its share of the budget.
+_STOP_PENALTY = 4.0  # For ending a sentence while keywords are missing.
+_JOIN_PENALTY = 3.0  # For turning "cat" into "catalog".
+_SENTENCE_TOKENS = 24  # A keyword with more of the budget than this to itself can wait for another sentence.
+
+
+class KeywordProcessor(LogitsProcessor):
+    """Guarantees that each output covers the keywords of its row, and steers them into the sentence on the way.
+
+    `keywords` has one list for each row of the batch. `max_new_tokens` must be no more than `generate` is given, and
+    `eos_token_id` is needed only where generation stops at something other than a special token. With `exact`, no
+    inflection counts. Raises UserError for keywords that the vocabulary cannot write or the budget cannot hold.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        keywords: Sequence[Sequence[str]],
+        max_new_tokens: int,
+        *,
+        exact: bool = False,
+        eos_token_id: int | Sequence[int] | None = None,
+    ) -> None:
+        self._gate = Gate(tokenizer, max_new_tokens, eos_token_id)
+        self._trackers = [Tracker(tokenizer, row, max_new_tokens, exact, self._gate.ends) for row in keywords]
+        self._budget = max_new_tokens
+        self._step = 0
+        self._seen: dict[tuple[Tracker, bytes], Progress | None] = {}  # None once an output has ended.
+        self._features = torch.empty(0)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        outputs = self._follow(input_ids)
+        scores = scores.to(torch.float32, copy=True)
+        moves = self._gate.apply(scores, outputs, self._step)
+
+        rows, tokens, values, penalties = [], [], [], []
+        for row, ((_, progress), found) in enumerate(zip(outputs, moves, strict=True)):
+            allowance = (self._budget - self._step + progress.waited) / (progress.missing.bit_count() + 1)
+            nudge = _NUDGE + _NUDGE_WHEN_DUE * progress.waited / allowance
+            nudged: dict[int, tuple[float, float]] = {}
+            for move, score in found:
+                nudged[move.token] = max((score + nudge * move.share, score), nudged.get(move.token, (score, score)))
+            # Beams add scores up. Unless they are normalised again, a beam could earn by starting keywords.
+            shift = _growth(list(nudged.values()))
+            rows += [row] * len(nudged)
+            tokens += nudged
+            values += [after - shift for after, _ in nudged.values()]
+            stop = _STOP_PENALTY * min(1, _SENTENCE_TOKENS / allowance) if progress.missing else 0.0
+            penalties.append([shift, stop, _JOIN_PENALTY if progress.pending else 0.0])
+
+        if self._features.shape[1:] != scores.shape[1:] or self._features.device != scores.device:
+            stops, joins = fit(self._gate.kinds.stops, scores), fit(self._gate.kinds.joins, scores)
+            self._features = torch.stack([torch.ones_like(stops), stops, joins]).float()
+        scores.addmm_(scores.new_tensor(penalties), self._features, alpha=-1)  # All three in one pass over the head.
+        scores[rows, tokens] = scores.new_tensor(values)
+        return scores
+
+    def _follow(self, input_ids: torch.Tensor) -> list[tuple[Tracker, Progress]]:
+        """Each sequence's state. Beams change places, so a sequence finds its parent by its tokens."""
+        if not self._trackers or len(input_ids) % len(self._trackers):
+            raise UserError(
+                f"KeywordProcessor has {len(self._trackers)} keyword lists for {len(input_ids)} sequences. "
+                "Give it one list for each row of the batch."
+            )
+        copies = len(input_ids) // len(self._trackers)
+        trackers = [tracker for tracker in self._trackers for _ in range(copies)]
+        sequences = input_ids.cpu().numpy()
+        parents = [(tracker, ids[:-1].tobytes()) for tracker, ids in zip(trackers, sequences, strict=True)]
+        states: list[Progress | None] = []
+        if self._step + 1 < self._budget and all(parent in self._seen for parent in parents):
+            for parent, token in zip(parents, sequences[:, -1].tolist(), strict=True):
+                before = self._seen[parent]
+                states.append(None if before is None or token in self._gate.ends else parent[0].advance(before, token))
+        if any(states):
+            self._step += 1
+        else:  # Nothing is being continued, so this is a new call to `generate`.
+            self._step, states = 0, [tracker.start for tracker in trackers]
+        keys = [(tracker, ids.tobytes()) for tracker, ids in zip(trackers, sequences, strict=True)]
+        self._seen = dict(zip(keys, states, strict=True))
+        return [(tracker, state or Progress(missing=0)) for tracker, state in zip(trackers, states, strict=True)]
+
+
+def _growth(changes: list[tuple[float, float]]) -> float:
+    """The log of the total probability once some log-probabilities have risen, given as (after, before).
+
+    Greedy search and sampling pass raw logits, and no shift of a whole row changes what they do.
+    """
+    top = max([0.0, *(after for after, _ in changes)])
+    gained = sum(math.exp(after - top) - math.exp(before - top) for after, before in changes)
+    return top + math.log(max(math.exp(-top) + gained, 1e-30))
+
+
+def refusal(
+    tokenizer: PreTrainedTokenizerBase, keywords: Sequence[str], max_new_tokens: int, *, exact: bool = False
+) -> str | None:
+    """Why one row's keywords cannot be guaranteed, or None when they can."""
+    try:
+        Tracker(tokenizer, keywords, max_new_tokens, exact, end_tokens(tokenizer, None))
+    except UserError as error:
+        return str(error)
+    return None
