@@ -1,1 +1,36 @@
 """Fine-tuning recipes for Hugging Face models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.recipe.spec import Lora, Pretrained, Recipe
+
+if TYPE_CHECKING:
+    from hfrecipes.api.finetune import run
+    from hfrecipes.api.runs import Run, load
+    from hfrecipes.training.trainer import RecipeTrainer
+
+__all__ = [
+    "Data",
+    "Lora",
+    "Pretrained",
+    "Recipe",
+    "RecipeTrainer",
+    "Row",
+    "Run",
+    "RunFailed",
+    "UserError",
+    "load",
+    "run",
+]
+
+# These import torch, which `--help` and `list` must not wait for.
+_LAZY = {"run": "api.finetune", "Run": "api.runs", "load": "api.runs", "RecipeTrainer": "training.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hfrecipes' has no attribute {name!r}")
+    return getattr(import_module(f"hfrecipes.{_LAZY[name]}"), name)

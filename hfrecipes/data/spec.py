@@ -28,6 +28,8 @@ class Data:
     """The file used without `--data`: a bundled sample's name, or a path beside the recipe."""
     hub: str | None = None
     """A Hub data set that is tried before the sample."""
+    hub_rows: int | None = None
+    """The most rows streamed from any Hub data set, unless `limit` is set."""
     public: str | None = None
     """Options that train the recipe on public data, shown after a run on the sample."""
 
@@ -43,6 +45,8 @@ class Data:
     encoding: str | None = None
     separator: str | None = None
     sheet: str | None = None
+    quoted: bool | None = None
+    """Whether quotes in a CSV or TSV file wrap cells, or are text. By default, the file decides."""
     cut_at: Literal["titles", "blank_lines", "lines"] | None = None
     """Where one plain text file is cut into poems or texts. By default, its layout decides."""
     skip_bad_lines: bool = False
@@ -64,8 +68,9 @@ class Data:
             raise UserError(f"data.eval_size is {size!r}; give a share such as 0.1, or a count of rows such as 200.")
         if not _is_number(self.max_dropped) or not 0 <= self.max_dropped <= 1:
             raise UserError(f"data.max_dropped is {self.max_dropped!r}; give a share from 0 to 1.")
-        if not isinstance(self.skip_bad_lines, bool):
-            raise UserError(f"data.skip_bad_lines is {self.skip_bad_lines!r}; give true or false.")
+        for key, value in (("skip_bad_lines", self.skip_bad_lines), ("quoted", self.quoted)):
+            if value is not None and not isinstance(value, bool):
+                raise UserError(f"data.{key} is {value!r}; give true or false.")
         self._check_texts()
 
     @property

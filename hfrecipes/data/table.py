@@ -19,7 +19,7 @@ from hfrecipes.errors import UserError
 __all__ = ["Source", "Table", "read_table"]
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
-_NOT_ABOUT_READING = ("sample", "hub", "public", "inputs", "limit", "eval_limit", "eval_size")
+_NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", "eval_limit", "eval_size")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,5 @@
+"""`python -m hfrecipes`."""
+
+from hfrecipes.cli import main
+
+raise SystemExit(main())

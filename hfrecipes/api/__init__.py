@@ -1,0 +1,1 @@
+"""The Python API, which the CLI only parses for and prints."""

@@ -1,0 +1,123 @@
+"""Scores a model under a recipe."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from hfrecipes.api.sources import read_source, read_whole
+from hfrecipes.api.subject import Subject, check_window, load_for_use
+from hfrecipes.data.spec import Row
+from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.table import Table
+from hfrecipes.errors import UserError
+from hfrecipes.generation.batches import predict_in_batches
+from hfrecipes.models.spec import open_model
+from hfrecipes.objectives.base import Evaluation, Prediction
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.runfolder import RunFolder
+from hfrecipes.scoring.sums import divide
+from hfrecipes.training.arguments import build_arguments, resolve_training
+from hfrecipes.training.callbacks import progress_bar
+from hfrecipes.training.examples import Examples
+from hfrecipes.training.runner import build_trainer
+
+logger = logging.getLogger("hfrecipes")
+
+_SCORING_SETTINGS = ("per_device_eval_batch_size", "label_smoothing_factor", "seed", "use_cpu", "disable_tqdm")
+
+
+@dataclass(frozen=True)
+class Score:
+    metrics: dict[str, float]
+    method: dict[str, Any]
+    """The window, the precision and whatever else the figures depend on."""
+    losses: list[float]
+    counts: list[float]
+    """Each example's summed loss and what it was summed over."""
+
+
+def score(model: Any, examples: Examples, label: str) -> Score:
+    recipe, spec = examples.recipe, examples.spec
+    given = {name: recipe.training[name] for name in _SCORING_SETTINGS if name in recipe.training}
+    training = resolve_training(given | {"bf16": False}, model.device)
+    hidden = bool(training.get("disable_tqdm"))
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = build_arguments(training, Path(scratch))
+        with build_trainer(model, arguments, None, examples, label, hidden=hidden) as trainer:
+            sums = trainer.example_sums(examples)
+    totals = {name: float(values.sum()) for name, values in sums.items()}
+    metrics = divide(totals)
+
+    def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
+        options = GenerationOptions(seed=examples.seed, batch_size=training["per_device_eval_batch_size"], free=free)
+        predictions: list[Prediction] = []
+        with progress_bar(f"{label}, writing", len(rows), hidden=hidden) as bar:
+            for batch in predict_in_batches(recipe.objective, model, spec, rows, options):
+                predictions += [samples[0] for samples in batch]
+                bar.update(len(batch))
+        if refused := [each.note for each in predictions if each.status == "refused"]:
+            logger.warning(f"{len(refused)} of {len(rows)} inputs were refused and score as empty: {refused[0]}.")
+        return predictions
+
+    if math.isfinite(metrics["loss"]):
+        metrics |= recipe.objective.measure(Evaluation(examples.mapped_rows, totals, predict))
+    method = recipe.objective.method(spec) | {
+        "precision": {"torch.float32": "fp32", "torch.bfloat16": "bf16"}[str(model.dtype)],
+        "rows": len(examples.tally.kept),
+        "scored": int(totals["count"]),
+    }
+    return Score(metrics, method, sums["loss"].tolist(), sums["count"].tolist())
+
+
+def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:
+    """The metrics on all of `data`, or on the held-out rows, and under `scoring` how they were computed."""
+    for key in subject.settings:
+        if key not in _SCORING_SETTINGS and not key.startswith(("data.", "objective.", "model.")):
+            raise UserError(f"{key} is a training setting, and `eval` does not train. Leave it out.")
+        if key == "data.limit" and (data is not None or subject.folder):
+            raise UserError("data.limit counts training rows. To score fewer rows, set data.eval_limit.")
+    recipe = subject.recipe
+    table = _table_to_score(subject, data)
+    spec = open_model(recipe.model)
+    recipe.objective.model_class(spec)
+    check_window(subject, spec)
+    examples = Examples(table, recipe, spec, seed=subject.seed, scoring=True)
+    result = score(load_for_use(recipe, spec, subject.device), examples, "Scoring")
+    return {**result.metrics, "scoring": {"data": table.name, **result.method}}
+
+
+def _table_to_score(subject: Subject, data: Any) -> Table:
+    spec, seed = subject.recipe.data, subject.seed
+    eval_limit = spec.eval_limit if "data.eval_limit" in subject.settings else None
+    if data is not None:
+        return read_whole(data, subject.file, spec, seed, eval_limit).table
+    if subject.folder:
+        return limit_rows(_held_out_table(subject.folder), eval_limit, seed, whole_groups=True)
+    source = read_source(None, subject.file, spec)
+    if source.is_sample:
+        logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")
+    return split(source.table, spec, seed)[1]
+
+
+def _held_out_table(folder: RunFolder) -> Table:
+    rows = folder.read_lines(folder.held_out.name)
+    if not rows:
+        raise UserError(f"{folder.held_out} is missing or empty. Give the rows to score with --data.")
+    record = folder.read_record()
+    data = record.eval_data or record.data
+    name = data.name if record.eval_data else f"{data.name} (held out)"
+    return Table(
+        rows=Dataset.from_list(rows),
+        name=name,
+        kind="file",
+        read=len(rows),
+        dropped={},
+        fingerprint=data.fingerprint,
+        capped=False,
+    )

@@ -1,0 +1,177 @@
+"""One run from start to end: score the base model, train, export, and score again."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from hfrecipes.api.evaluation import Score, score
+from hfrecipes.api.folders import check_same_data, choose_folder, resumed_settings
+from hfrecipes.api.plan import Plan, make_plan
+from hfrecipes.api.runs import Run
+from hfrecipes.api.subject import RecipeSource, Subject, configured, load_for_use, open_recipe, stored_recipe
+from hfrecipes.errors import UserError
+from hfrecipes.generation.batches import describe_input, predict_in_batches
+from hfrecipes.hub.card import write_card
+from hfrecipes.hub.push import check_can_push
+from hfrecipes.metrics.verdict import compare_losses
+from hfrecipes.models.hardware import describe_hardware
+from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.recipe.settings import settings_of
+from hfrecipes.recipe.spec import Lora, Pretrained
+from hfrecipes.recipe.values import flatten, read_yaml
+from hfrecipes.runfolder import RunFolder, RunRecord, write_atomically
+from hfrecipes.training.runner import train_and_export
+
+logger = logging.getLogger("hfrecipes")
+
+SAMPLES = 3
+_PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    recipe: RecipeSource,
+    data: Any = None,
+    *,
+    eval_data: Any = None,
+    test_data: Any = None,
+    model: PathLike | Mapping[str, Any] | None = None,
+    output: PathLike | None = None,
+    config: PathLike | None = None,
+    lora: bool | Mapping[str, Any] = False,
+    resume: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    **settings: Any,
+) -> Run:
+    """Fine-tune a recipe, given as a bundled name, a path or a `Recipe`.
+
+    The arguments are those of `hfrecipes run`. `data` also takes a `Dataset`, a pandas frame or a list of dicts.
+    A dotted setting is passed as `**{"data.limit": 100}`, or nested, as in `objective={"max_length": 128}`.
+    """
+    if public and not push:
+        raise UserError("--public is about the repository that --push REPO makes. Add that, or leave it out.")
+    if push:
+        check_can_push(push)
+    file = open_recipe(recipe)
+    given = (read_yaml(Path(config)) if config else {}) | flatten(settings)
+    if model is not None:
+        given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
+    if lora:
+        given |= flatten({"lora": lora}) if isinstance(lora, Mapping) else {}
+        given.setdefault("lora.r", (file.recipe.lora or Lora()).r)
+
+    folder = choose_folder(output, file.name, resume=resume)
+    if resume:
+        file = stored_recipe(folder)
+        given = resumed_settings(folder, file, given)
+    subject = Subject(file, configured(file, given), given)
+    plan = make_plan(subject, data, eval_data, test_data)
+    record = _record(subject, plan)
+    if resume:
+        check_same_data(folder, record)
+    if resume and folder.read_record().status == "done" and folder.read_record().settings == record.settings:
+        logger.info(f"{folder.path} has already finished.")
+    else:
+        _carry_out(subject, plan, folder, record)
+    result = Run(folder.path)
+    if push:
+        try:
+            logger.info(f"Pushed to {result.push(push, public=public)}")
+        except UserError as error:
+            raise UserError(f"{error} The run is whole: retry with `hfrecipes push {folder.path} {push}`.") from error
+    return result
+
+
+def _carry_out(subject: Subject, plan: Plan, folder: RunFolder, record: RunRecord) -> None:
+    counts = plan.data_counts()
+    logger.info(
+        f"{plan.spec.name} on {'the sample ' * plan.source.is_sample}{plan.source.table.name}: "
+        f"{len(plan.train):,} examples ({plan.train.tally.tokens:,} tokens) to train on and {len(plan.scored):,} to "
+        f"score, on the {plan.device.type.upper()} in {'bf16' if plan.training['bf16'] else 'fp32'}."
+    )
+    model = load_for_use(plan.recipe, plan.spec, plan.device)  # Before the folder exists, since this may be refused.
+    with _recorded(folder, record):
+        write_atomically(folder.recipe, subject.file.source)
+        folder.write_lines(folder.held_out.name, plan.scored.table.rows)
+        base = score(model, plan.scored, "Base model")
+        del model
+        folder.update_metrics(base=base.metrics, scoring=base.method, data=counts)
+
+        checkpoint, step = folder.latest_checkpoint()
+        if checkpoint:
+            logger.info(f"Resuming from step {step:,}.")
+        folder.write_lines("log.jsonl", [entry for entry in folder.read_lines("log.jsonl") if entry["step"] <= step])
+        effort = train_and_export(plan.train, plan.validation, plan.training, folder, checkpoint)
+        folder.update_metrics(train=dataclasses.asdict(effort))
+
+        # The export is what gets scored, so the figures are those of the file that the user has.
+        spec = open_model(Pretrained(str(folder.model)))
+        model = load_for_use(plan.recipe, spec, plan.device)
+        tuned = score(model, plan.scored, "Tuned model")
+        folder.update_metrics(tuned=tuned.metrics, verdict=_verdict(plan, base, tuned))
+        folder.append_log({"step": effort.steps, **{f"eval_{name}": value for name, value in tuned.metrics.items()}})
+        folder.write_lines("samples.jsonl", _samples(plan, model, spec))
+        write_card(folder, plan.recipe, spec, subject.file.source)
+
+
+@contextmanager
+def _recorded(folder: RunFolder, record: RunRecord) -> Iterator[None]:
+    """Keep the status in `run.json` true, however the block ends."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.write_record(record)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder.path}: {error.strerror}. Choose another --output.") from error
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        folder.write_record(dataclasses.replace(record, status="stopped"))
+        logger.warning(f"Stopped. To go on, repeat the command with --output {folder.path} --resume.")
+        raise
+    except Exception as error:
+        folder.write_record(dataclasses.replace(record, status="failed", error=str(error)))
+        raise
+    folder.write_record(dataclasses.replace(record, status="done"))
+
+
+def _record(subject: Subject, plan: Plan) -> RunRecord:
+    return RunRecord(
+        recipe=subject.file.name,
+        recipe_folder=str(subject.file.folder),
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        base_model=plan.spec.hub_id,
+        overrides=subject.settings,
+        settings=settings_of(dataclasses.replace(plan.recipe, training=plan.training)),
+        data=plan.source.record,
+        eval_data=plan.scored_source and plan.scored_source.record,
+        versions={name: version(name) for name in _PACKAGES},
+        hardware=describe_hardware(plan.device),
+    )
+
+
+def _verdict(plan: Plan, base: Score, tuned: Score) -> dict[str, Any]:
+    groups = list(plan.scored.table.rows["_group"])
+    documents = [groups[row] for row in plan.scored.row_numbers()]
+    return dataclasses.asdict(compare_losses(base.losses, tuned.losses, base.counts, documents, plan.scored.seed))
+
+
+def _samples(plan: Plan, model: Any, spec: ModelSpec) -> list[dict[str, Any]]:
+    objective = plan.recipe.objective
+    inputs: dict[str, dict[str, Any]] = {}
+    for row in plan.scored.mapped_rows():
+        request = objective.sample_input(row)
+        inputs.setdefault(describe_input(request, plan.recipe.data), request)
+        if len(inputs) == SAMPLES:
+            break
+    options = GenerationOptions(seed=plan.scored.seed)
+    (batch,) = predict_in_batches(objective, model, spec, list(inputs.values()), options)
+    return [{"input": text, **dataclasses.asdict(samples[0])} for text, samples in zip(inputs, batch, strict=True)]

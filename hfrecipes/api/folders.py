@@ -1,0 +1,64 @@
+"""Picks the folder that a run writes to, and checks that a resumed run is still the same run."""
+
+import itertools
+import os
+from pathlib import Path
+
+from hfrecipes.api.subject import configured
+from hfrecipes.errors import UserError
+from hfrecipes.recipe.catalog import RecipeFile
+from hfrecipes.recipe.settings import settings_of
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runfolder import RunFolder, RunRecord
+
+# These say how long to go on and what to show, so a resumed run may change them.
+_CHANGEABLE = ("max_steps", "num_train_epochs", "disable_tqdm")
+
+
+def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: bool) -> RunFolder:
+    folder = RunFolder(Path(output).expanduser()) if output else _default_folder(name, resume)
+    if resume and not folder.exists():
+        raise UserError(f"{folder.path} holds no run to resume. Name one with --output, or leave --resume out.")
+    if not resume and folder.exists():
+        raise UserError(
+            f"{folder.path} already holds a run. Add --resume to go on with it, or choose another --output."
+        )
+    if not resume and folder.path.exists() and (not folder.path.is_dir() or any(folder.path.iterdir())):
+        raise UserError(f"{folder.path} exists and is not an empty folder. Choose another --output.")
+    return folder
+
+
+def _default_folder(name: str, resume: bool) -> RunFolder:
+    """runs/NAME, then runs/NAME-2 and so on: the last one to resume, or the one after it."""
+
+    def numbered(number: int) -> Path:
+        return Path("runs") / (name if number == 1 else f"{name}-{number}")
+
+    suffixes = (
+        path.name.removeprefix(f"{name}-") for path in Path("runs").glob("*") if path.name.startswith(f"{name}-")
+    )
+    taken = itertools.chain([1] * numbered(1).exists(), (int(suffix) for suffix in suffixes if suffix.isdecimal()))
+    last = max(taken, default=0)
+    return RunFolder(numbered(max(last, 1) if resume else last + 1))
+
+
+def resumed_settings(folder: RunFolder, file: RecipeFile, given: Settings) -> Settings:
+    """The run's own settings, which `given` may repeat but not change."""
+    stored = folder.read_record().overrides
+    before, after = (settings_of(configured(file, settings)) for settings in (stored, stored | given))
+    for key, value in after.items():
+        if key not in _CHANGEABLE and before.get(key) != value:
+            was = f"{key}={before[key]}" if key in before else f"no {key}"
+            raise UserError(f"{folder.path} was started with {was}, not {key}={value}. Keep that, or start a new run.")
+    return stored | given
+
+
+def check_same_data(folder: RunFolder, record: RunRecord) -> None:
+    stored = folder.read_record()
+    for flag, before, now in (
+        ("--data", stored.data, record.data),
+        ("--eval-data", stored.eval_data, record.eval_data),
+    ):
+        if (before and before.fingerprint) != (now and now.fingerprint):
+            was = f"{flag} {before.name}" if before else f"no {flag}"
+            raise UserError(f"{folder.path} was started with {was}, and the data differs now. Give the same to resume.")

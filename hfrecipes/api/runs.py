@@ -1,0 +1,63 @@
+"""A finished run, as Python sees it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hfrecipes.api.evaluation import evaluate
+from hfrecipes.api.generating import open_generator
+from hfrecipes.api.subject import open_subject
+from hfrecipes.generation.batches import Generation, Generator
+from hfrecipes.hub.push import push_run
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.recipe.values import flatten
+from hfrecipes.runfolder import RunFolder
+
+
+class Run:
+    """A run folder. `generate` and `evaluate` execute its `recipe.py`, so open only runs that you trust."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._folder = RunFolder(self.path.absolute())
+        self._folder.read_record()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        return self._folder.read_metrics()
+
+    @cached_property
+    def _generator(self) -> Generator:
+        return open_generator(open_subject(self._folder.path, {}))
+
+    def generate(
+        self, inputs: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]] = (), **options: Any
+    ) -> list[Generation]:
+        """Each sample for each input, in order. An input is text, as on the command line, or a dict of columns.
+
+        The options are those of `hfrecipes generate`, and `config` is a dict of other `GenerationConfig` fields.
+        """
+        if hasattr(inputs, "to_dict") and hasattr(inputs, "iterrows"):  # A pandas frame iterates over its names.
+            inputs = inputs.to_dict("records")
+        chosen = GenerationOptions(**options)
+        requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs))
+        return [each for batch in self._generator.batches(requests, chosen) for each in batch]
+
+    def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> dict[str, Any]:
+        """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
+        return evaluate(open_subject(self._folder.path, flatten(settings), model), data)
+
+    def push(self, repo: str, *, public: bool = False) -> str:
+        """Upload `model/` with its card, and return the repository's address."""
+        return push_run(self._folder, repo, public=public)
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder."""
+    return Run(path)

@@ -1,0 +1,59 @@
+"""Decides which data a command reads: the user's, the recipe's Hub data set, or its sample."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from hfrecipes.data.hub import HubUnreachable
+from hfrecipes.data.spec import Data
+from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.table import Table, read_table
+from hfrecipes.recipe.catalog import RecipeFile, find_sample
+from hfrecipes.runfolder import DataRecord
+
+logger = logging.getLogger("hfrecipes")
+
+
+@dataclass(frozen=True)
+class Source:
+    table: Table
+    is_sample: bool = False
+
+    @property
+    def record(self) -> DataRecord:
+        return DataRecord(self.table.name, "sample" if self.is_sample else self.table.kind, self.table.fingerprint)
+
+
+def read_source(data: Any, file: RecipeFile, spec: Data) -> Source:
+    """Data that the user gave is never replaced by the sample."""
+    if data is None and spec.hub:
+        try:
+            return Source(read_table(spec.hub, spec, max_rows=_rows_to_stream(spec)))
+        except HubUnreachable:
+            logger.warning(f"The Hub's data set {spec.hub} cannot be reached, so the recipe's sample is used.")
+    if data is None or (isinstance(data, str) and data == "sample"):
+        # The user's reading settings describe their own file.
+        plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
+        return Source(read_table(find_sample(file), plain), is_sample=True)
+    return Source(read_table(data, spec, max_rows=_rows_to_stream(spec)))
+
+
+def _rows_to_stream(spec: Data) -> int | None:
+    if spec.limit is None:
+        return spec.hub_rows
+    held_out = spec.eval_size if spec.eval_size >= 1 else spec.limit * spec.eval_size / (1 - spec.eval_size)
+    return spec.limit + math.ceil(min(held_out, spec.eval_limit or held_out))
+
+
+def read_whole(data: Any, file: RecipeFile, spec: Data, seed: int, eval_limit: int | None) -> Source:
+    """Data to score all of. A recipe's own `eval_limit` is for what it holds out; only the user's applies here."""
+    source = read_source(data, file, dataclasses.replace(spec, limit=None))
+    return dataclasses.replace(source, table=limit_rows(source.table, eval_limit, seed, whole_groups=True))
+
+
+def training_tables(source: Source, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:
+    if hold_out:
+        return split(source.table, spec, seed)
+    return limit_rows(source.table, spec.limit, seed, whole_groups=False), None

@@ -1,0 +1,102 @@
+"""Opens what a command is aimed at, a run or a recipe, with its settings and its model."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hfrecipes.errors import UserError
+from hfrecipes.models.hardware import best_device
+from hfrecipes.models.loading import load_model, skeleton
+from hfrecipes.models.memory import scoring_dtype
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.recipe.catalog import RecipeFile, find_recipe, load_recipe
+from hfrecipes.recipe.settings import apply_settings
+from hfrecipes.recipe.source import as_file
+from hfrecipes.recipe.spec import Pretrained, Recipe
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runfolder import RunFolder
+from hfrecipes.training.arguments import TRAINING_TYPES, refuse_owned
+
+logger = logging.getLogger("hfrecipes")
+
+RecipeSource = str | os.PathLike[str] | Recipe
+
+
+@dataclass(frozen=True)
+class Subject:
+    file: RecipeFile
+    recipe: Recipe
+    """With the settings applied."""
+    settings: Settings
+    """What the user set for this command."""
+    folder: RunFolder | None = None
+
+    @property
+    def seed(self) -> int:
+        return int(self.recipe.training.get("seed", 42))
+
+    @property
+    def device(self) -> torch.device:
+        return best_device(bool(self.recipe.training.get("use_cpu")))
+
+    def with_model(self, name: str | os.PathLike[str]) -> "Subject":
+        """Another model under the same recipe. A run's export already has its tokenizer and new tokens."""
+        keep = self.folder is None and isinstance(self.recipe.model, Pretrained)
+        model = dataclasses.replace(self.recipe.model, name=str(name)) if keep else Pretrained(str(name))
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
+
+
+def open_recipe(source: RecipeSource) -> RecipeFile:
+    return as_file(source) if isinstance(source, Recipe) else load_recipe(find_recipe(Path(source)))
+
+
+def configured(file: RecipeFile, settings: Settings) -> Recipe:
+    refuse_owned({**file.recipe.training, **settings})
+    return apply_settings(file.recipe, settings, TRAINING_TYPES)
+
+
+def stored_recipe(folder: RunFolder) -> RecipeFile:
+    record = folder.read_record()
+    if not folder.recipe.is_file():
+        raise UserError(f"{folder.recipe} is missing. Put the recipe {record.recipe} back under that name.")
+    return load_recipe(folder.recipe, record.recipe, Path(record.recipe_folder))
+
+
+def open_subject(target: RecipeSource, settings: Settings, model: str | None = None) -> Subject:
+    """A run stands for its own recipe, settings and tuned model."""
+    if isinstance(target, Recipe) or not RunFolder(Path(target)).exists():
+        file = open_recipe(target)
+        subject = Subject(file, configured(file, settings), settings)
+        return subject.with_model(model) if model else subject
+    folder = RunFolder(Path(target))
+    record, file = folder.read_record(), stored_recipe(folder)
+    fitted = {key: value for key, value in record.settings.items() if key.startswith("objective.generation.")}
+    # How the training file was saved says nothing about the next file.
+    stored = {key: value for key, value in record.overrides.items() if key not in ("data.encoding", "data.separator")}
+    subject = Subject(file, configured(file, stored | fitted | settings), settings, folder)
+    return subject.with_model(model or folder.finished_model())
+
+
+def check_window(subject: Subject, spec: ModelSpec) -> None:
+    """A preset's window shrinks to fit the model, but one that the user asked for is honoured or refused."""
+    wanted = subject.recipe.objective.max_length
+    if wanted and spec.positions and wanted > spec.positions:
+        if "objective.max_length" in subject.settings:
+            raise UserError(
+                f"objective.max_length={wanted} is more than {spec.name} takes. Use at most {spec.positions}."
+            )
+        logger.info(f"{spec.name} takes {spec.positions} tokens, so that is the window.")
+
+
+def load_for_use(recipe: Recipe, spec: ModelSpec, device: torch.device, *, announce: bool = True) -> Any:
+    """The model, on its device and set up for the task, to score or to generate with."""
+    auto_class = recipe.objective.model_class(spec)
+    dtype = scoring_dtype(spec.name, skeleton(auto_class, spec).num_parameters(), device)
+    model = load_model(auto_class, spec, dtype, announce=announce)
+    recipe.objective.configure(model, spec)
+    return model.to(device)

@@ -1,0 +1,25 @@
+"""The `hfrecipes` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from hfrecipes.cli import commands, process
+from hfrecipes.cli.display import plain
+from hfrecipes.cli.parser import parse
+from hfrecipes.errors import RunFailed, UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with process.prepared(verbose=arguments.verbose):
+            return commands.COMMANDS[arguments.command](arguments) or 0
+    except (UserError, RunFailed) as error:
+        print(f"{'Error' if isinstance(error, UserError) else 'The run failed'}: {plain(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,143 @@
+"""Each command: call the Python API, and print. The API is imported late, because it imports torch."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hfrecipes.cli import display
+from hfrecipes.cli.process import quiet_libraries
+from hfrecipes.errors import UserError
+from hfrecipes.recipe import catalog
+from hfrecipes.recipe.values import guess, parse_pairs, read_yaml
+from hfrecipes.runfolder import RunFolder, to_json
+
+if TYPE_CHECKING:
+    from hfrecipes.generation.batches import Generation
+
+_GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
+
+
+def _show(text: str) -> None:
+    print(display.plain(text), flush=True)
+
+
+def _program() -> str:
+    """What to type to start this program again: under `make`, its environment is not on the PATH."""
+    if shutil.which("hfrecipes"):
+        return "hfrecipes"
+    script = Path(sys.executable).with_name("hfrecipes")
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m hfrecipes"
+    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
+
+
+def _check_target(target: str) -> None:
+    if not RunFolder(Path(target)).exists():
+        catalog.find_recipe(target)
+
+
+def _list(arguments: Namespace) -> None:
+    _show(display.recipe_list([catalog.describe(name) for name in catalog.bundled_names()]))
+
+
+def _copy(arguments: Namespace) -> None:
+    path = catalog.copy_recipe(arguments.recipe, arguments.file)
+    _show(f"Wrote {path}. Edit it, then: {_program()} run {path}")
+
+
+def _run(arguments: Namespace) -> None:
+    settings = parse_pairs(arguments.settings)
+    catalog.find_recipe(arguments.recipe)
+    names = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "resume", "push", "public")
+    for name in settings.keys() & {*names, "recipe"}:
+        raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
+    quiet_libraries()
+    from hfrecipes.api.finetune import run
+
+    result = run(arguments.recipe, **{name: getattr(arguments, name) for name in names}, **settings)
+    if arguments.json:
+        _show(to_json(result.metrics))
+    else:
+        _show(display.run_summary(RunFolder(result.path), _program(), arguments.recipe, bool(arguments.push)))
+
+
+def _eval(arguments: Namespace) -> None:
+    settings = (read_yaml(arguments.config) if arguments.config else {}) | parse_pairs(arguments.settings)
+    _check_target(arguments.target)
+    if len(arguments.model) > 1:
+        raise UserError("`eval` takes one --model. Run it once for each, and compare their bits_per_byte.")
+    quiet_libraries()
+    from hfrecipes.api.evaluation import evaluate
+    from hfrecipes.api.subject import open_subject
+
+    settings |= {"objective.constrained": False} if arguments.free else {}
+    metrics = evaluate(open_subject(arguments.target, settings, *arguments.model), arguments.data)
+    _show(to_json(metrics) if arguments.json else display.scores(metrics))
+
+
+def _generate(arguments: Namespace) -> int:
+    inputs = [word for word in arguments.inputs if not _GENERATE_SETTING.match(word)]
+    settings = parse_pairs([word for word in arguments.inputs if _GENERATE_SETTING.match(word)])
+    config = {key: guess(value) for key, value in parse_pairs(arguments.set).items()}
+    _check_target(arguments.target)
+    if arguments.resume and not arguments.output:
+        raise UserError("--resume goes on with a file. Name it with --output FILE.")
+    quiet_libraries()
+    from hfrecipes.api.generating import generate, generate_to_file
+    from hfrecipes.api.subject import open_subject
+    from hfrecipes.objectives.options import GenerationOptions
+
+    names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
+    options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
+    subject = open_subject(arguments.target, settings, arguments.model)
+    if arguments.output:
+        statuses = generate_to_file(subject, inputs, arguments.data, options, arguments.output, resume=arguments.resume)
+        _show(
+            f"Wrote {arguments.output}: " + ", ".join(f"{count:,} {status}" for status, count in statuses.items()) + "."
+        )
+        return 0
+    alone = arguments.data is None and len(inputs) <= 1
+    refusals = _print_generations(generate(subject, inputs, arguments.data, options), arguments.json, alone)
+    if refusals and arguments.data is None:  # In a bulk job, a refused row is a row with that status.
+        raise UserError(f"Refused: {refusals[0].rstrip('.')}.")
+    return 0
+
+
+def _print_generations(generations: Iterable["Generation"], as_json: bool, alone: bool) -> list[str]:
+    from hfrecipes.generation.output_file import ADDED, as_record, column_names
+
+    refusals = []
+    for number, each in enumerate(generations):
+        refusals += [each.note] * (each.status == "refused")
+        if as_json:
+            record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *ADDED)))}
+            _show(to_json(record))
+        elif not alone:
+            _show("\n" * bool(number) + display.sample(each.input, each.output, each.status, each.note))
+        elif each.status != "refused":
+            _show("\n" * bool(number) + each.output)
+            if remark := display.remark(each.status, each.note):
+                print(display.plain(f"[{remark}]"), file=sys.stderr)
+    return refusals
+
+
+def _push(arguments: Namespace) -> None:
+    from hfrecipes.hub.push import push_run
+
+    _show(f"Pushed to {push_run(RunFolder(arguments.run), arguments.repo, public=arguments.public)}")
+
+
+COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "list": _list,
+    "copy": _copy,
+    "run": _run,
+    "eval": _eval,
+    "generate": _generate,
+    "push": _push,
+}

@@ -1,0 +1,123 @@
+"""The commands and their flags."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from hfrecipes.cli.display import plain
+
+_DATA = "a file, a folder, a glob, `sample`, or a Hub data set as owner/name[:config]"
+_MODEL = "a Hub id, a model folder or a run"
+_SETTINGS = "TrainingArguments fields, and dotted keys such as data.limit=1000 or objective.max_length=256"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {plain(message)}. See `{self.prog} --help`.\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="hfrecipes",
+        description="Fine-tuning recipes for Hugging Face models.",
+        epilog="Start with: hfrecipes run keywords2text",
+    )
+    parser.add_argument("--version", action="version", version=f"hfrecipes {version('hfrecipes')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, purpose: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, aliases=aliases, allow_abbrev=False)
+        added.add_argument("--verbose", action="store_true", help="also show the libraries' own warnings")
+        added.set_defaults(command=name)
+        return added
+
+    command("list", "show each recipe, its purpose and its columns")
+    copy = command("copy", "write a recipe out for editing")
+    copy.add_argument("recipe", metavar="RECIPE")
+    copy.add_argument("file", metavar="FILE", nargs="?", type=Path, help="by default, my_RECIPE.py")
+    _run_flags(command("run", "score the base model, train, score again, export and show samples"))
+    _eval_flags(command("eval", "score a run, or any model under a recipe"))
+    _generate_flags(command("generate", "use a model, on typed inputs or on a whole file", ["predict"]))
+    push = command("push", "upload a run's model and card to the Hub")
+    push.add_argument("run", metavar="RUN", type=Path)
+    push.add_argument("repo", metavar="REPO", help="owner/name")
+    push.add_argument("--public", action="store_true", help="make a new repository public; by default it is private")
+
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)
+        parser.print_help()
+        parser.exit()
+    # Settings and inputs may stand between flags, which argparse allows only for a parser with no subcommands.
+    chosen = commands.choices[argv[0]]
+    arguments, unknown = chosen.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        chosen.error(_unknown_flag(unknown[0], chosen))
+    return arguments
+
+
+def _unknown_flag(word: str, parser: argparse.ArgumentParser) -> str:
+    flag = word.partition("=")[0]
+    flags = [name for action in parser._actions for name in action.option_strings]
+    if nearest := difflib.get_close_matches(flag, flags, n=1, cutoff=0.75):
+        return f"there is no option {flag}: use {nearest[0]}"
+    if flag.startswith("--"):
+        return f"there is no option {flag}. A setting is written {flag[2:].replace('-', '_')}=VALUE, with no dashes"
+    return f"unexpected argument '{word}'"
+
+
+def _run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a bundled name, or a path to a .py file")
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help=_SETTINGS)
+    parser.add_argument("--data", metavar="D", help=f"{_DATA}; by default the recipe's sample")
+    parser.add_argument("--eval-data", metavar="D", help="rows to evaluate on; by default some are held out of --data")
+    parser.add_argument(
+        "--test-data", metavar="D", help="rows for the final scores, apart from those that training sees"
+    )
+    parser.add_argument("--model", metavar="M", help=_MODEL)
+    parser.add_argument("--output", metavar="DIR", help="the run folder; by default a new one under runs/")
+    parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, which the command line overrules")
+    parser.add_argument("--lora", action="store_true", help="train adapters, which takes far less memory")
+    parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
+    parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")
+    parser.add_argument("--public", action="store_true", help="make a new repository public")
+    parser.add_argument("--json", action="store_true", help="print the content of metrics.json")
+
+
+def _eval_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="RUN|RECIPE")
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as objective.stride=1024")
+    parser.add_argument("--model", metavar="M", action="append", default=[], help=_MODEL)
+    parser.add_argument("--data", metavar="D", help=f"{_DATA}; all of it is scored; by default the held-out rows")
+    parser.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings from a file")
+    parser.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="RUN|RECIPE")
+    parser.add_argument(
+        "inputs", metavar="INPUT", nargs="*", default=[], help="an input, or a setting such as data.sheet=2"
+    )
+    parser.add_argument("--model", metavar="M", help=_MODEL)
+    parser.add_argument("--data", metavar="D", help="a file of inputs; every column comes back beside its output")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="write a .csv, .tsv or .jsonl file as the job goes")
+    parser.add_argument("--resume", action="store_true", help="go on where --output ends")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    parser.add_argument("--batch-size", metavar="N", type=int, default=16, help="inputs at a time (16)")
+    search = parser.add_argument_group("search")
+    search.add_argument("--samples", metavar="N", type=int, default=1, help="outputs for each input (1)")
+    search.add_argument("--seed", metavar="N", type=int, help="make sampling repeat")
+    search.add_argument("--max-new-tokens", metavar="N", type=int)
+    search.add_argument("--temperature", metavar="T", type=float, help="sample; 0 takes the likeliest token")
+    search.add_argument("--top-k", metavar="K", type=int)
+    search.add_argument("--top-p", metavar="P", type=float)
+    search.add_argument("--beams", metavar="N", type=int)
+    search.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any GenerationConfig field")
+    search.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
+    verse = parser.add_argument_group("verse")
+    verse.add_argument("--form", metavar="F", help="sonnet, quatrain, couplet, limerick, haiku, free:12, '8A 6B 8A 6B'")
+    verse.add_argument("--template", metavar="T", help="text, or a file, in which each _ is left to the model")
+    verse.add_argument("--start", metavar="TEXT", help="the poem's opening")

@@ -1,0 +1,82 @@
+"""Process-wide settings, which only the command line may make and an import never does."""
+
+import ctypes
+import logging
+import os
+import platform
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hfrecipes.cli.display import plain
+
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _Notices(logging.Handler):
+    """Prints each notice once, and above any progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        message = ("Warning: " if record.levelno >= logging.WARNING else "") + plain(record.getMessage())
+        if message not in self.seen:
+            self.seen.add(message)
+            tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def prepared(*, verbose: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("hfrecipes"), _Notices()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    _keep_freed_memory()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
+            stream.reconfigure(errors="backslashreplace")
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)) if in_main_thread else None
+    try:
+        with warnings.catch_warnings():
+            if not verbose:
+                warnings.simplefilter("ignore")
+                os.environ.update({name: value for name, value in _QUIET.items() if name not in os.environ})
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def quiet_libraries() -> None:
+    """Switch off transformers' own bars for loading and saving, and keep the Hub's for downloads."""
+    from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+    from transformers.utils.logging import disable_progress_bar
+
+    keep_downloads = sys.stderr.isatty() and not are_progress_bars_disabled()
+    disable_progress_bar()
+    if keep_downloads:
+        enable_progress_bars()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large block to the system, and every step then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,72 @@
+"""What a recipe's constraint does for the `TextToText` objective."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from hfrecipes.data.spec import Row
+
+
+class Constraint(ABC):
+    """Reads what an output must satisfy from its row. Subclasses are frozen dataclasses."""
+
+    needs_input: ClassVar[bool] = True
+
+    def request(self, form: str | None, template: str | None, start: str | None) -> Row | None:
+        """The fields that these options add to every input, or None if they do not apply."""
+        return None
+
+    def unfit(self, tokenizer: Any) -> str | None:
+        """Why a model with this tokenizer can meet no request at all."""
+        return None
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        """The row with demands drawn from its text, or None if it has its own."""
+        return None
+
+    def useless(self, row: Row) -> str | None:
+        """Why a row cannot be trained on."""
+        return None
+
+    def review(self, rows: Sequence[Row]) -> str | None:
+        """What the user should know about these mapped training rows."""
+        return None
+
+    def example(self) -> Row:
+        """Fields for the made-up input on the card."""
+        return {}
+
+    def reference_key(self, row: Row) -> Hashable:
+        """Rows with the same key are references for one another."""
+        return str(row["source"])
+
+    @abstractmethod
+    def demands(self, row: Row) -> list[str]:
+        """What the metrics hold an output to."""
+
+    @abstractmethod
+    def budget(self, tokenizer: Any, row: Row) -> int:
+        """A number of new tokens that is comfortably enough."""
+
+    @abstractmethod
+    def refusal(self, tokenizer: Any, row: Row, budget: int) -> str | None:
+        """Why this request cannot be met."""
+
+    @abstractmethod
+    def search(
+        self, model: Any, tokenizer: Any, inputs: Mapping[str, Any], rows: Sequence[Row], config: Any
+    ) -> list[list[int]]:
+        """The new tokens of `config.num_return_sequences` outputs for each row."""
+
+    @abstractmethod
+    def faults(self, output: str, row: Row) -> list[str]:
+        """How a finished text breaks the constraint, judged apart from the search."""
+
+    def note(self, output: str, row: Row) -> str:
+        """What the user should check in an output."""
+        return ""
+
+    @abstractmethod
+    def usage(self, tokenizer: Any, row: Row) -> tuple[str, str]:
+        """For the card: a sentence, and code that sets `processor` and `budget`."""

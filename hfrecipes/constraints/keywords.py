@@ -1,0 +1,75 @@
+"""The constraint that an output uses every keyword of its row."""
+
+import random
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from hfrecipes.constraints import keyword_processor, keyword_search
+from hfrecipes.constraints.base import Constraint
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.language.keywords import covers, draw_keywords, invented_numbers
+
+_USAGE = """\
+from hfrecipes.constraints import KeywordProcessor
+
+budget = model.generation_config.max_new_tokens
+processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{exact})
+"""
+
+
+@dataclass(frozen=True)
+class Keywords(Constraint):
+    """`column` holds each row's keywords. A training row with none gets some drawn from its `text`."""
+
+    column: str = "keywords"
+    _: KW_ONLY
+    exact: bool = False
+    """Every keyword must appear as written, and no inflection counts."""
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        if row.get(self.column) or "text" not in row:
+            return None
+        return {**row, self.column: draw_keywords(row["text"], rng)}
+
+    def useless(self, row: Row) -> str | None:
+        return None if self.demands(row) else "no keywords, and none to draw from the text"
+
+    def review(self, rows: Sequence[Row]) -> str | None:
+        used = [covers(row["target"], word, exact=self.exact) for row in rows for word in self.demands(row)]
+        if (share := sum(used) / len(used)) < 0.8:
+            return f"Only {share:.0%} of the keywords occur in their texts, so the model will not learn to use them."
+        return None
+
+    def reference_key(self, row: Row) -> Hashable:
+        return frozenset(word.casefold() for word in self.demands(row))
+
+    def demands(self, row: Row) -> list[str]:
+        if not isinstance(keywords := row.get(self.column), list):
+            raise UserError(f"Keywords({self.column!r}) needs a list in that field. Declare the column as `list`.")
+        return keywords
+
+    def refusal(self, tokenizer: Any, row: Row, budget: int) -> str | None:
+        return keyword_processor.refusal(tokenizer, self.demands(row), budget, exact=self.exact)
+
+    def budget(self, tokenizer: Any, row: Row) -> int:
+        """Room for the keywords, and for a few words between each two."""
+        return sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row))
+
+    def search(
+        self, model: Any, tokenizer: Any, inputs: Mapping[str, Any], rows: Sequence[Row], config: Any
+    ) -> list[list[int]]:
+        keywords = [self.demands(row) for row in rows]
+        return keyword_search.search(model, tokenizer, inputs, keywords, config, exact=self.exact)
+
+    def faults(self, output: str, row: Row) -> list[str]:
+        return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
+
+    def note(self, output: str, row: Row) -> str:
+        numbers = invented_numbers(output, " ".join([row["source"], *self.demands(row)]))
+        return f"not in the input: {', '.join(numbers)}" if numbers else ""
+
+    def usage(self, tokenizer: Any, row: Row) -> tuple[str, str]:
+        code = _USAGE.format(keywords=self.demands(row), exact=", exact=True" * self.exact)
+        return "On its own the model may skip a keyword. With the hfrecipes package, every one is guaranteed:", code

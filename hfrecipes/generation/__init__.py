@@ -1,0 +1,1 @@
+"""Uses a model on inputs, in batches."""

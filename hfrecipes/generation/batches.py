@@ -1,0 +1,130 @@
+"""Takes inputs through the recipe's mapper and objective, a batch at a time and in order."""
+
+import dataclasses
+import itertools
+import os
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
+from hfrecipes.data.records import File, Request
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import UserError
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives.base import Objective, Prediction
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.recipe.spec import Recipe
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One sample for one input."""
+
+    input: str
+    output: str
+    status: str
+    """`ok`, `cut_off` or `refused`."""
+    note: str = ""
+    """Why it was refused, or what to check in it."""
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The input's row, as the user gave it."""
+
+
+def describe_input(row: Row, data: Data) -> str:
+    if data.prompt and row.get("prompt"):
+        return str(row["prompt"])
+    values = [row[name] for name in data.input_columns if row.get(name)]
+    return " | ".join(", ".join(value) if isinstance(value, list) else str(value) for value in values)
+
+
+def predict_in_batches(
+    objective: Objective, model: Any, spec: ModelSpec, rows: Iterable[Row], options: GenerationOptions, first: int = 0
+) -> Iterator[list[list[Prediction]]]:
+    """Each batch is seeded by its place, so that a resumed job samples what an unbroken one would have."""
+    seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
+    for batch in _batched(rows, options.batch_size):
+        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), torch.no_grad():
+            torch.manual_seed(random.Random(f"{seed}/{first}").getrandbits(63))
+            predictions = objective.predict(model, spec, batch, options)
+        yield predictions
+        first += len(batch)
+
+
+class Generator:
+    """Loads its model when the first batch needs it, after everything that could be refused."""
+
+    def __init__(self, recipe: Recipe, spec: ModelSpec, load: Callable[[], Any]) -> None:
+        self.recipe, self.spec, self._load = recipe, spec, load
+
+    @cached_property
+    def model(self) -> Any:
+        return self._load()
+
+    def requests(self, inputs: Sequence[str | Mapping[str, Any]]) -> list[InputRow]:
+        """Inputs that were typed, or passed from Python."""
+        data = self.recipe.data
+        if not inputs:
+            if self.recipe.objective.needs_input:
+                raise UserError(f"Give the {data.input_columns[0]} to generate from, in quotes, or a file with --data.")
+            return [InputRow({}, {}, "the input", None)]
+        requests = []
+        for number, given in enumerate(inputs, 1):
+            if isinstance(given, str):
+                cells, row = {data.input_columns[0]: given}, parse_input(given, data)
+            else:
+                cells, row = dict(given), row_from_cells(given, data)
+            requests.append(InputRow(cells, row, f"input {number}", None))
+        return requests
+
+    def batches(
+        self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
+    ) -> Iterator[list[Generation]]:
+        objective = self.recipe.objective
+        asked = objective.request(_with_template_read(options), self.spec)
+        for batch in _batched(requests, options.batch_size):
+            problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
+            rows = {}
+            for at, request in enumerate(batch):
+                try:
+                    if at not in problems:
+                        rows[at] = self.recipe.map({**request.row, **asked, "_place": request.place})
+                except UserError as error:
+                    problems[at] = str(error)
+            results = {at: [Prediction("", "refused", problem)] * options.samples for at, problem in problems.items()}
+            for predicted in predict_in_batches(objective, self.model, self.spec, rows.values(), options, first):
+                results |= dict(zip(rows, predicted, strict=True))
+            yield [
+                Generation(
+                    describe_input(request.row, self.recipe.data), each.output, each.status, each.note, request.cells
+                )
+                for at, request in enumerate(batch)
+                for each in results[at]
+            ]
+            first += len(batch)
+
+
+def _with_template_read(options: GenerationOptions) -> GenerationOptions:
+    """A template is its own text, or the name of a file."""
+    name = str(options.template or "")
+    if os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a text too long for a file name.
+        text = TextFile(File(Path(name), Path(name).name), Request(Data(columns={"text": str}))).chunks()
+        return dataclasses.replace(options, template="".join(text))
+    if re.fullmatch(r"\S+\.(txt|md)", name):
+        raise UserError(f"There is no template file {name}. Check the path after --template.")
+    return options
+
+
+def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

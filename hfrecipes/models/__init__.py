@@ -1,0 +1,1 @@
+"""Loading, adapting and exporting models, and the hardware that they run on."""

@@ -1,0 +1,30 @@
+"""Writes a model as a plain transformers folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hfrecipes.models.spec import ModelSpec
+
+
+def export_model(model: Any, spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
+    """Casts the model's weights to `dtype` in place, and saves them with the tokenizer."""
+    model.to("cpu")
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(dtype)
+    if hasattr(model.config, "use_cache"):
+        model.config.use_cache = True
+    model.save_pretrained(folder)
+    spec.tokenizer.save_pretrained(folder)
+    _drop_local_details(folder / "tokenizer_config.json")
+
+
+def _drop_local_details(path: Path) -> None:
+    """The tokenizer notes where it was loaded from, which is nobody's business on the Hub."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    local = {"name_or_path", "is_local", "local_files_only"}
+    kept = {key: value for key, value in config.items() if key not in local and not key.endswith("_file")}
+    path.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

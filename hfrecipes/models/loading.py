@@ -1,0 +1,49 @@
+"""Loads a model's weights."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from hfrecipes.models.fetching import explained
+from hfrecipes.models.spec import ModelSpec
+
+logger = logging.getLogger("hfrecipes")
+
+
+def skeleton(auto_class: Any, spec: ModelSpec) -> Any:
+    """The model's layers with no weights, to count and check before a download."""
+    with torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(spec.config))
+
+
+def stored_dtype(spec: ModelSpec) -> torch.dtype:
+    """The dtype that the base model was published in, which its export keeps."""
+    dtype = spec.config.dtype
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
+
+
+def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce: bool = False) -> Any:
+    """The model on the CPU. Weights that the checkpoint lacks start the same on every load."""
+    with explained(spec.name), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model, report = auto_class.from_pretrained(
+            spec.location, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        if len(spec.tokenizer) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(spec.tokenizer))
+    if announce and (missing := sorted(report["missing_keys"])):
+        logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    _fuse_gelu(model)
+    return model.eval()
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 and flan-t5 spell tanh GELU out in eight operations, each kept for the backward pass."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(parent, name, nn.GELU(approximate="tanh"))

@@ -1,0 +1,82 @@
+"""What is known of a model before its weights are loaded: its config and its tokenizer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AddedToken, AutoConfig, AutoTokenizer
+
+from hfrecipes.errors import UserError
+from hfrecipes.models.fetching import check_available, explained, locate
+from hfrecipes.recipe.spec import Pretrained
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    """As the user gave it."""
+    location: str
+    config: Any
+    tokenizer: Any
+    new_token_ids: tuple[int, ...] = ()
+
+    @property
+    def hub_id(self) -> str | None:
+        return None if Path(self.location).is_dir() else self.location
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model takes, or None if it has relative positions and no limit."""
+        config = self.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        if not positions or positions < 0:
+            return None
+        if config.model_type in ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"):
+            positions -= config.pad_token_id + 1  # They number positions from just past the padding id.
+        return int(positions)
+
+    @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        special = encoded["special_tokens_mask"]
+        first, last = special.index(0), len(special) - special[::-1].index(0)
+        return encoded["input_ids"][:first], encoded["input_ids"][last:]
+
+    @property
+    def end_id(self) -> int:
+        for candidate in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id):
+            if candidate is not None:
+                return int(candidate)
+        raise UserError(f"The tokenizer of {self.name} has no end token, so it cannot stop. Set model.tokenizer.")
+
+    @property
+    def pad_id(self) -> int:
+        """Padding is told apart by the mask, so any id will do."""
+        return int(self.end_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id)
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def detokenize(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def open_model(model: Pretrained) -> ModelSpec:
+    location = locate(model.name)
+    check_available(location)
+    with explained(model.name):
+        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+    tokenizer_name = model.tokenizer or model.name
+    with explained(tokenizer_name):
+        tokenizer = AutoTokenizer.from_pretrained(locate(tokenizer_name), trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one in silence.
+        raise UserError(f"{tokenizer_name} has no tokenizer files. Name a tokenizer with model.tokenizer=NAME.")
+    known = len(tokenizer)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.new_tokens])
+    return ModelSpec(model.name, location, config, tokenizer, tuple(range(known, len(tokenizer))))

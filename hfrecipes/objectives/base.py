@@ -1,0 +1,198 @@
+"""The class that a new kind of task implements."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+from transformers.models.auto import modeling_auto as auto
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.scoring.infer import infer_scorer
+from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer
+
+Example = dict[str, list[int]]
+"""Token ids and the like for one window of a row, by the name of the model's argument."""
+
+# The window of a model that has no limit of its own, and the most that any gets unasked.
+DEFAULT_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What became of a row."""
+
+    examples: list[Example]
+    truncated: bool = False
+    dropped: str | None = None
+    """Why there are no examples."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    output: str
+    status: Literal["ok", "cut_off", "refused"] = "ok"
+    note: str = ""
+    """Why it was refused, or what to check in it."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What an objective's own metrics are computed from."""
+
+    rows: Callable[[], Iterable[Row]]
+    """The mapped rows that were scored."""
+    totals: Mapping[str, float]
+    """The sums over all examples."""
+    predict: Callable[[Sequence[Row], bool], list[Prediction]]
+    """Generates once for each row; with the constraint off if the second argument is true."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(ABC):
+    """A value whose fields are the `objective.*` settings."""
+
+    max_length: int | None = None
+    """The most tokens in an example. By default the model's own limit, up to 2,048."""
+    metrics: Sequence[str] = ()
+
+    known_metrics: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        if self.max_length is not None and self.max_length < 4:
+            raise UserError(f"objective.max_length={self.max_length} is too short: it must be at least 4.")
+        for name in self.metrics:
+            if name not in self.known_metrics:
+                known = ", ".join(self.known_metrics) or "none"
+                raise UserError(f"objective.metrics: {type(self).__name__} has no metric '{name}'. It has: {known}.")
+
+    def window(self, spec: ModelSpec) -> int:
+        return min(self.max_length or DEFAULT_WINDOW, spec.positions or self.max_length or DEFAULT_WINDOW)
+
+    @abstractmethod
+    def model_class(self, spec: ModelSpec) -> Any:
+        """The Auto class to load the model with. Raises `UserError` for a model of the wrong kind."""
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        """The row with any column that has to be drawn at random, or None if it needs none."""
+        return None
+
+    @abstractmethod
+    def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
+        """A mapped row as examples, to train on or to score."""
+
+    def review(self, rows: Sequence[Row]) -> str | None:
+        """What the user should know about these mapped training rows."""
+        return None
+
+    def fit(self, longest_label: int) -> "Objective":
+        """The objective with the defaults that follow the training data filled in."""
+        return self
+
+    def draw(self, example: Example, spec: ModelSpec, rng: random.Random) -> Example:
+        """The example with its random parts, such as masks. `rng` is its own, and never the global one."""
+        return example
+
+    def collate(self, examples: Sequence[Example], spec: ModelSpec) -> Batch:
+        """Pad on the right. The scorer takes the padding out again."""
+        padding = {"input_ids": spec.pad_id, "labels": UNSCORED}
+        batch = {name: pad([example[name] for example in examples], padding.get(name, 0)) for name in examples[0]}
+        return batch | {"attention_mask": pad([[1] * len(example["input_ids"]) for example in examples], 0)}
+
+    def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
+        return infer_scorer(model, sharded=sharded)()
+
+    def configure(self, model: Any, spec: ModelSpec) -> None:  # noqa: B027
+        """Set what a freshly loaded model needs for this task, which its export then keeps."""
+
+    def method(self, spec: ModelSpec) -> dict[str, Any]:
+        """What a score depends on, besides the model and the data."""
+        return {"window": self.window(spec)}
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        """The values of `metrics`."""
+        return {}
+
+    @property
+    def needs_input(self) -> bool:
+        return True
+
+    def request(self, options: GenerationOptions, spec: ModelSpec) -> Row:
+        """The fields that `--form`, `--template` and `--start` add to every input, ahead of the mapper."""
+        for name in ("form", "template", "start"):
+            if getattr(options, name):
+                raise UserError(f"--{name} is for verse, and does not apply to this recipe.")
+        return {}
+
+    @abstractmethod
+    def predict(
+        self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
+    ) -> list[list[Prediction]]:
+        """`options.samples` predictions for each mapped row of one batch."""
+
+    def sample_input(self, row: Row) -> Row:
+        """A held-out row as something to try the model on."""
+        return row
+
+    def example_input(self) -> Row:
+        """Fields for the card's made-up row, where a stock phrase will not do."""
+        return {}
+
+    @abstractmethod
+    def usage(self, spec: ModelSpec, row: Row) -> "Usage":
+        """How to use the export on a made-up row, for its card."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    pipeline_tag: str
+    code: str
+    """Python that needs only transformers, with the model's name in the variable `name`."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Further code, each piece under the sentence that introduces it."""
+
+
+def pad(sequences: Sequence[Sequence[int]], value: int, *, left: bool = False) -> torch.Tensor:
+    width = max(map(len, sequences))
+    filled = ([[value] * (width - len(ids)), list(ids)][:: 1 if left else -1] for ids in sequences)
+    return torch.tensor([first + second for first, second in filled], dtype=torch.long)
+
+
+def text_field(row: Row, name: str) -> str:
+    value = row.get(name)
+    if not isinstance(value, str):
+        found = "none" if value is None else f"a {type(value).__name__}"
+        raise UserError(
+            f"The objective reads the text field '{name}', and {row.get('_place', 'the input')} has {found}. "
+            "Have the recipe's mapper return it."
+        )
+    return value
+
+
+def model_kind(spec: ModelSpec) -> Literal["encoder-decoder", "causal", "masked", "other"]:
+    """BERT and its kin also have causal classes, which would train them into nonsense, so those count as masked."""
+    kind = spec.config.model_type
+    if spec.is_encoder_decoder:
+        return "encoder-decoder" if kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else "other"
+    if kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(spec.config, "is_decoder", False):
+        return "masked"
+    return "causal" if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "other"
+
+
+def require_kind(spec: ModelSpec, *kinds: str, example: str) -> None:
+    kind = model_kind(spec)
+    if kind in kinds:
+        return
+    fitting = {"masked": "mlm", "encoder-decoder": "keywords2text", "causal": "causal_lm, keywords2text or poetry"}
+    found = (
+        f"{'an' if kind[0] == 'e' else 'a'} {kind} model" if kind in fitting else f"a {spec.config.model_type} model"
+    )
+    other = f", or the recipe {fitting[kind]}" if kind in fitting else ""
+    raise UserError(
+        f"{spec.name} is {found}, and this recipe trains {' or '.join(kinds)} ones. Use --model {example}{other}."
+    )

@@ -1,0 +1,147 @@
+"""Predict each next token of a document."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives import decoding
+from hfrecipes.objectives.base import (
+    Encoded,
+    Evaluation,
+    Example,
+    Objective,
+    Prediction,
+    Usage,
+    require_kind,
+    text_field,
+)
+from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
+from hfrecipes.scoring.sums import UNSCORED, safe_exp
+
+_USAGE = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name)
+inputs = tokenizer({text!r}, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLM(Objective):
+    """Reads the field `text`."""
+
+    stride: int | None = None
+    """The step between scoring windows. By default, half the window."""
+    generation: Mapping[str, Any] = field(
+        default_factory=lambda: {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
+    )
+    """`GenerationConfig` fields that become the model's defaults."""
+
+    known_metrics = ("bits_per_byte", "word_perplexity")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M")
+        return AutoModelForCausalLM
+
+    def _stride(self, spec: ModelSpec) -> int:
+        window = self.window(spec)
+        if self.stride is not None and not 1 <= self.stride <= window:
+            raise UserError(f"objective.stride must be from 1 to the window, {window} (objective.max_length).")
+        return self.stride or window // 2
+
+    def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
+        ids, start = spec.tokenize(text_field(row, "text")), spec.wrapping[0]
+        if scoring:
+            examples = _windows(ids, start, self.window(spec), self._stride(spec))
+        else:
+            examples = _training_windows([*ids, spec.end_id], start, self.window(spec)) if ids else []
+        return Encoded(examples, dropped=None if examples else "too short to predict a token")
+
+    def configure(self, model: Any, spec: ModelSpec) -> None:
+        model.generation_config = task_generation_config(
+            model.generation_config, [spec.end_id], spec.pad_id, self.generation
+        )
+
+    def method(self, spec: ModelSpec) -> dict[str, Any]:
+        start = "".join(spec.tokenizer.convert_ids_to_tokens(spec.wrapping[0])) or None
+        return {"window": self.window(spec), "stride": self._stride(spec), "start_token": start}
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        size = words = 0
+        for row in evaluation.rows():
+            size, words = size + len(row["text"].encode()), words + len(row["text"].split())
+        nll = evaluation.totals["nll"]
+        values = {"bits_per_byte": nll / math.log(2) / size, "word_perplexity": safe_exp(nll / max(words, 1))}
+        return {name: values[name] for name in self.metrics}
+
+    @property
+    def needs_input(self) -> bool:
+        return False
+
+    def predict(
+        self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
+    ) -> list[list[Prediction]]:
+        config = options.resolve(model.generation_config)
+        # With nothing to go on, a model starts where the last document ended.
+        texts = [row.get("source", row.get("text")) or "" for row in rows]
+        prompts = [spec.wrapping[0] + spec.tokenize(text) or [spec.end_id] for text in texts]
+        budgets = {at: decoding.room_for_output(spec, ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
+        results: list[list[Prediction]] = [[] for _ in rows]
+        for budget, group in decoding.by_budget(budgets).items():
+            if not budget:
+                for at in group:
+                    results[at] = [Prediction("", "refused", decoding.too_long(spec, prompts[at]))] * options.samples
+                continue
+            inputs = decoding.prompt_inputs(model, spec, [prompts[at] for at in group])
+            for number, ids in enumerate(
+                decoding.generate_freely(model, spec, inputs, decoding.with_budget(config, budget))
+            ):
+                at = group[number // options.samples]
+                ids, ended = decoding.split_end(ids, config)
+                # Decoded alone, the continuation would lose its leading space under SentencePiece.
+                text = spec.detokenize(prompts[at] + ids)[len(spec.detokenize(prompts[at])) :]
+                results[at].append(Prediction(text, "ok" if ended else "cut_off"))
+        return results
+
+    def sample_input(self, row: Row) -> Row:
+        words = row["text"].split()[:8]
+        return {"text": " ".join(words)[: 60 if len(words) > 2 else 12]}
+
+    def usage(self, spec: ModelSpec, row: Row) -> Usage:
+        return Usage("text-generation", _USAGE.format(text=row["text"]))
+
+
+def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
+    """Windows that advance by `stride`. Each begins with the `start` tokens and is labelled on its new tokens only."""
+    size = window - len(start)
+    examples, done = [], 0
+    for begin in range(0, len(ids), min(stride, size)):
+        end = min(begin + size, len(ids))
+        first = max(done, begin if start else begin + 1)  # Nothing predicts a window's first token.
+        if first < end:
+            labels = [UNSCORED] * (len(start) + first - begin) + ids[first:end]
+            examples.append({"input_ids": start + ids[begin:end], "labels": labels})
+        done = end
+        if end == len(ids):
+            break
+    return examples
+
+
+def _training_windows(ids: list[int], start: list[int], window: int) -> list[Example]:
+    """The fewest windows that label every token once, of even size so that the last is no stub."""
+    overhead = len(start) or 1
+    labelled = len(ids) if start else len(ids) - 1
+    step = math.ceil(labelled / math.ceil(labelled / (window - overhead)))
+    return _windows(ids, start, step + overhead, step)

@@ -1,0 +1,137 @@
+"""Predict the masked tokens of a document."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForMaskedLM
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives.base import Encoded, Example, Objective, Prediction, Usage, require_kind, text_field
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.scoring.shapes import Shape
+from hfrecipes.scoring.sums import UNSCORED, Scorer
+from hfrecipes.scoring.tokens import TokenScorer
+
+MASK = "[MASK]"
+"""What users type, whatever the model's own mask token is."""
+
+_USAGE = """\
+from transformers import pipeline
+
+fill = pipeline("fill-mask", model=name)
+print(fill({text!r})[0]["sequence"])
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedLM(Objective):
+    """Reads the field `text`, and always reports `top5_accuracy`."""
+
+    mask_share: float = 0.15
+    whole_word: bool = False
+
+    known_metrics = ("top5_accuracy",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.mask_share <= 1:
+            raise UserError(f"objective.mask_share must be above 0 and at most 1, not {self.mask_share}.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "masked", example="distilbert/distilbert-base-uncased")
+        if spec.tokenizer.mask_token_id is None:
+            raise UserError(f"The tokenizer of {spec.name} has no mask token. Set model.tokenizer to one that has.")
+        return AutoModelForMaskedLM
+
+    def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
+        encoded = spec.tokenizer(text_field(row, "text"), add_special_tokens=False, verbose=False)
+        ids = encoded["input_ids"]
+        if not ids:
+            return Encoded([], dropped="no tokens")
+        # Tokens with the same unit are masked together, and the special ones, at -1, never.
+        units = encoded.word_ids() if self.whole_word else list(range(len(ids)))
+        before, after = spec.wrapping
+        size = math.ceil(len(ids) / math.ceil(len(ids) / (self.window(spec) - len(before) - len(after))))
+        return Encoded(
+            [
+                {
+                    "input_ids": before + ids[at : at + size] + after,
+                    "units": [-1] * len(before) + units[at : at + size] + [-1] * len(after),
+                }
+                for at in range(0, len(ids), size)
+            ]
+        )
+
+    def draw(self, example: Example, spec: ModelSpec, rng: random.Random) -> Example:
+        ids, labels = list(example["input_ids"]), [UNSCORED] * len(example["input_ids"])
+        units: dict[int, list[int]] = {}
+        for position, unit in enumerate(example["units"]):
+            if unit >= 0:
+                units.setdefault(unit, []).append(position)
+        # Rounding at random keeps the share right for short texts.
+        left = max(1, int(self.mask_share * sum(map(len, units.values())) + rng.random()))
+        for positions in rng.sample(list(units.values()), len(units)):
+            if left <= 0:
+                break
+            left -= len(positions)
+            fate = rng.random()
+            for position in positions:
+                labels[position] = ids[position]
+                if fate < 0.8:
+                    ids[position] = spec.tokenizer.mask_token_id
+                elif fate < 0.9:
+                    ids[position] = rng.randrange(spec.tokenizer.vocab_size)
+        return {"input_ids": ids, "labels": labels}
+
+    def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
+        return TokenScorer(model, Shape, top_k=5, sharded=sharded)
+
+    def predict(
+        self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
+    ) -> list[list[Prediction]]:
+        """The first sample fills each mask with its likeliest token, the second with the next, and so on."""
+        if options != GenerationOptions(samples=options.samples, seed=options.seed, batch_size=options.batch_size):
+            raise UserError("A masked model does not search or sample. It takes only --samples and --batch-size.")
+        tokenizer = spec.tokenizer
+        pieces = [text_field(row, "text").replace(tokenizer.mask_token, MASK).split(MASK) for row in rows]
+        prompts = [tokenizer(tokenizer.mask_token.join(parts), verbose=False)["input_ids"] for parts in pieces]
+        refusals = [_refusal(spec, parts, ids) for parts, ids in zip(pieces, prompts, strict=True)]
+        results = [[Prediction("", "refused", reason)] * options.samples if reason else [] for reason in refusals]
+        accepted = [at for at, reason in enumerate(refusals) if not reason]
+        if not accepted:
+            return results
+        batch = self.collate([{"input_ids": prompts[at]} for at in accepted], spec)
+        with torch.no_grad():
+            logits = model(**{name: values.to(model.device) for name, values in batch.items()}).logits
+        for at, ids, scores in zip(accepted, batch["input_ids"], logits, strict=True):
+            scores = scores[ids == tokenizer.mask_token_id, : len(tokenizer)].float()
+            scores[:, tokenizer.all_special_ids] = -math.inf
+            for fills in scores.topk(options.samples).indices.T.tolist():
+                words = [spec.detokenize([token]).strip().removeprefix("##") for token in fills]
+                text = "".join(part + word for part, word in zip(pieces[at], [*words, ""], strict=True))
+                results[at].append(Prediction(text))
+        return results
+
+    def sample_input(self, row: Row) -> Row:
+        words = row["text"].split()[:30]
+        if len(words) < 3:  # A script without spaces.
+            return {"text": row["text"][:8] + MASK + row["text"][9:40]}
+        longest = max(range(len(words)), key=lambda at: len(words[at]) * words[at].isalpha())
+        return {"text": " ".join([*words[:longest], MASK, *words[longest + 1 :]])}
+
+    def usage(self, spec: ModelSpec, row: Row) -> Usage:
+        return Usage("fill-mask", _USAGE.format(text=f"{row['text']} was {spec.tokenizer.mask_token}."))
+
+
+def _refusal(spec: ModelSpec, parts: list[str], ids: list[int]) -> str | None:
+    if len(parts) == 1:
+        return f"the text has no {MASK} to fill"
+    if spec.positions and len(ids) > spec.positions:
+        return f"the text has {len(ids):,} tokens, and the model takes {spec.positions:,}"
+    return None

@@ -1,0 +1,169 @@
+"""Write a target from a source, with an encoder-decoder or a causal model."""
+
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+
+from hfrecipes.constraints.base import Constraint
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives import decoding
+from hfrecipes.objectives.base import Encoded, Evaluation, Objective, Prediction, Usage, require_kind, text_field
+from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
+from hfrecipes.objectives.prompts import Prompter
+from hfrecipes.scoring.sums import UNSCORED
+
+_NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextToText(Objective):
+    """Reads the fields `source` and `target`, and scores only the target."""
+
+    constraint: Constraint | None = None
+    constrained: bool = True
+    """False leaves the constraint to the metrics, and decodes freely."""
+    chat_template: bool = True
+    """Prompt a causal model through its chat template, if it has one."""
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
+
+    known_metrics = tuple(TEXT_METRICS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
+        if self.constraint and (reason := self.constraint.unfit(spec.tokenizer)):
+            raise UserError(f"{spec.name} does not suit this recipe: {reason}. Use --model HuggingFaceTB/SmolLM2-135M.")
+        return AutoModelForSeq2SeqLM if spec.is_encoder_decoder else AutoModelForCausalLM
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        return self.constraint.complete(row, rng) if self.constraint else None
+
+    def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
+        if self.constraint and (reason := self.constraint.useless(row)):
+            return Encoded([], dropped=reason)
+        prompter, window = Prompter(spec, self.chat_template), self.window(spec)
+        prompt, target = prompter.prompt(text_field(row, "source")), prompter.target(text_field(row, "target"))
+        # The end token is last, so a text that is cut loses it and does not teach the model to stop early.
+        if spec.is_encoder_decoder:
+            after = spec.wrapping[1]
+            source = prompt if len(prompt) <= window else prompt[: window - len(after)] + after
+            return Encoded([{"input_ids": source, "labels": target[:window]}], max(len(prompt), len(target)) > window)
+        if len(prompt) >= window:
+            return Encoded([], dropped=_NO_ROOM)
+        kept = target[: window - len(prompt)]
+        return Encoded([{"input_ids": prompt + kept, "labels": [UNSCORED] * len(prompt) + kept}], kept != target)
+
+    def review(self, rows: Sequence[Row]) -> str | None:
+        return self.constraint.review(rows) if self.constraint else None
+
+    def fit(self, longest_label: int) -> "TextToText":
+        generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}
+        return dataclasses.replace(self, generation=generation)
+
+    def configure(self, model: Any, spec: ModelSpec) -> None:
+        preset = dict(self.generation)
+        if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `predict` does not.
+            preset.pop("no_repeat_ngram_size", None)
+        ends = [Prompter(spec, self.chat_template).end_id()]
+        model.generation_config = task_generation_config(model.generation_config, ends, spec.pad_id, preset)
+
+    def method(self, spec: ModelSpec) -> dict[str, Any]:
+        return super().method(spec) | {"constrained": bool(self.constraint and self.constrained), **self.generation}
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        """Generates once for each prompt. Under a constraint, `free_*` is the same metric without it."""
+        if not self.metrics:
+            return {}
+        from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
+
+        key = self.constraint.reference_key if self.constraint else lambda row: row["source"]
+        references: dict[Any, list[str]] = {}
+        prompts: dict[str, Row] = {}
+        for row in evaluation.rows():
+            references.setdefault(key(row), []).append(row["target"])
+            prompts.setdefault(row["source"], row)
+        rows = list(prompts.values())
+        demands = [self.constraint.demands(row) if self.constraint else [] for row in rows]
+        values = {}
+        for prefix in ("", "free_") if self.constraint and self.constrained else ("",):
+            texts = [prediction.output for prediction in evaluation.predict(rows, bool(prefix))]
+            outputs = Outputs(texts, [references[key(row)] for row in rows], demands)
+            exact = getattr(self.constraint, "exact", False)
+            values |= {prefix + name: value for name, value in compute_metrics(self.metrics, outputs, exact).items()}
+        return values
+
+    @property
+    def needs_input(self) -> bool:
+        return not self.constraint or self.constraint.needs_input
+
+    def request(self, options: GenerationOptions, spec: ModelSpec) -> Row:
+        fields = self.constraint.request(options.form, options.template, options.start) if self.constraint else None
+        if fields is not None and (options.template or options.start) and (options.free or not self.constrained):
+            raise UserError("--template and --start are kept by the constraint, which --free switches off.")
+        return super().request(options, spec) if fields is None else fields
+
+    def predict(
+        self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
+    ) -> list[list[Prediction]]:
+        constraint = self.constraint if self.constrained and not options.free else None
+        config = options.resolve(model.generation_config)
+        config.no_repeat_ngram_size = {**self.generation, **options.config}.get("no_repeat_ngram_size")
+        prompter = Prompter(spec, self.chat_template)
+        prompts = [prompter.prompt(text_field(row, "source")) for row in rows]
+        wanted = config.max_new_tokens
+        if constraint and not options.max_new_tokens and "max_new_tokens" not in options.config:
+            wanted = max(wanted, *(constraint.budget(spec.tokenizer, row) for row in rows))
+        results: list[list[Prediction]] = [[] for _ in rows]
+        budgets = {}
+        for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+            budget = decoding.room_for_output(spec, prompt, wanted)
+            reason = None if budget else decoding.too_long(spec, prompt)
+            if reason := reason or (constraint and constraint.refusal(spec.tokenizer, row, budget)):
+                results[at] = [Prediction("", "refused", reason)] * options.samples
+            else:
+                budgets[at] = budget
+        for budget, group in decoding.by_budget(budgets).items():
+            inputs = decoding.prompt_inputs(model, spec, [prompts[at] for at in group])
+            limited = decoding.with_budget(config, budget)
+            if constraint:
+                outputs = constraint.search(model, spec.tokenizer, inputs, [rows[at] for at in group], limited)
+            else:
+                outputs = decoding.generate_freely(model, spec, inputs, limited)
+            for number, ids in enumerate(outputs):
+                at = group[number // options.samples]
+                results[at].append(self._judge(ids, rows[at], spec, config, constraint))
+        return results
+
+    def _judge(
+        self, ids: list[int], row: Row, spec: ModelSpec, config: GenerationConfig, enforced: Constraint | None
+    ) -> Prediction:
+        ids, ended = decoding.split_end(ids, config)
+        text = spec.detokenize(ids)
+        text = text.rstrip().lstrip("\n") if "\n" in text.strip() else text.strip()  # A poem keeps its first indent.
+        if enforced and (faults := enforced.faults(text, row)):
+            return Prediction("", "refused", "no output met the constraint: " + "; ".join(faults))
+        return Prediction(
+            text, "ok" if ended else "cut_off", self.constraint.note(text, row) if self.constraint else ""
+        )
+
+    def example_input(self) -> Row:
+        return self.constraint.example() if self.constraint else {}
+
+    def usage(self, spec: ModelSpec, row: Row) -> Usage:
+        prompter = Prompter(spec, self.chat_template)
+        notes = {}
+        if self.constraint:
+            sentence, setup = self.constraint.usage(spec.tokenizer, row)
+            notes[sentence] = setup + prompter.output_code(", logits_processor=[processor], max_new_tokens=budget")
+        return Usage("text-generation", prompter.setup_code(row["source"]) + prompter.output_code(), notes)

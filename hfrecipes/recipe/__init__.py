@@ -1,0 +1,1 @@
+"""Recipes as values: finding them, loading them and changing their settings."""

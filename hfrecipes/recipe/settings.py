@@ -1,0 +1,99 @@
+"""Applies dotted settings to a recipe."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from hfrecipes.errors import UserError
+from hfrecipes.recipe.spec import Lora, Recipe
+from hfrecipes.recipe.values import Settings, coerce, flatten, guess
+
+PARTS = ("model", "data", "objective", "lora")
+
+# Names that users know from elsewhere, and what to type here.
+_ELSEWHERE = {
+    "evaluation_strategy": "eval_strategy",
+    "warmup_ratio": "warmup_steps, where a value below 1 is a ratio",
+    "group_by_length": "train_sampling_strategy=group_by_length",
+    "no_cuda": "use_cpu",
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "model": "--model",
+    "data": "--data",
+    "lora": "--lora",
+    "overwrite_output_dir": "--output with a new folder, since a run is never overwritten",
+}
+
+
+def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[str, Any]) -> Recipe:
+    """The recipe with `settings`. A bare key is one of `training_types`; any `lora.` key turns LoRA on."""
+    if any(key.startswith("lora.") for key in settings):
+        recipe = dataclasses.replace(recipe, lora=recipe.lora or Lora())
+    known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora()))]
+    training: dict[str, Any] = {}
+    changes: dict[str, Settings] = {part: {} for part in PARTS}
+    for key, value in {**recipe.training, **settings}.items():
+        head, _, rest = key.partition(".")
+        if head in PARTS and rest:
+            changes[head][rest] = value
+        elif head not in training_types:
+            raise _unknown(key, known)
+        elif rest:  # An entry of a dict field, such as lr_scheduler_kwargs.
+            training[head] = coerce(head, _with_entry(training.get(head) or {}, rest, value), training_types[head])
+        else:
+            training[key] = coerce(key, value, training_types[key])
+    # A column's kind is the recipe's own; `data.columns.NAME` gives the user's name for it.
+    for key in [key for key in changes["data"] if key.startswith("columns.")]:
+        changes["data"][key.replace("columns.", "names.", 1)] = changes["data"].pop(key)
+        if key.removeprefix("columns.") not in recipe.data.columns:
+            raise UserError(f"data.{key} names no column of this recipe, which has: {', '.join(recipe.data.columns)}.")
+    parts = {part: _changed(getattr(recipe, part), changes[part], f"{part}.", known) for part in PARTS}
+    return dataclasses.replace(recipe, training=training, **parts)
+
+
+def _changed(value: Any, changes: Settings, prefix: str, known: list[str]) -> Any:
+    if not changes:
+        return value
+    hints = typing.get_type_hints(type(value))
+    names = {field.name for field in dataclasses.fields(value)}
+    updates: dict[str, Any] = {}
+    for key, given in changes.items():
+        name, _, rest = key.partition(".")
+        if name not in names or prefix + name == "data.columns":
+            raise _unknown(prefix + key, known)
+        current = updates.get(name, getattr(value, name))
+        if not rest:
+            updates[name] = coerce(prefix + key, given, hints[name])
+        elif dataclasses.is_dataclass(current):
+            updates[name] = _changed(current, {rest: given}, f"{prefix}{name}.", known)
+        elif isinstance(current, Mapping):
+            updates[name] = {**current, rest: coerce(prefix + key, given, typing.get_args(hints[name])[1])}
+        else:
+            raise _unknown(prefix + key, known)
+    return dataclasses.replace(value, **updates)
+
+
+def _with_entry(mapping: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
+    name, _, rest = path.partition(".")
+    return {**mapping, name: _with_entry(mapping.get(name, {}), rest, value) if rest else guess(value)}
+
+
+def settings_of(recipe: Recipe) -> Settings:
+    """Every setting of the recipe, as plain values."""
+    parts = {part: dataclasses.asdict(value) for part in PARTS if (value := getattr(recipe, part)) is not None}
+    names = parts["data"].pop("names")
+    parts["data"]["columns"] = {column: names.get(column) for column in recipe.data.columns}
+    flat = {**recipe.training, **flatten(parts)}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
+
+
+def _unknown(key: str, known: list[str]) -> UserError:
+    if key in _ELSEWHERE:
+        return UserError(f"There is no setting {key}. Use {_ELSEWHERE[key]}.")
+    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "A bare key is a TrainingArguments field."
+    return UserError(f"There is no setting {key}. {hint}")

@@ -1,0 +1,62 @@
+"""The values that a recipe file is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import UserError
+
+if TYPE_CHECKING:
+    from hfrecipes.objectives.base import Objective
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model to start from: a Hub id, a model folder or a run folder."""
+
+    name: str
+    _: KW_ONLY
+    tokenizer: str | None = None
+    new_tokens: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """Train low-rank adapters and leave the model's own weights frozen."""
+
+    r: int = 16
+    alpha: float = 32.0
+    dropout: float = 0.0
+    targets: Sequence[str] = ()
+    """Names of the layers to adapt. By default, all linear layers of the body."""
+
+    def __post_init__(self) -> None:
+        if self.r < 1 or self.alpha <= 0 or not 0 <= self.dropout < 1:
+            raise UserError("lora.r must be at least 1, lora.alpha above 0, and lora.dropout from 0 to below 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What to train: a mapper over rows and a preset of `TrainingArguments` fields."""
+
+    model: Pretrained
+    data: Data
+    objective: "Objective"
+    mapper: Callable[[Row], Row] | None = None
+    """Returns the text fields that the objective reads, which are added to the row."""
+    training: Mapping[str, Any] = field(default_factory=dict)
+    lora: Lora | None = None
+
+    def map(self, row: Row) -> Row:
+        """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""
+        place = row.get("_place", "an input")
+        try:
+            fields = self.mapper(row) if self.mapper else {}
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"The recipe's mapper failed on {place}: {type(error).__name__}: {error}") from error
+        if not isinstance(fields, Mapping):
+            raise UserError(f"The recipe's mapper returned {type(fields).__name__} for {place}. Return a dict.")
+        return {**row, **fields, **({"source": row["prompt"]} if self.data.prompt and "prompt" in row else {})}

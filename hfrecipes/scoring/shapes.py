@@ -1,0 +1,139 @@
+"""How causal, masked and encoder-decoder models take a batch, padded or packed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfrecipes.scoring.packing import Layout, plan_rows
+from hfrecipes.scoring.sums import UNSCORED, Batch
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A batch as the model will see it."""
+
+    inputs: dict[str, Any]
+    targets: Tensor
+    """The token to predict at each output position, or UNSCORED."""
+    example: Tensor
+    """The batch row that each output position belongs to."""
+
+
+class Shape:
+    """A model that predicts each position's own label."""
+
+    # A ready-made mask replaces the model's, sliding window and all, and a few tokens cannot show that
+    # a window went missing. So only architectures known to have none are given one.
+    maskable = frozenset({"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"})
+    columns = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def may_pack(self) -> bool:
+        return self.model.config.model_type in self.maskable
+
+    def targets(self, batch: Batch) -> Tensor:
+        return batch["labels"]
+
+    def lengths(self, batch: Batch) -> list[list[int]] | None:
+        """Each side's real lengths, or None unless the batch is plain text with unscored padding on the right."""
+        if "input_ids" not in batch or not batch.keys() <= self.columns:
+            return None
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+        if mask.ndim != 2 or not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
+            return None
+        return self._lengths(batch, mask.bool())
+
+    def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
+        return [mask.sum(1).tolist()] if (batch["labels"][~mask] == UNSCORED).all() else None
+
+    def padded(self, batch: Batch) -> Arranged:
+        """The batch as it is, less the columns that hold only padding."""
+        if lengths := self.lengths(batch):
+            sides = {name: -1 if name in ("labels", "decoder_input_ids") else 0 for name in batch}
+            batch = {name: values[:, : max(lengths[sides[name]])] for name, values in batch.items()}
+        targets = self.targets(batch)
+        example = torch.arange(len(targets), device=targets.device)[:, None].expand_as(targets)
+        return Arranged(self._inputs(batch), targets, example)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return {name: _dense(values) for name, values in batch.items() if name != "labels"}
+
+    def packed(self, batch: Batch, lengths: list[list[int]], rows: list[list[int]] | None = None) -> Arranged:
+        rows = rows or plan_rows(lengths, self.model.config.get_text_config().hidden_size)
+        layouts = [Layout.of(rows, side, batch["input_ids"].device) for side in lengths]
+        targets = layouts[-1].gather(self.targets(batch), UNSCORED)
+        return Arranged(self._packed_inputs(batch, layouts), targets, layouts[-1].example)
+
+    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        (layout,) = layouts
+        # RoBERTa numbers its positions from just past the padding token's id.
+        first = getattr(self.model.base_model.embeddings, "padding_idx", -1) + 1
+        mask = layout.mask(layout, self.model.dtype)
+        return _gather_tokens(batch, layout) | {"position_ids": layout.position + first, "attention_mask": mask}
+
+
+class CausalShape(Shape):
+    """A model that predicts the next position's label."""
+
+    def may_pack(self) -> bool:
+        return True
+
+    def targets(self, batch: Batch) -> Tensor:
+        return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=UNSCORED)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return super()._inputs(batch) | {"use_cache": False}
+
+    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        # transformers isolates documents whose positions restart, but only with no mask and no cache.
+        (layout,) = layouts
+        return _gather_tokens(batch, layout) | {"position_ids": layout.position, "use_cache": False}
+
+
+class EncoderDecoderShape(Shape):
+    """A model whose decoder predicts the labels from an encoded input."""
+
+    maskable = frozenset({"mt5", "t5"})
+    columns = frozenset({"input_ids", "attention_mask", "labels", "decoder_input_ids"})
+
+    def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
+        labels = batch["labels"]
+        ends = torch.arange(1, labels.shape[1] + 1, device=labels.device) * (labels != UNSCORED)
+        return [mask.sum(1).tolist(), ends.amax(1).clamp(min=1).tolist()]
+
+    def _decoder_ids(self, batch: Batch) -> Tensor:
+        if "decoder_input_ids" in batch:
+            return batch["decoder_input_ids"]
+        labels, config = _dense(batch["labels"]), self.model.config
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == UNSCORED, config.pad_token_id)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return super()._inputs(batch) | {"decoder_input_ids": _dense(self._decoder_ids(batch)), "use_cache": False}
+
+    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        # The model has one argument for the encoder's mask and the cross-attention's, so the encoder runs first.
+        (source, target), dtype = layouts, self.model.dtype
+        encoder = self.model.get_encoder()
+        encoded = encoder(input_ids=source.gather(batch["input_ids"]), attention_mask=source.mask(source, dtype))
+        return {
+            "encoder_outputs": encoded,
+            "attention_mask": target.mask(source, dtype),
+            "decoder_input_ids": target.gather(self._decoder_ids(batch)),
+            "decoder_attention_mask": target.mask(target, dtype, causal=True),
+            "use_cache": False,
+        }
+
+
+def _gather_tokens(batch: Batch, layout: Layout) -> dict[str, Any]:
+    return {name: layout.gather(batch[name]) for name in ("input_ids", "token_type_ids") if name in batch}
+
+
+def _dense(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value

@@ -1,0 +1,76 @@
+"""What every loss and metric is made of: a sum and a count for each example."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Batch = dict[str, Tensor]
+
+UNSCORED = -100
+"""The label of a position that is not scored, as in transformers."""
+
+
+@dataclass(frozen=True)
+class Sums:
+    """One batch, added up but not yet divided."""
+
+    loss: Tensor
+    """The batch's summed loss: a scalar that carries the gradient."""
+    examples: Mapping[str, Tensor]
+    """(batch,) sums: `count`, and `loss`, `accuracy`, `nll` or any other figure that is divided by it."""
+
+
+class Scorer(ABC):
+    """Scores batches under one model."""
+
+    def count(self, batch: Batch) -> Tensor:
+        """The number of things that the batch's loss adds up."""
+        return (batch["labels"] != UNSCORED).sum()
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        """The batch's rows, grouped into forward passes."""
+        return [list(range(len(batch["labels"])))]
+
+    @abstractmethod
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        """Run the model on the batch."""
+
+
+def take_rows(batch: Batch, rows: list[int]) -> Batch:
+    """One of the passes that `Scorer.passes` named."""
+    if rows == list(range(len(batch["labels"]))):
+        return batch
+    return {name: values[rows] for name, values in batch.items()}
+
+
+def sum_by_example(values: Mapping[str, Tensor], example: Tensor, size: int) -> dict[str, Tensor]:
+    """Add per-position `values` up by `example`, on the CPU because Apple GPUs have no float64."""
+    example = example.cpu()
+    values = {**values, "count": torch.ones(len(example))}
+    return {
+        name: torch.zeros(size, dtype=torch.float64).index_add_(0, example, value.detach().cpu().double())
+        for name, value in values.items()
+    }
+
+
+def divide(totals: Mapping[str, float]) -> dict[str, float]:
+    """Turn totals into metrics. This is the only division."""
+    count = totals.get("count", 0)
+    if not count:
+        return {}
+    means = {name: total / count for name, total in totals.items() if name != "count"}
+    metrics = {"loss": means.pop("loss")}
+    if "nll" in means:
+        metrics["perplexity"] = safe_exp(means["nll"])
+    return metrics | means
+
+
+def safe_exp(value: float) -> float:
+    try:
+        return math.exp(value)
+    except OverflowError:
+        return math.inf

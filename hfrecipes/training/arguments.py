@@ -1,0 +1,111 @@
+"""Builds `TrainingArguments` from a recipe's preset: every field is honoured or refused."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hfrecipes.errors import UserError
+from hfrecipes.models.hardware import has_native_bf16
+
+logger = logging.getLogger("hfrecipes")
+
+TRAINING_TYPES: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
+
+_NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
+_REFUSED = {
+    "output_dir": "Use --output DIR.",
+    "resume_from_checkpoint": "Use --resume.",
+    "push_to_hub": "Use --push REPO.",
+    "hub_token": "Run `hf auth login` or set HF_TOKEN, and use --push REPO.",
+    "hub_private_repo": "Use --push REPO, with --public if it is not to be private.",
+    **dict.fromkeys(["hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], "Use --push REPO."),
+    **dict.fromkeys(["do_train", "do_eval", "do_predict"], "Use the commands run, eval and generate."),
+    **dict.fromkeys(["remove_unused_columns", "label_names", "length_column_name"], "The objective makes the batches."),
+    **dict.fromkeys(
+        ["prediction_loss_only", "eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"],
+        _NO_LOGITS,
+    ),
+    **dict.fromkeys(["include_for_metrics", "batch_eval_metrics"], _NO_LOGITS),
+    **dict.fromkeys(["bf16_full_eval", "fp16_full_eval"], "Scores are computed in fp32 wherever the model fits."),
+    **dict.fromkeys(
+        ["use_liger_kernel", "liger_kernel_config", "torch_compile", "torch_compile_backend", "torch_compile_mode"],
+        "The Trainer computes the loss with its own chunked head.",
+    ),
+    **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed", "parallelism_config"], "A run uses one process."),
+    "use_cache": "The cache is off in training and on in the export.",
+    "logging_nan_inf_filter": "A loss that is not finite always stops the run.",
+    "auto_find_batch_size": "A step that is too large for memory is already split, with the same result.",
+    "dataloader_persistent_workers": "Workers that outlive an epoch would repeat its masks.",
+}
+
+# Presets suit models up to about this size.
+LARGE_MODEL = 400_000_000
+
+
+def refuse_owned(settings: Mapping[str, Any]) -> None:
+    for key in settings:
+        if reason := _REFUSED.get(key.partition(".")[0]):
+            raise UserError(f"{key} cannot be set. {reason}")
+
+
+def suited_rate(preset: float, parameters: int, *, lora: bool) -> float:
+    """The preset's learning rate, moved for adapters, which need a higher one, or for a large model."""
+    if lora:
+        return 2e-4 if parameters > LARGE_MODEL else float(f"{min(max(5 * preset, 2e-4), 1e-3):.1g}")
+    if parameters > LARGE_MODEL:
+        return min(preset, float(f"{1e-4 * math.sqrt(LARGE_MODEL / parameters):.1g}"))
+    return preset
+
+
+def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The preset and settings, with the defaults that follow from them and from the hardware."""
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        if given.get(name, 1) < 1:
+            raise UserError(f"{name} must be at least 1, not {given[name]}.")
+    for name in ("learning_rate", "weight_decay", "label_smoothing_factor"):
+        if given.get(name, 0) < 0:
+            raise UserError(f"{name} cannot be negative.")
+    if given.get("max_steps", -1) == 0 or given.get("num_train_epochs", 1) <= 0:
+        raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
+    if not 0 <= given.get("seed", 0) < 2**32:
+        raise UserError("seed must be from 0 to 4294967295.")
+    defaults = {
+        "use_cpu": device.type == "cpu",
+        "bf16": has_native_bf16(device) and not given.get("fp16"),
+        "logging_steps": 10,
+        "per_device_eval_batch_size": 32,
+        "save_total_limit": 2,
+        "dataloader_pin_memory": device.type == "cuda",
+    }
+    if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
+        logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
+    return defaults | dict(given) | _schedules(given) | ({"use_cpu": True} if device.type == "cpu" else {})
+
+
+def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
+    """When to evaluate and save. An interval implies its strategy, and keeping the best model implies both."""
+    chosen = {
+        kind: given.get(f"{kind}_strategy", "steps" if f"{kind}_steps" in given else None) for kind in ("eval", "save")
+    }
+    extra = {}
+    if given.get("load_best_model_at_end"):
+        shared = chosen["eval"] or (chosen["save"] if chosen["save"] != "best" else None) or "epoch"
+        chosen = {kind: strategy or shared for kind, strategy in chosen.items()}
+        if shared == "steps":
+            interval = given.get("eval_steps") or given.get("save_steps") or 500
+            extra = {name: given.get(name, interval) for name in ("eval_steps", "save_steps")}
+    return {f"{kind}_strategy": strategy or "no" for kind, strategy in chosen.items()} | extra
+
+
+def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArguments:
+    owned = {"output_dir": str(output), "remove_unused_columns": False, "logging_nan_inf_filter": False}
+    try:
+        return TrainingArguments(**training, **owned)
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise UserError(f"These training settings do not work: {' '.join(str(error).split())}") from error

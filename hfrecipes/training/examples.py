@@ -1,0 +1,153 @@
+"""Maps and encodes rows into examples, and serves them with their own randomness."""
+
+import logging
+import random
+import tempfile
+import uuid
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hfrecipes.data.spec import Row
+from hfrecipes.data.table import Table
+from hfrecipes.errors import UserError
+from hfrecipes.models.spec import ModelSpec
+from hfrecipes.objectives.base import Encoded, Example
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.scoring.sums import UNSCORED, Batch
+
+logger = logging.getLogger("hfrecipes")
+
+MOST_UNKNOWN = 0.05
+"""The share of unknown tokens above which a model is refused."""
+MOST_DROPPED = 0.5
+
+
+@dataclass
+class Tally:
+    """What encoding did to the rows."""
+
+    kept: list[int] = field(default_factory=list)
+    dropped: dict[str, list[str]] = field(default_factory=dict)
+    """The places of the rows dropped for each reason."""
+    truncated: int = 0
+    tokens: int = 0
+    unknown: int = 0
+    longest: int = 0
+    longest_label: int = 0
+    varies: bool = False
+    """Whether rows get a column drawn afresh each epoch."""
+
+
+class Examples(torch.utils.data.Dataset[Example]):
+    """A table's rows as the model sees them, in an Arrow file that lasts as long as this object."""
+
+    def __init__(self, table: Table, recipe: Recipe, spec: ModelSpec, *, seed: int, scoring: bool) -> None:
+        self.table, self.recipe, self.spec, self.seed, self.scoring = table, recipe, spec, seed, scoring
+        self.epoch = 0
+        self.tally = Tally()
+        self._folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
+        # A fresh fingerprint and file: `datasets` would reuse a cache after a function that the mapper calls changed.
+        self._encoded = table.rows.map(
+            self._encode_batch,
+            batched=True,
+            batch_size=256,
+            with_indices=True,
+            remove_columns=table.rows.column_names,
+            new_fingerprint=uuid.uuid4().hex,
+            cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
+        )
+        self._report()
+
+    def _encode_batch(self, columns: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
+        encoded: dict[str, list[Any]] = {}
+        for at, index in enumerate(indices):
+            row = {name: values[at] for name, values in columns.items()}
+            result = self.recipe.objective.encode(self._mapped(row), self.spec, scoring=self.scoring)
+            self._count(index, row, result)
+            for example in result.examples:
+                for name, value in {**example, "_row": index}.items():
+                    encoded.setdefault(name, []).append(value)
+        return encoded
+
+    def _mapped(self, row: Row) -> Row:
+        row = {name: value for name, value in row.items() if value is not None}
+        drawn = self.recipe.objective.complete(row, self._rng("row", row["_group"]))
+        self.tally.varies |= drawn is not None
+        return self.recipe.map(drawn or row)
+
+    def _rng(self, purpose: str, identity: object) -> random.Random:
+        return random.Random(f"{self.seed}/{self.epoch}/{purpose}/{identity}")
+
+    def _count(self, index: int, row: Row, result: Encoded) -> None:
+        tally = self.tally
+        if not result.examples:
+            tally.dropped.setdefault(result.dropped or "nothing to score", []).append(row["_place"])
+            return
+        tally.kept.append(index)
+        tally.truncated += result.truncated
+        unknown_id = self.spec.tokenizer.unk_token_id
+        for example in result.examples:
+            labels = [label for label in example.get("labels", []) if label != UNSCORED]
+            ids = example["input_ids"] + (labels if self.spec.is_encoder_decoder else [])
+            tally.tokens += len(ids)
+            if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
+                tally.unknown += ids.count(unknown_id)
+            tally.longest, tally.longest_label = max(tally.longest, len(ids)), max(tally.longest_label, len(labels))
+
+    def _report(self) -> None:
+        tally, rows = self.tally, len(self.table.rows)
+        which = f"{'scored' if self.scoring else 'training'} rows of {self.table.name}"
+        notices = [
+            f"Dropped {len(places):,} of the {rows:,} {which}: {reason}. First: {'; '.join(places[:3])}."
+            for reason, places in tally.dropped.items()
+        ]
+        if not tally.kept or len(tally.kept) < rows * (1 - MOST_DROPPED):
+            raise UserError(" ".join([*notices, "That leaves too few."]))
+        for notice in notices:
+            logger.warning(notice)
+        if tally.truncated:
+            window = self.recipe.objective.window(self.spec)
+            logger.warning(f"Cut {tally.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")
+        share = tally.unknown / tally.tokens
+        unknown = f"{share:.2%} of the tokens in the {which} are unknown to the tokenizer of {self.spec.name}"
+        if share > MOST_UNKNOWN:
+            raise UserError(
+                f"{unknown}, and the limit is {MOST_UNKNOWN:.0%}. Choose a --model that can read the text: "
+                "Qwen/Qwen2.5-0.5B reads any script, and so does the encoder FacebookAI/xlm-roberta-base."
+            )
+        if share >= 1e-4:
+            logger.warning(f"{unknown}.")
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return Counter({reason: len(places) for reason, places in self.tally.dropped.items()})
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __getitem__(self, index: int) -> Example:
+        example, objective = self._encoded[index], self.recipe.objective
+        row = example.pop("_row")
+        if self.tally.varies and self.epoch:
+            again = objective.encode(self._mapped(self.table.rows[row]), self.spec, scoring=self.scoring).examples
+            example = again[0] if len(again) == 1 else example
+        # A scored example is known by its content, so that its masks do not depend on the rows around it.
+        identity = zlib.crc32(repr(example["input_ids"]).encode()) if self.scoring else index
+        return objective.draw(example, self.spec, self._rng("example", identity))
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return self.recipe.objective.collate(examples, self.spec)
+
+    def row_numbers(self) -> list[int]:
+        """The table row that each example came from."""
+        return list(self._encoded["_row"])
+
+    def mapped_rows(self) -> Iterator[Row]:
+        """The rows that gave examples, with the mapper's fields."""
+        return (self._mapped(row) for row in self.table.rows.select(self.tally.kept))

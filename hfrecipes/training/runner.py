@@ -1,0 +1,142 @@
+"""Trains a recipe's model with the Trainer, and exports it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
+
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.models.export import export_model
+from hfrecipes.models.hardware import peak_memory_mb
+from hfrecipes.models.loading import load_model, stored_dtype
+from hfrecipes.models.lora import add_adapters, merge_adapters
+from hfrecipes.runfolder import RunFolder, folder_written_aside
+from hfrecipes.training.arguments import build_arguments
+from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress, TimedSaves
+from hfrecipes.training.examples import Examples
+from hfrecipes.training.trainer import RecipeTrainer
+
+logger = logging.getLogger("hfrecipes")
+
+
+@dataclass(frozen=True)
+class Effort:
+    steps: int
+    tokens: int
+    seconds: float
+    peak_memory_mb: int
+    precision: str
+
+
+@contextmanager
+def build_trainer(
+    model: Any, arguments: TrainingArguments, train: Examples | None, scored: Examples, label: str, *, hidden: bool
+) -> Iterator[RecipeTrainer]:
+    """The Trainer with our progress bar in place of its own output."""
+    trainer = RecipeTrainer(
+        model,
+        arguments,
+        data_collator=scored.collate,
+        train_dataset=train,
+        eval_dataset=scored,
+        objective=scored.recipe.objective,
+    )
+    for callback in list(trainer.callback_handler.callbacks):
+        if isinstance(callback, PrinterCallback | ProgressCallback) or "Notebook" in type(callback).__name__:
+            trainer.remove_callback(callback)
+    progress = Progress(label, hidden)
+    trainer.add_callback(progress)
+    try:
+        yield trainer
+    finally:
+        progress.close()
+
+
+def load_for_training(examples: Examples, *, bf16: bool) -> Any:
+    """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is."""
+    recipe, spec = examples.recipe, examples.spec
+    dtype = torch.bfloat16 if recipe.lora and bf16 else torch.float32
+    model = load_model(recipe.objective.model_class(spec), spec, dtype)
+    recipe.objective.configure(model, spec)
+    set_seed(examples.seed)
+    return add_adapters(model, spec, recipe.lora) if recipe.lora else model
+
+
+def working_device(examples: Examples, device: torch.device) -> torch.device:
+    """The device, or the CPU if it is an Apple GPU that lacks something which a step needs."""
+    if device.type != "mps":
+        return device
+    model = load_for_training(examples, bf16=False)
+    try:
+        model.to(device).train()
+        batch = {name: values.to(device) for name, values in examples.collate([examples[0]]).items()}
+        examples.recipe.objective.scorer(model).sums(batch).loss.backward()
+        torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True).step()
+    except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        logger.warning(f"A first step failed on the Apple GPU ({reason}), so the run goes on with the CPU.")
+        return torch.device("cpu")
+    return device
+
+
+def train_and_export(
+    train: Examples, validation: Examples, training: dict[str, Any], folder: RunFolder, checkpoint: Path | None
+) -> Effort:
+    recipe, spec = train.recipe, train.spec
+    model, effort = _train(train, validation, training, folder, checkpoint)
+    if recipe.lora:
+        with folder_written_aside(folder.adapter) as aside:
+            model.save_pretrained(aside, save_embedding_layers=False)
+            spec.tokenizer.save_pretrained(aside)
+        del model
+        # Into the weights as they were published, which training may have rounded to bf16.
+        model = merge_adapters(load_model(recipe.objective.model_class(spec), spec, stored_dtype(spec)), folder.adapter)
+        recipe.objective.configure(model, spec)
+    with folder_written_aside(folder.model) as aside:
+        export_model(model, spec, stored_dtype(spec), aside)
+    return effort
+
+
+def _train(
+    train: Examples, validation: Examples, training: dict[str, Any], folder: RunFolder, checkpoint: Path | None
+) -> tuple[Any, Effort]:
+    arguments = build_arguments(training, folder.checkpoints)
+    model = load_for_training(train, bf16=arguments.bf16)
+    hidden = bool(training.get("disable_tqdm"))
+    with build_trainer(model, arguments, train, validation, "Training", hidden=hidden) as trainer:
+        trainer.add_callback(EpochSetter(train))
+        trainer.add_callback(LogFile(folder))
+        if train.recipe.training.get("save_strategy") != "no":
+            trainer.add_callback(TimedSaves())
+        began = time.perf_counter()
+        try:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        except ImportError as error:  # An optimizer from another package.
+            raise UserError(" ".join(str(error).split())) from error
+        seconds = time.perf_counter() - began
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        _check_last_step(model, train)
+        effort = Effort(
+            steps=trainer.state.global_step,
+            tokens=trainer.state.num_input_tokens_seen,
+            seconds=round(seconds, 1),
+            peak_memory_mb=peak_memory_mb(arguments.device),
+            precision="bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32",
+        )
+        trainer.accelerator.free_memory()
+    return model, effort
+
+
+def _check_last_step(model: Any, train: Examples) -> None:
+    """No loss has yet been computed with the weights that the last step left."""
+    batch = {name: values.to(model.device) for name, values in train.collate([train[0]]).items()}
+    with torch.no_grad():
+        loss = train.recipe.objective.scorer(model.eval()).sums(batch).loss
+    if not torch.isfinite(loss):
+        raise RunFailed("The loss is not finite after the last step. Lower learning_rate and run again.")

@@ -1,0 +1,225 @@
+"""The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.models.memory import token_budget
+from hfrecipes.objectives.base import Objective
+from hfrecipes.scoring.infer import infer_scorer
+from hfrecipes.scoring.redirect import replaced_forward
+from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, divide, take_rows
+
+logger = logging.getLogger("hfrecipes")
+
+
+class RecipeTrainer(Trainer):
+    """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
+
+    It takes the Trainer's arguments. Without an `objective`, it infers the loss from the model's class.
+    """
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self, model: Any = None, args: Any = None, *rest: Any, objective: Objective | None = None, **kwargs: Any
+    ) -> None:
+        if args is not None and args.n_gpu > 1:
+            logger.warning("Using one GPU, since nn.DataParallel would multiply the batch. torchrun uses them all.")
+            args._n_gpu = 1
+        use_cache = getattr(getattr(model, "config", None), "use_cache", True)
+        super().__init__(model, args, *rest, **kwargs)
+        self._refuse_unsupported()
+        self._objective = objective
+        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        self._choose_scorer()
+        # The Trainer has just switched the cache off, which would be saved and make generation slow.
+        self.model.config.use_cache = use_cache
+        self._since_log: Counter[str] = Counter()
+        self._evaluated: list[dict[str, Tensor]] = []
+        if self.args.fp16 and "t5" in self.model.config.model_type:
+            logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
+
+    def _refuse_unsupported(self) -> None:
+        args = self.args
+        unsupported = {
+            "compute_loss_func": self.compute_loss_func,
+            "an overridden compute_loss": type(self).compute_loss is not RecipeTrainer.compute_loss,
+            "label_names": args.label_names not in (None, ["labels"]),
+            "use_liger_kernel": args.use_liger_kernel,
+            "torch_compile": args.torch_compile,
+            "parallelism_config": args.parallelism_config,
+            "predict_with_generate": getattr(args, "predict_with_generate", False),
+            "average_tokens_across_devices=False": args.world_size > 1 and not args.average_tokens_across_devices,
+        }
+        for name, used in unsupported.items():
+            if used:
+                raise UserError(f"RecipeTrainer computes the loss itself and cannot honour {name}. Leave it out.")
+
+    def _choose_scorer(self) -> None:
+        self._build_scorer: Callable[[], Scorer] = (
+            partial(self._objective.scorer, self.model, sharded=self._sharded)
+            if self._objective
+            else infer_scorer(self.model, sharded=self._sharded)
+        )
+        self._built_scorer: Scorer | None = None
+
+    @property
+    def _scorer(self) -> Scorer:
+        if self._built_scorer is None:
+            self._built_scorer = self._build_scorer()
+            self._token_budget = token_budget(self.model, self.args.device)
+        return self._built_scorer
+
+    def _passes(self, batch: Batch) -> list[list[int]]:
+        if "labels" not in batch:
+            raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
+        if self._sharded:  # Every rank must then run the same number of passes.
+            return [list(range(len(batch["labels"])))]
+        return self._scorer.passes(batch, self._token_budget)
+
+    def _sums(self, model: nn.Module, batch: Batch) -> Sums:
+        """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
+        scorer, module = self._scorer, self.accelerator.unwrap_model(model)
+        own_forward = module.forward
+        found = []
+
+        def forward(**inputs: Tensor) -> Tensor:
+            # Only training is autocast: a score must not depend on the hardware.
+            precision = self.accelerator.autocast() if module.training else nullcontext()
+            with replaced_forward(module, own_forward), precision:
+                found.append(scorer.sums(inputs, self.args.label_smoothing_factor))
+            return found[0].loss
+
+        with replaced_forward(module, forward):
+            loss = model(**batch)
+        return Sums(loss, found[0].examples)
+
+    def get_train_dataloader(self) -> Any:
+        self._choose_scorer()  # `model_init` makes a new model for each call of `train`.
+        self._since_log.clear()
+        return super().get_train_dataloader()
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        batches = []
+        for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
+            self._passes(batch)
+            batches.append(self._without_repeats(dict(batch)))
+        count = sum((self._scorer.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
+        return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
+
+    def _without_repeats(self, batch: Batch) -> Batch:
+        """accelerate fills an epoch's last batch with repeated rows, to keep ranks in step. Unlabel them."""
+        state = self.accelerator.gradient_state
+        if self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0:
+            labels = batch["labels"].clone()
+            labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = UNSCORED
+            return batch | {"labels": labels}
+        return batch
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        *early, last = self._passes(inputs)
+        loss = torch.zeros((), device=self.args.device)
+        for rows in early:
+            with self.accelerator.no_sync(model):
+                loss += super().training_step(model, take_rows(inputs, rows), num_items_in_batch)
+        loss += super().training_step(model, take_rows(inputs, last), num_items_in_batch)
+        if not torch.isfinite(self.accelerator.reduce(loss, "sum")):
+            raise RunFailed(self._diverged(f"The loss is not finite at step {self.state.global_step + 1}"))
+        return loss
+
+    def _diverged(self, what: str) -> str:
+        fix = "Use bf16=true in place of fp16" if self.args.fp16 else "Lower it"
+        return f"{what}, with learning_rate={self.args.learning_rate:g}. {fix} and run again."
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if return_outputs:  # Someone wants the logits, which only the model's own `forward` keeps.
+            return super().compute_loss(model, inputs, True, num_items_in_batch)
+        sums = self._sums(model, inputs)
+        if model.training:
+            self._since_log.update({name: float(values.sum()) for name, values in sums.examples.items()})
+        if num_items_in_batch is None:
+            return sums.loss / self._scorer.count(inputs).clamp(min=1)
+        # DDP averages the ranks' gradients, and the count is already that of all ranks.
+        return sums.loss * self.args.world_size / num_items_in_batch
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._since_log:
+            totals = torch.tensor(list(self._since_log.values()), device=self.args.device)
+            logs |= divide(dict(zip(self._since_log, self.accelerator.reduce(totals, "sum").tolist(), strict=True)))
+            self._since_log.clear()
+        super().log(logs, start_time)
+
+    def _track_num_input_tokens(self, inputs: Batch) -> None:
+        """Count the real tokens, a decoder's included, unless the user asked the Trainer for a count of its own."""
+        if self.args.include_num_input_tokens_seen != "no" or "input_ids" not in inputs:
+            super()._track_num_input_tokens(inputs)
+            return
+        mask = inputs.get("attention_mask")
+        tokens = (mask if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"])).sum()
+        if self.model.config.is_encoder_decoder:
+            tokens = tokens + self._scorer.count(inputs)
+        self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # Saving would also rotate the last good checkpoint away.
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
+            raise RunFailed(self._diverged(f"The weights are not finite after step {self.state.global_step}"))
+        super()._save_checkpoint(model, trial)
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> None:
+        """Keep the rows in order, which length grouping would not."""
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Any, Any, Any]:
+        if "labels" in inputs:
+            batch = self._prepare_inputs(dict(inputs))
+            passes = self._passes(batch)
+            with torch.no_grad():
+                parts = [self._sums(model, take_rows(batch, rows)).examples for rows in passes]
+            order = torch.tensor([row for rows in passes for row in rows]).argsort()
+            sums = {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+            if self.args.world_size > 1:
+                gathered = self.accelerator.gather_for_metrics({k: v.to(self.args.device) for k, v in sums.items()})
+                sums = {name: values.cpu() for name, values in gathered.items()}
+            self._evaluated.append(sums)
+        if prediction_loss_only:
+            return None, None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._evaluated = []
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        totals = {name: float(values.sum()) for name, values in self._example_sums().items()}
+        for name, value in divide(totals).items():
+            if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
+                output.metrics[f"{metric_key_prefix}_{name}"] = value
+        return output
+
+    def _example_sums(self) -> dict[str, Tensor]:
+        parts = self._evaluated
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
+
+    def example_sums(self, dataset: Any) -> dict[str, Tensor]:
+        """Each example's sums, in the dataset's order: what `evaluate` adds up and divides."""
+        self.evaluation_loop(self.get_eval_dataloader(dataset), "Scoring", prediction_loss_only=True)
+        return self._example_sums()
