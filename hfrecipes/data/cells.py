@@ -21,6 +21,9 @@ _MARK = re.compile(r"[,，、;；\n]")
 # The comma in "1,000 ml" belongs to the number.
 _AT_MARKS = re.compile(r"[，、;；\n]|(?<!\d),|,(?!\d{3}(?!\d))")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+_LIST = re.compile(r"""\[\s*(['"].*)?\]""", re.DOTALL)
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+_NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
@@ -60,18 +63,14 @@ def group_of(value: Any) -> str:
 
 def _written_list(value: Any) -> Any:
     """The list in a cell such as "['a', 'b']", which is how pandas saves one to CSV."""
-    if not (
-        isinstance(value, str) and len(value) < 100_000 and re.fullmatch(r"""\s*\[\s*(['"].*)?\]\s*""", value, re.S)
-    ):
+    if not isinstance(value, str) or len(value) > 100_000 or not _LIST.fullmatch(text := value.strip()):
         return value
-    # NumPy prints no commas, and Python would join its items into one string.
-    for text, parse in (
-        (value, json.loads),
-        (re.sub(r"(?<=['\"])(?<!\[.)(?<!, .)\s+(?=['\"])", ", ", value), ast.literal_eval),
-    ):
+    if _NUMPY_LIST.fullmatch(text):  # It has no commas, and Python would join its items into one string.
+        return [item[1:-1] for item in re.findall(_QUOTED, text)]
+    for parse in (json.loads, ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):
-                items = parse(text.strip())
+                items = parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         if isinstance(items, list):
@@ -179,12 +178,13 @@ class RowMaker:
         return self._label(text) if name == "label" else text
 
     def _label(self, label: str) -> str:
+        label = unicodedata.normalize("NFKC", label)  # Full-width letters and digits.
         if _DECIMAL_COMMA.fullmatch(label):
             self._request.warn(f"{self._part.name}: a comma between the digits of a label is read as a decimal point.")
             return label.replace(",", ".")
         if label.lower() == label.upper():
             return label
-        first = self._labels.setdefault(label.casefold(), label)
+        first = self._labels.setdefault(label.casefold().removesuffix("."), label)
         if first != label:
             self._request.tell(f'The label "{label}" is read as "{first}".')
         return first

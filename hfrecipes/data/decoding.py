@@ -19,6 +19,8 @@ CHUNK = 1 << 20
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 100_000_000
 
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 _MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -56,12 +58,27 @@ def _byte_chunks(file: File) -> Iterator[bytes]:
 
 
 class TextFile:
-    """A file that is known to decode from end to end, and can be read any number of times."""
+    """A file that is known to decode from end to end, and can be read any number of times.
 
-    def __init__(self, file: File, request: Request) -> None:
+    With `unfence`, a Markdown code fence around the content, as chat models write one, is read as blank lines.
+    """
+
+    def __init__(self, file: File, request: Request, *, unfence: bool = False) -> None:
         self.file = file
         self.name = file.name
         self.encoding = _find_encoding(file, request)
+        self._request = request
+        with self._open() as text:
+            head = text.read(4096)
+        if len(_CONTROL.findall(head)) > 2 + len(head) // 20:
+            raise _not_text(file)
+        self._fenced = unfence and _FENCE.match(head.lstrip()) is not None
+
+    def _clean(self, text: str) -> str:
+        if "\0" in text:
+            self._request.warn(f"{self.name} holds NUL characters, which are left out.")
+            text = text.replace("\0", "")
+        return _FENCE.sub("", text) if self._fenced else text
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:
@@ -72,12 +89,12 @@ class TextFile:
 
     def head(self, characters: int) -> str:
         with self._open() as text:
-            return text.read(characters)
+            return self._clean(text.read(characters))
 
     def chunks(self) -> Iterator[str]:
         with self._open() as text:
             while chunk := text.read(CHUNK):
-                yield chunk
+                yield self._clean(chunk + text.readline(CHUNK) if self._fenced else chunk)
 
     def lines(self) -> Iterator[str]:
         with self._open() as text:
@@ -87,7 +104,12 @@ class TextFile:
                         f"{self.name}, line {number} is longer than {MAX_ROW_CHARACTERS:,} characters, "
                         "the limit for a row. Split it into several."
                     )
-                yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.
+                # Files joined with `cat` keep their byte-order marks.
+                yield self._clean(line.removeprefix("\ufeff"))
+
+
+def _not_text(file: File) -> UserError:
+    return UserError(f"{file.name} is not a text file. Save it as UTF-8 text, CSV, JSON Lines, xlsx or Parquet.")
 
 
 def _find_encoding(file: File, request: Request) -> str:
@@ -95,9 +117,9 @@ def _find_encoding(file: File, request: Request) -> str:
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
     stated = marked or request.spec.encoding
     encoding = stated or _wide_encoding(head) or "utf-8"
-    if b"\0" in head[:4096] and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
-        raise UserError(f"{file.name} is not a text file. Save it as text, CSV, JSON Lines, xlsx or Parquet.")
     line = _first_undecodable_line(file, encoding)
+    if line and not stated and b"\0" in head[:4096]:
+        raise _not_text(file)
     example = ""
     if line and not stated and encoding == "utf-8":
         sample = _non_ascii_sample(file)
@@ -134,10 +156,13 @@ def _wide_encoding(head: bytes) -> str | None:
     """UTF-16 without a mark shows as zero bytes on one side of each pair."""
     head = head[:4096]
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) < max(1, len(head) // 100) or min(even, odd) > max(even, odd) / 2:
+    if min(even, odd) >= max(even, odd) / 2:
         return None
     encoding = "utf-16-le" if odd > even else "utf-16-be"
-    return None if re.search(r"[\x00-\x08]", head.decode(encoding, "ignore")) else encoding
+    # A few stray NULs in UTF-8 look the same, but leave most line ends without the zero that UTF-16 gives them.
+    line_ends = head.decode(encoding, "ignore").count("\n")
+    is_wide = max(even, odd) > len(head) / 4 or (line_ends > 1 and line_ends > head.count(b"\n") / 2)
+    return encoding if is_wide else None
 
 
 def _non_ascii_sample(file: File) -> bytes:
@@ -168,6 +193,6 @@ def _legacy_encoding(sample: bytes) -> str | None:
     first_bytes = [character.encode("gb2312", "replace")[0] for character in wide]
     if sum(byte in (0xA1, 0xA3) or 0xB0 <= byte <= 0xD7 for byte in first_bytes) >= len(wide) * 0.7:
         return "gb18030"
-    if max(runs) <= 3 and sum(runs) < len(sample) * 0.3:
+    if max(runs) <= 3:
         return "cp1252"
     return best.encoding if best else None

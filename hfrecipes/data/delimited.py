@@ -26,14 +26,15 @@ class _Dialect:
 
 def read_delimited(text: TextFile, request: Request) -> Part:
     dialect = _find_separator(text, request)
-    dialect = replace(dialect, quoted=_quotes_are_syntax(text, dialect, request))
-    if not dialect.quoted:
-        request.tell(f"{text.name} has stray quotes, so every quote is read as text.")
+    quoted = request.spec.quoted
+    if quoted is None and not (quoted := _quotes_are_syntax(text, dialect, request)):
+        request.tell(f"{text.name} has stray quotes, so every quote is read as text. If wrong, set data.quoted=true.")
+    dialect = replace(dialect, quoted=bool(quoted))
     return grid_part(text.name, "line", lambda: _rows(text, dialect), request)
 
 
 def is_table(text: TextFile, request: Request) -> bool:
-    """Whether a plain text file has a header that names the recipe's columns, or the same tabs on every line."""
+    """Whether a plain text file has a header that names the recipe's columns, or a separator on every line."""
     if request.spec.separator:
         return True
     dialect = _find_separator(text, request)
@@ -47,11 +48,13 @@ def is_table(text: TextFile, request: Request) -> bool:
             return True
         if header is sample[0] and _regularity(sample) == 1 and not any(" " in cell for cell in header.cells):
             return True
-    if request.for_inputs:
+    if request.for_inputs or request.spec.cut_at:
         return False
     has_columns = len(sample) > 1 and all(row.cells and row.cells[0].strip() for row in sample)
     by_position = any(theirs.isdecimal() for theirs in request.spec.names.values())
-    return by_position or (dialect.separator == "\t" and has_columns and _regularity(sample) > 0.9)
+    # Semicolons and bars occur in prose too, so it takes more lines to be sure of them.
+    is_rare = dialect.separator == "\t" or (dialect.separator != "," and len(sample) >= 5)
+    return by_position or (is_rare and has_columns and _regularity(sample) > 0.9)
 
 
 def _rows(text: TextFile, dialect: _Dialect) -> Iterator[GridRow]:
@@ -106,8 +109,8 @@ def _find_separator(text: TextFile, request: Request) -> _Dialect:
             dialect = replace(dialect, padded=True)
         if not separator and (columns == 1 or (not header and _regularity(sample) < 0.6)):
             dialect = replace(dialect, separator=_ONE_COLUMN)
-        # Without a header, tabs on every line outweigh commas on every line, which keyword lists also have.
-        scored.append(((known, columns > 1, _regularity(sample), candidate == "\t"), dialect))
+        # Without a header, any other mark on every line outweighs commas, which keyword lists also have.
+        scored.append(((known, columns > 1, _regularity(sample), candidate != ","), dialect))
     return max(scored, key=lambda pair: pair[0])[1]
 
 

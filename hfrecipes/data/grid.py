@@ -1,10 +1,11 @@
 """Turns a grid of cells, from a delimited file or a sheet, into records: finds the header and names the cells."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, zip_longest
-from typing import NamedTuple
+from itertools import chain, islice, pairwise, zip_longest
+from typing import Literal, NamedTuple
 
 from hfrecipes.data.columns import known_columns
 from hfrecipes.data.records import Part, Record, Request, counted, listing
@@ -12,6 +13,7 @@ from hfrecipes.errors import UserError
 
 SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 30
+_TOTALS = re.compile(r"(Total|TOTAL|Grand [Tt]otal|Sum|合计|总计):?\t[-\d.,\s]*\d")
 
 
 class GridRow(NamedTuple):
@@ -55,8 +57,8 @@ def named_header(sample: list[GridRow], request: Request) -> tuple[int, GridRow 
     return best
 
 
-def grid_part(name: str, unit: str, rows: Callable[[], Iterator[GridRow]], request: Request) -> Part:
-    """`unit` is what the user's program calls a numbered row: "line" or "row"."""
+def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterator[GridRow]], request: Request) -> Part:
+    """`unit` is what the user's program calls a numbered row: a line of a file, or a row of a sheet."""
     sample = sample_rows(rows())
     if not sample:
         return Part(name, [], lambda: iter(()))
@@ -69,21 +71,29 @@ def grid_part(name: str, unit: str, rows: Callable[[], Iterator[GridRow]], reque
         start, titles = header.number, header.cells[: width(header.cells)]
         # A column may have data but no title; an unquoted separator, in contrast, widens only a few rows.
         below = [row for row in sample if row.number > start]
-        count = max(len(titles), min(len(header.cells), max((width(row.cells) for row in below), default=0)))
-        columns = _distinct(header.cells[:count])
+        widest = max((width(row.cells) for row in below), default=0)
+        count = max(len(titles), widest if unit == "row" else min(len(header.cells), widest))
+        columns = _distinct((header.cells + [""] * count)[:count])
         if above := len(sample) - len(below) - 1:
             request.warn(f"{name}: the header is on {unit} {start}; skipped {counted(above, unit)} above it.")
 
     def records() -> Iterator[Record]:
-        for number, cells, broken in rows():
+        body = (row for row in rows() if row.number > start and (row.broken or _has_content(row)))
+        for row, following in pairwise(chain(body, [None])):
+            assert row is not None
+            number, cells, broken = row
             count = width(cells)
-            if number <= start or not (count or broken):
-                continue
-            if count > len(columns) and not broken:
-                broken = f"it has {count} cells where the table has {len(columns)}; a cell may need quotes"
-            repeated = len(titles) > 1 and cells[:count] == titles
+            expected = len(titles) if header and len(cells) > len(header.cells) else len(columns)
+            # In a sheet no separator can go wrong, and a cell beyond the table is a note.
+            if count > expected and unit == "line" and not broken:
+                broken = f"it has {count} cells where the table has {expected}; a cell may need quotes"
+            unwanted = None
+            if len(titles) > 1 and cells[:count] == titles:
+                unwanted = "repeated header"
+            elif following is None and _TOTALS.fullmatch("\t".join(cells).strip()):
+                unwanted = "row of totals"
             named = dict(zip_longest(columns, cells[: len(columns)], fillvalue=""))
-            yield Record(named, f"{name}, {unit} {number}", broken, "repeated header" if repeated else None)
+            yield Record(named, f"{name}, {unit} {number}", broken, unwanted)
 
     return Part(name, columns, records)
 
@@ -101,6 +111,8 @@ def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridR
     if _looks_like_data(first, sample):
         names = request.needed if width(first.cells) < len(request.spec.columns) else request.spec.columns
         settings = " ".join(f"data.columns.{column}={position}" for position, column in enumerate(names, 1))
+        if _usual_width(sample) == len(request.needed) == 1 and len(first.cells[0]) < 30:
+            settings += f" (or data.columns.{request.main_column}={shlex.quote(first.cells[0])} if that is its name)"
         raise UserError(
             f"{name} seems to have no header: it starts with {listing(first.cells, 3)!r}.\n"
             f"Add one, or give each column's position, as in {settings}"
@@ -114,6 +126,11 @@ def _looks_like_data(first: GridRow, sample: list[GridRow]) -> bool:
     if len(cells) == 1:
         return True  # A lone unknown word may as well be the first value, which must not be lost.
     return any(cell in later or len(cell.split()) > 4 or re.search(r"^[-\d.,]+$|[.!,。！，]", cell) for cell in cells)
+
+
+def _has_content(row: GridRow) -> bool:
+    is_markdown_rule = len(row.cells) > 2 and not row.cells[0] and re.fullmatch(r"[-: ]{3,}", "".join(row.cells))
+    return width(row.cells) > 0 and not is_markdown_rule
 
 
 def _filling(row: GridRow) -> int:

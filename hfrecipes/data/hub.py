@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
 
 import datasets
 import huggingface_hub
@@ -24,9 +23,9 @@ class HubUnreachable(UserError):
 def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
     """Gives one record more than `max_rows`, by which the caller can tell that the stream went on."""
     repo, _, config = name.partition(":")
-    _probe(repo)
+    revision = _probe(repo)
     with _hub_errors(name):
-        splits = datasets.load_dataset(repo, config or None, streaming=True)
+        splits = datasets.load_dataset(repo, config or None, revision=revision, streaming=True)
         if "train" not in splits and len(splits) != 1:
             raise UserError(f"{name} has no train split, only {listing(splits)}. Save one to a file and give that.")
         split = "train" if "train" in splits else next(iter(splits))
@@ -44,22 +43,40 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
     return Part(name, columns, records)
 
 
-def _probe(repo: str) -> None:
-    """Asks once, because `datasets` retries for minutes. A thread bounds name lookup too, which no timeout does."""
-    outcome: list[Any] = []
+def _commit(repo: str) -> str:
+    api = huggingface_hub.HfApi()
+    try:
+        return str(api.dataset_info(repo, timeout=PROBE_SECONDS, expand=["sha"]).sha)
+    except GatedRepoError:
+        raise
+    except RepositoryNotFoundError:
+        # A mirror that serves only models says "not found" of every data set, and cannot list any.
+        try:
+            listed = list(api.list_datasets(limit=1))
+        except HfHubHTTPError:
+            listed = []
+        if not listed:
+            raise ConnectionError from None
+        raise
+
+
+def _probe(repo: str) -> str:
+    """The data set's commit. It is asked for once, because `datasets` would retry for minutes."""
+    outcome: list[str | Exception] = []
 
     def ask() -> None:
         try:
-            outcome.append(huggingface_hub.HfApi().dataset_info(repo, timeout=PROBE_SECONDS, expand=["sha"]))
+            outcome.append(_commit(repo))
         except Exception as error:
             outcome.append(error)
 
+    # A thread bounds the name lookup too, which no timeout does.
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(PROBE_SECONDS)
     answer = outcome[0] if outcome else TimeoutError()
     if not isinstance(answer, Exception):
-        return
+        return answer
     if isinstance(answer, GatedRepoError):
         raise UserError(f"{repo} is gated. Ask for access on its Hub page, then run `hf auth login`.")
     if isinstance(answer, RepositoryNotFoundError):

@@ -58,7 +58,7 @@ def read_texts(text: TextFile, request: Request) -> Part:
             if not is_blank:
                 number, first = next(numbered)
                 place = f"{text.name}, line {number}"
-                rest = joined((line.strip() for _, line in numbered), "\n", place)  # noqa: B031
+                rest = joined((line.strip() for _, line in numbered), "\n", place)
                 yield Record({request.main_column: _unwrap(f"{first.strip()}\n{rest}".strip())}, place)
 
     return Part(text.name, [request.main_column], records, plain=True)

@@ -5,12 +5,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Literal
 
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.plain import joined, read_lines
-from hfrecipes.data.records import Part, Record, Request, counted
+from hfrecipes.data.records import Part, Record, Request, counted, listing
 
 _RECORD = re.compile(r"(.*?)<s1>(.*?)<s2>(.*)")
 _VERSE_END = re.compile(r"</s>|<eos>")
@@ -21,6 +22,7 @@ _NOT_A_POEM = re.compile(r"(original |table of )?(dedication|contents|preface|in
 _BOOK_START = re.compile(r"^\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG", re.MULTILINE)
 _BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
 _BOOK_CREDIT = re.compile(r"Produced by |E-text prepared by |Note: Project Gutenberg")
+_SMALL_WORDS = {"a", "an", "and", "at", "by", "for", "from", "in", "of", "on", "the", "to", "with"}
 # With fewer marks than one to this many stanzas, they head a book's parts and not its poems.
 _MOST_STANZAS = 15
 
@@ -54,20 +56,23 @@ def read_poems(text: TextFile, request: Request) -> Part:
         return Part(text.name, [body, title], lambda: iter([record]), plain=True)
 
     cut = _choose_cut(text, request)
+    headings = [block.text for block in _blocks(text) if block.kind == "title"]
 
     def records() -> Iterator[Record]:
-        count = 0
+        count, used = 0, set()
         for heading, stanzas in _poems(text, cut):
             place = f"{text.name}, line {stanzas[0].line}"
             poem = textwrap.dedent(joined((stanza.text for stanza in stanzas), "\n\n", place))
             unwanted = "not a poem" if _NOT_A_POEM.fullmatch(heading or "") else None
             count += not unwanted
+            used.add(heading)
             yield Record({body: poem, title: heading}, place, unwanted=unwanted)
-        other = "blank_lines" if cut == "titles and rules" else "titles"
+        other = "blank_lines" if cut == "titles and rules" else "lines" if count == 1 else "titles"
         request.tell(f"{text.name}: cut at {cut} into {counted(count, 'poem')}. If wrong, try data.cut_at={other}.")
+        if unused := [heading for heading in headings if heading not in used]:
+            request.tell(f"{text.name}: left out headings with no poem below them: {listing(unused, 3)}")
 
-    has_titles = any(block.kind == "title" for block in _blocks(text))
-    return Part(text.name, [body, title] if has_titles else [body], records, plain=True)
+    return Part(text.name, [body, title] if headings else [body], records, plain=True)
 
 
 def _verses(line: str) -> list[str]:
@@ -137,21 +142,41 @@ def _blocks(text: TextFile) -> Iterator[_Block]:
     # Where most blocks are one line long, as with double spacing or a poem a line, standing alone marks no title.
     lengths = Counter("\n" in block.text for block in _runs(text) if block.kind == "verse")
     lone_lines_are_titles = lengths[False] <= 3 * lengths[True]
-    after_title = False
-    for block in _runs(text):
+    # One line in title case may be verse. Many, each at the head of a block, are titles.
+    headed = sum(_starts_with_title(block) for block in _runs(text) if block.kind == "verse")
+    first_lines_are_titles = headed > 1 and headed * 4 >= lengths[True]
+    previous = None
+    for block, following in pairwise(chain(_runs(text), [None])):
+        assert block is not None
         first, _, rest = block.text.partition("\n")
         first = first.strip()
         if block.kind == "verse" and _BOOK_CREDIT.match(first):
             continue
         if block.kind == "verse" and len(first) <= 60 and not first.endswith((",", ";", "，", "。", "；")):
             marked = _NUMERAL.fullmatch(first) or (first.isupper() and not rest.isupper())
-            if not rest and (marked or lone_lines_are_titles) and _reads_as_title(first):
+            marked = marked or (first_lines_are_titles and _starts_with_title(block))
+            heads_verse = following is not None and following.kind == "verse" and "\n" in following.text
+            ends_poem = previous == "verse" and block.blank_lines_above == 1 and not heads_verse
+            if not rest and (marked or (lone_lines_are_titles and not ends_poem)) and _reads_as_title(first):
                 block = replace(block, kind="title", text=first)
-            elif rest and marked and not after_title:
+            elif rest and marked and previous != "title":
                 yield replace(block, kind="title", text=first)
                 block = _Block("verse", block.line + 1, rest, 0)
-        after_title = block.kind == "title"
+        previous = block.kind
         yield block
+
+
+def _starts_with_title(block: _Block) -> bool:
+    first, *rest = (line.strip() for line in block.text.split("\n"))
+    if len(rest) < 2 or not first[-1].isalnum():
+        return False
+    if all(line.endswith(tuple("，。？！；")) for line in rest):
+        return True
+
+    def is_title_case(line: str) -> bool:
+        return line[0].isupper() and all(word[0].isupper() for word in line.split() if word not in _SMALL_WORDS)
+
+    return is_title_case(first) and not any(map(is_title_case, rest))
 
 
 def _reads_as_title(line: str) -> bool:

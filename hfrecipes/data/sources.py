@@ -148,7 +148,7 @@ def _read_file(file: File, request: Request) -> Part:
         return frames.read_parquet(file)
     if magic == b"{\\rtf":
         raise UserError(f"{file.name} is rich text (RTF). Save it as plain text.")
-    text = TextFile(file, request)
+    text = TextFile(file, request, unfence=file.suffix in _JSON | _DELIMITED)
     if text.head(50).startswith("version https://git-lfs"):
         raise UserError(f"{file.name} is a Git LFS pointer and not the data. Run `git lfs pull`.")
     if file.suffix in _JSON:

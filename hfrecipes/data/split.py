@@ -56,7 +56,9 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
             return _limit_by_passages(table, [_Span(0, 0, len(text))], count, seed) or table
         if len(text) <= count * PASSAGE_BYTES:
             return table
-        logger.info("%s: using its first %s of about %d bytes.", table.name, counted(count, "passage"), PASSAGE_BYTES)
+        logger.warning(
+            "%s: using its first %s of about %d bytes.", table.name, counted(count, "passage"), PASSAGE_BYTES
+        )
         return _from_spans(
             table, [_Span(0, 0, passages.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))]
         )

@@ -1,0 +1,137 @@
+import textwrap
+
+import pytest
+
+from hfrecipes.data import plain
+from hfrecipes.data.table import read_table
+from hfrecipes.errors import UserError
+from tests.data.specs import DOCUMENTS, KEYWORDS, POEMS, SONGS, read
+
+SEA = "The sea is wide,\n  the sky is low;\n\nI wait outside\n  for winds to blow."
+MOON = "The moon is up,\nthe day is done."
+
+
+@pytest.mark.parametrize("held_in_memory", [1000, 5])
+def test_a_document_is_kept_byte_for_byte_but_for_bom_and_line_ends(save, monkeypatch, held_in_memory):
+    monkeypatch.setattr(plain, "LONG_TEXT_CHARACTERS", held_in_memory)
+    text = " \n = Title = \n\n\ttext,label\u00a0春\x0c\u2028 \n\n"
+    assert read(save("a.raw", text), DOCUMENTS) == [(text,)]
+    assert read(save("b.txt", text.replace("\n", "\r\n"), "utf-8-sig"), DOCUMENTS) == [(text,)]
+
+
+def test_each_line_is_a_text(save):
+    lines = ["Words, and more words", "The dog runs, jumps and barks.", "text", "A cat sleeps"]
+    assert read(save("t.txt", "\n".join(lines) + "\n\n"), KEYWORDS) == [(line,) for line in lines]
+
+
+def test_each_hard_wrapped_paragraph_is_a_text(save):
+    paragraphs = [" ".join([f"The {animal} went down to the river and"] * 6) + " drank." for animal in ("fox", "crow")]
+    path = save("t.txt", "\n\n".join(textwrap.fill(paragraph, 70) for paragraph in paragraphs))
+    assert read(path, KEYWORDS) == [(paragraph,) for paragraph in paragraphs]
+    assert len(read(path, KEYWORDS, cut_at="lines")) == 8
+
+
+def test_a_text_file_is_tried_as_a_table_first(save):
+    rows = "dog, run\tA dog runs.\ncat, nap\tA cat naps.\n"
+    expected = [(["dog", "run"], "A dog runs."), (["cat", "nap"], "A cat naps.")]
+    assert read(save("a.txt", "keywords\ttext\n" + rows), KEYWORDS) == expected
+    with pytest.raises(UserError, match=r"no header(?s:.*)data.columns.keywords=1 data.columns.text=2"):
+        read(save("b.txt", rows), KEYWORDS)
+    assert read(save("b.txt", rows), KEYWORDS, names={"keywords": 1, "text": 2}) == expected
+
+
+def test_a_markdown_table_is_a_table(save):
+    path = save("t.md", "| keywords | text |\n|---|:--|\n| dog, run | A dog runs. |\n")
+    assert read(path, KEYWORDS) == [(["dog", "run"], "A dog runs.")]
+
+
+def test_lines_with_bars_are_a_table_unless_declared_texts(save):
+    path = save("t.txt", "dog, run | A dog runs.\n" * 5)
+    with pytest.raises(UserError, match="no header"):
+        read(path, KEYWORDS)
+    assert read(path, KEYWORDS, cut_at="lines") == [("dog, run | A dog runs.",)] * 5
+
+
+def test_in_a_folder_a_file_is_a_poem_titled_by_its_name(save):
+    folder = save("poems/The Sea.txt", f"\n{SEA}\n".replace("\n", "\r\n")).parent
+    save("poems/night/Moon.md", "  " + MOON)
+    assert read(folder, POEMS) == [(SEA, "The Sea"), ("  " + MOON, "Moon")]
+
+
+@pytest.mark.parametrize(
+    ("content", "titles"),
+    [
+        (f"The Sea\n\n{SEA}\n\nMoon\n\n{MOON}", ["The Sea", "Moon"]),
+        (f"MY POEMS\n\nby Me\n\n\nI.\n\n{SEA}\n\n\nII.\n\n{MOON}\n\nTHE END", ["I.", "II."]),
+        (f"# The Sea\n{SEA}\n## Moon\n{MOON}", ["The Sea", "Moon"]),
+        (f"The Sea at Night\n{SEA}\n\nMoon\n{MOON}", ["The Sea at Night", "Moon"]),
+        (f"THE SEA\n{SEA}\n\nMOON\n{MOON}", ["THE SEA", "MOON"]),
+        (f"The Sea\n=======\n{SEA}\n\nMoon\n----\n\n{MOON}", ["The Sea", "Moon"]),
+        (f"{SEA}\n\n* * *\n\nMoon\n\n{MOON}", [None, "Moon"]),
+    ],
+)
+def test_one_file_is_cut_at_titles_and_keeps_stanzas_and_indents(save, content, titles):
+    assert read(save("t.txt", content), POEMS) == list(zip([SEA, MOON], titles, strict=True))
+
+
+def test_without_titles_a_file_is_cut_at_rules_or_else_blank_lines(save):
+    assert read(save("a.txt", f"{SEA}\n---\n{MOON}\n"), POEMS) == [(SEA,), (MOON,)]
+    assert read(save("b.txt", f"{SEA}\n\n\n{MOON}\n\n\n{SEA}"), POEMS) == [(SEA,), (MOON,), (SEA,)]
+    assert read(save("c.txt", f"{SEA}\n\n{MOON}\n"), POEMS) == [(poem,) for poem in [*SEA.split("\n\n"), MOON]]
+
+
+def test_a_chinese_title_is_the_line_without_a_mark(save):
+    poems = [("床前明月光，\n疑是地上霜。", "静夜思"), ("春眠不觉晓，\n处处闻啼鸟。", "春晓")]
+    assert read(save("t.txt", "\n\n".join(f"{title}\n{text}" for text, title in poems)), POEMS) == poems
+
+
+def test_a_one_line_stanza_is_not_a_title(save):
+    poem = f"{MOON}\n\nAnd so to bed.\n\n{MOON}"
+    assert read(save("t.txt", f"One\n\n{poem}\n\nTwo\n\n{SEA}"), POEMS) == [(poem, "One"), (SEA, "Two")]
+
+
+def test_a_last_line_that_stands_alone_is_not_lost(save):
+    poem = f"{MOON}\n\nand then the dark"
+    assert read(save("t.txt", f"One\n\n{poem}\n\nTwo\n\n{SEA}"), POEMS) == [(poem, "One"), (SEA, "Two")]
+
+
+def test_lines_and_text_stand_in_for_each_other():
+    assert read([{"lines": SEA.split("\n")}], POEMS) == [(SEA,)]
+    assert read([{"title": "令", "text": "春风到，花枝俏。\n山水香。"}], SONGS) == [
+        (["春风到，花枝俏。", "山水香。"], "令")
+    ]
+
+
+def test_song_records_are_read_and_a_bad_one_is_named(save):
+    record = "甲<s1>卜算子<s2>春风到，</s>花枝俏。\n"
+    assert read(save("a.txt", record, "gb18030"), SONGS) == [(["春风到，", "花枝俏。"], "卜算子")]
+    with pytest.raises(UserError, match="line 2 does not parse"):
+        read(save("b.txt", record + "明月光。\n"), SONGS)
+
+
+def test_a_folder_gives_its_documents_and_names_what_it_skips(save, caplog):
+    for name in ("10.txt", "9.txt", "more/a.md", ".DS_Store", "._9.txt", ".git/b.txt", "c.docx", "d.rtf"):
+        path = save(f"texts/{name}", name)
+    table = read_table(path.parent, DOCUMENTS)
+    assert list(table.rows["text"]) == list(table.rows["_place"]) == ["9.txt", "10.txt", "more/a.md"]
+    assert table.name == "texts"
+    assert caplog.messages == ["texts: skipped 2 files: c.docx, d.rtf."]
+    assert read(f"{path.parent}/**/*.md", DOCUMENTS) == [("more/a.md",)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("data/trian.csv", "no such file or folder. Did you mean data/train.csv"),
+        ("dta/train.csv", "no such file"),
+        ("data/train", "Did you mean data/train.csv"),
+        ("data/*.txt", "No file matches"),
+        ("squad", "owner/name"),
+    ],
+)
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(save, tmp_path, monkeypatch, source, message):
+    save("data/train.csv", "text\na\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr("hfrecipes.data.hub.read_hub")
+    with pytest.raises(UserError, match=message):
+        read(source, DOCUMENTS)
