@@ -89,11 +89,11 @@ def _line_records(text: TextFile, request: Request) -> Iterator[Record]:
         except ValueError:
             yield Record({}, place, "it holds a number with thousands of digits")
         else:
-            yield _record(value, place, request)
+            yield _record(value, place, request, shallow=line.count("[") + line.count("{") <= MAX_NESTING)
 
 
-def _record(value: Any, place: str, request: Request) -> Record:
-    if _is_too_deep(value):
+def _record(value: Any, place: str, request: Request, *, shallow: bool = False) -> Record:
+    if not shallow and _is_too_deep(value):
         return Record({}, place, _TOO_DEEP)
     if isinstance(value, dict):
         return Record(value, place)

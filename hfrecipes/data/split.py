@@ -111,8 +111,11 @@ def _select(table: Table, indices: np.ndarray) -> Table:
 
 
 def _text(table: Table, row: int) -> memoryview:
-    cell = table.rows.with_format("arrow")[row].column(0)[0]
-    return memoryview(cell.as_buffer()).cast("B")
+    """A document's bytes where they lie in the mapped file. Asking Arrow for the cell would copy them."""
+    cells = table.rows.with_format("arrow")[row].column(0).chunk(0)
+    _, offsets, content = cells.buffers()
+    start, end = np.frombuffer(offsets, np.int32)[cells.offset : cells.offset + 2]
+    return memoryview(content).cast("B")[start:end]
 
 
 def _document_to_cut(table: Table, spec: Data, groups: np.ndarray) -> int | None:
@@ -174,8 +177,9 @@ def _from_spans(table: Table, spans: Sequence[_Span]) -> Table:
         column = table.rows.column_names[0]
         others = table.rows.remove_columns(column)
         with store.writing(pa.schema(list(table.rows.features.arrow_schema))) as writer:
+            documents = {index: (others[index], _text(table, index)) for index in {span.row for span in spans}}
             for index, start, end in spans:
-                row, text = others[index], _text(table, index)
+                row, text = dict(documents[index][0]), documents[index][1]
                 if end - start < len(text):
                     row["_place"] += f", from byte {start:,}"
                     row["_group"] += f":{start}"

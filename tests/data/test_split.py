@@ -1,9 +1,10 @@
 import random
 from dataclasses import replace
 
+import pyarrow as pa
 import pytest
 
-from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.split import _text, limit_rows, split
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
 from tests.data.specs import DOCUMENTS, KEYWORDS, PAIRS
@@ -87,6 +88,12 @@ def test_any_document_is_cut_into_pieces_that_join_up(monkeypatch, seed):
     train, [tail] = sides([{"text": text}], DOCUMENTS, "text", eval_size=rng.uniform(0.01, 0.9))
     assert "".join(train) + tail == text
     assert all(0 < len(piece.encode()) <= 75 for piece in train)
+
+
+def test_a_document_is_cut_where_it_lies_and_not_copied():
+    table = read_table([{"text": "A note."}, {"text": BOOK}], DOCUMENTS)
+    stored = table.rows.data.column("text").chunk(0).buffers()[2]
+    assert pa.py_buffer(_text(table, 1)).address == stored.address + len("A note.")
 
 
 def test_among_a_few_documents_the_longest_gives_its_tail():

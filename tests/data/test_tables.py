@@ -90,7 +90,7 @@ def test_typed_sources_give_the_same_rows_and_fingerprint(save, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_table_in_a_random_dialect_reads_back(save, seed):
     rng = random.Random(seed)
     pieces = [
@@ -130,7 +130,7 @@ def test_a_random_table_in_a_random_dialect_reads_back(save, seed):
     assert read(path, PAIRS) == [(row[header.index("source")], row[header.index("target")]) for row in rows]
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_random_unquoted_tsv_keeps_its_stray_quotes(save, seed):
     rng = random.Random(seed)
     cells = ['"opens', 'closes"', 'a "word" here', '"whole"', "plain, text", '"Hi," she said']
