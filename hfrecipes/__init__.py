@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Recipe
+from hfrecipes.recipe.spec import Lora, Pretrained, Recipe, Scratch
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -21,6 +21,7 @@ __all__ = [
     "Row",
     "Run",
     "RunFailed",
+    "Scratch",
     "UserError",
     "load",
     "run",

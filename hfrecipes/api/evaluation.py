@@ -10,10 +10,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from hfrecipes.api.sources import read_source, read_whole
+from hfrecipes.api.sources import read_source, read_whole, within_eval_limit
 from hfrecipes.api.subject import Subject, check_window, load_for_use
 from hfrecipes.data.spec import Row
-from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.split import split
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.generation.batches import predict_in_batches
@@ -94,11 +94,10 @@ def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:
 
 def _table_to_score(subject: Subject, data: Any) -> Table:
     spec, seed = subject.recipe.data, subject.seed
-    eval_limit = spec.eval_limit if "data.eval_limit" in subject.settings else None
     if data is not None:
-        return read_whole(data, subject.file, spec, seed, eval_limit).table
+        return read_whole(data, subject).table
     if subject.folder:
-        return limit_rows(_held_out_table(subject.folder), eval_limit, seed, whole_groups=True)
+        return within_eval_limit(_held_out_table(subject.folder), subject)
     source = read_source(None, subject.file, spec)
     if source.is_sample:
         logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")

@@ -31,7 +31,7 @@ def open_generator(subject: Subject) -> Generator:
 
 def generate(subject: Subject, inputs: Sequence[str], data: Any, options: GenerationOptions) -> Iterator[Generation]:
     generator = open_generator(subject)
-    for batch in generator.batches(_reader(subject, generator, inputs, data)(), options):
+    for batch in generator.batches(_reader(subject, generator, inputs, data, options)(), options):
         yield from batch
 
 
@@ -40,7 +40,7 @@ def generate_to_file(
 ) -> Counter[str]:
     """Write each batch as it is done, and count the statuses in the whole file."""
     generator = open_generator(subject)
-    read = _reader(subject, generator, inputs, data)
+    read = _reader(subject, generator, inputs, data, options)
     # Reading it all once finds a broken line before any work is done, and every column for the header.
     columns: dict[str, None] = {}
     rows = 0
@@ -59,10 +59,10 @@ def generate_to_file(
 
 
 def _reader(
-    subject: Subject, generator: Generator, inputs: Sequence[str], data: Any
+    subject: Subject, generator: Generator, inputs: Sequence[str], data: Any, options: GenerationOptions
 ) -> Callable[[], Iterable[InputRow]]:
     if data is None:
-        return lambda: generator.requests(inputs)
+        return lambda: generator.requests(inputs, options)
     if inputs:
         raise UserError("Give inputs on the command line or with --data, not both.")
     source = find_sample(subject.file) if isinstance(data, str) and data == "sample" else data

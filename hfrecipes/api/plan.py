@@ -5,11 +5,13 @@ import itertools
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
 from hfrecipes.api.sources import Source, read_source, read_whole, training_tables
 from hfrecipes.api.subject import Subject, check_window
@@ -18,11 +20,13 @@ from hfrecipes.errors import UserError
 from hfrecipes.models.loading import skeleton
 from hfrecipes.models.lora import target_layers
 from hfrecipes.models.memory import check_training_fits
+from hfrecipes.models.scratch import build_scratch
 from hfrecipes.models.spec import ModelSpec, open_model
-from hfrecipes.recipe.spec import Recipe
+from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.training.arguments import build_arguments, resolve_training, suited_rate
-from hfrecipes.training.examples import Examples
+from hfrecipes.training.examples import Examples, without_gaps
 from hfrecipes.training.runner import working_device
+from hfrecipes.training.schedule import noam_peak, warmup_count
 
 logger = logging.getLogger("hfrecipes")
 
@@ -66,75 +70,72 @@ class Plan:
 def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Plan:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("A run uses one process. For several, use hfrecipes.RecipeTrainer in a script of your own.")
-    recipe, seed = subject.recipe, subject.seed
-    _check_training(recipe, subject.device)
+    recipe, seed, device = subject.recipe, subject.seed, subject.device
+    training = resolve_training(recipe.training, device)
+    build_arguments(training, Path("checkpoints"))
 
-    eval_limit = recipe.data.eval_limit if "data.eval_limit" in subject.settings else None
     source = read_source(data, subject.file, recipe.data)
-    given = [
-        None if each is None else read_whole(each, subject.file, recipe.data, seed, eval_limit)
-        for each in (eval_data, test_data)
-    ]
-    validates = resolve_training(recipe.training, subject.device)["eval_strategy"] != "no"
-    hold_out = given[0] is None and (given[1] is None or validates)
+    validation, test = (None if each is None else read_whole(each, subject) for each in (eval_data, test_data))
+    hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
     train_table, held_out = training_tables(source, recipe.data, seed, hold_out=hold_out)
-    tables = [table for table in (held_out, *(each and each.table for each in given)) if table is not None]
+    scored_tables = [held_out] if held_out else []
+    scored_tables += [each.table for each in (validation, test) if each]
 
-    spec = open_model(recipe.model)
+    spec = _open_base(subject, train_table)
     model = skeleton(recipe.objective.model_class(spec), spec)
     if recipe.lora:
         target_layers(model, spec, recipe.lora)
     check_window(subject, spec)
+
     train = Examples(train_table, recipe, spec, seed=seed, scoring=False)
     if remark := recipe.objective.review(list(itertools.islice(train.mapped_rows(), REVIEWED_ROWS))):
         logger.info(remark)
-    recipe = _with_defaults(subject, train.tally.longest_label, model.num_parameters())
-    train.recipe = recipe
-    scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in tables]
-
-    training = resolve_training(recipe.training, subject.device)
-    check_training_fits(
-        spec.name,
-        spec.config,
-        model.num_parameters(),
-        train.tally.longest,
-        subject.device,
-        lora=bool(recipe.lora),
-        bf16=training["bf16"],
+    recipe.objective.remember(spec.config, train.mapped_rows())
+    train.recipe = recipe = dataclasses.replace(
+        recipe,
+        objective=recipe.objective.fit(train.tally.longest_label),
+        training={**recipe.training, "learning_rate": _learning_rate(subject, model, len(train))},
     )
-    device = working_device(train, subject.device)
-    if device != subject.device:
-        training = resolve_training(recipe.training, device)
-    return Plan(recipe, spec, source, given[1] or given[0], train, scored[0], scored[-1], training, device)
+    scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]
 
-
-def _check_training(recipe: Recipe, device: torch.device) -> None:
+    check_training_fits(spec.name, model, train.tally.longest, device, lora=bool(recipe.lora), bf16=training["bf16"])
+    device = working_device(train, device)
     training = resolve_training(recipe.training, device)
-    build_arguments(training, Path("checkpoints"))
-    best = str(training.get("metric_for_best_model") or "loss").removeprefix("eval_")
-    if best not in ("loss", "nll", "perplexity", "accuracy", "top5_accuracy"):
-        raise UserError(
-            f"metric_for_best_model={best} is not computed during training. Use loss, perplexity or accuracy."
-        )
+    return Plan(recipe, spec, source, test or validation, train, scored[0], scored[-1], training, device)
 
 
-def _with_defaults(subject: Subject, longest_label: int, parameters: int) -> Recipe:
+def _open_base(subject: Subject, train: Table) -> ModelSpec:
     recipe = subject.recipe
-    training = dict(recipe.training)
-    preset = training.get("learning_rate", 5e-5)
-    added_lora = recipe.lora is not None and subject.file.recipe.lora is None
-    if "learning_rate" not in subject.settings and (added_lora or recipe.model != subject.file.recipe.model):
-        training["learning_rate"] = rate = (
-            suited_rate(preset, parameters, lora=added_lora) if added_lora or not recipe.lora else preset
-        )
-        if rate != preset:
-            reason = "LoRA" if added_lora else f"{parameters / 1e9:.1f}B parameters"
-            logger.info(f"Using learning_rate={rate:g} for {reason}, in place of the recipe's {preset:g}.")
-    if "perplexity" in str(training.get("metric_for_best_model")) or "nll" in str(
-        training.get("metric_for_best_model")
-    ):
-        training.setdefault("greater_is_better", False)  # The Trainer knows that only of names that end in "loss".
-    return dataclasses.replace(recipe, objective=recipe.objective.fit(longest_label), training=training)
+    if not isinstance(recipe.model, Scratch):
+        return open_model(recipe.model)
+    if recipe.lora:
+        raise UserError("--lora would freeze a model that starts from random weights. Leave it out, or give --model.")
+
+    def texts() -> Iterator[str]:
+        return (recipe.objective.corpus_text(recipe.map(without_gaps(row))) for row in train.rows)
+
+    return build_scratch(recipe.model, texts, recipe.objective.symbols, subject.seed)
+
+
+def _learning_rate(subject: Subject, model: Any, examples: int) -> float:
+    """The user's rate, or Noam's peak, or the preset's as it suits this model."""
+    recipe, preset = subject.recipe, subject.file.recipe
+    rate = recipe.training.get("learning_rate")
+    if "learning_rate" in subject.settings:
+        if "noam_factor" in subject.settings:
+            raise UserError("learning_rate and noam_factor both set the peak rate. Give one of them.")
+        return float(recipe.training["learning_rate"])
+    if "noam_factor" in recipe.training or (rate is None and recipe.training.get("lr_scheduler_type") == "noam"):
+        width = model.config.get_text_config().hidden_size
+        return noam_peak(recipe.training.get("noam_factor", 1.0), width, warmup_count(recipe.training, examples))
+    rate = TrainingArguments.learning_rate if rate is None else rate
+    if preset.lora or (not recipe.lora and recipe.model == preset.model):
+        return rate
+    suited = suited_rate(rate, model.num_parameters(), lora=bool(recipe.lora))
+    if suited != rate:
+        reason = "LoRA" if recipe.lora else f"{model.num_parameters() / 1e9:.1f}B parameters"
+        logger.info(f"Using learning_rate={suited:g} for {reason}, in place of the recipe's {rate:g}.")
+    return suited
 
 
 def _leaked(train: Table, scored: Table, recipe: Recipe) -> int:

@@ -46,7 +46,7 @@ class Run:
         if hasattr(inputs, "to_dict") and hasattr(inputs, "iterrows"):  # A pandas frame iterates over its names.
             inputs = inputs.to_dict("records")
         chosen = GenerationOptions(**options)
-        requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs))
+        requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
         return [each for batch in self._generator.batches(requests, chosen) for each in batch]
 
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> dict[str, Any]:

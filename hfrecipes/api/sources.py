@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from hfrecipes.api.subject import Subject
 from hfrecipes.data.hub import HubUnreachable
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, split
@@ -47,10 +48,16 @@ def _rows_to_stream(spec: Data) -> int | None:
     return spec.limit + math.ceil(min(held_out, spec.eval_limit or held_out))
 
 
-def read_whole(data: Any, file: RecipeFile, spec: Data, seed: int, eval_limit: int | None) -> Source:
-    """Data to score all of. A recipe's own `eval_limit` is for what it holds out; only the user's applies here."""
-    source = read_source(data, file, dataclasses.replace(spec, limit=None))
-    return dataclasses.replace(source, table=limit_rows(source.table, eval_limit, seed, whole_groups=True))
+def read_whole(data: Any, subject: Subject) -> Source:
+    """Data to score all of."""
+    source = read_source(data, subject.file, dataclasses.replace(subject.recipe.data, limit=None))
+    return dataclasses.replace(source, table=within_eval_limit(source.table, subject))
+
+
+def within_eval_limit(table: Table, subject: Subject) -> Table:
+    """A recipe's own `eval_limit` is for what it holds out. Only the user's applies to rows that they chose."""
+    limit = subject.recipe.data.eval_limit if "data.eval_limit" in subject.settings else None
+    return limit_rows(table, limit, subject.seed, whole_groups=True)
 
 
 def training_tables(source: Source, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:

@@ -46,8 +46,9 @@ class Subject:
 
     def with_model(self, name: str | os.PathLike[str]) -> "Subject":
         """Another model under the same recipe. A run's export already has its tokenizer and new tokens."""
-        keep = self.folder is None and isinstance(self.recipe.model, Pretrained)
-        model = dataclasses.replace(self.recipe.model, name=str(name)) if keep else Pretrained(str(name))
+        model = Pretrained(str(name))
+        if self.folder is None and isinstance(self.recipe.model, Pretrained):
+            model = dataclasses.replace(self.recipe.model, name=str(name))
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
 
 

@@ -44,6 +44,7 @@ def describe_input(row: Row, data: Data) -> str:
     if data.prompt and row.get("prompt"):
         return str(row["prompt"])
     values = [row[name] for name in data.input_columns if row.get(name)]
+    values = values or [row[name] for name in ("template",) if row.get(name)]
     return " | ".join(", ".join(value) if isinstance(value, list) else str(value) for value in values)
 
 
@@ -70,13 +71,13 @@ class Generator:
     def model(self) -> Any:
         return self._load()
 
-    def requests(self, inputs: Sequence[str | Mapping[str, Any]]) -> list[InputRow]:
+    def requests(self, inputs: Sequence[str | Mapping[str, Any]], options: GenerationOptions) -> list[InputRow]:
         """Inputs that were typed, or passed from Python."""
         data = self.recipe.data
         if not inputs:
-            if self.recipe.objective.needs_input:
+            if not (implied := self.recipe.objective.implied_inputs(_with_template_read(options))):
                 raise UserError(f"Give the {data.input_columns[0]} to generate from, in quotes, or a file with --data.")
-            return [InputRow({}, {}, "the input", None)]
+            return [InputRow({}, row, "the input", None) for row in implied]
         requests = []
         for number, given in enumerate(inputs, 1):
             if isinstance(given, str):
@@ -90,7 +91,8 @@ class Generator:
         self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
     ) -> Iterator[list[Generation]]:
         objective = self.recipe.objective
-        asked = objective.request(_with_template_read(options), self.spec)
+        options = _with_template_read(options)
+        asked = objective.request(options, self.spec)
         for batch in _batched(requests, options.batch_size):
             problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
             rows = {}

@@ -1,1 +1,5 @@
-"""Loading, adapting and exporting models, and the hardware that they run on."""
+"""Loading, adapting and exporting models. Importing this registers SongNet with transformers' Auto classes."""
+
+from hfrecipes.models.songnet import SongNetConfig, SongNetForCausalLM
+
+__all__ = ["SongNetConfig", "SongNetForCausalLM"]

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 
 from hfrecipes.models.fetching import explained
-from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.recipe.spec import Pretrained
 
 logger = logging.getLogger("hfrecipes")
 
@@ -31,7 +33,12 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
     with explained(spec.name), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model, report = auto_class.from_pretrained(
-            spec.location, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            spec.location,
+            config=copy.deepcopy(spec.config),
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
         if len(spec.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(spec.tokenizer))
@@ -39,6 +46,12 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
         logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
     _fuse_gelu(model)
     return model.eval()
+
+
+def load_judge(name: str) -> tuple[Any, Any]:
+    """A causal model and its tokenizer, for a metric to consult."""
+    spec = open_model(Pretrained(name))
+    return load_model(AutoModelForCausalLM, spec, torch.float32), spec.tokenizer
 
 
 def _fuse_gelu(model: nn.Module) -> None:

@@ -38,10 +38,8 @@ def training_bytes(config: Any, parameters: int, longest: int, *, lora: bool, bf
     return int(weights + longest * bytes_per_token(config) + FIXED_BYTES)
 
 
-def check_training_fits(
-    name: str, config: Any, parameters: int, longest: int, device: torch.device, *, lora: bool, bf16: bool
-) -> None:
-    memory = total_memory(device)
+def check_training_fits(name: str, model: Any, longest: int, device: torch.device, *, lora: bool, bf16: bool) -> None:
+    config, parameters, memory = model.config, model.num_parameters(), total_memory(device)
     needed = training_bytes(config, parameters, longest, lora=lora, bf16=bf16)
     if needed <= memory:
         return

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AddedToken, AutoConfig, AutoTokenizer
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.fetching import check_available, explained, locate
-from hfrecipes.recipe.spec import Pretrained
+from hfrecipes.recipe.spec import Pretrained, Scratch
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,17 @@ class ModelSpec:
     config: Any
     tokenizer: Any
     new_token_ids: tuple[int, ...] = ()
+    scratch_folder: TemporaryDirectory[str] | None = None
+    """Holds a model with random weights for as long as it is needed."""
 
     @property
     def hub_id(self) -> str | None:
         return None if Path(self.location).is_dir() else self.location
+
+    @property
+    def has_own_vocabulary(self) -> bool:
+        """Whether the tokenizer was built from a recipe's training text."""
+        return bool(getattr(self.config, "vocabulary_from_corpus", False))
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -67,7 +75,9 @@ class ModelSpec:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
-def open_model(model: Pretrained) -> ModelSpec:
+def open_model(model: Pretrained | Scratch) -> ModelSpec:
+    if isinstance(model, Scratch):
+        raise UserError("This recipe starts from random weights. Run it first, and give that run in its place.")
     location = locate(model.name)
     check_available(location)
     with explained(model.name):

@@ -62,6 +62,8 @@ class Objective(ABC):
     metrics: Sequence[str] = ()
 
     known_metrics: ClassVar[tuple[str, ...]] = ()
+    symbols: ClassVar[tuple[str, ...]] = ()
+    """Special tokens that a tokenizer built from the corpus must have."""
 
     def __post_init__(self) -> None:
         if self.max_length is not None and self.max_length < 4:
@@ -77,6 +79,13 @@ class Objective(ABC):
     @abstractmethod
     def model_class(self, spec: ModelSpec) -> Any:
         """The Auto class to load the model with. Raises `UserError` for a model of the wrong kind."""
+
+    def corpus_text(self, row: Row) -> str:
+        """A mapped row's text, to build a tokenizer from."""
+        return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
+
+    def remember(self, config: Any, rows: Iterable[Row]) -> None:  # noqa: B027
+        """Note in the model's config whatever generation must know of the training rows."""
 
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         """The row with any column that has to be drawn at random, or None if it needs none."""
@@ -118,9 +127,9 @@ class Objective(ABC):
         """The values of `metrics`."""
         return {}
 
-    @property
-    def needs_input(self) -> bool:
-        return True
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        """The rows to generate for when no input is given. None, if it needs one."""
+        return []
 
     def request(self, options: GenerationOptions, spec: ModelSpec) -> Row:
         """The fields that `--form`, `--template` and `--start` add to every input, ahead of the mapper."""
@@ -177,6 +186,8 @@ def text_field(row: Row, name: str) -> str:
 def model_kind(spec: ModelSpec) -> Literal["encoder-decoder", "causal", "masked", "other"]:
     """BERT and its kin also have causal classes, which would train them into nonsense, so those count as masked."""
     kind = spec.config.model_type
+    if kind == "songnet":
+        return "other"
     if spec.is_encoder_decoder:
         return "encoder-decoder" if kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else "other"
     if kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(spec.config, "is_decoder", False):

@@ -86,9 +86,8 @@ class CausalLM(Objective):
         values = {"bits_per_byte": nll / math.log(2) / size, "word_perplexity": safe_exp(nll / max(words, 1))}
         return {name: values[name] for name in self.metrics}
 
-    @property
-    def needs_input(self) -> bool:
-        return False
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        return [{}]
 
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
@@ -106,7 +105,7 @@ class CausalLM(Objective):
                 continue
             inputs = decoding.prompt_inputs(model, spec, [prompts[at] for at in group])
             for number, ids in enumerate(
-                decoding.generate_freely(model, spec, inputs, decoding.with_budget(config, budget))
+                decoding.generate_tokens(model, spec, inputs, decoding.with_budget(config, budget))
             ):
                 at = group[number // options.samples]
                 ids, ended = decoding.split_end(ids, config)

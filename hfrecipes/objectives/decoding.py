@@ -42,8 +42,12 @@ def end_ids(config: GenerationConfig) -> list[int]:
     return config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
 
 
-def generate_freely(
-    model: Any, spec: ModelSpec, inputs: Mapping[str, Tensor], config: GenerationConfig
+def generate_tokens(
+    model: Any,
+    spec: ModelSpec,
+    inputs: Mapping[str, Tensor],
+    config: GenerationConfig,
+    extra_processors: Sequence[LogitsProcessor] = (),
 ) -> list[list[int]]:
     """The new tokens of each sequence, up to and with its end token."""
     start = 1 if spec.is_encoder_decoder else inputs["input_ids"].shape[1]
@@ -51,6 +55,7 @@ def generate_freely(
     if config.no_repeat_ngram_size and not spec.is_encoder_decoder:
         processors.append(_AfterPrompt(NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size), start))
         config.no_repeat_ngram_size = 0
+    processors.extend(extra_processors)
     extra = {"tokenizer": spec.tokenizer} if config.stop_strings else {}
     sequences = model.generate(**inputs, generation_config=config, logits_processor=processors, **extra)
     ends = set(end_ids(config))

@@ -12,7 +12,7 @@ from hfrecipes.errors import UserError
 
 DEFAULT_NEW_TOKENS = 128
 _OWNED = ("num_return_sequences", "return_dict_in_generate", "max_length")
-_TOKEN_FIELDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+_TOKEN_FIELDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,9 +103,8 @@ class TextToText(Objective):
             values |= {prefix + name: value for name, value in compute_metrics(self.metrics, outputs, exact).items()}
         return values
 
-    @property
-    def needs_input(self) -> bool:
-        return not self.constraint or self.constraint.needs_input
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        return [{}] if self.constraint and not self.constraint.needs_input else []
 
     def request(self, options: GenerationOptions, spec: ModelSpec) -> Row:
         fields = self.constraint.request(options.form, options.template, options.start) if self.constraint else None
@@ -139,7 +138,7 @@ class TextToText(Objective):
             if constraint:
                 outputs = constraint.search(model, spec.tokenizer, inputs, [rows[at] for at in group], limited)
             else:
-                outputs = decoding.generate_freely(model, spec, inputs, limited)
+                outputs = decoding.generate_tokens(model, spec, inputs, limited)
             for number, ids in enumerate(outputs):
                 at = group[number // options.samples]
                 results[at].append(self._judge(ids, rows[at], spec, config, constraint))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.spec import Lora, Recipe
+from hfrecipes.recipe.spec import Lora, Pretrained, Recipe
 from hfrecipes.recipe.values import Settings, coerce, flatten, guess
 
 PARTS = ("model", "data", "objective", "lora")
@@ -32,6 +32,8 @@ def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[s
     """The recipe with `settings`. A bare key is one of `training_types`; any `lora.` key turns LoRA on."""
     if any(key.startswith("lora.") for key in settings):
         recipe = dataclasses.replace(recipe, lora=recipe.lora or Lora())
+    if "model.name" in settings and not isinstance(recipe.model, Pretrained):
+        recipe = dataclasses.replace(recipe, model=Pretrained(""))
     known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora()))]
     training: dict[str, Any] = {}
     changes: dict[str, Settings] = {part: {} for part in PARTS}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
@@ -19,6 +19,34 @@ class Pretrained:
     _: KW_ONLY
     tokenizer: str | None = None
     new_tokens: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A model that starts from random weights, with a tokenizer built from the training text."""
+
+    architecture: Literal["gpt2", "songnet"] = "gpt2"
+    _: KW_ONLY
+    width: int = 256
+    depth: int = 4
+    heads: int = 4
+    dropout: float = 0.1
+    context: int = 512
+    """The most tokens that it will take."""
+    vocabulary: Literal["auto", "characters", "words", "bpe"] = "auto"
+    """`auto` is characters for Chinese, and otherwise BPE."""
+    vocab_size: int = 8000
+    min_count: int = 1
+    """A character or word that occurs less often is unknown."""
+
+    def __post_init__(self) -> None:
+        for name, least in {"width": 1, "depth": 1, "heads": 1, "context": 8, "vocab_size": 16, "min_count": 1}.items():
+            if getattr(self, name) < least:
+                raise UserError(f"model.{name} must be at least {least}.")
+        if self.width % self.heads:
+            raise UserError(f"model.width={self.width} must be a multiple of model.heads={self.heads}.")
+        if not 0 <= self.dropout < 1:
+            raise UserError("model.dropout must be from 0 to below 1.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +68,7 @@ class Lora:
 class Recipe:
     """What to train: a mapper over rows and a preset of `TrainingArguments` fields."""
 
-    model: Pretrained
+    model: Pretrained | Scratch
     data: Data
     objective: "Objective"
     mapper: Callable[[Row], Row] | None = None

@@ -28,6 +28,8 @@ class Shape:
     # a window went missing. So only architectures known to have none are given one.
     maskable = frozenset({"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"})
     columns = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})
+    untrimmed: frozenset[str] = frozenset()
+    """Columns that do not run alongside the tokens."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -54,7 +56,9 @@ class Shape:
         """The batch as it is, less the columns that hold only padding."""
         if lengths := self.lengths(batch):
             sides = {name: -1 if name in ("labels", "decoder_input_ids") else 0 for name in batch}
-            batch = {name: values[:, : max(lengths[sides[name]])] for name, values in batch.items()}
+            batch = batch | {
+                name: batch[name][:, : max(lengths[sides[name]])] for name in batch.keys() - self.untrimmed
+            }
         targets = self.targets(batch)
         example = torch.arange(len(targets), device=targets.device)[:, None].expand_as(targets)
         return Arranged(self._inputs(batch), targets, example)

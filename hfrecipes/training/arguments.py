@@ -5,10 +5,10 @@ import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from transformers import TrainingArguments
+from transformers import SchedulerType, TrainingArguments
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.hardware import has_native_bf16
@@ -16,6 +16,7 @@ from hfrecipes.models.hardware import has_native_bf16
 logger = logging.getLogger("hfrecipes")
 
 TRAINING_TYPES: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
+TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
 
 _NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
 _REFUSED = {
@@ -75,7 +76,10 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
         raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
     if not 0 <= given.get("seed", 0) < 2**32:
         raise UserError("seed must be from 0 to 4294967295.")
-    defaults = {
+    best = str(given.get("metric_for_best_model") or "loss").removeprefix("eval_")
+    if best not in ("loss", "nll", "perplexity") and not best.endswith("accuracy"):
+        raise UserError(f"metric_for_best_model={best} is not computed in training. Use loss, perplexity or accuracy.")
+    defaults: dict[str, Any] = {
         "use_cpu": device.type == "cpu",
         "bf16": has_native_bf16(device) and not given.get("fp16"),
         "logging_steps": 10,
@@ -83,6 +87,8 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
         "save_total_limit": 2,
         "dataloader_pin_memory": device.type == "cuda",
     }
+    if best in ("nll", "perplexity"):  # The Trainer takes lower for better only in a name that ends in "loss".
+        defaults["greater_is_better"] = False
     if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
         logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
     return defaults | dict(given) | _schedules(given) | ({"use_cpu": True} if device.type == "cpu" else {})
@@ -105,7 +111,10 @@ def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArguments:
     owned = {"output_dir": str(output), "remove_unused_columns": False, "logging_nan_inf_filter": False}
+    fields = {name: value for name, value in training.items() if name != "noam_factor"}
+    if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
+        fields["lr_scheduler_type"] = "inverse_sqrt"
     try:
-        return TrainingArguments(**training, **owned)
+        return TrainingArguments(**fields, **owned)
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise UserError(f"These training settings do not work: {' '.join(str(error).split())}") from error

@@ -28,6 +28,11 @@ MOST_UNKNOWN = 0.05
 MOST_DROPPED = 0.5
 
 
+def without_gaps(row: Row) -> Row:
+    """A mapper finds no key for an empty cell, as for a column that the file lacks."""
+    return {name: value for name, value in row.items() if value is not None}
+
+
 @dataclass
 class Tally:
     """What encoding did to the rows."""
@@ -76,7 +81,7 @@ class Examples(torch.utils.data.Dataset[Example]):
         return encoded
 
     def _mapped(self, row: Row) -> Row:
-        row = {name: value for name, value in row.items() if value is not None}
+        row = without_gaps(row)
         drawn = self.recipe.objective.complete(row, self._rng("row", row["_group"]))
         self.tally.varies |= drawn is not None
         return self.recipe.map(drawn or row)
@@ -116,7 +121,8 @@ class Examples(torch.utils.data.Dataset[Example]):
             logger.warning(f"Cut {tally.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")
         share = tally.unknown / tally.tokens
         unknown = f"{share:.2%} of the tokens in the {which} are unknown to the tokenizer of {self.spec.name}"
-        if share > MOST_UNKNOWN:
+        # A vocabulary that was built from the training text is as good as that text and the settings allow.
+        if share > MOST_UNKNOWN and not (self.spec.scratch_folder or (self.scoring and self.spec.has_own_vocabulary)):
             raise UserError(
                 f"{unknown}, and the limit is {MOST_UNKNOWN:.0%}. Choose a --model that can read the text: "
                 "Qwen/Qwen2.5-0.5B reads any script, and so does the encoder FacebookAI/xlm-roberta-base."

@@ -20,6 +20,7 @@ from hfrecipes.runfolder import RunFolder, folder_written_aside
 from hfrecipes.training.arguments import build_arguments
 from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress, TimedSaves
 from hfrecipes.training.examples import Examples
+from hfrecipes.training.schedule import noam_schedule, warmup_count
 from hfrecipes.training.trainer import RecipeTrainer
 
 logger = logging.getLogger("hfrecipes")
@@ -110,6 +111,8 @@ def _train(
     model = load_for_training(train, bf16=arguments.bf16)
     hidden = bool(training.get("disable_tqdm"))
     with build_trainer(model, arguments, train, validation, "Training", hidden=hidden) as trainer:
+        if training.get("lr_scheduler_type") == "noam":
+            trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
         trainer.add_callback(EpochSetter(train))
         trainer.add_callback(LogFile(folder))
         if train.recipe.training.get("save_strategy") != "no":

@@ -103,6 +103,16 @@ class RecipeTrainer(Trainer):
             loss = model(**batch)
         return Sums(loss, found[0].examples)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # An earlier `evaluate` marks the model as prepared, and accelerate would then leave DDP out in silence.
+        if (
+            self.model_wrapped is self.model
+            and not self._sharded
+            and vars(self.model).pop("_is_accelerate_prepared", None)
+        ):
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        return super().train(*args, **kwargs)
+
     def get_train_dataloader(self) -> Any:
         self._choose_scorer()  # `model_init` makes a new model for each call of `train`.
         self._since_log.clear()

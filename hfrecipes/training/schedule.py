@@ -1,0 +1,32 @@
+"""The Noam learning rate: factor · width^-0.5 · min(step^-0.5, step · warmup^-1.5), with steps counted from 1."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+
+def warmup_count(training: Mapping[str, Any], examples: int) -> int:
+    """`warmup_steps` as a count of at least 1. Below 1, it is a share of all steps."""
+    warmup = training.get("warmup_steps", 0)
+    if warmup < 1:
+        batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
+        by_epochs = math.ceil(math.ceil(examples / batch) * training.get("num_train_epochs", 3))
+        warmup = math.ceil(warmup * (training["max_steps"] if training.get("max_steps", -1) > 0 else by_epochs))
+    return max(1, int(warmup))
+
+
+def noam_peak(factor: float, width: int, warmup: int) -> float:
+    return factor / math.sqrt(width * warmup)
+
+
+def noam_schedule(optimizer: Optimizer, warmup: int) -> LambdaLR:
+    """The optimizer's own rate is the peak. transformers' `inverse_sqrt` differs: it counts from 0."""
+    return LambdaLR(optimizer, partial(_share_of_peak, warmup))
+
+
+def _share_of_peak(warmup: int, done: int) -> float:
+    return min((done + 1) / warmup, math.sqrt(warmup / (done + 1)))

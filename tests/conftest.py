@@ -1,0 +1,60 @@
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+
+# Set before any Hugging Face library is imported: no test reads the user's cache or token, or reaches the Hub.
+_HOME = tempfile.mkdtemp(prefix="hfrecipes-tests-")
+os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+    os.environ.pop(_name, None)
+
+
+def pytest_unconfigure(config):
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a saved tiny model of a family."""
+    from tests import tiny
+
+    saved = {}
+
+    def folder(family, **changes):
+        key = repr((family, changes))
+        if key not in saved:
+            saved[key] = tiny.save_model(family, tmp_path_factory.mktemp(family), **changes)
+        return saved[key]
+
+    return folder
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder."""
+    from hfrecipes.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                code = main([str(word) for word in words])
+            except SystemExit as stop:
+                code = stop.code
+        return Result(code, out.getvalue(), err.getvalue())
+
+    return run
