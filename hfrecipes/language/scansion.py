@@ -26,7 +26,7 @@ class Scan:
 
 def verses(poem: str) -> list[str]:
     """The lines of a poem that hold a word, without their indents."""
-    return [line.strip() for line in poem.splitlines() if words(line)]
+    return [line.strip() for line in poem.split("\n") if words(line)]
 
 
 def is_iambic(way: Pronunciation, position: int) -> bool:
