@@ -69,8 +69,12 @@ def broken(poem: str, request: str | Form | VerseRequest) -> list[str]:
     written += [""] * (len(asked.lines) - len(written))
     for number, (verse, line) in enumerate(zip(written, asked.lines, strict=False), 1):
         pattern = WORD.pattern.join(re.escape(part) for part in line)
-        if asked.unfinished and number == len(asked.lines):
-            pattern += r"(?![^\W_]).*" if line[-1][-1].isalnum() else ".*"
+        if not asked.has_template and number == len(asked.lines):
+            verse = "\n".join(written[number - 1 :])
+            if asked.unfinished:
+                pattern += r"(?![^\W_]).*" if line[-1][-1].isalnum() else ".*"
+            else:
+                pattern += r"(\n.*)?"
         if not re.fullmatch(pattern, verse, re.DOTALL):
             found.append(f"line {number} does not keep {BLANK.join(line).strip()!r}")
     return found
