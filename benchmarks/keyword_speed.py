@@ -31,7 +31,7 @@ from transformers import (
     logging,
 )
 
-from hfrecipes.constraints.keyword_processor import KeywordProcessor
+from hfrecipes.constraints.keyword_processor import KeywordProcessor, refusal
 from hfrecipes.constraints.keyword_search import search
 
 Keywords = Sequence[Sequence[str]]
@@ -133,14 +133,15 @@ def main() -> None:
     print(f"{'':<58} {'free':>9} {'keywords':>9} {'ratio':>6} {'at most':>7}")
     model, tokenizer = load(args.model)
     warm_up(model, tokenizer)
-    for batch, beams in [(1, 1), (32, 1), (32, 4)]:
+    for batch, beams in [(1, 1), (32, 1), (16, 4)]:
         time_processor(model, tokenizer, keywords[:batch], beams, args.max_new_tokens)
     for batch in (1, 32):
         time_search(model, tokenizer, keywords[:batch], args.max_new_tokens)
     model, tokenizer = large_vocabulary()
     warm_up(model, tokenizer)
-    for beams in (1, 4):
-        time_processor(model, tokenizer, keywords, beams, tokens=24)
+    for beams, tokens in [(1, 24), (4, 12)]:
+        fitting = [row for row in keywords if refusal(tokenizer, row, tokens) is None]
+        time_processor(model, tokenizer, random.Random(0).choices(fitting, k=64), beams, tokens)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from transformers import GenerationConfig
+
 from hfrecipes.constraints.keyword_tracker import Progress, Tracker
 
+_WIDTH_PER_BEAM = 2.5  # The levels of coverage share the beams, so there are more than in a free search.
+
 # In nats. They decide which beams are kept, and never enter the score of a finished output.
-_KEYWORD_COST = 3.0  # What a missing keyword is expected to cost later.
+_KEYWORD_COST = 1.5  # What a missing keyword is expected to cost later. Much more, and articles get dropped.
 _STOP_COST = 3.0  # What a sentence that ended too early is expected to cost.
 _CROWDING = 0.5  # For each better beam with the same keywords.
 _MARGIN = 8.0  # A beam this far behind the best is not worth its time.
+
+# A beam lives while this many more tokens, at no cost, would let it win. With none, outputs come out too short.
+_GRACE = 3
 
 
 class Beam(NamedTuple):
@@ -30,12 +37,14 @@ class Extension(NamedTuple):
 class Row:
     """Keeps beams at every level of coverage, so that an output that has paid for a hard keyword is not lost."""
 
-    def __init__(self, tracker: Tracker, place: int, width: int, wanted: int, length_penalty: float) -> None:
+    def __init__(self, tracker: Tracker, place: int, config: GenerationConfig) -> None:
         self.tracker = tracker
         self.beams = [Beam((), 0.0, tracker.start, place)]
-        self._width = max(width, wanted)
-        self._wanted = wanted
-        self._length_penalty = length_penalty
+        self._wanted = config.num_return_sequences or 1
+        self.width = max(int(_WIDTH_PER_BEAM * (config.num_beams or 1)), self._wanted)
+        self._length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
+        self._stops_early = config.early_stopping is True
+        self._horizon = config.max_new_tokens if config.early_stopping == "never" and self._length_penalty > 0 else 0
         self._finished: list[tuple[float, tuple[int, ...]]] = []
 
     def extend(self, extensions: Iterable[Extension], ends: Collection[int], stops: list[bool], is_last: bool) -> None:
@@ -55,9 +64,10 @@ class Row:
         ranked.sort(key=lambda entry: (-entry[0], entry[1].tokens))
         if ranked and len(self._finished) >= self._wanted:
             bar = self._finished[self._wanted - 1][0]
-            length = len(ranked[0][1].tokens)
-            ranked = [entry for entry in ranked if self._per_token(entry[0], length + _GRACE) > bar]
-        self.beams = self._select(ranked) if ranked else []
+            length = max(len(ranked[0][1].tokens) + _GRACE, self._horizon)
+            ranked = [entry for entry in ranked if self._per_token(entry[0], length) > bar]
+        is_done = not ranked or (self._stops_early and len(self._finished) >= self.width)
+        self.beams = [] if is_done else self._select(ranked)
 
     def _select(self, ranked: list[tuple[float, Beam]]) -> list[Beam]:
         leaders: dict[int, Beam] = {}
@@ -73,8 +83,8 @@ class Row:
         others.sort(key=lambda entry: -entry[0])
         # With many keywords there are more levels than beams, and the most promising levels get half of them.
         kept = list(leaders.values())
-        half = (self._width + 1) // 2
-        return [*kept[:half], *(beam for _, beam in others), *kept[half:]][: self._width]
+        half = (self.width + 1) // 2
+        return [*kept[:half], *(beam for _, beam in others), *kept[half:]][: self.width]
 
     def _per_token(self, score: float, length: int) -> float:
         return score / length**self._length_penalty
@@ -82,9 +92,6 @@ class Row:
     def best(self) -> list[list[int]]:
         """The wanted number of outputs, best first. They repeat only where the budget allows no others."""
         return [list(self._finished[i % len(self._finished)][1]) for i in range(self._wanted)]
-
-
-_GRACE = 1
 
 
 def _unwritten(progress: Progress) -> float:

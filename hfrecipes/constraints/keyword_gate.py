@@ -16,7 +16,7 @@ from hfrecipes.language.keywords import is_word_character
 
 _MOST_OWED = 3  # Bytes that an unfinished character can lack.
 _NEVER = _MOST_OWED + 1
-_BANNED_BELOW = -1e30  # `remove_invalid_values` writes the lowest float in place of minus infinity.
+BANNED_BELOW = -1e30  # `remove_invalid_values` writes the lowest float in place of minus infinity.
 # A keyword that another processor has banned comes back this far below the best token. Half-written, it leads.
 _BANNED_START_GAP = 8.0
 _BANNED_VARIANT_GAP = 2.0
@@ -81,7 +81,9 @@ class _Rule(NamedTuple):
 class Gate:
     """Applies the ban to a batch of scores."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, budget: int, eos_token_id: int | Sequence[int] | None):
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, budget: int, eos_token_id: int | Sequence[int] | None
+    ) -> None:
         pieces = token_bytes(tokenizer)
         if tokenizer not in _kinds or _kinds[tokenizer].pieces is not pieces:
             _kinds[tokenizer] = TokenKinds(pieces)
@@ -115,7 +117,8 @@ class Gate:
             if rule.spare == _MOST_OWED and not rule.unfinished:  # The usual case, with few bans.
                 scores[torch.tensor(members, device=scores.device)[:, None], banned.nonzero()[:, 0]] = -torch.inf
             else:
-                scores[members] = scores[members].masked_fill_(banned, -torch.inf)
+                for row in members:  # Indexing several rows at once would copy them twice.
+                    scores[row].masked_fill_(banned, -torch.inf)
 
         scored = []
         for row, (found, best) in enumerate(zip(moves, scores.amax(dim=1).tolist(), strict=True)):
@@ -125,12 +128,12 @@ class Gate:
                 scored.append([(move, -torch.inf) for move in found])
                 continue
             best = max([best, *(value for _, value in own)])
-            if not best > _BANNED_BELOW:
+            if not best > BANNED_BELOW:
                 best = 0.0
                 scores[row] = torch.where(self._banned(rules[row], scores), -torch.inf, -2 * _BANNED_START_GAP)
             scored.append(_unban(own, best))
         scores[places] = scores.new_tensor([value for own in scored for _, value in own])
-        return [[(move, value) for move, value in own if value > _BANNED_BELOW] for own in scored]
+        return [[(move, value) for move, value in own if value > BANNED_BELOW] for own in scored]
 
     def _rule(self, tracker: Tracker, progress: Progress, left: int, step: int) -> _Rule:
         spare = max(-1, min(left - tracker.cost(progress.missing | progress.pending), _MOST_OWED))
@@ -161,15 +164,15 @@ class Gate:
         return {
             row: token
             for row, (token, runner_up) in enumerate(zip(firsts, runners_up, strict=True))
-            if runner_up < _BANNED_BELOW and rules[row].spare >= 0 and special[token] and token not in self.ends
+            if runner_up < BANNED_BELOW and rules[row].spare >= 0 and special[token] and token not in self.ends
         }
 
 
 def _unban(moves: list[tuple[Move, float]], best: float) -> list[tuple[Move, float]]:
     """Give scores back to a keyword's moves where every one is banned. A token has the same score in each move."""
-    if all(value > _BANNED_BELOW for _, value in moves):
+    if all(value > BANNED_BELOW for _, value in moves):
         return moves
-    possible = {(move.keyword, move.continues) for move, value in moves if value > _BANNED_BELOW}
+    possible = {(move.keyword, move.continues) for move, value in moves if value > BANNED_BELOW}
     restored: dict[int, float] = {}
     for move, _ in moves:
         if move.share and (move.keyword, move.continues) not in possible:

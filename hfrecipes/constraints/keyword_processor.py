@@ -11,11 +11,10 @@ from hfrecipes.constraints.keyword_tracker import Progress, Tracker
 from hfrecipes.errors import UserError
 
 # In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.
-_NUDGE = 1.0  # For a keyword, at any time.
-_NUDGE_WHEN_DUE = 6.0  # Added in step with the wait, and in full once a keyword has had its share of the budget.
-_STOP_PENALTY = 4.0  # For ending a sentence while keywords are missing.
+_NUDGE = 6.0  # For a keyword. It grows with the wait, and reaches this when a keyword has had its share of the budget.
+_STOP_PENALTY = 8.0  # For ending a sentence while keywords are missing.
 _JOIN_PENALTY = 3.0  # For turning "cat" into "catalog".
-_SENTENCE_TOKENS = 24  # A keyword with more of the budget than this to itself can wait for another sentence.
+_SENTENCE_TOKENS = 64  # A budget above this is for several sentences, and the stop penalty fades.
 
 
 class KeywordProcessor(LogitsProcessor):
@@ -50,7 +49,7 @@ class KeywordProcessor(LogitsProcessor):
         rows, tokens, values, penalties = [], [], [], []
         for row, ((_, progress), found) in enumerate(zip(outputs, moves, strict=True)):
             allowance = (self._budget - self._step + progress.waited) / (progress.missing.bit_count() + 1)
-            nudge = _NUDGE + _NUDGE_WHEN_DUE * progress.waited / allowance
+            nudge = _NUDGE * progress.waited / allowance
             nudged: dict[int, tuple[float, float]] = {}
             for move, score in found:
                 nudged[move.token] = max((score + nudge * move.share, score), nudged.get(move.token, (score, score)))
@@ -59,7 +58,7 @@ class KeywordProcessor(LogitsProcessor):
             rows += [row] * len(nudged)
             tokens += nudged
             values += [after - shift for after, _ in nudged.values()]
-            stop = _STOP_PENALTY * min(1, _SENTENCE_TOKENS / allowance) if progress.missing else 0.0
+            stop = _STOP_PENALTY * min(1, _SENTENCE_TOKENS / self._budget) if progress.missing else 0.0
             penalties.append([shift, stop, _JOIN_PENALTY if progress.pending else 0.0])
 
         if self._features.shape[1:] != scores.shape[1:] or self._features.device != scores.device:

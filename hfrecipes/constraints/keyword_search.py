@@ -8,12 +8,11 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.constraints.keyword_beams import Beam, Extension, Row
-from hfrecipes.constraints.keyword_gate import Gate, end_tokens, fit
+from hfrecipes.constraints.keyword_gate import BANNED_BELOW, Gate, end_tokens, fit
 from hfrecipes.constraints.keyword_processor import KeywordProcessor
 from hfrecipes.constraints.keyword_tracker import Move, Tracker
 from hfrecipes.errors import UserError
 
-_WIDTH_PER_BEAM = 2.5  # The beams are shared among the levels of coverage.
 # Fields that need the loop of `generate`, each with the value at which it does nothing.
 _LEFT_TO_GENERATE = {
     "do_sample": False,
@@ -29,7 +28,6 @@ _LEFT_TO_GENERATE = {
     "penalty_alpha": 0,
     "dola_layers": None,
     "num_beam_groups": 1,
-    "early_stopping": False,
 }
 
 
@@ -63,7 +61,12 @@ def search(
     # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
     single = copy.deepcopy(config)
     single.update(
-        num_beams=1, num_return_sequences=1, length_penalty=1.0, repetition_penalty=1.0, no_repeat_ngram_size=0
+        num_beams=1,
+        num_return_sequences=1,
+        length_penalty=1.0,
+        early_stopping=False,
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
     )
     return model.generate(**inputs, generation_config=single, custom_generate=loop.run)
 
@@ -106,11 +109,9 @@ class _Loop:
     ) -> None:
         self._config = config
         self._gate = Gate(tokenizer, config.max_new_tokens, config.eos_token_id)
-        wanted = config.num_return_sequences or 1
-        self._width = max(int(_WIDTH_PER_BEAM * (config.num_beams or 1)), wanted)
-        length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
+        self._stops: list[bool] = []
         trackers = [Tracker(tokenizer, row, config.max_new_tokens, exact, self._gate.ends) for row in keywords]
-        self._rows = [Row(tracker, i, self._width, wanted, length_penalty) for i, tracker in enumerate(trackers)]
+        self._rows = [Row(tracker, i, config) for i, tracker in enumerate(trackers)]
 
     def run(
         self,
@@ -155,7 +156,7 @@ class _Loop:
         moves = self._gate.apply(
             scores, [(row.tracker, beam.progress) for row in self._rows for beam in row.beams], step
         )
-        top = scores.topk(min(self._width, scores.shape[1]), dim=1)
+        top = scores.topk(min(self._rows[0].width, scores.shape[1]), dim=1)
         tokens, values = top.indices.tolist(), top.values.tolist()
         if step == 0:
             self._stops = fit(self._gate.kinds.stops, scores).tolist()
@@ -167,7 +168,7 @@ class _Loop:
                 extensions += [
                     Extension(beam, place, token, beam.score + value)
                     for token, value in choices.items()
-                    if value > -1e30
+                    if value > BANNED_BELOW
                 ]
             first += len(row.beams)
             row.extend(extensions, self._gate.ends, self._stops, is_last=step + 1 == self._config.max_new_tokens)
