@@ -29,6 +29,7 @@ from hfrecipes.training.runner import build_trainer
 
 logger = logging.getLogger("hfrecipes")
 
+_TOKENS_A_BATCH = 4096
 _SCORING_SETTINGS = ("per_device_eval_batch_size", "label_smoothing_factor", "seed", "use_cpu", "disable_tqdm")
 
 
@@ -48,7 +49,9 @@ def score(model: Any, examples: Examples, label: str) -> Score:
     training = resolve_training(given | {"bf16": False}, model.device)
     hidden = bool(training.get("disable_tqdm"))
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = build_arguments(training, Path(scratch))
+        # Long windows go a few at a time, so that the progress bar moves.
+        size = min(training["per_device_eval_batch_size"], max(1, _TOKENS_A_BATCH // examples.tally.longest))
+        arguments = build_arguments(training | {"per_device_eval_batch_size": size}, Path(scratch))
         with build_trainer(model, arguments, None, examples, label, hidden=hidden) as trainer:
             sums = trainer.example_sums(examples)
     totals = {name: float(values.sum()) for name, values in sums.items()}

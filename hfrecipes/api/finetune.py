@@ -152,7 +152,7 @@ def _record(subject: Subject, plan: Plan) -> RunRecord:
         overrides=subject.settings,
         settings=settings_of(dataclasses.replace(plan.recipe, training=plan.training)),
         data=plan.source.record,
-        eval_data=plan.scored_source and plan.scored_source.record,
+        eval_data=plan.scored_source.record if plan.scored_source else None,
         versions={name: version(name) for name in _PACKAGES},
         hardware=describe_hardware(plan.device),
     )

@@ -50,7 +50,7 @@ def _rows_to_stream(spec: Data) -> int | None:
 
 def read_whole(data: Any, subject: Subject) -> Source:
     """Data to score all of."""
-    source = read_source(data, subject.file, dataclasses.replace(subject.recipe.data, limit=None))
+    source = read_source(data, subject.file, dataclasses.replace(subject.recipe.data, limit=None, group_by=None))
     return dataclasses.replace(source, table=within_eval_limit(source.table, subject))
 
 

@@ -55,7 +55,7 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, source: str) 
     metadata = ModelCardData(
         library_name="transformers",
         base_model=record.base_model,
-        pipeline_tag=usage and usage.pipeline_tag,
+        pipeline_tag=usage.pipeline_tag if usage else None,
         datasets=[record.data.name.partition(":")[0]] if record.data.kind == "hub" else None,
         tags=["hfrecipes", *(["lora"] if recipe.lora else [])],
     )

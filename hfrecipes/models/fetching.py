@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 
 from hfrecipes.errors import UserError
@@ -30,7 +30,9 @@ def check_available(location: str) -> None:
     """Ask for the config first: transformers would fold the Hub's answer into a page of text."""
     if not Path(location).is_dir():
         with explained(location):
-            hf_hub_download(location, "config.json")
+            if not isinstance(try_to_load_from_cache(location, "config.json"), str):
+                # Unlike a download, this does not spend half a minute on retries.
+                get_hf_file_metadata(hf_hub_url(location, "config.json"), timeout=15)
     elif not (Path(location) / "config.json").is_file():
         raise UserError(f"{location} has no config.json. Give a folder that `save_pretrained` wrote, or a run.")
 

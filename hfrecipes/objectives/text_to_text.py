@@ -95,7 +95,7 @@ class TextToText(Objective):
             prompts.setdefault(row["source"], row)
         rows = list(prompts.values())
         demands = [self.constraint.demands(row) if self.constraint else [] for row in rows]
-        values = {}
+        values: dict[str, float] = {}
         for prefix in ("", "free_") if self.constraint and self.constrained else ("",):
             texts = [prediction.output for prediction in evaluation.predict(rows, bool(prefix))]
             outputs = Outputs(texts, [references[key(row)] for row in rows], demands)
@@ -128,7 +128,9 @@ class TextToText(Objective):
         for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
             budget = decoding.room_for_output(spec, prompt, wanted)
             reason = None if budget else decoding.too_long(spec, prompt)
-            if reason := reason or (constraint and constraint.refusal(spec.tokenizer, row, budget)):
+            if constraint and budget:
+                reason = constraint.refusal(spec.tokenizer, row, budget)
+            if reason:
                 results[at] = [Prediction("", "refused", reason)] * options.samples
             else:
                 budgets[at] = budget

@@ -105,11 +105,9 @@ class RecipeTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # An earlier `evaluate` marks the model as prepared, and accelerate would then leave DDP out in silence.
-        if (
-            self.model_wrapped is self.model
-            and not self._sharded
-            and vars(self.model).pop("_is_accelerate_prepared", None)
-        ):
+        unwrapped = self.model_wrapped is self.model and not self._sharded
+        if unwrapped and getattr(self.model, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return super().train(*args, **kwargs)
 

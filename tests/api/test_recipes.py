@@ -1,0 +1,141 @@
+"""Every bundled recipe, from its sample to an export that plain transformers uses."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as tf
+from huggingface_hub import ModelCard
+from peft import PeftModel
+
+import hfrecipes
+from hfrecipes.recipe.catalog import bundled_names
+from tests import tiny
+
+SCRATCH = {"width": 32, "depth": 1, "heads": 2}
+CASES = [
+    ("causal_lm", "llama", False),
+    ("causal_lm", "gpt2", True),
+    ("wiki_ppl", "gpt2", False),
+    ("wiki_ppl", "qwen2", True),
+    ("mlm", "roberta", False),
+    ("mlm", "distilbert", True),
+    ("keywords2text", "t5", False),
+    ("keywords2text", "t5", True),
+    ("keywords2text", "bart", True),
+    ("keywords2text", "granite", False),
+    ("poetry", "gemma2", False),
+    ("poetry", "llama", True),
+    ("pretrain_gpt", None, False),
+    ("songnet", None, False),
+]
+INPUTS = {"mlm": "the [MASK] hive", "keywords2text": "dog, ball", "songnet": "忆江南"}
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, tmp_path_factory):
+    """Each case is trained when a test first asks for it."""
+    done = {}
+
+    def get(case):
+        recipe, family, lora = case
+        if case not in done:
+            settings = {"data.limit": 24, "data.eval_limit": 3, "max_steps": 12, "learning_rate": 5e-3}
+            settings |= {"warmup_steps": 1, "per_device_train_batch_size": 4, "disable_tqdm": True}
+            if recipe == "poetry":  # A sonnet from random weights takes long.
+                settings["eval_data"] = [poem for poem in tiny.sample_rows("poems.jsonl") if len(poem["lines"]) == 2][
+                    :1
+                ]
+            model, folder = tiny_model(family) if family else SCRATCH, tmp_path_factory.mktemp(recipe)
+            done[case] = hfrecipes.run(recipe, "sample", model=model, lora=lora, output=folder, **settings)
+        return done[case]
+
+    return get
+
+
+def snippets(run):
+    card = (run.path / "model" / "README.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+
+
+def test_every_recipe_has_a_case():
+    assert {case[0] for case in CASES} == set(bundled_names())
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
+    run = hfrecipes.load(runs(case).path)
+    metrics, record = run.metrics, json.loads((run.path / "run.json").read_text())
+    assert (record["status"], record["data"]["kind"]) == ("done", "sample")
+    assert metrics["tuned"]["loss"] < metrics["base"]["loss"]
+    assert {"loss", "perplexity", "accuracy"} <= metrics["base"].keys()
+    counts = metrics["data"]
+    held_out = 0 if record["eval_data"] else counts["eval_rows"]
+    assert counts["rows"] == counts["train_rows"] + held_out + sum(counts["dropped"].values())
+    assert metrics["train"]["steps"] == 12
+    assert metrics["train"]["tokens"] > 0
+    again = run.evaluate()
+    assert again.pop("scoring")["rows"] == counts["eval_rows"]
+    assert again == pytest.approx(metrics["tuned"])
+    samples = run.generate(INPUTS.get(case[0], "The"), samples=2, form="haiku" if case[0] == "poetry" else None)
+    assert [each.status != "refused" for each in samples] == [True, True]
+    assert {path.suffix for path in (run.path / "model").iterdir()} <= {".json", ".safetensors", ".md", ".jinja"}
+    assert ModelCard.load(run.path / "model" / "README.md").data.library_name == "transformers"
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case[2]], ids=str)
+def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model):
+    run, auto = runs(case), tiny.auto_class(case[1])
+    batch = tiny.collate(tiny.random_examples(case[1], [9, 9]))
+    base = auto.from_pretrained(tiny_model(case[1]))
+    untuned = base(**batch).logits
+    adapted = PeftModel.from_pretrained(base, run.path / "adapter")(**batch).logits
+    assert not torch.allclose(adapted, untuned, atol=1e-2)
+    torch.testing.assert_close(auto.from_pretrained(run.path / "model")(**batch).logits, adapted, atol=1e-4, rtol=1e-4)
+
+
+def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
+    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in CASES if case[0] != "songnet"]
+    script = (
+        "import json, os, sys\n"
+        "sys.modules['hfrecipes'] = None\n"
+        "for folder, code in json.load(sys.stdin):\n"
+        "    os.chdir(folder)\n"
+        "    exec(code, {'print': lambda text: print(json.dumps(text))})\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=json.dumps(jobs), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert [type(json.loads(line)) for line in done.stdout.splitlines()] == [str] * len(jobs)
+
+
+@pytest.mark.parametrize(
+    ("case", "holds"),
+    [
+        (CASES[6], lambda text: "dog" in text.lower() and "river" in text.lower()),
+        (CASES[9], lambda text: "dog" in text.lower() and "river" in text.lower()),
+        (CASES[10], lambda text: len(text.strip().split("\n")) == 2),
+        (CASES[13], lambda text: re.fullmatch(r"(\w{5}，\w{5}。){2}", text)),
+    ],
+)
+def test_the_cards_constrained_snippet_keeps_its_promise(case, holds, runs, monkeypatch):
+    monkeypatch.chdir(runs(case).path)
+    printed = []
+    exec("\n".join(snippets(runs(case))), {"print": printed.append})
+    assert holds(printed[-1])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_new_tokens_are_learned_with_a_tied_or_an_untied_head(family, lora, tiny_model, tmp_path):
+    rows = [{"text": "the dog ZORP"}] * 2
+    model = {"name": tiny_model(family, vocab_size=600), "new_tokens": [" ZORP"]}
+    settings = {"max_steps": 30, "learning_rate": 2e-2, "lora": lora, "bf16": False}
+    run = hfrecipes.run("causal_lm", rows, eval_data=rows, model=model, output=tmp_path / "run", **settings)
+    tokenizer = tf.AutoTokenizer.from_pretrained(run.path / "model")
+    logits = tf.AutoModelForCausalLM.from_pretrained(run.path / "model")(
+        **tokenizer("the dog", return_tensors="pt")
+    ).logits
+    assert logits[0, -1].argmax() == tokenizer.convert_tokens_to_ids(" ZORP") == 600

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import ModelCard
+
+import hfrecipes
+from hfrecipes.hub.card import escape
+from tests import tiny
+from tests.hub.server import TOKEN
+
+NOTES = tiny.sample_rows("notes.jsonl")[:10]
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pushed")
+    data = tiny.write_rows(folder / "[b](x)notes.jsonl", NOTES)
+    return hfrecipes.run("causal_lm", data, model=tiny_model("gpt2"), output=folder / "run", max_steps=1, save_steps=1)
+
+
+def test_push_uploads_the_model_folder_privately_with_nothing_local_in_it(run, hub, cli, tmp_path_factory):
+    result = cli("push", run.path, "me/notes")
+    assert (result.code, result.out) == (0, f"Pushed to {hub.url}/me/notes\n")
+    assert hub.repos == {"me/notes": "private"}
+    assert hub.files.keys() == {path.name for path in (run.path / "model").iterdir()}
+    assert hub.files["model.safetensors"] == (run.path / "model" / "model.safetensors").read_bytes()
+    for secret in (str(tmp_path_factory.getbasetemp()), TOKEN, NOTES[0]["text"][:30]):
+        assert not [name for name, content in hub.files.items() if secret.encode() in content]
+    card = ModelCard(hub.files["README.md"].decode())
+    assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
+    assert 'name = "me/notes"' in card.text
+    assert r"\[b\](x)notes.jsonl" in card.text
+    assert run.push("me/notes") == f"{hub.url}/me/notes"
+
+
+def test_weights_travel_by_lfs_from_a_fresh_process(run, hub):
+    hub.use_lfs = True
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1"}
+    command = [sys.executable, "-m", "hfrecipes", "push", str(run.path), "me/notes", "--public"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert hub.repos == {"me/notes": "public"}
+    assert list(hub.blobs.values()) == [(run.path / "model" / "model.safetensors").read_bytes()]
+
+
+def test_push_works_with_xet_left_on(run, hub):
+    environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_DISABLE_XET"}
+    command = [sys.executable, "-m", "hfrecipes", "push", str(run.path), "me/notes"]
+    done = subprocess.run(
+        command, env=environment | {"HF_ENDPOINT": hub.url}, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    assert hub.files["model.safetensors"] == (run.path / "model" / "model.safetensors").read_bytes()
+
+
+def test_run_with_push_uploads_when_it_is_done(hub, cli, tiny_model):
+    result = cli("run", "mlm", "--model", tiny_model("bert"), "max_steps=1", "--lora", "--push", "me/bees", "--public")
+    assert result.code == 0
+    assert hub.repos == {"me/bees": "public"}
+    assert "model.safetensors" in hub.files
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "said"),
+    [("", "me/x", "hf auth login"), ("old", "me/x", "rejected"), (TOKEN, "a/b/c", "owner/name")],
+)
+def test_a_push_that_cannot_work_is_found_before_training(token, repo, said, hub, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", token)
+    result = cli("run", "causal_lm", "--push", repo)
+    assert (result.code, said in result.err) == (2, True)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_failed_upload_keeps_the_run_and_names_the_retry(hub, cli, tiny_model, tmp_path):
+    hub.refuse_with = 403
+    result = cli(
+        "run", "causal_lm", "--model", tiny_model("gpt2"), "max_steps=1", "--push", "them/x", "--output", "run"
+    )
+    assert result.code == 2
+    assert "may not write to them/x" in result.err
+    assert "hfrecipes push run them/x" in result.err
+    assert (tmp_path / "run" / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "said"), [("gated/model", "is gated. Accept its terms"), ("no/such", "Check the spelling")]
+)
+def test_a_model_that_the_hub_withholds_gets_a_line_with_the_fix(model, said, hub, cli):
+    result = cli("run", "causal_lm", "--model", model)
+    assert result.code == 2
+    assert said in result.err.splitlines()[-1]
+
+
+def test_markup_stays_text_on_the_card():
+    assert escape("<img src=x> | **a** _b_ my_file") == r"&lt;img src=x&gt; \| \*\*a\*\* \_b\_ my_file"

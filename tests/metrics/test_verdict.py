@@ -1,0 +1,25 @@
+import numpy as np
+
+from hfrecipes.metrics.verdict import compare_losses
+
+
+def verdict(shift, documents, windows=1):
+    rng = np.random.default_rng(0)
+    counts = rng.integers(50, 150, documents * windows)
+    noise = rng.normal(0, 0.1, len(counts))
+    tuned = counts * (3 + shift + noise - np.average(noise, weights=counts))
+    return compare_losses(counts * 3.0, tuned, counts, np.arange(len(counts)) // windows, seed=0)
+
+
+def test_the_result_follows_the_interval():
+    assert [verdict(shift, 100).result for shift in (-0.1, 0.005, 0.1)] == ["better", "unclear", "worse"]
+
+
+def test_the_interval_is_about_two_standard_errors():
+    low, high = verdict(0, 100).interval
+    assert 0.016 < (high - low) / 2 < 0.024
+
+
+def test_few_documents_are_resampled_in_blocks_and_too_few_units_are_unclear():
+    assert (verdict(-1, 1, windows=200).units, verdict(-1, 1, windows=200).result) == (40, "better")
+    assert (verdict(-1, 9).interval, verdict(-1, 9).result) == (None, "unclear")
