@@ -67,7 +67,7 @@ def score(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: list
         ids = model.generate(**inputs, num_beams=4, no_repeat_ngram_size=3, max_new_tokens=32)
         outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
     most = max(map(len, references.values()))
-    streams = [[texts[i] if i < len(texts) else None for texts in references.values()] for i in range(most)]
+    streams: list[list] = [[texts[i] if i < len(texts) else None for texts in references.values()] for i in range(most)]
     return sacrebleu.corpus_bleu(outputs, streams, lowercase=True).score
 
 

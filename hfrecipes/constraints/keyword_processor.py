@@ -12,6 +12,7 @@ from hfrecipes.errors import UserError
 
 # In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.
 _NUDGE = 6.0  # For a keyword. It grows with the wait, and reaches this when a keyword has had its share of the budget.
+_FINISH = 4.0  # For going on with a keyword, in step with how much of it is written.
 _STOP_PENALTY = 8.0  # For ending a sentence while keywords are missing.
 _JOIN_PENALTY = 3.0  # For turning "cat" into "catalog".
 _SENTENCE_TOKENS = 64  # A budget above this is for several sentences, and the stop penalty fades.
@@ -46,13 +47,16 @@ class KeywordProcessor(LogitsProcessor):
         scores = scores.to(torch.float32, copy=True)
         moves = self._gate.apply(scores, outputs, self._step)
 
-        rows, tokens, values, penalties = [], [], [], []
+        rows: list[int] = []
+        tokens: list[int] = []
+        values, penalties = [], []
         for row, ((_, progress), found) in enumerate(zip(outputs, moves, strict=True)):
             allowance = (self._budget - self._step + progress.waited) / (progress.missing.bit_count() + 1)
             nudge = _NUDGE * progress.waited / allowance
             nudged: dict[int, tuple[float, float]] = {}
             for move, score in found:
-                nudged[move.token] = max((score + nudge * move.share, score), nudged.get(move.token, (score, score)))
+                bonus = (nudge + _FINISH * move.begun) * move.share
+                nudged[move.token] = max((score + bonus, score), nudged.get(move.token, (score, score)))
             # Beams add scores up. Unless they are normalised again, a beam could earn by starting keywords.
             shift = _growth(list(nudged.values()))
             rows += [row] * len(nudged)

@@ -12,6 +12,7 @@ from hfrecipes.constraints.keyword_gate import BANNED_BELOW, Gate, end_tokens, f
 from hfrecipes.constraints.keyword_processor import KeywordProcessor
 from hfrecipes.constraints.keyword_tracker import Move, Tracker
 from hfrecipes.errors import UserError
+from hfrecipes.language.keywords import covers
 
 # Fields that need the loop of `generate`, each with the value at which it does nothing.
 _LEFT_TO_GENERATE = {
@@ -94,7 +95,14 @@ def _generate(
     needed = {"tokenizer": tokenizer} if config.stop_strings else {}
     sequences = model.generate(**inputs, generation_config=config, logits_processor=[processor], **needed)
     outputs = sequences[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
-    return [ids[: next((i + 1 for i, token in enumerate(ids) if token in ends), len(ids))] for ids in outputs]
+    outputs = [ids[: next((i + 1 for i, token in enumerate(ids) if token in ends), len(ids))] for ids in outputs]
+    if config.do_sample and (config.num_beams or 1) > 1:
+        # Sampled beams that find too few outputs fill up with dead ones. The row's best takes their place.
+        copies = len(outputs) // len(keywords)
+        for index, text in enumerate(tokenizer.batch_decode(outputs, skip_special_tokens=True)):
+            if not all(covers(text, word, exact=exact) for word in keywords[index // copies] if word.strip()):
+                outputs[index] = outputs[index - index % copies]
+    return outputs
 
 
 class _Loop:

@@ -46,8 +46,12 @@ class Move(NamedTuple):
     keyword: int
     share: float  # How much of a missing keyword it leaves written.
     needs: int  # Tokens after this one that are enough to cover everything.
-    continues: bool
+    begun: float  # How much of the spelling was written before it.
     plain: bool
+
+    @property
+    def continues(self) -> bool:
+        return self.begun > 0
 
 
 class Tracker:
@@ -104,7 +108,7 @@ class Tracker:
                 keyword=keyword,
                 share=spelling.shares[written] if progress.missing >> keyword & 1 else 0.0,
                 needs=len(spelling.tokens) - written - 1 + self.cost(wanted & ~sealed & ~(1 << keyword)),
-                continues=True,
+                begun=spelling.shares[written - 1],
                 plain=spelling.plain,
             )
             for keyword, spelling, written, sealed in progress.paths
@@ -118,7 +122,7 @@ class Tracker:
                 for keyword, way in sorted(starts, key=lambda start: (len(start[1].tokens), not start[1].plain)):
                     if missing >> keyword & 1 and (way.anywhere or at_edge):
                         needs = len(way.tokens) - 1 + self.cost(missing & ~(1 << keyword))
-                        moves.setdefault((token, keyword), Move(token, keyword, way.shares[0], needs, False, way.plain))
+                        moves.setdefault((token, keyword), Move(token, keyword, way.shares[0], needs, 0.0, way.plain))
             self._openings[missing, at_edge] = list(moves.values())
         return self._openings[missing, at_edge]
 

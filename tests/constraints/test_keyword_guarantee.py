@@ -27,7 +27,7 @@ from tests.constraints import tiny_tokenizers
 KINDS = ["bpe", "sentencepiece", "characters"]
 # The check shares nothing with the package: each keyword has its accepted forms written out.
 PATTERNS = {
-    "cat": "(?i:cats?)",
+    "cat": "(?i:cat(s|ted|ting)?)",
     "catalog": "(?i:catalog(s|ed|ing|ged|ging)?)",
     "catch": "(?i:catch(es|ing)?|caught)",
     "ball": "(?i:ball(s|ed|ing)?)",
@@ -130,7 +130,7 @@ DECODERS = {
     "sampled beams": {"num_beams": 2, "do_sample": True},
     "bans": {"num_beams": 2, "no_repeat_ngram_size": 1, "forced_eos_token_id": 1, "remove_invalid_values": True},
 }
-SEEDS = 4
+SEEDS = 5
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -233,6 +233,12 @@ def test_an_end_token_that_the_tokenizer_does_not_name_waits_too():
     processor = KeywordProcessor(tokenizer, keywords, 20, eos_token_id=newline)
     assert_covered(generate(model, tokenizer, ["I"], processor, **settings), keywords)
     assert_covered(searched(model, tokenizer, ["I"], keywords, **settings), keywords)
+
+
+def test_sampled_beams_repeat_an_output_where_the_budget_allows_only_one():
+    tokenizer = tokenizer_of("characters")
+    settings = {"do_sample": True, "num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 5}
+    assert searched(tiny_model("gpt2", tokenizer), tokenizer, ["I"], [["Apple"]], **settings) == ["Apple"] * 3
 
 
 def test_a_forced_start_token_is_kept():
