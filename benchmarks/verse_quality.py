@@ -160,9 +160,11 @@ def main() -> None:
         )
         for (title, form), poem, fault in zip(jobs, poems, faults, strict=True):
             pages.append(f"# {title} ({form}, {name}{f'; {fault}' if fault else ''})\n{poem}\n")
+            if fault and name == "constrained":
+                print(f"  {title} ({form}): {fault}", flush=True)
+        if args.output:
+            args.output.write_text("\n".join(pages), encoding="utf-8")
     print(f"perplexity ratio {perplexities['constrained'] / perplexities['free']:.2f}")
-    if args.output:
-        args.output.write_text("\n".join(pages), encoding="utf-8")
 
 
 if __name__ == "__main__":
