@@ -33,7 +33,7 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/installed
-	$(BIN)/python benchmarks/keyword_speed.py
+	$(BIN)/python benchmarks/keyword_speed.py --model $(call quote,$(or $(MODEL),google/flan-t5-small)) --data $(call quote,$(or $(DATA),recipes/samples/keywords.jsonl))
 	$(BIN)/python benchmarks/verse_speed.py
 
 $(BIN)/python:

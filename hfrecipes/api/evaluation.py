@@ -41,6 +41,8 @@ class Score:
     losses: list[float]
     counts: list[float]
     """Each example's summed loss and what it was summed over."""
+    written: list[tuple[Row, Prediction]]
+    """What the model wrote for its metrics, if they needed any."""
 
 
 def score(model: Any, examples: Examples, label: str) -> Score:
@@ -57,6 +59,8 @@ def score(model: Any, examples: Examples, label: str) -> Score:
     totals = {name: float(values.sum()) for name, values in sums.items()}
     metrics = divide(totals)
 
+    written: list[tuple[Row, Prediction]] = []
+
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
         options = GenerationOptions(seed=examples.seed, batch_size=training["per_device_eval_batch_size"], free=free)
         predictions: list[Prediction] = []
@@ -66,6 +70,8 @@ def score(model: Any, examples: Examples, label: str) -> Score:
                 bar.update(len(batch))
         if refused := [each.note for each in predictions if each.status == "refused"]:
             logger.warning(f"{len(refused)} of {len(rows)} inputs were refused and score as empty: {refused[0]}.")
+        if not free:
+            written.extend(zip(rows, predictions, strict=True))
         return predictions
 
     if math.isfinite(metrics["loss"]):
@@ -75,7 +81,7 @@ def score(model: Any, examples: Examples, label: str) -> Score:
         "rows": len(examples.tally.kept),
         "scored": int(totals["count"]),
     }
-    return Score(metrics, method, sums["loss"].tolist(), sums["count"].tolist())
+    return Score(metrics, method, sums["loss"].tolist(), sums["count"].tolist(), written)
 
 
 def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:

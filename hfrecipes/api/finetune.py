@@ -1,6 +1,7 @@
 """One run from start to end: score the base model, train, export, and score again."""
 
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -119,7 +120,7 @@ def _carry_out(subject: Subject, plan: Plan, folder: RunFolder, record: RunRecor
         tuned = score(model, plan.scored, "Tuned model")
         folder.update_metrics(tuned=tuned.metrics, verdict=_verdict(plan, base, tuned))
         folder.append_log({"step": effort.steps, **{f"eval_{name}": value for name, value in tuned.metrics.items()}})
-        folder.write_lines("samples.jsonl", _samples(plan, model, spec))
+        folder.write_lines("samples.jsonl", _samples(plan, model, spec, tuned))
         write_card(folder, plan.recipe, spec, subject.file.source)
 
 
@@ -164,14 +165,10 @@ def _verdict(plan: Plan, base: Score, tuned: Score) -> dict[str, Any]:
     return dataclasses.asdict(compare_losses(base.losses, tuned.losses, base.counts, documents, plan.scored.seed))
 
 
-def _samples(plan: Plan, model: Any, spec: ModelSpec) -> list[dict[str, Any]]:
-    objective = plan.recipe.objective
-    inputs: dict[str, dict[str, Any]] = {}
-    for row in plan.scored.mapped_rows():
-        request = objective.sample_input(row)
-        inputs.setdefault(describe_input(request, plan.recipe.data), request)
-        if len(inputs) == SAMPLES:
-            break
-    options = GenerationOptions(seed=plan.scored.seed)
-    (batch,) = predict_in_batches(objective, model, spec, list(inputs.values()), options)
-    return [{"input": text, **dataclasses.asdict(samples[0])} for text, samples in zip(inputs, batch, strict=True)]
+def _samples(plan: Plan, model: Any, spec: ModelSpec, tuned: Score) -> list[dict[str, Any]]:
+    objective, written = plan.recipe.objective, tuned.written[:SAMPLES]
+    if not written:
+        rows = [objective.sample_input(row) for row in itertools.islice(plan.scored.mapped_rows(), SAMPLES)]
+        (batch,) = predict_in_batches(objective, model, spec, rows, GenerationOptions(seed=plan.scored.seed))
+        written = [(row, samples[0]) for row, samples in zip(rows, batch, strict=True)]
+    return [{"input": describe_input(row, plan.recipe.data), **dataclasses.asdict(each)} for row, each in written]

@@ -1,6 +1,7 @@
 """Write a target from a source, with an encoder-decoder or a causal model."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -120,12 +121,13 @@ class TextToText(Objective):
         config.no_repeat_ngram_size = {**self.generation, **options.config}.get("no_repeat_ngram_size")
         prompter = Prompter(spec, self.chat_template)
         prompts = [prompter.prompt(text_field(row, "source")) for row in rows]
-        wanted = config.max_new_tokens
-        if constraint and not options.max_new_tokens and "max_new_tokens" not in options.config:
-            wanted = max(wanted, *(constraint.budget(spec.tokenizer, row) for row in rows))
+        may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
         results: list[list[Prediction]] = [[] for _ in rows]
         budgets = {}
         for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+            wanted = config.max_new_tokens
+            if constraint and may_grow and (needed := constraint.budget(spec.tokenizer, row)) > wanted:
+                wanted = math.ceil(needed / 64) * 64  # Rounded, so that such rows can still share a batch.
             budget = decoding.room_for_output(spec, prompt, wanted)
             reason = None if budget else decoding.too_long(spec, prompt)
             if constraint and budget:
