@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hfrecipes.api.evaluation import Score, score
-from hfrecipes.api.folders import check_same_data, choose_folder, resumed_settings
+from hfrecipes.api.folders import choose_folder, has_work_left, resumed_settings
 from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.runs import Run
 from hfrecipes.api.subject import RecipeSource, Subject, configured, load_for_use, open_recipe, stored_recipe
@@ -77,11 +77,7 @@ def run(
     subject = Subject(file, configured(file, given), given)
     plan = make_plan(subject, data, eval_data, test_data)
     record = _record(subject, plan)
-    if resume:
-        check_same_data(folder, record)
-    if resume and folder.read_record().status == "done" and folder.read_record().settings == record.settings:
-        logger.info(f"{folder.path} has already finished.")
-    else:
+    if not resume or has_work_left(folder, record):
         _carry_out(subject, plan, folder, record)
     result = Run(folder.path)
     if push:

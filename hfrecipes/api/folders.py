@@ -1,6 +1,7 @@
 """Picks the folder that a run writes to, and checks that a resumed run is still the same run."""
 
 import itertools
+import logging
 import os
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runfolder import RunFolder, RunRecord
 
+logger = logging.getLogger("hfrecipes")
+
 # These say how long to go on and what to show, so a resumed run may change them.
-_CHANGEABLE = ("max_steps", "num_train_epochs", "disable_tqdm")
+_LENGTH = ("max_steps", "num_train_epochs")
+_CHANGEABLE = (*_LENGTH, "disable_tqdm")
 
 
 def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: bool) -> RunFolder:
@@ -53,8 +57,23 @@ def resumed_settings(folder: RunFolder, file: RecipeFile, given: Settings) -> Se
     return stored | given
 
 
-def check_same_data(folder: RunFolder, record: RunRecord) -> None:
+def has_work_left(folder: RunFolder, record: RunRecord) -> bool:
+    """Whether resuming as `record` describes would train at all."""
     stored = folder.read_record()
+    _check_same_data(folder, stored, record)
+    if stored.status == "done" and all(stored.settings.get(key) == record.settings.get(key) for key in _LENGTH):
+        logger.info(f"{folder.path} has already finished.")
+        return False
+    if folder.latest_checkpoint()[0] is None:
+        if stored.status == "done":
+            raise UserError(
+                f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {folder.path}."
+            )
+        logger.warning(f"{folder.path} has no checkpoint yet, so it starts again from its first step.")
+    return True
+
+
+def _check_same_data(folder: RunFolder, stored: RunRecord, record: RunRecord) -> None:
     for flag, before, now in (
         ("--data", stored.data, record.data),
         ("--eval-data", stored.eval_data, record.eval_data),

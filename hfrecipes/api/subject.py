@@ -20,11 +20,15 @@ from hfrecipes.recipe.source import as_file
 from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runfolder import RunFolder
+from hfrecipes.scoring.linear import speed_up_inference
 from hfrecipes.training.arguments import TRAINING_TYPES, refuse_owned
 
 logger = logging.getLogger("hfrecipes")
 
 RecipeSource = str | os.PathLike[str] | Recipe
+
+# How the training file was saved says nothing about the next file.
+_ABOUT_ONE_FILE = ("data.encoding", "data.separator", "data.sheet", "data.quoted", "data.cut_at")
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,7 @@ def open_subject(target: RecipeSource, settings: Settings, model: str | None = N
     folder = RunFolder(Path(target))
     record, file = folder.read_record(), stored_recipe(folder)
     fitted = {key: value for key, value in record.settings.items() if key.startswith("objective.generation.")}
-    # How the training file was saved says nothing about the next file.
-    stored = {key: value for key, value in record.overrides.items() if key not in ("data.encoding", "data.separator")}
+    stored = {key: value for key, value in record.overrides.items() if key not in _ABOUT_ONE_FILE}
     subject = Subject(file, configured(file, stored | fitted | settings), settings, folder)
     return subject.with_model(model or folder.finished_model())
 
@@ -100,4 +103,5 @@ def load_for_use(recipe: Recipe, spec: ModelSpec, device: torch.device, *, annou
     dtype = scoring_dtype(spec.name, skeleton(auto_class, spec).num_parameters(), device)
     model = load_model(auto_class, spec, dtype, announce=announce)
     recipe.objective.configure(model, spec)
-    return model.to(device)
+    speed_up_inference(model.to(device))
+    return model

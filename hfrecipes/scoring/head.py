@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from hfrecipes.scoring.linear import linear
 
 # 128 MB of fp32 logits. Smaller chunks spend their time adding up the weight's gradient.
 CHUNK_LOGITS = 2**25
@@ -23,13 +24,13 @@ class Head:
     @classmethod
     def of(cls, model: Any) -> "Head | None":
         """The model's head, or None if it is wrapped, quantised or placed by a device map."""
-        linear = model.get_output_embeddings()
-        if type(linear) is not nn.Linear or hasattr(linear, "_hf_hook"):
+        layer = model.get_output_embeddings()
+        if type(layer) is not nn.Linear or hasattr(layer, "_hf_hook"):
             return None
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None)
-        return cls(linear, getattr(model, "final_logits_bias", None), scale, cap)
+        return cls(layer, getattr(model, "final_logits_bias", None), scale, cap)
 
     def finish(self, raw: Tensor) -> Tensor:
         """The linear layer's output as the model's fp32 logits. May overwrite `raw`."""
@@ -47,8 +48,8 @@ class Head:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The summed loss of (positions, width) states, and each position's figures."""
         figures: dict[str, Tensor] = {}
-        linear, train = self.linear, torch.is_grad_enabled()
-        loss = _ChunkedLoss.apply(hidden, linear.weight, linear.bias, self, targets, smoothing, top_k, train, figures)
+        layer, train = self.linear, torch.is_grad_enabled()
+        loss = _ChunkedLoss.apply(hidden, layer.weight, layer.bias, self, targets, smoothing, top_k, train, figures)
         return loss, figures
 
 
@@ -96,7 +97,7 @@ class _ChunkedLoss(torch.autograd.Function):
         chunks = max(1, -(-len(hidden) * len(weight) // CHUNK_LOGITS))
         parts, start = [], 0
         for states, wanted in zip(hidden.to(dtype).tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            logits = head.finish(functional.linear(states, cast_weight, cast_bias))
+            logits = head.finish(linear(states, cast_weight, cast_bias))
             log_probs = logits.log_softmax(1)
             parts.append(position_figures(log_probs, wanted, smoothing, top_k))
             if not train:

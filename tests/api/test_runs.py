@@ -157,6 +157,16 @@ def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(stop, lora, cli
     assert (tmp_path / "broken/log.jsonl").read_text() == (tmp_path / "whole/log.jsonl").read_text()
 
 
+def test_resuming_a_finished_run_changes_nothing(cli, quick, tmp_path):
+    cli("run", *quick)
+    before = (tmp_path / "runs/causal_lm/run.json").read_bytes()
+    assert "already finished" in cli("run", *quick, "--resume").err
+    assert "--model runs/causal_lm" in cli("run", *quick, "--resume", "max_steps=9").err
+    tiny.write_rows(tmp_path / "notes.jsonl", NOTES[1:])
+    assert "the data differs" in cli("run", *quick, "--resume").err
+    assert (tmp_path / "runs/causal_lm/run.json").read_bytes() == before
+
+
 def test_keeping_the_best_model_needs_only_an_interval(tiny_model, tmp_path):
     settings = {"load_best_model_at_end": True, "eval_steps": 5, "max_steps": 40, "learning_rate": 3e-2}
     run = hfrecipes.run(

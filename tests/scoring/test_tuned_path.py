@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
-from hfrecipes.scoring import head
+from hfrecipes.scoring import head, linear
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.packing import Layout, plan_passes, plan_rows
 from tests import tiny
@@ -158,3 +158,15 @@ def test_passes_hold_each_example_once_within_the_budget(allowance):
     for rows in passes:
         real, padded = sum(sizes[at] for at in rows), len(rows) * max(sizes[at] for at in rows)
         assert real <= 1000 if allowance is None else padded <= min(1000, real + allowance)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
+def test_onednn_inference_gives_the_models_own_logits(family, monkeypatch):
+    monkeypatch.setattr(linear, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(linear, "_SMALLEST", 0)
+    model, batch = tiny.model_for(family), tiny.collate(tiny.random_examples(family, LENGTHS))
+    expected = model(**batch).logits
+    linear.speed_up_inference(model)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-4, atol=1e-4)

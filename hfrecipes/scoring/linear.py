@@ -1,0 +1,36 @@
+"""fp32 matrix products through oneDNN on AMD processors, where torch's default, MKL, is up to three times slower."""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+# Below this many weights, calling oneDNN costs more than it saves.
+_SMALLEST = 2**16
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    on_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
+    return on_amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`functional.linear`. The faster route has no gradient, and is no faster for a single row."""
+    plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    large = weight.numel() >= _SMALLEST and states.numel() > states.shape[-1]
+    if plain and large and not torch.is_grad_enabled() and _onednn_is_faster():
+        return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+    return functional.linear(states, weight, bias)
+
+
+def speed_up_inference(model: nn.Module) -> None:
+    """Route the linear layers of a model that will not be trained, moved or saved."""
+    if not _onednn_is_faster() or not next(model.parameters()).is_cpu:
+        return
+    for module in model.modules():
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight if type(module) is nn.Linear else module.weight.T
+            vars(module)["forward"] = partial(linear, weight=weight, bias=module.bias)
