@@ -37,3 +37,10 @@ def verdict_sentence(verdict: Mapping[str, Any]) -> str:
 
 def data_phrase(data: DataRecord) -> str:
     return f"the recipe's sample, {data.name}" if data.kind == "sample" else data.name
+
+
+def method_sentence(method: Mapping[str, Any], data: str) -> str:
+    told = ("data", "rows", "scored", "precision")
+    details = ", ".join(f"{name}={value}" for name, value in method.items() if name not in told and value is not None)
+    rows = f"{method['rows']:,} row{'s' * (method['rows'] != 1)}"
+    return f"Scored {method['scored']:,} tokens in {rows} of {data}, in {method['precision']}, with {details}."

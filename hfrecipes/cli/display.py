@@ -8,7 +8,7 @@ from typing import Any
 
 from hfrecipes.recipe.catalog import Summary
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import data_phrase, metric_rows, verdict_sentence
+from hfrecipes.summary import data_phrase, method_sentence, metric_rows, verdict_sentence
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -40,8 +40,8 @@ def recipe_list(summaries: Sequence[Summary]) -> str:
 
 
 def scores(metrics: Mapping[str, Any]) -> str:
-    method = ", ".join(f"{name} {value}" for name, value in metrics["scoring"].items() if value is not None)
-    return f"{table(metric_rows(metrics))}\n\n{textwrap.fill(f'Scored with {method}.', 100)}"
+    method = method_sentence(metrics["scoring"], metrics["scoring"]["data"])
+    return f"{table(metric_rows(metrics))}\n\n{textwrap.fill(method, 100)}"
 
 
 def sample(given: str, output: str, status: str, note: str) -> str:

@@ -12,7 +12,7 @@ from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives.base import Usage
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.runfolder import RunFolder, write_atomically
-from hfrecipes.summary import data_phrase, metric_rows, verdict_sentence
+from hfrecipes.summary import data_phrase, method_sentence, metric_rows, verdict_sentence
 
 _CARD = """\
 ---
@@ -33,7 +33,7 @@ Trained with the hfrecipes recipe {recipe} on {data}.{sample}
 |---|---:|---:|
 {table}
 
-Scored with {method}.{free}
+{method}{free}
 
 ## Use
 
@@ -65,7 +65,7 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, source: str) 
         "training rows": metrics["data"]["train_rows"],
         "transformers": record.versions["transformers"],
     }
-    scored_on = f"data {record.eval_data.name}, " if record.eval_data else "held-out "
+    scored_on = record.eval_data.name if record.eval_data else "held-out data"
     card = _CARD.format(
         metadata=metadata.to_yaml(),
         title=escape(f"{record.base_model or 'A model'}, tuned for {record.recipe}"),
@@ -75,17 +75,13 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, source: str) 
         sample=" That sample is small and made for trying the recipe out." * (record.data.kind == "sample"),
         verdict=verdict_sentence(metrics["verdict"]),
         table="\n".join(_row(cells) for cells in metric_rows(metrics["base"], metrics["tuned"])),
-        method=escape(scored_on + ", ".join(f"{k} {v}" for k, v in _rows_first(metrics["scoring"]).items())),
+        method=escape(method_sentence(metrics["scoring"], scored_on)),
         free=" A metric whose name starts with `free_` is measured with the constraint off."
         * any(name.startswith("free_") for name in metrics["tuned"]),
         usage=_usage_text(usage, recipe),
         training="\n".join(_row([name, str(value)]) for name, value in training.items()),
     )
     write_atomically(folder.model / "README.md", card)
-
-
-def _rows_first(method: Row) -> Row:
-    return {"rows": method["rows"], **{name: value for name, value in method.items() if value is not None}}
 
 
 def _usage(recipe: Recipe, spec: ModelSpec) -> Usage | None:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from hfrecipes.errors import UserError
 from hfrecipes.runfolder import RunFolder
 
-PLACEHOLDER = 'name = "model"  # This folder, or its id on the Hub.'
+PLACEHOLDER = 'name = "model"  # The path of this folder, or its id on the Hub.'
 """The card's line that a push replaces with the repository's id."""
 
 _LOGIN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write."

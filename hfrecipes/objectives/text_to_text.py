@@ -83,17 +83,17 @@ class TextToText(Objective):
         return super().method(spec) | {"constrained": bool(self.constraint and self.constrained), **self.generation}
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        """Generates once for each prompt. Under a constraint, `free_*` is the same metric without it."""
+        """Generates once for each prompt, or for each row if it samples. `free_*` is without the constraint."""
         if not self.metrics:
             return {}
         from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
 
         key = self.constraint.reference_key if self.constraint else lambda row: row["source"]
         references: dict[Any, list[str]] = {}
-        prompts: dict[str, Row] = {}
-        for row in evaluation.rows():
+        prompts: dict[Any, Row] = {}
+        for number, row in enumerate(evaluation.rows()):
             references.setdefault(key(row), []).append(row["target"])
-            prompts.setdefault(row["source"], row)
+            prompts.setdefault(number if self.generation.get("do_sample") else row["source"], row)
         rows = list(prompts.values())
         demands = [self.constraint.demands(row) if self.constraint else [] for row in rows]
         values: dict[str, float] = {}

@@ -35,7 +35,8 @@ def read_yaml(path: Path) -> Settings:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path after --config.") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}. Check the indents, and quote text values.") from error
+        fix = "Write one `key: value` a line, indent with plain spaces, and put text that has : or { in quotes."
+        raise UserError(f"{path}, line {line}: {error.problem}. {fix}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     if not isinstance(content or {}, dict):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from transformers import SchedulerType, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.hardware import has_native_bf16
@@ -114,7 +115,15 @@ def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArgume
     fields = {name: value for name, value in training.items() if name != "noam_factor"}
     if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
         fields["lr_scheduler_type"] = "inverse_sqrt"
+    _check_trackers(fields.get("report_to") or [])
     try:
         return TrainingArguments(**fields, **owned)
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise UserError(f"These training settings do not work: {' '.join(str(error).split())}") from error
+
+
+def _check_trackers(names: str | list[str]) -> None:
+    """The Trainer would find this out only after the base model has been scored."""
+    for name in [names] if isinstance(names, str) else names:
+        if name not in ("none", "all") and name not in get_available_reporting_integrations():
+            raise UserError(f"report_to={name} is not an installed tracker. Check the name, or: pip install {name}")

@@ -23,6 +23,7 @@ MISTAKES = [
     ("run causal_lm eval_strategy=often", "one of no, steps, epoch"),
     ("run causal_lm evaluation_strategy=steps", "Use eval_strategy"),
     ("run causal_lm warmup_ratio=0.1", "Use warmup_steps"),
+    ("run causal_lm report_to=nowhere", "not an installed tracker"),
     ("run causal_lm output_dir=x", "Use --output"),
     ("run causal_lm hub_token=x", "hf auth login"),
     ("run causal_lm per_device_train_batch_size=0", "at least 1"),
