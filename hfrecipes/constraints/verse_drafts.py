@@ -18,7 +18,7 @@ WIDTH = 10  # drafts extended in a step
 _GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
 # How much a sampled token's own log-probability counts. Inside a line it trades variety for safe, likely phrases; but a
 # last word that the model did not expect is what reads as filler.
-_INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.0, 0.8
+_INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.15, 0.8
 _FUNCTION_WORD, _REPEAT = 0.8, 2.0  # prices, in the units of a log-probability
 
 

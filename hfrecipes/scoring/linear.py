@@ -1,6 +1,7 @@
 """fp32 matrix products through oneDNN on AMD processors, where torch's default, MKL, is up to three times slower."""
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def speed_up_inference(model: nn.Module) -> None:
     """Route the linear layers of a model that will not be trained, moved or saved."""
     if not _onednn_is_faster() or not next(model.parameters()).is_cpu:
         return
-    for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
-            weight = module.weight if type(module) is nn.Linear else module.weight.T
-            vars(module)["forward"] = partial(linear, weight=weight, bias=module.bias)
+    layers: list[Any] = [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
+    for layer in layers:
+        weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
+        vars(layer)["forward"] = partial(linear, weight=weight, bias=layer.bias)
