@@ -1,4 +1,4 @@
-"""fp32 matrix products through oneDNN on AMD processors, where torch's default, MKL, is up to three times slower."""
+"""fp32 matrix products through oneDNN on AMD processors with AVX-512, which torch's default, MKL, leaves unused."""
 
 from functools import cache, partial
 from typing import Any
@@ -14,8 +14,10 @@ _SMALLEST = 2**16
 
 @cache
 def _onednn_is_faster() -> bool:
-    on_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
-    return on_amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    """Up to three times faster there. With AVX2 alone, MKL is the faster by a tenth or more."""
+    capabilities = torch.cpu.get_capabilities()
+    suits = "AMD" in str(capabilities.get("cpu_name", "")) and bool(capabilities.get("avx512_f"))
+    return suits and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
