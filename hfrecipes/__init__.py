@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Recipe, Scratch
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Scratch
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -16,6 +16,7 @@ __all__ = [
     "Data",
     "Lora",
     "Pretrained",
+    "Pruning",
     "Recipe",
     "RecipeTrainer",
     "Row",

@@ -5,7 +5,11 @@ from typing import Any
 
 from hfrecipes.runfolder import DataRecord
 
-_SHARES = ("accuracy", "coverage", "covered", "valid")
+RIVALS = {"baseline": "the untrained baseline", "chance": "chance"}
+"""Prefixes of a metric's name, for what that metric comes to without learning."""
+SPARSITY_NOTE = "The zeros make the file smaller once it is compressed. They make inference no faster."
+
+_SHARES = ("accuracy", "coverage", "covered", "valid", "match", "sparsity", "precision", "recall", "recall_at_10")
 
 
 def format_value(name: str, value: float | None) -> str:
@@ -18,21 +22,41 @@ def format_value(name: str, value: float | None) -> str:
     return f"{value:.3f}"
 
 
-def metric_rows(*scores: Mapping[str, Any]) -> list[list[str]]:
-    """A row for each metric, with a cell for each score. `nll` is left out where it only repeats the loss."""
-    names = [name for name in dict.fromkeys(name for each in scores for name in each) if name != "scoring"]
-    if all(each.get("nll") == each.get("loss") for each in scores):
+def metric_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """A header, then a row for each metric. Each score has a column, and so have the first one's rivals."""
+    first = next(iter(scores.values()))
+    prefixes = tuple(f"{rival}_" for rival in RIVALS)
+    names = [name for name in dict.fromkeys(name for each in scores.values() for name in each) if name != "scoring"]
+    if all(each.get("nll") == each.get("loss") for each in scores.values()):  # It only repeats the loss.
         names = [name for name in names if name != "nll"]
-    return [[name, *(format_value(name, each.get(name)) for each in scores)] for name in names]
+    rivals = [rival for rival in RIVALS if any(name.startswith(f"{rival}_") for name in first)]
+    rows = [
+        [name]
+        + [format_value(name, each.get(name)) for each in scores.values()]
+        + [format_value(name, first[key]) if (key := f"{rival}_{name}") in first else "" for rival in rivals]
+        for name in names
+        if not name.startswith(prefixes)
+    ]
+    return [["", *scores, *rivals], *rows]
 
 
-def verdict_sentence(verdict: Mapping[str, Any]) -> str:
-    change = f"held-out loss {'fell' if verdict['difference'] <= 0 else 'rose'} by {abs(verdict['difference']):.3f}"
+def verdict_sentences(verdict: Mapping[str, Any]) -> list[str]:
+    """The verdict on the base model, then a line for each metric that has rivals."""
+    metric, difference = verdict["metric"], verdict["difference"]
+    change = f"held-out {metric} {'fell' if difference <= 0 else 'rose'} by {abs(difference):.3f}"
     if verdict["interval"] is None:
-        return f"Unclear: {change}, but {verdict['units']} held-out pieces are too few to tell. Raise data.eval_size."
-    low, high = verdict["interval"]
+        return [f"Unclear: {change}, but {verdict['units']} held-out pieces are too few to tell. Raise data.eval_size."]
     opening = {"better": "Better than the base model", "worse": "Worse than the base model", "unclear": "Unclear"}
-    return f"{opening[verdict['result']]}: {change} (95% interval of the change: {low:+.3f} to {high:+.3f})."
+    lines = [f"{opening[verdict['result']]}: {change} (95% interval of the change: {_interval(verdict)})."]
+    by_metric: dict[str, list[str]] = {}
+    for each in verdict.get("rivals", []):
+        relation = {"better": "above", "worse": "below", "unclear": "not clearly apart from"}[each["result"]]
+        by_metric.setdefault(each["metric"], []).append(f"{relation} {RIVALS[each['against']]} ({_interval(each)})")
+    return lines + [f"{metric} is {' and '.join(found)}." for metric, found in by_metric.items()]
+
+
+def _interval(verdict: Mapping[str, Any]) -> str:
+    return "{:+.3f} to {:+.3f}".format(*verdict["interval"])
 
 
 def data_phrase(data: DataRecord) -> str:
@@ -40,7 +64,8 @@ def data_phrase(data: DataRecord) -> str:
 
 
 def method_sentence(method: Mapping[str, Any], data: str) -> str:
-    told = ("data", "rows", "scored", "precision")
+    told = ("data", "rows", "scored", "precision", "unit")
     details = ", ".join(f"{name}={value}" for name, value in method.items() if name not in told and value is not None)
     rows = f"{method['rows']:,} row{'s' * (method['rows'] != 1)}"
-    return f"Scored {method['scored']:,} tokens in {rows} of {data}, in {method['precision']}, with {details}."
+    scored = f"{method['scored']:,} {method.get('unit', 'tokens')}"
+    return f"Scored {scored} in {rows} of {data}, in {method['precision']}, with {details}."

@@ -68,7 +68,7 @@ def _wordpiece():
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 3), ("[SEP]", 2)]
+        single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 3), ("[SEP]", 2)]
     )
     names = dict(zip(["unk_token", "pad_token", "sep_token", "cls_token", "mask_token"], special, strict=True))
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)

@@ -21,10 +21,10 @@ from hfrecipes.models.spec import open_model
 from hfrecipes.objectives.base import Evaluation, Prediction
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.scoring.sums import divide
 from hfrecipes.training.arguments import build_arguments, resolve_training
 from hfrecipes.training.callbacks import progress_bar
 from hfrecipes.training.examples import Examples
+from hfrecipes.training.pruning import sparsity
 from hfrecipes.training.runner import build_trainer
 
 logger = logging.getLogger("hfrecipes")
@@ -38,9 +38,8 @@ class Score:
     metrics: dict[str, float]
     method: dict[str, Any]
     """The window, the precision and whatever else the figures depend on."""
-    losses: list[float]
-    counts: list[float]
-    """Each example's summed loss and what it was summed over."""
+    sums: dict[str, list[float]]
+    """Each example's summed figures, and under `count` what they were summed over."""
     written: list[tuple[Row, Prediction]]
     """What the model wrote for its metrics, if they needed any."""
 
@@ -55,9 +54,9 @@ def score(model: Any, examples: Examples, label: str) -> Score:
         size = min(training["per_device_eval_batch_size"], max(1, _TOKENS_A_BATCH // examples.tally.longest))
         arguments = build_arguments(training | {"per_device_eval_batch_size": size}, Path(scratch))
         with build_trainer(model, arguments, None, examples, label, hidden=hidden) as trainer:
-            sums = trainer.example_sums(examples)
-    totals = {name: float(values.sum()) for name, values in sums.items()}
-    metrics = divide(totals)
+            measured = trainer.measure(examples)
+    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
+    metrics = measured.metrics | ({"sparsity": sparsity(model)} if recipe.pruning else {})
 
     written: list[tuple[Row, Prediction]] = []
 
@@ -81,7 +80,7 @@ def score(model: Any, examples: Examples, label: str) -> Score:
         "rows": len(examples.tally.kept),
         "scored": int(totals["count"]),
     }
-    return Score(metrics, method, sums["loss"].tolist(), sums["count"].tolist(), written)
+    return Score(metrics, method, {name: values.tolist() for name, values in measured.sums.items()}, written)
 
 
 def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:

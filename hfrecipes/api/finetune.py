@@ -20,14 +20,15 @@ from hfrecipes.errors import UserError
 from hfrecipes.generation.batches import describe_input, predict_in_batches
 from hfrecipes.hub.card import write_card
 from hfrecipes.hub.push import check_can_push
-from hfrecipes.metrics.verdict import compare_losses
+from hfrecipes.metrics.verdict import compare
 from hfrecipes.models.hardware import describe_hardware
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Lora, Pretrained
-from hfrecipes.recipe.values import flatten, read_yaml
+from hfrecipes.recipe.values import flatten, read_config
 from hfrecipes.runfolder import RunFolder, RunRecord, write_atomically
+from hfrecipes.summary import RIVALS
 from hfrecipes.training.runner import train_and_export
 
 logger = logging.getLogger("hfrecipes")
@@ -63,7 +64,12 @@ def run(
     if push:
         check_can_push(push)
     file = open_recipe(recipe)
-    given = (read_yaml(Path(config)) if config else {}) | flatten(settings)
+    flags, given = read_config(Path(config)) if config else ({}, {})
+    given |= flatten(settings)
+    data, eval_data, test_data, output = (
+        flags.get(name) if value is None else value
+        for name, value in {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}.items()
+    )
     if model is not None:
         given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
     if lora:
@@ -158,7 +164,20 @@ def _record(subject: Subject, plan: Plan) -> RunRecord:
 def _verdict(plan: Plan, base: Score, tuned: Score) -> dict[str, Any]:
     groups = list(plan.scored.table.rows["_group"])
     documents = [groups[row] for row in plan.scored.row_numbers()]
-    return dataclasses.asdict(compare_losses(base.losses, tuned.losses, base.counts, documents, plan.scored.seed))
+
+    def against(metric: str, rival: str) -> dict[str, Any]:
+        sums = base.sums[rival], tuned.sums[metric], base.sums["count"]
+        return dataclasses.asdict(compare(metric, *sums, documents, plan.scored.seed))
+
+    # A scorer's `baseline_X` and `chance_X` are what X would be without learning.
+    rivals = [
+        {"against": rival, **against(metric, f"{rival}_{metric}")}
+        for metric in tuned.sums
+        for rival in RIVALS
+        if f"{rival}_{metric}" in base.sums
+    ]
+    headline = plan.recipe.objective.watched(plan.spec)[0]
+    return against(headline, headline) | ({"rivals": rivals} if rivals else {})
 
 
 def _samples(plan: Plan, model: Any, spec: ModelSpec, tuned: Score) -> list[dict[str, Any]]:

@@ -23,8 +23,9 @@ from hfrecipes.models.memory import check_training_fits
 from hfrecipes.models.scratch import build_scratch
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.recipe.spec import Recipe, Scratch
-from hfrecipes.training.arguments import build_arguments, resolve_training, suited_rate
-from hfrecipes.training.examples import Examples, without_gaps
+from hfrecipes.training.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
+from hfrecipes.training.examples import Examples, preview_rows
+from hfrecipes.training.pruning import prunable_weights
 from hfrecipes.training.runner import working_device
 from hfrecipes.training.schedule import noam_peak, warmup_count
 
@@ -82,7 +83,12 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
     scored_tables += [each.table for each in (validation, test) if each]
 
     spec = _open_base(subject, train_table)
+    recipe.objective.model_class(spec)
+    spec = recipe.objective.remember(spec, preview_rows(train_table, recipe, seed))
     model = skeleton(recipe.objective.model_class(spec), spec)
+    best = best_model_settings(recipe.training, recipe.objective.watched(spec))
+    if recipe.pruning and not prunable_weights(model):
+        raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
     if recipe.lora:
         target_layers(model, spec, recipe.lora)
     check_window(subject, spec)
@@ -90,11 +96,10 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
     train = Examples(train_table, recipe, spec, seed=seed, scoring=False)
     if remark := recipe.objective.review(list(itertools.islice(train.mapped_rows(), REVIEWED_ROWS))):
         logger.info(remark)
-    recipe.objective.remember(spec.config, train.mapped_rows())
     train.recipe = recipe = dataclasses.replace(
         recipe,
         objective=recipe.objective.fit(train.tally.longest_label),
-        training={**recipe.training, "learning_rate": _learning_rate(subject, model, len(train))},
+        training={**recipe.training, **best, "learning_rate": _learning_rate(subject, model, len(train))},
     )
     scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]
 
@@ -106,13 +111,17 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
 
 def _open_base(subject: Subject, train: Table) -> ModelSpec:
     recipe = subject.recipe
+    if recipe.lora and recipe.objective.without_lora:
+        raise UserError(f"--lora does not suit this recipe: {recipe.objective.without_lora}. Leave it out.")
+    if recipe.lora and recipe.pruning:
+        raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if not isinstance(recipe.model, Scratch):
         return open_model(recipe.model)
     if recipe.lora:
         raise UserError("--lora would freeze a model that starts from random weights. Leave it out, or give --model.")
 
     def texts() -> Iterator[str]:
-        return (recipe.objective.corpus_text(recipe.map(without_gaps(row))) for row in train.rows)
+        return map(recipe.objective.corpus_text, preview_rows(train, recipe, subject.seed))
 
     return build_scratch(recipe.model, texts, recipe.objective.symbols, subject.seed)
 

@@ -11,7 +11,7 @@ import torch
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.hardware import best_device
-from hfrecipes.models.loading import load_model, skeleton
+from hfrecipes.models.loading import skeleton
 from hfrecipes.models.memory import scoring_dtype
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.recipe.catalog import RecipeFile, find_recipe, load_recipe
@@ -101,7 +101,7 @@ def load_for_use(recipe: Recipe, spec: ModelSpec, device: torch.device, *, annou
     """The model, on its device and set up for the task, to score or to generate with."""
     auto_class = recipe.objective.model_class(spec)
     dtype = scoring_dtype(spec.name, skeleton(auto_class, spec).num_parameters(), device)
-    model = load_model(auto_class, spec, dtype, announce=announce)
+    model = recipe.objective.load(spec, dtype, announce=announce)
     recipe.objective.configure(model, spec)
     speed_up_inference(model.to(device))
     return model

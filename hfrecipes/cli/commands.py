@@ -14,7 +14,7 @@ from hfrecipes.cli import display
 from hfrecipes.cli.process import quiet_libraries
 from hfrecipes.errors import UserError
 from hfrecipes.recipe import catalog
-from hfrecipes.recipe.values import guess, parse_pairs, read_yaml
+from hfrecipes.recipe.values import guess, parse_pairs, read_config
 from hfrecipes.runfolder import RunFolder, to_json
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _run(arguments: Namespace) -> None:
 
 
 def _eval(arguments: Namespace) -> None:
-    settings = (read_yaml(arguments.config) if arguments.config else {}) | parse_pairs(arguments.settings)
+    settings = (read_config(arguments.config)[1] if arguments.config else {}) | parse_pairs(arguments.settings)
     _check_target(arguments.target)
     if len(arguments.model) > 1:
         raise UserError("`eval` takes one --model. Run it once for each, and compare their bits_per_byte.")

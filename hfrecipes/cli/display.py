@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hfrecipes.recipe.catalog import Summary
+from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import data_phrase, method_sentence, metric_rows, verdict_sentence
+from hfrecipes.summary import SPARSITY_NOTE, data_phrase, method_sentence, metric_table, verdict_sentences
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -35,13 +35,16 @@ def recipe_list(summaries: Sequence[Summary]) -> str:
         [each.name, ", ".join(f"[{name}]" if name in each.optional else name for name in each.columns), each.purpose]
         for each in summaries
     ]
-    listing = table([["Recipe", "Columns", "Purpose"], *rows], numbers=False)
+    everyday = len(EVERYDAY)
+    sections = [["Everyday", "Columns", "Purpose"], *rows[:everyday], [""] * 3, ["Research", "", ""], *rows[everyday:]]
+    listing = table(sections, numbers=False)
     return f"{listing}\n\nA [column] may be left out. Try one on its sample with: hfrecipes run {summaries[0].name}"
 
 
 def scores(metrics: Mapping[str, Any]) -> str:
     method = method_sentence(metrics["scoring"], metrics["scoring"]["data"])
-    return f"{table(metric_rows(metrics))}\n\n{textwrap.fill(method, 100)}"
+    rows = metric_table({"model": metrics})
+    return f"{table(rows if len(rows[0]) > 2 else rows[1:])}\n\n{textwrap.fill(method, 100)}"
 
 
 def sample(given: str, output: str, status: str, note: str) -> str:
@@ -60,11 +63,13 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     samples = folder.read_lines("samples.jsonl")
     parts = [
         f"Trained on {data_phrase(record.data)}: {effort['steps']:,} steps in {_duration(effort['seconds'])}.",
-        table([["", "base", "tuned"], *metric_rows(metrics["base"], metrics["tuned"])]),
-        verdict_sentence(metrics["verdict"]),
+        table(metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})),
+        "\n".join(verdict_sentences(metrics["verdict"])),
     ]
     if any(name.startswith("free_") for name in metrics["tuned"]):
         parts[1] += "\n(free_ is the same metric with the constraint off.)"
+    if "sparsity" in metrics["tuned"]:
+        parts[1] += f"\n({SPARSITY_NOTE})"
     if data["leaked"]:
         parts[-1] += f"\n{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows."
     parts += [

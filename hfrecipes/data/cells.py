@@ -12,6 +12,7 @@ from typing import Any
 
 from hfrecipes.data.columns import choose_columns, find_column, name_key, usual_names
 from hfrecipes.data.json_files import WrittenNumber
+from hfrecipes.data.messages import Unusable, read_messages
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Request, listing
 from hfrecipes.data.spec import Row
@@ -108,10 +109,14 @@ class RowMaker:
         return row
 
     def problem(self, row: Row) -> str | None:
+        if unusable := [value for value in row.values() if isinstance(value, Unusable)]:
+            return unusable[0].reason
         return next((f"{name} is empty" for name in self._request.needed if row.get(name) is None), None)
 
     def group(self, row: Row, cells: Mapping[str, Any]) -> str:
         value = self._get(self._group_by, row, cells) if self._group_by else None
+        if is_empty(value) and "source" in self._spec.columns:
+            value = row.get("prompt")
         if is_empty(value):
             value = next(row[name] for name in self.columns if row[name] is not None)
         return group_of(value)
@@ -166,6 +171,8 @@ class RowMaker:
             value = _written_list(value)
         if is_empty(value):
             return None
+        if self._spec.columns[name] == list[dict]:
+            return read_messages(value, typed=self._request.for_inputs)
         if name in self._splitters:
             items = value if isinstance(value, list | tuple) else self._splitters[name].split(as_text(value))
             texts = (as_text(item) for item in items if not is_empty(item))
@@ -174,7 +181,7 @@ class RowMaker:
             return "\n".join(line.rstrip() for line in as_text(value, "\n").split("\n")).strip("\n")
         if self._spec.is_running_text:
             return as_text(value, "\n")
-        text = as_text(value).strip()
+        text = as_text(value, "\n" if name == "text" else ", ").strip()
         return self._label(text) if name == "label" else text
 
     def _label(self, label: str) -> str:

@@ -18,7 +18,8 @@ _USUAL_NAMES = {
     "tune": "title rhythmic cipai 词牌 词牌名 标题",
     "source": "src input inputs prompt question instruction mr",
     "target": "tgt output outputs completion answer response summary ref reference",
-    "label": "labels class category sentiment score gold_label target 标签 类别",
+    "label": "labels class category sentiment score gold_label is_duplicate quality target 标签 类别",
+    "messages": "conversation conversations dialogue dialog chat turns",
 }
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -43,7 +44,7 @@ def usual_names(name: str, spec: Data) -> set[str]:
         if spec.unit == "poem":
             names += ["lines", "poem", "verses", "paragraphs", "lyrics"]
         if "keywords" in spec.columns:
-            names += ["target", "ref", "reference", "output", "completion"]
+            names += ["target", "ref", "reference", "output", "completion", "lines", "paragraphs"]
     elif name == "text_pair":
         names += [second for _, second in _PAIRS]
     return {name_key(usual) for usual in names}
@@ -81,6 +82,8 @@ def choose_columns(part: Part, request: Request) -> dict[str, str]:
     if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
         chosen.update(text=pair[0], text_pair=pair[1])
     _add_matches(chosen, {name: usual_names(name, spec) for name in spec.columns}, part, request)
+    if spec.prompt and "source" not in spec.names:
+        chosen.pop("source", None)
     if len(part.columns) == len(request.needed) == 1 and not chosen:
         chosen[request.needed[0]] = part.columns[0]
 
@@ -94,12 +97,16 @@ def choose_columns(part: Part, request: Request) -> dict[str, str]:
         request.tell(f"{part.name}: reading {', '.join(renamed)}.")
     if unused and not request.for_inputs:
         for name in spec.optional:
-            if name not in chosen:
+            if name not in chosen and not (name == "text_pair" and all(map(_is_row_number, unused))):
                 request.warn(
                     f"{part.name} has no {name} column, so none is used. "
                     f"If it is one of {listing(unused, 6)}, set data.columns.{name}=NAME."
                 )
     return {name: chosen[name] for name in spec.columns if name in chosen}
+
+
+def _is_row_number(column: str) -> bool:
+    return name_key(column) in ("id", "idx", "index")
 
 
 def _stated_columns(part: Part, request: Request) -> dict[str, str]:

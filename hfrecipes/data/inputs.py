@@ -1,11 +1,13 @@
 """Reads the inputs of `generate`, where every row must come back beside its output and none may be dropped."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hfrecipes.data.cells import RowMaker, as_text, is_empty
 from hfrecipes.data.frames import python_cells
+from hfrecipes.data.messages import Unusable
 from hfrecipes.data.records import Part, Record, Request
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
@@ -49,12 +51,15 @@ def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
         as_text(list(row.values())).encode()
     except UnicodeEncodeError:
         problem = "it holds a broken character"
-    return InputRow(cells, row, record.place, problem)
+    usable = {name: value for name, value in row.items() if not isinstance(value, Unusable)}
+    return InputRow(cells, usable, record.place, problem)
 
 
 def parse_input(text: str, spec: Data) -> Row:
     """One command-line input as the first input column."""
     first = spec.input_columns[0]
+    if spec.prompt and first == "source" and len(fields := set(re.findall(r"\{([^{}]+)\}", spec.prompt))) == 1:
+        return _single_row({fields.pop().strip(): text}, spec, plain=True)
     return _single_row({first: text}, replace(spec, inputs=(first,)), plain=True)
 
 

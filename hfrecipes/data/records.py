@@ -62,12 +62,12 @@ class Request:
 
     @property
     def needed(self) -> tuple[str, ...]:
-        return self.spec.input_columns if self.for_inputs else self.spec.required
+        return self.spec.needed(for_inputs=self.for_inputs)
 
     @property
     def main_column(self) -> str:
         """The column that a bare text fills."""
-        return "text" if "text" in self.needed else self.needed[0]
+        return "text" if "text" in self.needed else (self.needed or self.spec.input_columns)[0]
 
     def tell(self, message: str, level: int = logging.INFO) -> None:
         if message not in self.notices and not self.quiet:

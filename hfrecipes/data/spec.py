@@ -17,7 +17,7 @@ class Data:
     """The columns that a recipe reads, and how rows are picked and split."""
 
     columns: Mapping[str, type]
-    """Each column's name and kind: `str`, or `list` for a list of strings."""
+    """Each column's name and kind: `str`, `list` for a list of strings, or `list[dict]` for a conversation."""
     optional: tuple[str, ...] = ()
     """Columns that a file may lack. The mapper then finds no such key in the row."""
     inputs: tuple[str, ...] = ()
@@ -81,6 +81,13 @@ class Data:
     def required(self) -> tuple[str, ...]:
         return tuple(name for name in self.columns if name not in self.optional)
 
+    def needed(self, *, for_inputs: bool) -> tuple[str, ...]:
+        """The columns that a row must have. `data.prompt` takes the place of a `source`."""
+        names = self.required
+        if for_inputs:
+            names = tuple(name for name in self.input_columns if name in names) or self.input_columns
+        return tuple(name for name in names if not (self.prompt and name == "source"))
+
     @property
     def is_running_text(self) -> bool:
         """Whether a row is just a document, which is kept byte for byte and may be cut into passages."""
@@ -91,8 +98,10 @@ class Data:
             raise UserError(f"data.{key} is {getattr(self, key)!r}; give one of {', '.join(choices)}.")
 
     def _check_columns(self) -> None:
-        if not self.columns or any(kind not in (str, list) for kind in self.columns.values()):
-            raise UserError('Data(columns=…) takes names, each with `str` or `list`, as in {"text": str}.')
+        if not self.columns or any(kind not in (str, list, list[dict]) for kind in self.columns.values()):
+            raise UserError(
+                'Data(columns=…) takes names, each with `str`, `list` or `list[dict]`, as in {"text": str}.'
+            )
         known = ", ".join(self.columns)
         for key in ("optional", "inputs"):
             names = getattr(self, key)

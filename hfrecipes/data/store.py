@@ -80,7 +80,9 @@ class RowWriter:
             if isinstance(value, LongText):
                 return self._add_long(row, name, value)
             if name != "_place":
-                pieces.append("\x1d" if value is None else value if isinstance(value, str) else "\x1e".join(value))
+                pieces.append(
+                    "\x1d" if value is None else value if isinstance(value, str) else "\x1e".join(map(str, value))
+                )
         content = ("\x1f".join(pieces) + "\0").encode()
         self._content.update(content)
         self._batch.append(row)

@@ -20,6 +20,11 @@ __all__ = ["Source", "Table", "read_table"]
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
 _NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", "eval_limit", "eval_size")
+_ARROW_TYPES = {
+    str: pa.string(),
+    list: pa.list_(pa.string()),
+    list[dict]: pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+}
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ def _prepare(
     origin: Origin, request: Request, key: str | None, max_rows: int | None
 ) -> tuple[datasets.Dataset, dict[str, Any]]:
     spec = request.spec
-    kinds = {name: pa.list_(pa.string()) if kind is list else pa.string() for name, kind in spec.columns.items()}
+    kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
     kinds |= dict.fromkeys(["prompt"] * bool(spec.prompt) + ["_place", "_group"], pa.string())
     tally = _Tally()
     with store.writing(pa.schema(kinds)) as writer:

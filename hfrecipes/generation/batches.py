@@ -45,7 +45,14 @@ def describe_input(row: Row, data: Data) -> str:
         return str(row["prompt"])
     values = [row[name] for name in data.input_columns if row.get(name)]
     values = values or [row[name] for name in ("template",) if row.get(name)]
-    return " | ".join(", ".join(value) if isinstance(value, list) else str(value) for value in values)
+    return " | ".join(map(_as_typed, values))
+
+
+def _as_typed(value: Any) -> str:
+    """A list as its items, and a conversation as its last turn."""
+    if not isinstance(value, list):
+        return str(value)
+    return str(value[-1]["content"]) if isinstance(value[-1], dict) else ", ".join(value)
 
 
 def predict_in_batches(

@@ -12,7 +12,7 @@ from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives.base import Usage
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.runfolder import RunFolder, write_atomically
-from hfrecipes.summary import data_phrase, method_sentence, metric_rows, verdict_sentence
+from hfrecipes.summary import SPARSITY_NOTE, data_phrase, method_sentence, metric_table, verdict_sentences
 
 _CARD = """\
 ---
@@ -29,11 +29,9 @@ Trained with the hfrecipes recipe {recipe} on {data}.{sample}
 
 {verdict}
 
-| Metric | Base | Tuned |
-|---|---:|---:|
 {table}
 
-{method}{free}
+{method}{free}{sparse}
 
 ## Use
 
@@ -66,6 +64,8 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, source: str) 
         "transformers": record.versions["transformers"],
     }
     scored_on = record.eval_data.name if record.eval_data else "held-out data"
+    header, *rows = metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})
+    heading = [_row(["Metric", *map(str.capitalize, header[1:])]), "|---|" + "---:|" * len(header[1:])]
     card = _CARD.format(
         metadata=metadata.to_yaml(),
         title=escape(f"{record.base_model or 'A model'}, tuned for {record.recipe}"),
@@ -73,8 +73,9 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, source: str) 
         recipe=escape(record.recipe),
         data=escape(data_phrase(record.data)),
         sample=" That sample is small and made for trying the recipe out." * (record.data.kind == "sample"),
-        verdict=verdict_sentence(metrics["verdict"]),
-        table="\n".join(_row(cells) for cells in metric_rows(metrics["base"], metrics["tuned"])),
+        verdict="\n\n".join(verdict_sentences(metrics["verdict"])),
+        table="\n".join([*heading, *map(_row, rows)]),
+        sparse=f" {SPARSITY_NOTE}" * bool(recipe.pruning),
         method=escape(method_sentence(metrics["scoring"], scored_on)),
         free=" A metric whose name starts with `free_` is measured with the constraint off."
         * any(name.startswith("free_") for name in metrics["tuned"]),

@@ -28,6 +28,8 @@ TEXT_METRICS: dict[str, Metric] = {
     "all_covered": lambda outputs, exact: overlap.all_covered(outputs.texts, outputs.demands, exact=exact),
     "bleu": lambda outputs, _: overlap.bleu(outputs.texts, outputs.references),
     "rouge_l": lambda outputs, _: overlap.rouge_l(outputs.texts, outputs.references),
+    "exact_match": lambda outputs, _: overlap.exact_match(outputs.texts, outputs.references),
+    "set_f1": lambda outputs, _: overlap.set_f1(outputs.texts, outputs.references),
     "form_valid": _of_forms(verse.form_valid),
     "syllable_accuracy": _of_forms(verse.syllable_accuracy),
     "rhyme_accuracy": _of_forms(verse.rhyme_accuracy),

@@ -49,6 +49,27 @@ def rouge_l(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> floa
     return fmean(best or [0])
 
 
+def exact_match(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The share of outputs that equal one of their references, up to case and spacing."""
+    pairs = zip(outputs, references, strict=True)
+    return fmean([_plain(output) in map(_plain, texts) for output, texts in pairs] or [0])
+
+
+def set_f1(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """The mean F1 of an output's comma-separated items against those of its closest reference."""
+
+    def f1(output: str, reference: str) -> float:
+        found, wanted = ({_plain(item) for item in re.split("[,，、]", text)} - {""} for text in (output, reference))
+        return 2 * len(found & wanted) / (len(found) + len(wanted) or 1)
+
+    pairs = zip(outputs, references, strict=True)
+    return fmean([max(f1(output, text) for text in texts) for output, texts in pairs if texts] or [0])
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def _words(text: str) -> list[str]:
     """Lower-cased words without punctuation; each character of a script without spaces is a word."""
     spaced = (c if is_word_character(c) else f" {c} " if c.isalnum() else " " for c in tidy(text).lower())

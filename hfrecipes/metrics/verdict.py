@@ -23,10 +23,15 @@ class Verdict:
     units: int
 
 
-def compare_losses(
-    base: Sequence[float], tuned: Sequence[float], counts: Sequence[float], documents: Sequence[Hashable], seed: int
+def compare(
+    metric: str,
+    base: Sequence[float],
+    tuned: Sequence[float],
+    counts: Sequence[float],
+    documents: Sequence[Hashable],
+    seed: int,
 ) -> Verdict:
-    """Each argument has an entry for each example: its summed losses, its count and its document."""
+    """Each sequence has an entry for each example: the metric's sums, their count, and the example's document."""
     numbers: dict[Hashable, int] = {}
     unit = np.array([numbers.setdefault(document, len(numbers)) for document in documents])
     if len(numbers) < FEWEST_DOCUMENTS and len(unit) > len(numbers):
@@ -36,9 +41,17 @@ def compare_losses(
     sizes = np.bincount(unit, np.asarray(counts))
     difference = float(gains.sum() / sizes.sum())
     if len(sizes) < FEWEST_UNITS:
-        return Verdict("loss", difference, None, "unclear", len(sizes))
+        return Verdict(metric, difference, None, "unclear", len(sizes))
     rng = np.random.default_rng(seed)
     picks = (rng.integers(len(sizes), size=len(sizes)) for _ in range(RESAMPLES))
     low, high = np.percentile([gains[pick].sum() / sizes[pick].sum() for pick in picks], [2.5, 97.5])
-    result: Literal["better", "worse", "unclear"] = "better" if high < 0 else "worse" if low > 0 else "unclear"
-    return Verdict("loss", difference, (float(low), float(high)), result, len(sizes))
+    interval = float(low), float(high)
+    if not (high < 0 or low > 0):
+        return Verdict(metric, difference, interval, "unclear", len(sizes))
+    return Verdict(
+        metric, difference, interval, "better" if (high < 0) == lower_is_better(metric) else "worse", len(sizes)
+    )
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "nll", "perplexity", "bits_per_byte", "integrity"))

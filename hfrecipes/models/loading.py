@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 
 from hfrecipes.models.fetching import explained
+from hfrecipes.models.reformer import ReformerModelWithLMHead
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.recipe.spec import Pretrained
 
@@ -30,6 +31,8 @@ def stored_dtype(spec: ModelSpec) -> torch.dtype:
 
 def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce: bool = False) -> Any:
     """The model on the CPU. Weights that the checkpoint lacks start the same on every load."""
+    if spec.config.model_type == "reformer" and auto_class is AutoModelForCausalLM:
+        auto_class = ReformerModelWithLMHead
     with explained(spec.name), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model, report = auto_class.from_pretrained(
@@ -39,13 +42,27 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=spec.new_head,
         )
+        if spec.new_head:
+            _reset_classifier(model)
         if len(spec.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(spec.tokenizer))
-    if announce and (missing := sorted(report["missing_keys"])):
+    if announce and spec.new_head:
+        logger.info(f"{spec.name} gets a new head, which starts at random.")
+    elif announce and (missing := sorted(report["missing_keys"])):
         logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
     _fuse_gelu(model)
     return model.eval()
+
+
+def _reset_classifier(model: Any) -> None:
+    """A stored head of the right size has been loaded, though it was trained on other labels."""
+    in_body = set(model.base_model.modules())
+    last = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in in_body][-1]
+    last.weight.data = (0.02 * torch.randn(last.weight.shape)).to(last.weight)
+    if last.bias is not None:
+        nn.init.zeros_(last.bias)
 
 
 def load_judge(name: str) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ def bytes_per_token(config: Any) -> int:
     """Activations kept for the backward pass: some 20 tensors of the model's width and 4 of the feed-forward's."""
     config = config.get_text_config()
     width = getattr(config, "hidden_size", 1024)
-    names = ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "n_inner")
+    names = ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "n_inner", "feed_forward_size")
     inner = next((size for name in names if isinstance(size := getattr(config, name, None), int)), 4 * width)
     return int(getattr(config, "num_hidden_layers", 24) * (20 * width + 4 * inner) * 4)
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, AutoModelForPreTraining, ElectraConfig, GPT2Config
 
+from hfrecipes.models.reformer import reformer_config
 from hfrecipes.models.songnet import SongNetConfig
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.models.vocabulary import build_tokenizer
@@ -18,8 +19,11 @@ def build_scratch(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols:
     tokenizer = build_tokenizer(scratch, texts, symbols)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(_config(scratch, tokenizer))
-    model.generation_config.suppress_tokens = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
+        auto_class = AutoModelForPreTraining if scratch.architecture == "electra" else AutoModelForCausalLM
+        model = auto_class.from_config(_config(scratch, tokenizer))
+    if model.can_generate():
+        unwritten = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
+        model.generation_config.suppress_tokens = unwritten
     folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
     model.save_pretrained(folder.name)
     tokenizer.save_pretrained(folder.name)
@@ -40,5 +44,10 @@ def _config(scratch: Scratch, tokenizer: Any) -> Any:
     if scratch.architecture == "songnet":
         return SongNetConfig(**shared, dropout=scratch.dropout)
     # No dropout inside attention, which would rule out its fused kernel on a CPU.
+    if scratch.architecture == "reformer":
+        return reformer_config(scratch.dropout, **shared)
+    if scratch.architecture == "electra":
+        sizes = {"embedding_size": min(scratch.width, 128), "intermediate_size": 4 * scratch.width}
+        return ElectraConfig(**shared, **sizes, hidden_dropout_prob=scratch.dropout, attention_probs_dropout_prob=0.0)
     dropout = {"embd_pdrop": scratch.dropout, "resid_pdrop": scratch.dropout, "attn_pdrop": 0.0}
     return GPT2Config(**shared, **dropout, activation_function="gelu")

@@ -23,6 +23,8 @@ class ModelSpec:
     new_token_ids: tuple[int, ...] = ()
     scratch_folder: TemporaryDirectory[str] | None = None
     """Holds a model with random weights for as long as it is needed."""
+    new_head: bool = False
+    """Whether the config has other labels than the stored classifier, which then starts afresh."""
 
     @property
     def hub_id(self) -> str | None:

@@ -12,6 +12,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.recipe.spec import Scratch
 
 PAD, UNKNOWN, START, END = "<pad>", "<unk>", "<bos>", "<eos>"
+MASK = "[MASK]"
 
 _CHARACTER = r"[\s\S]"
 # A word or a mark keeps the space before it, so that joining the tokens gives the text back.
@@ -19,15 +20,21 @@ _WORD = r" ?\p{Han}| ?[\p{L}\p{M}\p{N}&&\P{Han}]+(?:['’]\p{L}+)*| ?\S|\s"
 
 
 def build_tokenizer(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols: Sequence[str] = ()) -> Any:
-    """`symbols` are further special tokens. Padding is id 0, and every text gets a start token."""
-    special = [PAD, UNKNOWN, START, END, *symbols]
+    """`symbols` are further special tokens. Padding is id 0, and every text gets a start token.
+
+    An encoder's also gets an end token, and it has a mask token.
+    """
+    encoder = scratch.architecture == "electra"
+    special = [PAD, UNKNOWN, START, END, *[MASK] * encoder, *symbols]
     kind = scratch.vocabulary if scratch.vocabulary != "auto" else _suited_kind(texts())
     if kind == "bpe":
         tokenizer = _bpe(scratch, texts(), special)
     else:
         tokenizer = _counted(scratch, texts(), special, _CHARACTER if kind == "characters" else _WORD)
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{START} $A", special_tokens=[(START, special.index(START))]
+        single=f"{START} $A {END}" if encoder else f"{START} $A",
+        pair=f"{START} $A {END} $B {END}" if encoder else f"{START} $A {END} $B",
+        special_tokens=[(token, special.index(token)) for token in (START, END)],
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
@@ -35,6 +42,7 @@ def build_tokenizer(scratch: Scratch, texts: Callable[[], Iterable[str]], symbol
         unk_token=UNKNOWN,
         bos_token=START,
         eos_token=END,
+        **{"mask_token": MASK, "sep_token": END} if encoder else {},
         extra_special_tokens=list(symbols),
         model_max_length=scratch.context,
         model_input_names=["input_ids", "attention_mask"],

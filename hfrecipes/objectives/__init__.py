@@ -2,8 +2,23 @@
 
 from hfrecipes.objectives.base import Objective
 from hfrecipes.objectives.causal import CausalLM
+from hfrecipes.objectives.chat import Chat
 from hfrecipes.objectives.ci import RigidFormat
+from hfrecipes.objectives.classify import Classify
+from hfrecipes.objectives.electra import ReplacedTokens
 from hfrecipes.objectives.masked import MaskedLM
+from hfrecipes.objectives.sentences import Coherence, NextSentence
 from hfrecipes.objectives.text_to_text import TextToText
 
-__all__ = ["CausalLM", "MaskedLM", "Objective", "RigidFormat", "TextToText"]
+__all__ = [
+    "CausalLM",
+    "Chat",
+    "Classify",
+    "Coherence",
+    "MaskedLM",
+    "NextSentence",
+    "Objective",
+    "ReplacedTokens",
+    "RigidFormat",
+    "TextToText",
+]

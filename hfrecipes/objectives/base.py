@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
-from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.models.loading import load_model
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer
 
-Example = dict[str, list[int]]
-"""Token ids and the like for one window of a row, by the name of the model's argument."""
+Example = dict[str, Any]
+"""Lists of token ids and the like for one window of a row, by the name of the model's argument."""
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
 DEFAULT_WINDOW = 2048
@@ -65,6 +65,9 @@ class Objective(ABC):
     symbols: ClassVar[tuple[str, ...]] = ()
     """Special tokens that a tokenizer built from the corpus must have."""
 
+    without_lora: ClassVar[str | None] = None
+    """Why adapters make no sense for this task, if they do not."""
+
     def __post_init__(self) -> None:
         if self.max_length is not None and self.max_length < 4:
             raise UserError(f"objective.max_length={self.max_length} is too short: it must be at least 4.")
@@ -80,12 +83,21 @@ class Objective(ABC):
     def model_class(self, spec: ModelSpec) -> Any:
         """The Auto class to load the model with. Raises `UserError` for a model of the wrong kind."""
 
+    def load(self, spec: ModelSpec, dtype: torch.dtype, *, announce: bool = False) -> Any:
+        """The model on the CPU. With `announce`, say which of its weights start at random."""
+        return load_model(self.model_class(spec), spec, dtype, announce=announce)
+
+    def parts(self, model: Any) -> dict[str, Any]:
+        """What to export, by the name of its folder in the run."""
+        return {"model": model}
+
     def corpus_text(self, row: Row) -> str:
         """A mapped row's text, to build a tokenizer from."""
         return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
 
-    def remember(self, config: Any, rows: Iterable[Row]) -> None:  # noqa: B027
-        """Note in the model's config whatever generation must know of the training rows."""
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        """The base model, with whatever its config must know of the mapped training rows, such as their labels."""
+        return spec
 
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         """The row with any column that has to be drawn at random, or None if it needs none."""
@@ -107,6 +119,10 @@ class Objective(ABC):
         """The example with its random parts, such as masks. `rng` is its own, and never the global one."""
         return example
 
+    def drawer(self, examples: Iterable[Example], spec: ModelSpec) -> Callable[[Example, random.Random], Example]:
+        """`draw`, for one set of examples. Override this to draw from the others, as negatives are."""
+        return lambda example, rng: self.draw(example, spec, rng)
+
     def collate(self, examples: Sequence[Example], spec: ModelSpec) -> Batch:
         """Pad on the right. The scorer takes the padding out again."""
         padding = {"input_ids": spec.pad_id, "labels": UNSCORED}
@@ -116,11 +132,15 @@ class Objective(ABC):
     def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
         return infer_scorer(model, sharded=sharded)()
 
+    def watched(self, spec: ModelSpec) -> tuple[str, ...]:
+        """The scorer's metrics. The first, a mean over examples, gives the verdict and picks the best checkpoint."""
+        return ("loss", "nll", "perplexity", "accuracy")
+
     def configure(self, model: Any, spec: ModelSpec) -> None:  # noqa: B027
         """Set what a freshly loaded model needs for this task, which its export then keeps."""
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        """What a score depends on, besides the model and the data."""
+        """What a score depends on, besides the model and the data, and under `unit` what it counts if not tokens."""
         return {"window": self.window(spec)}
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
@@ -181,29 +201,3 @@ def text_field(row: Row, name: str) -> str:
             "Have the recipe's mapper return it."
         )
     return value
-
-
-def model_kind(spec: ModelSpec) -> Literal["encoder-decoder", "causal", "masked", "other"]:
-    """BERT and its kin also have causal classes, which would train them into nonsense, so those count as masked."""
-    kind = spec.config.model_type
-    if kind == "songnet":
-        return "other"
-    if spec.is_encoder_decoder:
-        return "encoder-decoder" if kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else "other"
-    if kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(spec.config, "is_decoder", False):
-        return "masked"
-    return "causal" if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "other"
-
-
-def require_kind(spec: ModelSpec, *kinds: str, example: str) -> None:
-    kind = model_kind(spec)
-    if kind in kinds:
-        return
-    fitting = {"masked": "mlm", "encoder-decoder": "keywords2text", "causal": "causal_lm, keywords2text or poetry"}
-    found = (
-        f"{'an' if kind[0] == 'e' else 'a'} {kind} model" if kind in fitting else f"a {spec.config.model_type} model"
-    )
-    other = f", or the recipe {fitting[kind]}" if kind in fitting else ""
-    raise UserError(
-        f"{spec.name} is {found}, and this recipe trains {' or '.join(kinds)} ones. Use --model {example}{other}."
-    )

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
 from hfrecipes.objectives.base import (
@@ -18,7 +19,6 @@ from hfrecipes.objectives.base import (
     Objective,
     Prediction,
     Usage,
-    require_kind,
     text_field,
 )
 from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
@@ -92,27 +92,10 @@ class CausalLM(Objective):
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> list[list[Prediction]]:
-        config = options.resolve(model.generation_config)
         # With nothing to go on, a model starts where the last document ended.
         texts = [row.get("source", row.get("text")) or "" for row in rows]
         prompts = [spec.wrapping[0] + spec.tokenize(text) or [spec.end_id] for text in texts]
-        budgets = {at: decoding.room_for_output(spec, ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
-        results: list[list[Prediction]] = [[] for _ in rows]
-        for budget, group in decoding.by_budget(budgets).items():
-            if not budget:
-                for at in group:
-                    results[at] = [Prediction("", "refused", decoding.too_long(spec, prompts[at]))] * options.samples
-                continue
-            inputs = decoding.prompt_inputs(model, spec, [prompts[at] for at in group])
-            for number, ids in enumerate(
-                decoding.generate_tokens(model, spec, inputs, decoding.with_budget(config, budget))
-            ):
-                at = group[number // options.samples]
-                ids, ended = decoding.split_end(ids, config)
-                # Decoded alone, the continuation would lose its leading space under SentencePiece.
-                text = spec.detokenize(prompts[at] + ids)[len(spec.detokenize(prompts[at])) :]
-                results[at].append(Prediction(text, "ok" if ended else "cut_off"))
-        return results
+        return decoding.continue_prompts(model, spec, prompts, options)
 
     def sample_input(self, row: Row) -> Row:
         words = row["text"].split()[:8]

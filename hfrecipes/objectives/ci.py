@@ -14,6 +14,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.language.ci import BLANK, LOST, MARKS, RHYME, Pattern, as_sentences
 from hfrecipes.metrics import ci
 from hfrecipes.metrics.integrity import integrity
+from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.loading import load_judge
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
@@ -69,8 +70,7 @@ class RigidFormat(Objective):
             raise UserError(f"objective.reveal must be from 0 to 0.33, not {self.reveal}.")
 
     def model_class(self, spec: ModelSpec) -> Any:
-        if spec.config.model_type != "songnet":
-            raise UserError(f"{spec.name} is not a SongNet. Give --model a songnet run, or leave it out to start anew.")
+        require_kind(spec, "songnet")
         if spec.tokenize("，。") != spec.tokenizer.convert_tokens_to_ids(["，", "。"]):
             raise UserError("SongNet writes one character at a time. Set model.vocabulary=characters.")
         return AutoModelForCausalLM
@@ -91,8 +91,10 @@ class RigidFormat(Objective):
         described = streams(spec.tokenizer, Pattern.of_poem(lines, row.get("tune", "")))
         return Encoded([example | described | ({} if scoring else {"revealable": [1]})])
 
-    def remember(self, config: Any, rows: Iterable[Row]) -> None:
-        config.tunes = (config.tunes or {}) | usual_patterns(rows)
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        usable = (row for row in rows if self.encode(row, spec, scoring=True).examples)
+        spec.config.tunes = (spec.config.tunes or {}) | usual_patterns(usable)
+        return spec
 
     def draw(self, example: Example, spec: ModelSpec, rng: random.Random) -> Example:
         example = dict(example)

@@ -8,7 +8,30 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, NoRepeatNGramLogitsProcessor
 
 from hfrecipes.models.spec import ModelSpec
-from hfrecipes.objectives.base import pad
+from hfrecipes.objectives.base import Prediction, pad
+from hfrecipes.objectives.options import GenerationOptions
+
+
+def continue_prompts(
+    model: Any, spec: ModelSpec, prompts: Sequence[list[int]], options: GenerationOptions
+) -> list[list[Prediction]]:
+    """A causal model's free continuations of each prompt."""
+    config = options.resolve(model.generation_config)
+    budgets = {at: room_for_output(spec, ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
+    results: list[list[Prediction]] = [[] for _ in prompts]
+    for budget, group in by_budget(budgets).items():
+        if not budget:
+            for at in group:
+                results[at] = [Prediction("", "refused", too_long(spec, prompts[at]))] * options.samples
+            continue
+        inputs = prompt_inputs(model, spec, [prompts[at] for at in group])
+        for number, ids in enumerate(generate_tokens(model, spec, inputs, with_budget(config, budget))):
+            at = group[number // options.samples]
+            ids, ended = split_end(ids, config)
+            # Decoded alone, the continuation would lose its leading space under SentencePiece.
+            text = spec.detokenize(prompts[at] + ids)[len(spec.detokenize(prompts[at])) :]
+            results[at].append(Prediction(text, "ok" if ended else "cut_off"))
+    return results
 
 
 def prompt_inputs(model: Any, spec: ModelSpec, prompts: Sequence[Sequence[int]]) -> dict[str, Tensor]:

@@ -11,8 +11,9 @@ from transformers import AutoModelForMaskedLM
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.spec import ModelSpec
-from hfrecipes.objectives.base import Encoded, Example, Objective, Prediction, Usage, require_kind, text_field
+from hfrecipes.objectives.base import Encoded, Example, Objective, Prediction, Usage, text_field
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.scoring.shapes import Shape
 from hfrecipes.scoring.sums import UNSCORED, Scorer
@@ -69,6 +70,11 @@ class MaskedLM(Objective):
         )
 
     def draw(self, example: Example, spec: ModelSpec, rng: random.Random) -> Example:
+        return self._masked(example, spec, rng, swap_share=0.1, keep_share=0.1)
+
+    def _masked(
+        self, example: Example, spec: ModelSpec, rng: random.Random, *, swap_share: float, keep_share: float
+    ) -> Example:
         ids, labels = list(example["input_ids"]), [UNSCORED] * len(example["input_ids"])
         units: dict[int, list[int]] = {}
         for position, unit in enumerate(example["units"]):
@@ -83,21 +89,23 @@ class MaskedLM(Objective):
             fate = rng.random()
             for position in positions:
                 labels[position] = ids[position]
-                if fate < 0.8:
+                if fate < 1 - keep_share - swap_share:
                     ids[position] = spec.tokenizer.mask_token_id
-                elif fate < 0.9:
+                elif fate < 1 - keep_share:
                     ids[position] = rng.randrange(spec.tokenizer.vocab_size)
         return {"input_ids": ids, "labels": labels}
 
     def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
         return TokenScorer(model, Shape, top_k=5, sharded=sharded)
 
+    def watched(self, spec: ModelSpec) -> tuple[str, ...]:
+        return (*super().watched(spec), "top5_accuracy")
+
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> list[list[Prediction]]:
         """The first sample fills each mask with its likeliest token, the second with the next, and so on."""
-        if options != GenerationOptions(samples=options.samples, seed=options.seed, batch_size=options.batch_size):
-            raise UserError("A masked model does not search or sample. It takes only --samples and --batch-size.")
+        options.refuse_search("A masked model")
         tokenizer = spec.tokenizer
         pieces = [text_field(row, "text").replace(tokenizer.mask_token, MASK).split(MASK) for row in rows]
         prompts = [tokenizer(tokenizer.mask_token.join(parts), verbose=False)["input_ids"] for parts in pieces]

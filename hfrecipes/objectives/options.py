@@ -41,6 +41,14 @@ class GenerationOptions:
             raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
         check_generation_fields(self.config, "--set ")
 
+    def refuse_search(self, model: str, *, samples: bool = True) -> None:
+        """For a model that writes no text. `samples` is whether it can give a second-best answer."""
+        allowed = GenerationOptions(samples=self.samples if samples else 1, seed=self.seed, batch_size=self.batch_size)
+        if self != allowed:
+            raise UserError(
+                f"{model} does not search or sample. It takes only {'--samples and ' * samples}--batch-size."
+            )
+
     def resolve(self, defaults: GenerationConfig) -> GenerationConfig:
         """The model's defaults under these options. Asking for a way of sampling, or for several samples, samples."""
         sampling = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p")}

@@ -13,9 +13,10 @@ from hfrecipes.constraints.base import Constraint
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
+from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
-from hfrecipes.objectives.base import Encoded, Evaluation, Objective, Prediction, Usage, require_kind, text_field
+from hfrecipes.objectives.base import Encoded, Evaluation, Objective, Prediction, Usage, text_field
 from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
 from hfrecipes.objectives.prompts import Prompter
 from hfrecipes.scoring.sums import UNSCORED

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Recipe
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe
 from hfrecipes.recipe.values import Settings, coerce, flatten, guess
 
-PARTS = ("model", "data", "objective", "lora")
+PARTS = ("model", "data", "objective", "lora", "pruning")
 
 # Names that users know from elsewhere, and what to type here.
 _ELSEWHERE = {
@@ -29,12 +29,14 @@ _ELSEWHERE = {
 
 
 def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[str, Any]) -> Recipe:
-    """The recipe with `settings`. A bare key is one of `training_types`; any `lora.` key turns LoRA on."""
+    """The recipe with `settings`. A bare key is one of `training_types`; a `lora.` or `pruning.` key adds that part."""
     if any(key.startswith("lora.") for key in settings):
         recipe = dataclasses.replace(recipe, lora=recipe.lora or Lora())
+    if any(key.startswith("pruning.") for key in settings):
+        recipe = dataclasses.replace(recipe, pruning=recipe.pruning or Pruning())
     if "model.name" in settings and not isinstance(recipe.model, Pretrained):
         recipe = dataclasses.replace(recipe, model=Pretrained(""))
-    known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora()))]
+    known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora(), pruning=Pruning()))]
     training: dict[str, Any] = {}
     changes: dict[str, Settings] = {part: {} for part in PARTS}
     for key, value in {**recipe.training, **settings}.items():

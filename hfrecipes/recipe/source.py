@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, GenericAlias, ModuleType
 from typing import Any
 
 from hfrecipes.errors import UserError
@@ -31,6 +31,8 @@ class _Writer:
         self._defined: set[str] = set()
 
     def expression(self, value: Any) -> str:
+        if isinstance(value, GenericAlias):
+            return repr(value)
         if isinstance(value, type | FunctionType):
             return self._named(value)
         if dataclasses.is_dataclass(value):

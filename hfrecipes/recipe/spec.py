@@ -25,7 +25,7 @@ class Pretrained:
 class Scratch:
     """A model that starts from random weights, with a tokenizer built from the training text."""
 
-    architecture: Literal["gpt2", "songnet"] = "gpt2"
+    architecture: Literal["gpt2", "songnet", "reformer", "electra"] = "gpt2"
     _: KW_ONLY
     width: int = 256
     depth: int = 4
@@ -65,6 +65,23 @@ class Lora:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """Zero the smallest weights of each linear layer of the body, a few more at a time."""
+
+    sparsity: float = 0.7
+    """The final share of zeros."""
+    start: float = 0.1
+    end: float = 0.7
+    """The shares of the steps after which pruning starts, and after which the mask is fixed."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.sparsity < 1:
+            raise UserError(f"pruning.sparsity must be a share from 0 to below 1, such as 0.7, not {self.sparsity}.")
+        if not 0 <= self.start <= self.end <= 1:
+            raise UserError("pruning.start and pruning.end are shares of the steps: 0 ≤ start ≤ end ≤ 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """What to train: a mapper over rows and a preset of `TrainingArguments` fields."""
 
@@ -75,6 +92,7 @@ class Recipe:
     """Returns the text fields that the objective reads, which are added to the row."""
     training: Mapping[str, Any] = field(default_factory=dict)
     lora: Lora | None = None
+    pruning: Pruning | None = None
 
     def map(self, row: Row) -> Row:
         """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""

@@ -1,7 +1,9 @@
 """Reads settings from `key=value` words and YAML, and turns their text into the type that a field wants."""
 
+import glob
 import json
 import math
+import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -17,6 +19,7 @@ Settings = dict[str, Any]
 """Dotted keys and their values."""
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_FLAG_KEYS = {"data": "data", "data.file": "data", "data.eval_file": "eval_data", "data.test_file": "test_data"}
 _NOTHING = ("none", "null", "~")
 
 
@@ -25,6 +28,23 @@ def parse_pairs(words: Sequence[str]) -> Settings:
         if "=" not in word.lstrip("="):
             raise UserError(f"'{word}' is not a setting. Write key=value with no spaces, as in learning_rate=1e-4.")
     return {key.strip(): value for key, _, value in (word.partition("=") for word in words)}
+
+
+def read_config(path: Path) -> tuple[dict[str, str], Settings]:
+    """A run's YAML file, as the flags that it stands in for and its settings. Paths may be relative to the file."""
+
+    def beside(name: Any) -> str:
+        pattern = os.path.join(glob.escape(str(path.parent)), str(name))  # noqa: PTH118
+        found = (path.parent / str(name)).exists() or glob.glob(pattern, recursive=True)  # noqa: PTH207
+        return str(path.parent / str(name) if found else name)
+
+    settings = read_yaml(path)
+    flags = {flag: beside(settings.pop(key)) for key, flag in _FLAG_KEYS.items() if key in settings}
+    if "output" in settings:
+        flags["output"] = str(settings.pop("output"))
+    if "model" in settings:
+        settings["model.name"] = settings.pop("model")
+    return flags, settings
 
 
 def read_yaml(path: Path) -> Settings:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.errors import UserError
+from hfrecipes.scoring.chunked import ReformerScorer
 from hfrecipes.scoring.labels import LabelScorer
 from hfrecipes.scoring.shapes import CausalShape, EncoderDecoderShape, Shape
 from hfrecipes.scoring.sums import Scorer
@@ -22,7 +23,7 @@ def infer_scorer(model: Any, *, sharded: bool = False) -> Callable[[], Scorer]:
         return any(name.endswith(suffix) or name in known.values() for name in names)
 
     if is_a("ForSequenceClassification", {}) or is_a("ForTokenClassification", {}):
-        return partial(LabelScorer, model)
+        return partial(LabelScorer, model, sharded=sharded)
     if getattr(getattr(bare, "config", None), "is_encoder_decoder", False):
         if is_a("ForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES):
             return partial(TokenScorer, model, EncoderDecoderShape, sharded=sharded)
@@ -34,6 +35,8 @@ def infer_scorer(model: Any, *, sharded: bool = False) -> Callable[[], Scorer]:
                 "RecipeTrainer does not add a mixture of experts' router loss. "
                 "Set `output_router_logits=False`, or use transformers.Trainer."
             )
+        if bare.config.model_type == "reformer":
+            return partial(ReformerScorer, model, sharded=sharded)
         return partial(TokenScorer, model, CausalShape, sharded=sharded)
     raise UserError(
         f"RecipeTrainer cannot tell what {names[0]} predicts. It trains causal, masked and encoder-decoder "

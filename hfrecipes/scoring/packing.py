@@ -78,6 +78,11 @@ def round_width(width: int, device: torch.device) -> int:
     return -(-width // 32) * 32 if device.type == "mps" else width
 
 
+def padding_allowance(device: torch.device) -> int:
+    """One more pass costs about as much as this many tokens of padding."""
+    return 128 if device.type == "cpu" else 2048
+
+
 def plan_passes(sizes: Sequence[int], token_budget: int, padding_allowance: int | None) -> list[list[int]]:
     """Group examples, longest first, into passes within the budget.
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,16 +19,18 @@ class Sums:
     """One batch, added up but not yet divided."""
 
     loss: Tensor
-    """The batch's summed loss: a scalar that carries the gradient."""
+    """The batch's summed loss, with its gradient. A loss of several terms, each with its own count, is a vector."""
     examples: Mapping[str, Tensor]
     """(batch,) sums: `count`, and `loss`, `accuracy`, `nll` or any other figure that is divided by it."""
+    details: Mapping[str, Tensor] = field(default_factory=dict)
+    """(batch, any) values for a metric that is no mean, such as a rank correlation. NaN is padding."""
 
 
 class Scorer(ABC):
     """Scores batches under one model."""
 
     def count(self, batch: Batch) -> Tensor:
-        """The number of things that the batch's loss adds up."""
+        """The number of things that the batch's loss adds up, for each of its terms."""
         return (batch["labels"] != UNSCORED).sum()
 
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
@@ -38,6 +40,10 @@ class Scorer(ABC):
     @abstractmethod
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         """Run the model on the batch."""
+
+    def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
+        """The figures of all examples together. In training there are no `details`."""
+        return divide(totals)
 
 
 def take_rows(batch: Batch, rows: list[int]) -> Batch:
@@ -58,7 +64,7 @@ def sum_by_example(values: Mapping[str, Tensor], example: Tensor, size: int) -> 
 
 
 def divide(totals: Mapping[str, float]) -> dict[str, float]:
-    """Turn totals into metrics. This is the only division."""
+    """Each total over the count."""
     count = totals.get("count", 0)
     if not count:
         return {}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hfrecipes.scoring.head import Head, position_figures
-from hfrecipes.scoring.packing import plan_passes
+from hfrecipes.scoring.packing import padding_allowance, plan_passes
 from hfrecipes.scoring.redirect import replaced_forward, without_autocast
 from hfrecipes.scoring.shapes import Arranged, Shape
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, sum_by_example
@@ -37,8 +37,7 @@ class TokenScorer(Scorer):
         lengths = self.shape.lengths(batch)
         if lengths is None:
             return super().passes(batch, token_budget)
-        # One more pass costs about as much as this many tokens of padding.
-        allowance = None if self.packs else 128 if batch["labels"].is_cpu else 2048
+        allowance = None if self.packs else padding_allowance(batch["labels"].device)
         return plan_passes([sum(sides) for sides in zip(*lengths, strict=True)], token_budget, allowance)
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:

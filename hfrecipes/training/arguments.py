@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from transformers import SchedulerType, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from hfrecipes.errors import UserError
+from hfrecipes.metrics.verdict import lower_is_better
 from hfrecipes.models.hardware import has_native_bf16
 
 logger = logging.getLogger("hfrecipes")
@@ -77,9 +78,6 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
         raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
     if not 0 <= given.get("seed", 0) < 2**32:
         raise UserError("seed must be from 0 to 4294967295.")
-    best = str(given.get("metric_for_best_model") or "loss").removeprefix("eval_")
-    if best not in ("loss", "nll", "perplexity") and not best.endswith("accuracy"):
-        raise UserError(f"metric_for_best_model={best} is not computed in training. Use loss, perplexity or accuracy.")
     defaults: dict[str, Any] = {
         "use_cpu": device.type == "cpu",
         "bf16": has_native_bf16(device) and not given.get("fp16"),
@@ -88,11 +86,23 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
         "save_total_limit": 2,
         "dataloader_pin_memory": device.type == "cuda",
     }
-    if best in ("nll", "perplexity"):  # The Trainer takes lower for better only in a name that ends in "loss".
-        defaults["greater_is_better"] = False
     if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
         logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
     return defaults | dict(given) | _schedules(given) | ({"use_cpu": True} if device.type == "cpu" else {})
+
+
+def best_model_settings(given: Mapping[str, Any], watched: Sequence[str]) -> dict[str, Any]:
+    """Which of the `watched` metrics picks the best checkpoint, and in which direction."""
+    named = given.get("metric_for_best_model")
+    if not (named or given.get("load_best_model_at_end") or given.get("save_strategy") == "best"):
+        return {}
+    best = str(named or watched[0]).removeprefix("eval_")
+    if best not in watched:
+        raise UserError(f"metric_for_best_model={best} is not computed in training. Use one of {', '.join(watched)}.")
+    return {
+        "metric_for_best_model": best,
+        "greater_is_better": given.get("greater_is_better", not lower_is_better(best)),
+    }
 
 
 def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,6 +112,8 @@ def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
     }
     extra = {}
     if given.get("load_best_model_at_end"):
+        if chosen["eval"] == "no":
+            raise UserError("eval_strategy=no leaves no best model to keep. Add load_best_model_at_end=false.")
         shared = chosen["eval"] or (chosen["save"] if chosen["save"] != "best" else None) or "epoch"
         chosen = {kind: strategy or shared for kind, strategy in chosen.items()}
         if shared == "steps":

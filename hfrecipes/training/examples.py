@@ -33,6 +33,12 @@ def without_gaps(row: Row) -> Row:
     return {name: value for name, value in row.items() if value is not None}
 
 
+def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
+    """The mapped rows, for what must be known before they can be encoded: a vocabulary, or the labels."""
+    for row in map(without_gaps, table.rows):
+        yield recipe.map(recipe.objective.complete(row, random.Random(f"{seed}/0/row/{row['_group']}")) or row)
+
+
 @dataclass
 class Tally:
     """What encoding did to the rows."""
@@ -68,6 +74,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
         )
         self._report()
+        self._draw = recipe.objective.drawer(self._encoded, spec)
 
     def _encode_batch(self, columns: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
         encoded: dict[str, list[Any]] = {}
@@ -98,7 +105,8 @@ class Examples(torch.utils.data.Dataset[Example]):
         tally.truncated += result.truncated
         unknown_id = self.spec.tokenizer.unk_token_id
         for example in result.examples:
-            labels = [label for label in example.get("labels", []) if label != UNSCORED]
+            labels = example.get("labels")
+            labels = [label for label in labels if label != UNSCORED] if isinstance(labels, list) else []
             ids = example["input_ids"] + (labels if self.spec.is_encoder_decoder else [])
             tally.tokens += len(ids)
             if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
@@ -145,7 +153,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             example = again[0] if len(again) == 1 else example
         # A scored example is known by its content, so that its masks do not depend on the rows around it.
         identity = zlib.crc32(repr(example["input_ids"]).encode()) if self.scoring else index
-        return objective.draw(example, self.spec, self._rng("example", identity))
+        return self._draw(example, self._rng("example", identity))
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.recipe.objective.collate(examples, self.spec)

@@ -14,12 +14,13 @@ from transformers import PrinterCallback, ProgressCallback, TrainingArguments, s
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.export import export_model
 from hfrecipes.models.hardware import peak_memory_mb
-from hfrecipes.models.loading import load_model, stored_dtype
+from hfrecipes.models.loading import stored_dtype
 from hfrecipes.models.lora import add_adapters, merge_adapters
 from hfrecipes.runfolder import RunFolder, folder_written_aside
 from hfrecipes.training.arguments import build_arguments
 from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress, TimedSaves
 from hfrecipes.training.examples import Examples
+from hfrecipes.training.pruning import Pruner
 from hfrecipes.training.schedule import noam_schedule, warmup_count
 from hfrecipes.training.trainer import RecipeTrainer
 
@@ -63,7 +64,7 @@ def load_for_training(examples: Examples, *, bf16: bool) -> Any:
     """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is."""
     recipe, spec = examples.recipe, examples.spec
     dtype = torch.bfloat16 if recipe.lora and bf16 else torch.float32
-    model = load_model(recipe.objective.model_class(spec), spec, dtype)
+    model = recipe.objective.load(spec, dtype)
     recipe.objective.configure(model, spec)
     set_seed(examples.seed)
     return add_adapters(model, spec, recipe.lora) if recipe.lora else model
@@ -77,7 +78,7 @@ def working_device(examples: Examples, device: torch.device) -> torch.device:
     try:
         model.to(device).train()
         batch = {name: values.to(device) for name, values in examples.collate([examples[0]]).items()}
-        examples.recipe.objective.scorer(model).sums(batch).loss.backward()
+        examples.recipe.objective.scorer(model).sums(batch).loss.sum().backward()
         torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True).step()
     except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
         reason = str(error).strip().partition("\n")[0]
@@ -97,10 +98,12 @@ def train_and_export(
             spec.tokenizer.save_pretrained(aside)
         del model
         # Into the weights as they were published, which training may have rounded to bf16.
-        model = merge_adapters(load_model(recipe.objective.model_class(spec), spec, stored_dtype(spec)), folder.adapter)
+        model = merge_adapters(recipe.objective.load(spec, stored_dtype(spec)), folder.adapter)
         recipe.objective.configure(model, spec)
-    with folder_written_aside(folder.model) as aside:
-        export_model(model, spec, stored_dtype(spec), aside)
+    # `model/` marks a run as usable, so it comes last.
+    for name, part in sorted(recipe.objective.parts(model).items(), key=lambda item: item[0] == folder.model.name):
+        with folder_written_aside(folder.path / name) as aside:
+            export_model(part, spec, stored_dtype(spec), aside)
     return effort
 
 
@@ -114,6 +117,8 @@ def _train(
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
         trainer.add_callback(EpochSetter(train))
+        if train.recipe.pruning:
+            trainer.add_callback(Pruner(model, train.recipe.pruning))
         trainer.add_callback(LogFile(folder))
         if train.recipe.training.get("save_strategy") != "no":
             trainer.add_callback(TimedSaves())
@@ -141,5 +146,5 @@ def _check_last_step(model: Any, train: Examples) -> None:
     batch = {name: values.to(model.device) for name, values in train.collate([train[0]]).items()}
     with torch.no_grad():
         loss = train.recipe.objective.scorer(model.eval()).sums(batch).loss
-    if not torch.isfinite(loss):
+    if not torch.isfinite(loss).all():
         raise RunFailed("The loss is not finite after the last step. Lower learning_rate and run again.")

@@ -1,9 +1,11 @@
 """The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +18,16 @@ from hfrecipes.models.memory import token_budget
 from hfrecipes.objectives.base import Objective
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.redirect import replaced_forward
-from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, divide, take_rows
+from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, take_rows
 
 logger = logging.getLogger("hfrecipes")
+
+
+@dataclass(frozen=True)
+class Measured:
+    metrics: dict[str, float]
+    sums: dict[str, Tensor]
+    """Each example's sums, in the dataset's order."""
 
 
 class RecipeTrainer(Trainer):
@@ -45,6 +54,7 @@ class RecipeTrainer(Trainer):
         self.model.config.use_cache = use_cache
         self._since_log: Counter[str] = Counter()
         self._evaluated: list[dict[str, Tensor]] = []
+        self._details: dict[str, list[Tensor]] = {}
         if self.args.fp16 and "t5" in self.model.config.model_type:
             logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
 
@@ -101,7 +111,7 @@ class RecipeTrainer(Trainer):
 
         with replaced_forward(module, forward):
             loss = model(**batch)
-        return Sums(loss, found[0].examples)
+        return replace(found[0], loss=loss)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # An earlier `evaluate` marks the model as prepared, and accelerate would then leave DDP out in silence.
@@ -157,14 +167,15 @@ class RecipeTrainer(Trainer):
         if model.training:
             self._since_log.update({name: float(values.sum()) for name, values in sums.examples.items()})
         if num_items_in_batch is None:
-            return sums.loss / self._scorer.count(inputs).clamp(min=1)
+            return (sums.loss / self._scorer.count(inputs).clamp(min=1)).sum()
         # DDP averages the ranks' gradients, and the count is already that of all ranks.
-        return sums.loss * self.args.world_size / num_items_in_batch
+        return (sums.loss * self.args.world_size / num_items_in_batch).sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._since_log:
             totals = torch.tensor(list(self._since_log.values()), device=self.args.device)
-            logs |= divide(dict(zip(self._since_log, self.accelerator.reduce(totals, "sum").tolist(), strict=True)))
+            reduced = self.accelerator.reduce(totals, "sum").tolist()
+            logs |= self._scorer.metrics(dict(zip(self._since_log, reduced, strict=True)), {})
             self._since_log.clear()
         super().log(logs, start_time)
 
@@ -175,7 +186,7 @@ class RecipeTrainer(Trainer):
             return
         mask = inputs.get("attention_mask")
         tokens = (mask if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"])).sum()
-        if self.model.config.is_encoder_decoder:
+        if self.model.config.is_encoder_decoder and inputs["labels"].ndim == 2:
             tokens = tokens + self._scorer.count(inputs)
         self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
 
@@ -196,16 +207,24 @@ class RecipeTrainer(Trainer):
             batch = self._prepare_inputs(dict(inputs))
             passes = self._passes(batch)
             with torch.no_grad():
-                parts = [self._sums(model, take_rows(batch, rows)).examples for rows in passes]
+                parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
             order = torch.tensor([row for rows in passes for row in rows]).argsort()
-            sums = {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
-            if self.args.world_size > 1:
-                gathered = self.accelerator.gather_for_metrics({k: v.to(self.args.device) for k, v in sums.items()})
-                sums = {name: values.cpu() for name, values in gathered.items()}
-            self._evaluated.append(sums)
+            sums = {name: torch.cat([part.examples[name] for part in parts])[order] for name in parts[0].examples}
+            self._evaluated.append({name: self._from_all_ranks(values) for name, values in sums.items()})
+            for name in parts[0].details:
+                rows = [row for part in parts for row in part.details[name].detach().cpu().double()]
+                values = self._from_all_ranks(nn.utils.rnn.pad_sequence(rows, True, math.nan)[order])
+                self._details.setdefault(name, []).append(values[~values.isnan()])
         if prediction_loss_only:
             return None, None, None
         return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _from_all_ranks(self, values: Tensor) -> Tensor:
+        """Less the rows that accelerate repeats to fill the last batch."""
+        if self.args.world_size == 1:
+            return values
+        values = self.accelerator.pad_across_processes(values.to(self.args.device), dim=1, pad_index=math.nan)
+        return self.accelerator.gather_for_metrics(values).cpu()
 
     def evaluation_loop(
         self,
@@ -215,19 +234,22 @@ class RecipeTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluated = []
+        self._evaluated, self._details = [], {}
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        totals = {name: float(values.sum()) for name, values in self._example_sums().items()}
-        for name, value in divide(totals).items():
+        for name, value in self._measured().metrics.items():
             if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output
 
-    def _example_sums(self) -> dict[str, Tensor]:
-        parts = self._evaluated
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
+    def _measured(self) -> Measured:
+        if not (parts := self._evaluated):
+            return Measured({}, {})
+        sums = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        totals = {name: float(values.sum()) for name, values in sums.items()}
+        details = {name: torch.cat(values) for name, values in self._details.items()}
+        return Measured(self._scorer.metrics(totals, details), sums)
 
-    def example_sums(self, dataset: Any) -> dict[str, Tensor]:
-        """Each example's sums, in the dataset's order: what `evaluate` adds up and divides."""
+    def measure(self, dataset: Any) -> Measured:
+        """What `evaluate` computes, without logging it."""
         self.evaluation_loop(self.get_eval_dataloader(dataset), "Scoring", prediction_loss_only=True)
-        return self._example_sums()
+        return self._measured()

@@ -31,8 +31,27 @@ CASES = [
     ("poetry", "llama", True),
     ("pretrain_gpt", None, False),
     ("songnet", None, False),
+    ("text2text", "gpt2", False),
+    ("text2text", "bart", False),
+    ("chat", "llama", True),
+    ("classify", "distilbert", False),
+    ("classify", "bert", True),
+    ("classify", "gpt2", True),
+    ("prune", "roberta", False),
+    ("keywords2text_reformer", None, False),
+    ("electra", None, False),
+    ("coherence", "bert", False),
+    ("coherence", "distilbert", True),
+    ("next_sentence", "bert", False),
 ]
-INPUTS = {"mlm": "the [MASK] hive", "keywords2text": "dog, ball", "songnet": "忆江南"}
+OWN_ARCHITECTURE = ("songnet", "coherence", "next_sentence")
+NO_TOKENS = ("classify", "prune", "coherence", "next_sentence")
+INPUTS = {
+    "keywords2text_reformer": "春风",
+    "coherence": "It rains. We stay.",
+    "next_sentence": "It rains. | Stay. | Go.",
+}
+INPUTS |= {"mlm": "the [MASK] hive", "keywords2text": "dog, ball", "songnet": "忆江南"}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +68,14 @@ def runs(tiny_model, tmp_path_factory):
                 settings["eval_data"] = [poem for poem in tiny.sample_rows("poems.jsonl") if len(poem["lines"]) == 2][
                     :1
                 ]
+            if recipe in NO_TOKENS:  # So few steps teach a random encoder only the rows that it sees.
+                name = "tickets.jsonl" if recipe in ("classify", "prune") else "guides.jsonl"
+                rows = tiny.sample_rows(name)[:8]
+                settings |= {"eval_data": rows, "data.eval_limit": 8, "learning_rate": 2e-3, "max_steps": 12}
             model, folder = tiny_model(family) if family else SCRATCH, tmp_path_factory.mktemp(recipe)
-            done[case] = hfrecipes.run(recipe, "sample", model=model, lora=lora, output=folder, **settings)
+            done[case] = hfrecipes.run(
+                recipe, rows if recipe in NO_TOKENS else "sample", model=model, lora=lora, output=folder, **settings
+            )
         return done[case]
 
     return get
@@ -69,9 +94,10 @@ def test_every_recipe_has_a_case():
 def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     run = hfrecipes.load(runs(case).path)
     metrics, record = run.metrics, json.loads((run.path / "run.json").read_text())
-    assert (record["status"], record["data"]["kind"]) == ("done", "sample")
+    assert (record["status"], record["data"]["kind"]) == ("done", "memory" if case[0] in NO_TOKENS else "sample")
     assert metrics["tuned"]["loss"] < metrics["base"]["loss"]
-    assert {"loss", "perplexity", "accuracy"} <= metrics["base"].keys()
+    assert {"loss", "accuracy"} <= metrics["base"].keys()
+    assert ("perplexity" in metrics["base"]) == (case[0] not in NO_TOKENS)
     counts = metrics["data"]
     held_out = 0 if record["eval_data"] else counts["eval_rows"]
     assert counts["rows"] == counts["train_rows"] + held_out + sum(counts["dropped"].values())
@@ -80,13 +106,14 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     again = run.evaluate()
     assert again.pop("scoring")["rows"] == counts["eval_rows"]
     assert again == pytest.approx(metrics["tuned"])
-    samples = run.generate(INPUTS.get(case[0], "The"), samples=2, form="haiku" if case[0] == "poetry" else None)
-    assert [each.status != "refused" for each in samples] == [True, True]
+    count = 1 if case[0] in ("electra", "coherence") else 2
+    samples = run.generate(INPUTS.get(case[0], "The"), samples=count, form="haiku" if case[0] == "poetry" else None)
+    assert [each.status != "refused" for each in samples] == [True] * count
     assert {path.suffix for path in (run.path / "model").iterdir()} <= {".json", ".safetensors", ".md", ".jinja"}
     assert ModelCard.load(run.path / "model" / "README.md").data.library_name == "transformers"
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[2]], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case[2] and case[0] not in NO_TOKENS], ids=str)
 def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model):
     run, auto = runs(case), tiny.auto_class(case[1])
     batch = tiny.collate(tiny.random_examples(case[1], [9, 9]))
@@ -98,7 +125,7 @@ def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model
 
 
 def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
-    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in CASES if case[0] != "songnet"]
+    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in CASES if case[0] not in OWN_ARCHITECTURE]
     script = (
         "import json, os, sys\n"
         "sys.modules['hfrecipes'] = None\n"

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from hfrecipes.metrics.overlap import all_covered, bleu, coverage, rouge_l
+from hfrecipes.metrics.overlap import all_covered, bleu, coverage, exact_match, rouge_l, set_f1
 
 
 def test_coverage_is_a_mean_of_shares():
@@ -49,3 +49,9 @@ def test_rouge_l_equals_the_plain_recursion():
 
 def test_no_outputs_score_zero():
     assert coverage([], []) == all_covered([], []) == bleu([], []) == rouge_l([], []) == 0
+
+
+def test_exact_match_and_set_f1_take_the_closest_reference():
+    outputs, references = ["Red,  blue", "red, red, green", ""], [["blue", "red, blue"], ["green, tan, grey"], ["red"]]
+    assert exact_match(outputs, references) == pytest.approx(1 / 3)
+    assert set_f1(outputs, references) == pytest.approx((1 + 2 / 5 + 0) / 3)

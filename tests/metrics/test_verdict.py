@@ -1,6 +1,6 @@
 import numpy as np
 
-from hfrecipes.metrics.verdict import compare_losses
+from hfrecipes.metrics.verdict import compare
 
 
 def verdict(shift, documents, windows=1):
@@ -8,7 +8,7 @@ def verdict(shift, documents, windows=1):
     counts = rng.integers(50, 150, documents * windows)
     noise = rng.normal(0, 0.1, len(counts))
     tuned = counts * (3 + shift + noise - np.average(noise, weights=counts))
-    return compare_losses(counts * 3.0, tuned, counts, np.arange(len(counts)) // windows, seed=0)
+    return compare("loss", counts * 3.0, tuned, counts, np.arange(len(counts)) // windows, seed=0)
 
 
 def test_the_result_follows_the_interval():

@@ -1,0 +1,70 @@
+"""Reads a cell as a conversation: a list of turns, each with a `role` and a `content`."""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+}
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands in a row for a cell that cannot be used."""
+
+    reason: str
+
+
+def read_messages(value: Any, *, typed: bool) -> list[dict[str, str]] | Unusable:
+    """OpenAI's and ShareGPT's layouts, also written out in a table's cell. If `typed`, other text is a user's turn."""
+    turns = _parsed(value) if isinstance(value, str) else value
+    if typed and isinstance(value, str) and not _is_turns(turns):
+        return [{"role": "user", "content": value.strip()}]
+    if not _is_turns(turns):
+        return Unusable('the conversation is not a list of {"role": …, "content": …} objects')
+    messages = []
+    for turn in turns:
+        given = str(turn.get("role") or turn.get("from")).strip().lower()
+        if turn.get("tool_calls") or turn.get("function_call") or given in ("tool", "function"):
+            return Unusable("the conversation has a tool call")
+        if given not in _ROLES:
+            return Unusable("a turn's role is none of system, user and assistant")
+        content = _text(turn.get("value") if turn.get("content") is None else turn["content"])
+        if content is None or not (content.strip() or _ROLES[given] == "system"):
+            return Unusable("a turn has no text, or something besides text")
+        if content.strip():
+            messages.append({"role": _ROLES[given], "content": content.replace("\r\n", "\n")})
+    return messages or Unusable("the conversation has no text")
+
+
+def _is_turns(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
+
+
+def _parsed(text: str) -> Any:
+    """JSON, or Python's spelling of it, which is how pandas saves a list to CSV."""
+    for parse in (json.loads, ast.literal_eval) if text.lstrip().startswith("[") else ():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
+
+
+def _text(content: Any) -> str | None:
+    if _is_turns(content):
+        parts = [part.get("text") for part in content]
+        return "".join(parts) if all(isinstance(part, str) for part in parts) else None
+    return str(getattr(content, "written", content)) if isinstance(content, str | int | float) else None

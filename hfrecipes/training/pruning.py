@@ -1,0 +1,70 @@
+"""Gradual magnitude pruning, as a callback that any recipe can take."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+from transformers.pytorch_utils import Conv1D
+
+from hfrecipes.recipe.spec import Pruning
+
+MOST_ROUNDS = 40
+"""Each round ranks every weight, which on a CPU costs about as much as a step."""
+
+
+def prunable_weights(model: Any) -> list[Tensor]:
+    """Those of the body's linear layers that are trained. Embeddings, the head, biases and norms stay dense."""
+    head = model.get_output_embeddings()
+    layers = (module for module in model.base_model.modules() if isinstance(module, nn.Linear | Conv1D))
+    return [layer.weight for layer in layers if layer is not head and layer.weight.requires_grad]
+
+
+def sparsity(model: Any) -> float:
+    weights = prunable_weights(model)
+    return 1 - sum(int(weight.count_nonzero()) for weight in weights) / sum(weight.numel() for weight in weights)
+
+
+def schedule(pruning: Pruning, steps: int) -> dict[int, float]:
+    """The steps after which to prune, and the sparsity that each reaches on the cubic of Zhu and Gupta (2017)."""
+    last = max(1, round(pruning.end * steps))
+    first = min(round(pruning.start * steps), last - 1)
+    rounds = min(MOST_ROUNDS, last - first)
+    after = (first + round((last - first) * number / rounds) for number in range(1, rounds + 1))
+    return {step: pruning.sparsity * (1 - (1 - (step - first) / (last - first)) ** 3) for step in after}
+
+
+class Pruner(TrainerCallback):
+    """The mask is wherever the weights are zero, so a checkpoint holds it without a file of its own."""
+
+    def __init__(self, model: Any, pruning: Pruning) -> None:
+        self.weights, self.pruning = prunable_weights(model), pruning
+        self.masks: list[Tensor] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.rounds = schedule(self.pruning, state.max_steps)
+        self.masks = [weight == 0 for weight in self.weights]
+
+    @torch.no_grad()
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for weight, mask in zip(self.weights, self.masks, strict=True):
+            weight.masked_fill_(mask, 0)
+        if state.global_step in self.rounds:
+            for weight in self.weights:
+                _zero_smallest(weight, math.ceil(self.rounds[state.global_step] * weight.numel()))
+            self.masks = [weight == 0 for weight in self.weights]
+        if state.global_step <= max(self.rounds):  # A denser checkpoint must not be kept as the best.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+
+def _zero_smallest(weight: Tensor, count: int) -> None:
+    if count:
+        sizes = weight.detach().abs().flatten()
+        smallest = (
+            torch.from_numpy(np.argpartition(sizes.numpy(), count - 1)[:count])  # Several times faster than `topk`.
+            if sizes.is_cpu
+            else sizes.topk(count, largest=False, sorted=False).indices
+        )
+        weight.view(-1)[smallest] = 0
