@@ -7,9 +7,9 @@ Validity is also judged on the CMU dictionary, by a checker in this file that sh
 
 import argparse
 import itertools
+import json
 import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +21,8 @@ from hfrecipes.constraints.verse_processor import VerseRequest, token_budget
 from hfrecipes.constraints.verse_search import search
 from hfrecipes.language.forms import parse_form
 from hfrecipes.metrics.verse import distinct_2, form_valid
+from hfrecipes.models.hardware import best_device
+from hfrecipes.models.loading import load_judge
 
 TITLES = [
     "The Harbour at Dusk", "Winter Morning", "To an Old Friend", "The Orchard", "A Letter Never Sent",
@@ -127,8 +129,11 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.9)
     parser.add_argument("--top-k", type=int, default=50)
     parser.add_argument("--top-p", type=float, default=1.0)
-    parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU without native bf16")
     parser.add_argument("--output", type=Path, help="a file to write the poems to")
+    parser.add_argument(
+        "--stored", type=Path, help="a JSON file that keeps the poems, to judge them again or elsewhere"
+    )
+    parser.add_argument("--no-judge", action="store_true", help="leave the perplexity out")
     args = parser.parse_args()
 
     titles = args.titles.read_text(encoding="utf-8").splitlines() if args.titles else TITLES
@@ -136,26 +141,28 @@ def main() -> None:
     jobs = [(titles[index // len(forms) % len(titles)], forms[index % len(forms)]) for index in range(args.poems)]
     jobs.sort(key=lambda job: forms.index(job[1]))
     sampling = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
-    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
-    judge = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    judge_tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    stored = json.loads(args.stored.read_text()) if args.stored and args.stored.exists() else {}
+    if not stored:
+        tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model = AutoModelForCausalLM.from_pretrained(args.model).to(best_device(), torch.float32)
+        for name in ("constrained", "free"):
+            torch.manual_seed(args.seed)
+            stored[name] = write(model, tokenizer, jobs, sampling, constrained=name == "constrained")
+        if args.stored:
+            args.stored.write_text(json.dumps(stored))
+    judge = None if args.no_judge else load_judge("openai-community/gpt2")
     checker = CmuChecker(args.cmudict)
 
-    print(f"{len(jobs)} poems, {sampling}\n{'':12} valid  by cmudict  perplexity  distinct-2  words  seconds")
+    print(f"{len(jobs)} poems, {sampling}\n{'':12} valid  by cmudict  perplexity  distinct-2  words")
     perplexities, pages = {}, []
-    for name in ("constrained", "free"):
-        torch.manual_seed(args.seed)
-        started = time.perf_counter()
-        poems = write(model, tokenizer, jobs, sampling, constrained=name == "constrained")
-        seconds = time.perf_counter() - started
+    for name, poems in stored.items():
         faults = [checker.fault(poem, form) for poem, (_, form) in zip(poems, jobs, strict=True)]
-        perplexities[name] = perplexity(judge, judge_tokenizer, poems)
+        perplexities[name] = perplexity(*judge, poems) if judge else math.nan
         print(
             f"{name:12} {form_valid(poems, [parse_form(form) for _, form in jobs]):5.2f}"
             f" {faults.count(None) / len(poems):11.2f} {perplexities[name]:11.1f} {distinct_2(poems):11.3f}"
-            f" {sum(len(poem.split()) for poem in poems):6} {seconds:8.0f}",
+            f" {sum(len(poem.split()) for poem in poems):6}",
             flush=True,
         )
         for (title, form), poem, fault in zip(jobs, poems, faults, strict=True):

@@ -69,3 +69,9 @@ def method_sentence(method: Mapping[str, Any], data: str) -> str:
     rows = f"{method['rows']:,} row{'s' * (method['rows'] != 1)}"
     scored = f"{method['scored']:,} {method.get('unit', 'tokens')}"
     return f"Scored {scored} in {rows} of {data}, in {method['precision']}, with {details}."
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

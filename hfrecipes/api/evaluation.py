@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from torch.utils.data import Subset
 
 from hfrecipes.api.sources import read_source, read_whole, within_eval_limit
 from hfrecipes.api.subject import Subject, check_window, load_for_use
@@ -26,6 +27,7 @@ from hfrecipes.training.callbacks import progress_bar
 from hfrecipes.training.examples import Examples
 from hfrecipes.training.pruning import sparsity
 from hfrecipes.training.runner import build_trainer
+from hfrecipes.training.trainer import Measured
 
 logger = logging.getLogger("hfrecipes")
 
@@ -44,17 +46,26 @@ class Score:
     """What the model wrote for its metrics, if they needed any."""
 
 
-def score(model: Any, examples: Examples, label: str) -> Score:
-    recipe, spec = examples.recipe, examples.spec
-    given = {name: recipe.training[name] for name in _SCORING_SETTINGS if name in recipe.training}
-    training = resolve_training(given | {"bf16": False}, model.device)
-    hidden = bool(training.get("disable_tqdm"))
+def _scoring_settings(model: Any, examples: Examples) -> dict[str, Any]:
+    given = {name: value for name, value in examples.recipe.training.items() if name in _SCORING_SETTINGS}
+    return resolve_training(given | {"bf16": False}, model.device)
+
+
+def measure(model: Any, examples: Examples, label: str, *, only: int | None = None) -> Measured:
+    """What the Trainer's evaluation gives, on all examples or on the first few. Without a label, there is no bar."""
+    training = _scoring_settings(model, examples)
+    hidden = bool(training.get("disable_tqdm")) or not label
     with tempfile.TemporaryDirectory() as scratch:
         # Long windows go a few at a time, so that the progress bar moves.
         size = min(training["per_device_eval_batch_size"], max(1, _TOKENS_A_BATCH // examples.tally.longest))
         arguments = build_arguments(training | {"per_device_eval_batch_size": size}, Path(scratch))
         with build_trainer(model, arguments, None, examples, label, hidden=hidden) as trainer:
-            measured = trainer.measure(examples)
+            return trainer.measure(examples if only is None else Subset(examples, range(only)))
+
+
+def score(model: Any, examples: Examples, label: str) -> Score:
+    recipe, spec, training = examples.recipe, examples.spec, _scoring_settings(model, examples)
+    measured, hidden = measure(model, examples, label), bool(training.get("disable_tqdm"))
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
     metrics = measured.metrics | ({"sparsity": sparsity(model)} if recipe.pruning else {})
 

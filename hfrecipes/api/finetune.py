@@ -3,30 +3,27 @@
 import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from hfrecipes.api.evaluation import Score, score
 from hfrecipes.api.folders import choose_folder, has_work_left, resumed_settings
 from hfrecipes.api.plan import Plan, make_plan
+from hfrecipes.api.request import PathLike, gather_request
 from hfrecipes.api.runs import Run
-from hfrecipes.api.subject import RecipeSource, Subject, configured, load_for_use, open_recipe, stored_recipe
+from hfrecipes.api.subject import RecipeSource, Subject, load_for_use, stored_recipe
 from hfrecipes.errors import UserError
 from hfrecipes.generation.batches import describe_input, predict_in_batches
 from hfrecipes.hub.card import write_card
-from hfrecipes.hub.push import check_can_push
 from hfrecipes.metrics.verdict import compare
 from hfrecipes.models.hardware import describe_hardware
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.settings import settings_of
-from hfrecipes.recipe.spec import Lora, Pretrained
-from hfrecipes.recipe.values import flatten, read_config
+from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runfolder import RunFolder, RunRecord, write_atomically
 from hfrecipes.summary import RIVALS
 from hfrecipes.training.runner import train_and_export
@@ -35,8 +32,6 @@ logger = logging.getLogger("hfrecipes")
 
 SAMPLES = 3
 _PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
-
-PathLike = str | os.PathLike[str]
 
 
 def run(
@@ -59,29 +54,16 @@ def run(
     The arguments are those of `hfrecipes run`. `data` also takes a `Dataset`, a pandas frame or a list of dicts.
     A dotted setting is passed as `**{"data.limit": 100}`, or nested, as in `objective={"max_length": 128}`.
     """
-    if public and not push:
-        raise UserError("--public is about the repository that --push REPO makes. Add that, or leave it out.")
-    if push:
-        check_can_push(push)
-    file = open_recipe(recipe)
-    flags, given = read_config(Path(config)) if config else ({}, {})
-    given |= flatten(settings)
-    data, eval_data, test_data, output = (
-        flags.get(name) if value is None else value
-        for name, value in {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}.items()
+    places = {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}
+    request = gather_request(
+        recipe, settings, model=model, config=config, lora=lora, push=push, public=public, **places
     )
-    if model is not None:
-        given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
-    if lora:
-        given |= flatten({"lora": lora}) if isinstance(lora, Mapping) else {}
-        given.setdefault("lora.r", (file.recipe.lora or Lora()).r)
-
-    folder = choose_folder(output, file.name, resume=resume)
+    folder = choose_folder(request.output, request.file.name, resume=resume)
     if resume:
         file = stored_recipe(folder)
-        given = resumed_settings(folder, file, given)
-    subject = Subject(file, configured(file, given), given)
-    plan = make_plan(subject, data, eval_data, test_data)
+        request = dataclasses.replace(request, file=file, settings=resumed_settings(folder, file, request.settings))
+    subject = request.subject()
+    plan = make_plan(subject, request.data, request.eval_data, request.test_data)
     record = _record(subject, plan)
     if not resume or has_work_left(folder, record):
         _carry_out(subject, plan, folder, record)

@@ -7,14 +7,18 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import TrainingArguments
 
 from hfrecipes.api.sources import Source, read_source, read_whole, training_tables
 from hfrecipes.api.subject import Subject, check_window
+from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import skeleton
@@ -50,6 +54,11 @@ class Plan:
     training: dict[str, Any]
     device: torch.device
 
+    @cached_property
+    def leaked(self) -> NDArray[np.bool_]:
+        """Which rows of the scored table are also training rows."""
+        return leaked_rows(self.train.table, self.scored.table, self.recipe.data)
+
     def data_counts(self) -> dict[str, Any]:
         dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
         rows, train_rows, eval_rows = self.source.table.read, len(self.train.tally.kept), len(self.scored.tally.kept)
@@ -64,7 +73,7 @@ class Plan:
             "eval_rows": eval_rows,
             "dropped": dict(dropped),
             "truncated": self.train.tally.truncated + self.scored.tally.truncated,
-            "leaked": _leaked(self.train.table, self.scored.table, self.recipe),
+            "leaked": int(self.leaked.sum()),
         }
 
 
@@ -94,7 +103,7 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
     check_window(subject, spec)
 
     train = Examples(train_table, recipe, spec, seed=seed, scoring=False)
-    if remark := recipe.objective.review(list(itertools.islice(train.mapped_rows(), REVIEWED_ROWS))):
+    if remark := recipe.objective.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
         logger.info(remark)
     train.recipe = recipe = dataclasses.replace(
         recipe,
@@ -145,17 +154,3 @@ def _learning_rate(subject: Subject, model: Any, examples: int) -> float:
         reason = "LoRA" if recipe.lora else f"{model.num_parameters() / 1e9:.1f}B parameters"
         logger.info(f"Using learning_rate={suited:g} for {reason}, in place of the recipe's {rate:g}.")
     return suited
-
-
-def _leaked(train: Table, scored: Table, recipe: Recipe) -> int:
-    """Scored rows that are also training rows, up to case and spacing."""
-    columns = [
-        name for name in recipe.data.columns if name in train.rows.column_names and name in scored.rows.column_names
-    ]
-
-    def keys(table: Table) -> list[int]:
-        rows = table.rows.select_columns(columns)
-        return [hash(tuple(" ".join(str(value).casefold().split()) for value in row.values())) for row in rows]
-
-    seen = set(keys(train))
-    return sum(key in seen for key in keys(scored))

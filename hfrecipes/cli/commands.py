@@ -8,13 +8,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hfrecipes.cli import display
+from hfrecipes.cli.check_display import check_summary
 from hfrecipes.cli.process import quiet_libraries
 from hfrecipes.errors import UserError
 from hfrecipes.recipe import catalog
-from hfrecipes.recipe.values import guess, parse_pairs, read_config
+from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
 from hfrecipes.runfolder import RunFolder, to_json
 
 if TYPE_CHECKING:
@@ -51,16 +52,33 @@ def _copy(arguments: Namespace) -> None:
     _show(f"Wrote {path}. Edit it, then: {_program()} run {path}")
 
 
-def _run(arguments: Namespace) -> None:
+def _run_options(arguments: Namespace) -> tuple[dict[str, Any], Settings]:
+    """The flags that `run` and `check` share, less `--resume`, and the settings."""
     settings = parse_pairs(arguments.settings)
     catalog.find_recipe(arguments.recipe)
-    names = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "resume", "push", "public")
-    for name in settings.keys() & {*names, "recipe"}:
+    names = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
+    for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
     quiet_libraries()
+    return {name: getattr(arguments, name) for name in names}, settings
+
+
+def _check(arguments: Namespace) -> None:
+    if arguments.resume:
+        raise UserError("`check` rehearses a run from its start. Leave --resume out.")
+    options, settings = _run_options(arguments)
+    from hfrecipes.api.rehearsal import check
+    from hfrecipes.api.request import gather_request
+
+    found = check(gather_request(arguments.recipe, settings, **options))
+    _show(to_json(found) if arguments.json else check_summary(found))
+
+
+def _run(arguments: Namespace) -> None:
+    options, settings = _run_options(arguments)
     from hfrecipes.api.finetune import run
 
-    result = run(arguments.recipe, **{name: getattr(arguments, name) for name in names}, **settings)
+    result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
     if arguments.json:
         _show(to_json(result.metrics))
     else:
@@ -137,6 +155,7 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "list": _list,
     "copy": _copy,
     "run": _run,
+    "check": _check,
     "eval": _eval,
     "generate": _generate,
     "push": _push,

@@ -8,7 +8,7 @@ from typing import Any
 
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import SPARSITY_NOTE, data_phrase, method_sentence, metric_table, verdict_sentences
+from hfrecipes.summary import SPARSITY_NOTE, data_phrase, duration, method_sentence, metric_table, verdict_sentences
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -62,7 +62,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     data, effort, path = metrics["data"], metrics["train"], shlex.quote(str(folder.path))
     samples = folder.read_lines("samples.jsonl")
     parts = [
-        f"Trained on {data_phrase(record.data)}: {effort['steps']:,} steps in {_duration(effort['seconds'])}.",
+        f"Trained on {data_phrase(record.data)}: {effort['steps']:,} steps in {duration(effort['seconds'])}.",
         table(metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})),
         "\n".join(verdict_sentences(metrics["verdict"])),
     ]
@@ -92,8 +92,3 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 700 else text[:700] + " …"
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

@@ -39,6 +39,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     copy.add_argument("recipe", metavar="RECIPE")
     copy.add_argument("file", metavar="FILE", nargs="?", type=Path, help="by default, my_RECIPE.py")
     _run_flags(command("run", "score the base model, train, score again, export and show samples"))
+    _run_flags(command("check", "describe the data, rehearse the run, and estimate its time, memory and disk space"))
     _eval_flags(command("eval", "score a run, or any model under a recipe"))
     _generate_flags(command("generate", "use a model, on typed inputs or on a whole file", ["predict"]))
     push = command("push", "upload a run's model and card to the Hub")
@@ -83,7 +84,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")
     parser.add_argument("--public", action="store_true", help="make a new repository public")
-    parser.add_argument("--json", action="store_true", help="print the content of metrics.json")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _eval_flags(parser: argparse.ArgumentParser) -> None:

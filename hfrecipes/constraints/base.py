@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from hfrecipes.data.spec import Row
@@ -32,6 +32,10 @@ class Constraint(ABC):
     def review(self, rows: Sequence[Row]) -> str | None:
         """What the user should know about these mapped training rows."""
         return None
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        """What `check` says of them."""
+        return []
 
     def example(self) -> Row:
         """Fields for the made-up input on the card."""

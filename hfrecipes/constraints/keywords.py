@@ -1,8 +1,10 @@
 """The constraint that an output uses every keyword of its row."""
 
+import itertools
 import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from statistics import fmean
 from typing import Any
 
 from hfrecipes.constraints import keyword_processor, keyword_search
@@ -36,9 +38,15 @@ class Keywords(Constraint):
     def useless(self, row: Row) -> str | None:
         return None if self.demands(row) else "no keywords, and none to draw from the text"
 
+    def _used(self, rows: Iterable[Row]) -> list[bool]:
+        return [covers(row["target"], word, exact=self.exact) for row in rows for word in self.demands(row)]
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        used = self._used(itertools.islice(rows, 10_000))
+        return [f"Keywords that occur in their text: {sum(used):,} of {len(used):,} checked ({fmean(used):.1%})."]
+
     def review(self, rows: Sequence[Row]) -> str | None:
-        used = [covers(row["target"], word, exact=self.exact) for row in rows for word in self.demands(row)]
-        if (share := sum(used) / len(used)) < 0.8:
+        if (share := fmean(self._used(rows))) < 0.8:
             return f"Only {share:.0%} of the keywords occur in their texts, so the model will not learn to use them."
         return None
 

@@ -10,6 +10,11 @@ import psutil
 import torch
 
 
+def world_size() -> int:
+    """How many processes `torchrun` or `accelerate launch` started."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def best_device(use_cpu: bool = False) -> torch.device:
     if not use_cpu and torch.cuda.is_available():
         return torch.device("cuda")

@@ -1,5 +1,6 @@
 """The class that a new kind of task implements."""
 
+import itertools
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -107,9 +108,26 @@ class Objective(ABC):
     def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
         """A mapped row as examples, to train on or to score."""
 
-    def review(self, rows: Sequence[Row]) -> str | None:
-        """What the user should know about these mapped training rows."""
+    def review(self, rows: Iterable[Row]) -> str | None:
+        """What the user should know about the first mapped training rows, before any run."""
         return None
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        """What `check` says of the mapped training rows."""
+        return []
+
+    def show(self, example: Example, spec: ModelSpec) -> str:
+        """A drawn example as text, with special tokens, and with what is scored between ⟦ and ⟧."""
+        if spec.is_encoder_decoder:
+            return f"{spec.spell(example['input_ids'])} → ⟦{spec.spell(example['labels'])}⟧"
+        pieces = []
+        tokens = zip(example["input_ids"], example["labels"], strict=True)
+        # Nothing predicts a causal model's first token, and a masked model's is never a label.
+        for scored, run in itertools.groupby(enumerate(tokens), lambda item: item[0] > 0 and item[1][1] != UNSCORED):
+            ids, labels = zip(*(pair for _, pair in run), strict=True)
+            hidden = f"→{spec.spell(labels)}" if scored and ids != labels else ""
+            pieces.append(f"⟦{spec.spell(ids)}{hidden}⟧" if scored else spec.spell(ids))
+        return (" " if spec.spell(spec.tokenize("a")) + spec.spell(spec.tokenize(" b")) == "ab" else "").join(pieces)
 
     def fit(self, longest_label: int) -> "Objective":
         """The objective with the defaults that follow the training data filled in."""

@@ -106,6 +106,18 @@ class Classify(Objective):
         example, cut = self._tokens(text_field(row, "text"), row.get("text_pair"), spec)
         return Encoded([example | {"labels": target}] if example["input_ids"] else [], cut, "no tokens")
 
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        labels = Counter(map(_label, rows))
+        numbers = [number for label in labels if (number := label_map.as_number(label)) is not None]
+        if len(numbers) == len(labels) > 12:
+            return [f"Labels: {len(labels):,} different numbers, from {min(numbers):g} to {max(numbers):g}."]
+        shares = (f"{label} {count:,} ({count / labels.total():.0%})" for label, count in labels.most_common())
+        return [f"Labels: {listing(shares, 20)}."]
+
+    def show(self, example: Example, spec: ModelSpec) -> str:
+        label = example["labels"] if label_map.is_regression(spec.config) else spec.config.id2label[example["labels"]]
+        return f"{spec.spell(example['input_ids'])} → ⟦{label}⟧"
+
     def collate(self, examples: Sequence[Example], spec: ModelSpec) -> Batch:
         tokens = [{name: ids for name, ids in example.items() if name != "labels"} for example in examples]
         return super().collate(tokens, spec) | {"labels": torch.tensor([example["labels"] for example in examples])}

@@ -97,6 +97,10 @@ class _Sentences(Objective):
             examples.append(_flattened(passage, "input_ids", "lengths") | {"labels": labels})
         return Encoded(examples, cut)
 
+    def show(self, example: Example, spec: ModelSpec) -> str:
+        sentences = enumerate(map(spec.spell, _sentences_of(example)))
+        return "\n".join(f"⟦{text}⟧" if at in example["labels"] else text for at, text in sentences)
+
     def method(self, spec: ModelSpec) -> dict[str, Any]:
         return super().method(spec) | {"unit": "sentences"}
 

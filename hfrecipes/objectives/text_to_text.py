@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,8 +66,11 @@ class TextToText(Objective):
         kept = target[: window - len(prompt)]
         return Encoded([{"input_ids": prompt + kept, "labels": [UNSCORED] * len(prompt) + kept}], kept != target)
 
-    def review(self, rows: Sequence[Row]) -> str | None:
-        return self.constraint.review(rows) if self.constraint else None
+    def review(self, rows: Iterable[Row]) -> str | None:
+        return self.constraint.review(list(rows)) if self.constraint else None
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        return self.constraint.describe(rows) if self.constraint else []
 
     def fit(self, longest_label: int) -> "TextToText":
         generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}

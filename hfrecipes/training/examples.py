@@ -5,12 +5,14 @@ import random
 import tempfile
 import uuid
 import zlib
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hfrecipes.data.spec import Row
@@ -25,12 +27,18 @@ logger = logging.getLogger("hfrecipes")
 
 MOST_UNKNOWN = 0.05
 """The share of unknown tokens above which a model is refused."""
-MOST_DROPPED = 0.5
+_BYTES_A_BATCH = 500_000  # As Python lists, a text's tokens take some twenty times its size.
 
 
 def without_gaps(row: Row) -> Row:
     """A mapper finds no key for an empty cell, as for a column that the file lacks."""
     return {name: value for name, value in row.items() if value is not None}
+
+
+def _size(table: Table) -> int:
+    """Its bytes, judged by a few rows."""
+    few = table.rows.with_format("arrow")[:: max(1, len(table.rows) // 8)]
+    return max(1, int(few.nbytes) * len(table.rows) // len(few))
 
 
 def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
@@ -43,7 +51,9 @@ def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
 class Tally:
     """What encoding did to the rows."""
 
-    kept: list[int] = field(default_factory=list)
+    kept: MutableSequence[int] = field(default_factory=lambda: array("q"))
+    lengths: MutableSequence[int] = field(default_factory=lambda: array("i"))
+    """Each example's tokens."""
     dropped: dict[str, list[str]] = field(default_factory=dict)
     """The places of the rows dropped for each reason."""
     truncated: int = 0
@@ -67,7 +77,7 @@ class Examples(torch.utils.data.Dataset[Example]):
         self._encoded = table.rows.map(
             self._encode_batch,
             batched=True,
-            batch_size=256,
+            batch_size=max(1, min(256, _BYTES_A_BATCH * len(table.rows) // _size(table))),
             with_indices=True,
             remove_columns=table.rows.column_names,
             new_fingerprint=uuid.uuid4().hex,
@@ -109,6 +119,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             labels = [label for label in labels if label != UNSCORED] if isinstance(labels, list) else []
             ids = example["input_ids"] + (labels if self.spec.is_encoder_decoder else [])
             tally.tokens += len(ids)
+            tally.lengths.append(len(ids))
             if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
                 tally.unknown += ids.count(unknown_id)
             tally.longest, tally.longest_label = max(tally.longest, len(ids)), max(tally.longest_label, len(labels))
@@ -120,7 +131,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             f"Dropped {len(places):,} of the {rows:,} {which}: {reason}. First: {'; '.join(places[:3])}."
             for reason, places in tally.dropped.items()
         ]
-        if not tally.kept or len(tally.kept) < rows * (1 - MOST_DROPPED):
+        if not tally.kept or len(tally.kept) < rows * (1 - self.recipe.data.max_dropped):
             raise UserError(" ".join([*notices, "That leaves too few."]))
         for notice in notices:
             logger.warning(notice)
@@ -164,4 +175,4 @@ class Examples(torch.utils.data.Dataset[Example]):
 
     def mapped_rows(self) -> Iterator[Row]:
         """The rows that gave examples, with the mapper's fields."""
-        return (self._mapped(row) for row in self.table.rows.select(self.tally.kept))
+        return (self._mapped(row) for row in self.table.rows.select(np.array(self.tally.kept)))

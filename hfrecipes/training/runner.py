@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments, set_seed
 
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.export import export_model
@@ -88,10 +88,16 @@ def working_device(examples: Examples, device: torch.device) -> torch.device:
 
 
 def train_and_export(
-    train: Examples, validation: Examples, training: dict[str, Any], folder: RunFolder, checkpoint: Path | None
+    train: Examples,
+    validation: Examples,
+    training: dict[str, Any],
+    folder: RunFolder,
+    checkpoint: Path | None,
+    *,
+    callbacks: Sequence[TrainerCallback] = (),
 ) -> Effort:
     recipe, spec = train.recipe, train.spec
-    model, effort = _train(train, validation, training, folder, checkpoint)
+    model, effort = _train(train, validation, training, folder, checkpoint, callbacks)
     if recipe.lora:
         with folder_written_aside(folder.adapter) as aside:
             model.save_pretrained(aside, save_embedding_layers=False)
@@ -108,7 +114,12 @@ def train_and_export(
 
 
 def _train(
-    train: Examples, validation: Examples, training: dict[str, Any], folder: RunFolder, checkpoint: Path | None
+    train: Examples,
+    validation: Examples,
+    training: dict[str, Any],
+    folder: RunFolder,
+    checkpoint: Path | None,
+    callbacks: Sequence[TrainerCallback],
 ) -> tuple[Any, Effort]:
     arguments = build_arguments(training, folder.checkpoints)
     model = load_for_training(train, bf16=arguments.bf16)
@@ -122,6 +133,8 @@ def _train(
         trainer.add_callback(LogFile(folder))
         if train.recipe.training.get("save_strategy") != "no":
             trainer.add_callback(TimedSaves())
+        for callback in callbacks:
+            trainer.add_callback(callback)
         began = time.perf_counter()
         try:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

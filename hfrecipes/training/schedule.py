@@ -8,15 +8,20 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from hfrecipes.models.hardware import world_size
+
+
+def total_steps(training: Mapping[str, Any], examples: int) -> int:
+    if training.get("max_steps", -1) > 0:
+        return int(training["max_steps"])
+    batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
+    return math.ceil(math.ceil(examples / (batch * world_size())) * float(training.get("num_train_epochs", 3)))
+
 
 def warmup_count(training: Mapping[str, Any], examples: int) -> int:
     """`warmup_steps` as a count of at least 1. Below 1, it is a share of all steps."""
     warmup = training.get("warmup_steps", 0)
-    if warmup < 1:
-        batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
-        by_epochs = math.ceil(math.ceil(examples / batch) * training.get("num_train_epochs", 3))
-        warmup = math.ceil(warmup * (training["max_steps"] if training.get("max_steps", -1) > 0 else by_epochs))
-    return max(1, int(warmup))
+    return max(1, int(warmup) if warmup >= 1 else math.ceil(warmup * total_steps(training, examples)))
 
 
 def noam_peak(factor: float, width: int, warmup: int) -> float:

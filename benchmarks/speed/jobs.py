@@ -1,0 +1,119 @@
+"""The jobs of the speed benchmark: their rows, their tokens, and the arithmetic that they need."""
+
+import csv
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as tf
+from transformers.pytorch_utils import Conv1D
+
+SAMPLES = Path(__file__).resolve().parents[2] / "recipes" / "samples"
+_SAMPLE = {"wikitext": "stories.jsonl", "commongen": "keywords.jsonl", "e2e": "scenes.jsonl"}
+LONGEST = 256
+HELD_OUT = 24
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: str
+    model: str
+    data: str
+    batch: int
+    rate: float
+    steps: int
+    lora: bool = False
+
+    @property
+    def kind(self) -> str:
+        return {"mlm": "masked", "keywords2text": "seq2seq"}.get(self.recipe, "causal")
+
+    @property
+    def auto_class(self) -> Any:
+        classes = {"masked": tf.AutoModelForMaskedLM, "seq2seq": tf.AutoModelForSeq2SeqLM}
+        return classes.get(self.kind, tf.AutoModelForCausalLM)
+
+
+JOBS = {
+    "causal_lm": Job("causal_lm", "distilbert/distilgpt2", "wikitext", 8, 5e-5, 10),
+    "mlm": Job("mlm", "distilbert/distilbert-base-uncased", "wikitext", 8, 5e-5, 10),
+    "keywords2text": Job("keywords2text", "google-t5/t5-small", "commongen", 32, 5e-4, 12),
+    "text2text": Job("text2text", "distilbert/distilgpt2", "e2e", 16, 5e-5, 10),
+    "lora": Job("causal_lm", "HuggingFaceTB/SmolLM2-135M", "wikitext", 8, 2e-4, 6, lora=True),
+    "llama": Job("causal_lm", "llama-1.5b", "wikitext", 8, 2e-4, 6, lora=True),
+}
+
+
+def read_lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> list[dict]:
+    """Random rows, which repeat only if there are too few. Paragraphs are cut, so that each is one example for all."""
+    if folder is None:
+        rows = read_lines(SAMPLES / _SAMPLE[job.data])
+    elif job.data == "wikitext":
+        lines = (folder / "wikitext-2-raw" / "wiki.valid.raw").read_text(encoding="utf-8").splitlines()
+        rows = [{"text": line.strip()} for line in lines if line.strip() and not line.startswith(" = ")]
+    elif job.data == "commongen":
+        rows = read_lines(folder / "commongen" / "train.jsonl")
+    else:
+        with (folder / "e2e" / "devset.csv").open(encoding="utf-8", newline="") as file:
+            rows = [{"source": row["mr"].strip(), "target": row["ref"].strip()} for row in csv.DictReader(file)]
+    random.Random(0).shuffle(rows)
+    rows = (rows[:HELD_OUT] + rows[HELD_OUT:] * -(-count // (len(rows) - HELD_OUT)))[: HELD_OUT + count]
+    for row in rows if job.data == "wikitext" else []:
+        offsets = tokenizer(row["text"], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        row["text"] = row["text"][: offsets[: LONGEST - 4][-1][1]]
+    return rows
+
+
+def encode(job: Job, row: dict, tokenizer: Any) -> dict:
+    """The same tokens and labels as the recipe's."""
+    if job.kind == "masked":
+        return dict(tokenizer(row["text"]))
+    if job.kind == "seq2seq":
+        return dict(tokenizer("Write a sentence with: " + ", ".join(row["keywords"]), text_target=row["text"]))
+    prompt = tokenizer(row["source"] + "\n")["input_ids"] if "source" in row else []
+    target = [*tokenizer(row.get("target") or row["text"])["input_ids"], tokenizer.eos_token_id]
+    return {"input_ids": prompt + target, "labels": [-100] * len(prompt) + target}
+
+
+def collator(job: Job, tokenizer: Any, seed: int | None = None) -> Any:
+    if job.kind == "masked":
+        return tf.DataCollatorForLanguageModeling(tokenizer, seed=seed)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tf.DataCollatorForSeq2Seq(tokenizer)
+
+
+def real_tokens(job: Job, examples: list[dict]) -> int:
+    return sum(len(each["input_ids"]) + (len(each["labels"]) if job.kind == "seq2seq" else 0) for each in examples)
+
+
+def needed_flops(job: Job, examples: list[dict], config: Any) -> float:
+    """Matrix products on real tokens, with the head on labelled ones. Under LoRA, a frozen weight has no gradient."""
+    with torch.device("meta"):
+        model = job.auto_class.from_config(config)
+    head = model.get_output_embeddings()
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)}
+    on_output = {
+        name
+        for name in layers
+        if name.startswith("decoder") and not name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
+    }
+    total = 0.0
+    for example in examples:
+        given = len(example["input_ids"])
+        labels = 0.15 * given if job.kind == "masked" else sum(label != -100 for label in example["labels"])
+        products = sum(
+            layer.weight.numel() * (labels if layer is head or name in on_output else given)
+            for name, layer in layers.items()
+        )
+        pairs = {"masked": given**2, "causal": given**2 / 2, "seq2seq": given**2 + labels**2 / 2 + given * labels}
+        total += (4 if job.lora else 6) * products + 12 * config.num_hidden_layers * config.hidden_size * pairs[
+            job.kind
+        ]
+    return total
