@@ -23,7 +23,7 @@ def format_value(name: str, value: float | None) -> str:
 
 
 def metric_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
-    """A header, then a row for each metric. Each score has a column, and so have the first one's rivals."""
+    """A header, then a row for each metric. Each score has a column, and so has each rival."""
     first = next(iter(scores.values()))
     prefixes = tuple(f"{rival}_" for rival in RIVALS)
     names = [name for name in dict.fromkeys(name for each in scores.values() for name in each) if name != "scoring"]
@@ -33,7 +33,12 @@ def metric_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     rows = [
         [name]
         + [format_value(name, each.get(name)) for each in scores.values()]
-        + [format_value(name, first[key]) if (key := f"{rival}_{name}") in first else "" for rival in rivals]
+        + [
+            format_value(name, max(each[key] for each in scores.values()))
+            if (key := f"{rival}_{name}") in first
+            else ""
+            for rival in rivals
+        ]
         for name in names
         if not name.startswith(prefixes)
     ]

@@ -15,7 +15,7 @@ RECIPE = Recipe(
     data=Data(
         columns={"keywords": list, "text": str},
         optional=("keywords",),  # Without them, keywords are drawn from each text.
-        sample="ci.jsonl",
+        sample="keywords.jsonl",
         eval_limit=200,
     ),
     mapper=to_pair,
@@ -27,7 +27,7 @@ RECIPE = Recipe(
     ),
     training={
         "learning_rate": 2e-3,
-        "num_train_epochs": 20,
+        "num_train_epochs": 10,
         "per_device_train_batch_size": 16,
         "warmup_steps": 0.05,
         "bf16": False,  # Reversible layers are recomputed, and must come out the same.

@@ -79,7 +79,9 @@ def score(model: Any, examples: Examples, label: str) -> Score:
                 predictions += [samples[0] for samples in batch]
                 bar.update(len(batch))
         if refused := [each.note for each in predictions if each.status == "refused"]:
-            logger.warning(f"{len(refused)} of {len(rows)} inputs were refused and score as empty: {refused[0]}.")
+            logger.warning(
+                f"{len(refused)} of {len(rows)} inputs were refused and score as empty: {refused[0].rstrip('.')}."
+            )
         if not free:
             written.extend(zip(rows, predictions, strict=True))
         return predictions

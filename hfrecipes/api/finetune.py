@@ -147,19 +147,20 @@ def _verdict(plan: Plan, base: Score, tuned: Score) -> dict[str, Any]:
     groups = list(plan.scored.table.rows["_group"])
     documents = [groups[row] for row in plan.scored.row_numbers()]
 
-    def against(metric: str, rival: str) -> dict[str, Any]:
-        sums = base.sums[rival], tuned.sums[metric], base.sums["count"]
+    def against(metric: str, rival: list[float]) -> dict[str, Any]:
+        sums = rival, tuned.sums[metric], base.sums["count"]
         return dataclasses.asdict(compare(metric, *sums, documents, plan.scored.seed))
 
-    # A scorer's `baseline_X` and `chance_X` are what X would be without learning.
+    # A scorer's `baseline_X` and `chance_X` are what X would be without learning. Where training moves one, as it
+    # does by changing an encoder, the harder one counts.
     rivals = [
-        {"against": rival, **against(metric, f"{rival}_{metric}")}
+        {"against": rival, **against(metric, max((each.sums[f"{rival}_{metric}"] for each in (base, tuned)), key=sum))}
         for metric in tuned.sums
         for rival in RIVALS
         if f"{rival}_{metric}" in base.sums
     ]
     headline = plan.recipe.objective.watched(plan.spec)[0]
-    return against(headline, headline) | ({"rivals": rivals} if rivals else {})
+    return against(headline, base.sums[headline]) | ({"rivals": rivals} if rivals else {})
 
 
 def _samples(plan: Plan, model: Any, spec: ModelSpec, tuned: Score) -> list[dict[str, Any]]:

@@ -45,6 +45,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     _keep_freed_memory()
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On Linux, huge pages make a tensor's first use cheaper.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
             stream.reconfigure(errors="backslashreplace")

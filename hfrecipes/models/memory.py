@@ -8,7 +8,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.models.hardware import total_memory
 
 # Past this a CPU multiplies no faster, and the activations only take memory.
-CPU_TOKEN_BUDGET = 2048
+CPU_TOKEN_BUDGET = 1536
 # The chunked head's logits and gradient, and the libraries themselves.
 FIXED_BYTES = 2**30
 

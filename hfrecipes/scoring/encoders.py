@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from hfrecipes.scoring.packing import Layout, padding_allowance, plan_passes, plan_rows
+from hfrecipes.scoring.kernels import cpu_kernels
+from hfrecipes.scoring.packing import Layout, padding_allowance, plan_passes
 from hfrecipes.scoring.redirect import replaced_forward
-from hfrecipes.scoring.shapes import Shape
+from hfrecipes.scoring.shapes import Shape, rows_for
 
 
 def can_pack(body: Any) -> bool:
@@ -40,16 +41,13 @@ def _forward(body: Any, own_forward: Callable[..., Any], input_ids: Tensor | Non
     lengths = right_padded_lengths(given.get("attention_mask"))
     if input_ids is None or lengths is None or not given.keys() <= {"attention_mask", "token_type_ids"}:
         return own_forward(input_ids, **inputs)
-    layout = Layout.of(plan_rows([lengths], body.config.hidden_size), lengths, input_ids.device)
+    layout = Layout.of(rows_for(body, [lengths]), lengths, input_ids.device)
     # RoBERTa numbers its positions from just past the padding token's id.
     first = getattr(body.embeddings, "padding_idx", -1) + 1
     types = {"token_type_ids": layout.gather(given["token_type_ids"])} if "token_type_ids" in given else {}
-    packed = own_forward(
-        layout.gather(input_ids),
-        attention_mask=layout.mask(layout, body.dtype),
-        position_ids=layout.position + first,
-        **types,
-    ).last_hidden_state
+    places = {"attention_mask": layout.mask(layout, body.dtype), "position_ids": layout.position + first}
+    with cpu_kernels(body):
+        packed = own_forward(layout.gather(input_ids), **places, **types).last_hidden_state
     real = layout.example >= 0
     states = packed.new_zeros(*input_ids.shape, packed.shape[-1])
     states = torch.index_put(states, (layout.example[real], layout.position[real]), packed[real])

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from hfrecipes.scoring.linear import linear
 
-# 128 MB of fp32 logits. Smaller chunks spend their time adding up the weight's gradient.
-CHUNK_LOGITS = 2**25
+# 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
+CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_weight: Tensor | None = None
         grad_bias = torch.zeros(len(weight), device=weight.device) if wants_bias else None
         cast_weight, cast_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        chunks = max(1, -(-len(hidden) * len(weight) // CHUNK_LOGITS))
+        chunks = max(1, -(-len(hidden) * len(weight) // CHUNK_LOGITS.get(device, 2**25)))
         parts, start = [], 0
         for states, wanted in zip(hidden.to(dtype).tensor_split(chunks), targets.tensor_split(chunks), strict=True):
             logits = head.finish(linear(states, cast_weight, cast_bias))
-            log_probs = logits.log_softmax(1)
+            log_probs = torch.log_softmax(logits, 1, out=None if head.cap or not logits.is_cpu else logits)
             parts.append(position_figures(log_probs, wanted, smoothing, top_k))
             if not train:
                 continue
@@ -109,17 +109,25 @@ class _ChunkedLoss(torch.autograd.Function):
             if grad_hidden is not None:
                 grad_hidden[start : start + len(states)] = grad @ cast_weight
             if wants_weight:
-                part = grad.T @ states
-                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+                grad_weight = _add_product(grad_weight, grad.T, states)
             start += len(states)
+            del logits, log_probs, grad  # Or they would live on beside the next chunk's.
         figures.update({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.grads = grad_hidden, grad_weight, grad_bias
         return figures["loss"].sum()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if grad is None else grad * grad_outputs[0] for grad in ctx.saved_tensors]
+        # Handed over and not copied, so there can be no second backward pass.
+        grads = [None if grad is None else grad.mul_(grad_outputs[0]) for grad in vars(ctx).pop("grads")]
         return (*grads, *[None] * 6)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In fp32, and where it can, without a second matrix of the head's size."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
 
 def _logit_gradient(head: Head, logits: Tensor, log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:

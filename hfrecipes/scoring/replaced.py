@@ -49,7 +49,8 @@ class ReplacedTokenScorer(Scorer):
         scores, truth = discriminator.discriminator_predictions(states[real]).float(), replaced[real]
         loss = functional.binary_cross_entropy_with_logits(scores, truth.float(), reduction="none")
         said = scores > 0
-        detecting = {"discriminator_loss": loss, "right": said == truth, "said": said, "replaced": truth}
+        detecting = {"discriminator_loss": loss, "discriminator_accuracy": said == truth, "said": said}
+        detecting |= {"replaced": truth, "baseline_discriminator_accuracy": ~truth}  # Always answering "original".
 
         size = len(mask)
         filled = sum_by_example(filling, torch.nonzero(masked)[:, 0], size)
@@ -79,14 +80,14 @@ class ReplacedTokenScorer(Scorer):
         metrics = {
             "loss": self.weights[0] * losses[0] + self.weights[1] * losses[1],
             "perplexity": safe_exp(share("generator_nll", "generator_count")),
-            "accuracy": share("right", "count"),
+            "accuracy": share("discriminator_accuracy", "count"),
             "generator_loss": losses[0],
             "generator_accuracy": share("generator_accuracy", "generator_count"),
             "discriminator_loss": losses[1],
-            "discriminator_accuracy": share("right", "count"),
+            "discriminator_accuracy": share("discriminator_accuracy", "count"),
             "discriminator_precision": share("caught", "said"),
             "discriminator_recall": share("caught", "replaced"),
-            "always_original_accuracy": 1 - share("replaced", "count"),
+            "baseline_discriminator_accuracy": share("baseline_discriminator_accuracy", "count"),
         }
         if details and len(details["score"]) == len(details["truth"]):
             metrics["discriminator_auc"] = auc(details["score"].numpy(), details["truth"].numpy() > 0)

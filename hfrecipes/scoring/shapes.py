@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hfrecipes.scoring.kernels import tiles_attention
 from hfrecipes.scoring.packing import Layout, plan_rows
 from hfrecipes.scoring.sums import UNSCORED, Batch
 
@@ -19,6 +20,13 @@ class Arranged:
     """The token to predict at each output position, or UNSCORED."""
     example: Tensor
     """The batch row that each output position belongs to."""
+
+
+def rows_for(model: Any, lengths: list[list[int]]) -> list[list[int]]:
+    """Which examples share each packed row. T5 spends more on one long row's position biases than it saves."""
+    if len(lengths) == 1 and tiles_attention(model):
+        return [list(range(len(lengths[0])))]
+    return plan_rows(lengths, model.config.get_text_config().hidden_size, balance=model.device.type == "cpu")
 
 
 class Shape:
@@ -67,7 +75,7 @@ class Shape:
         return {name: _dense(values) for name, values in batch.items() if name != "labels"}
 
     def packed(self, batch: Batch, lengths: list[list[int]], rows: list[list[int]] | None = None) -> Arranged:
-        rows = rows or plan_rows(lengths, self.model.config.get_text_config().hidden_size)
+        rows = rows or rows_for(self.model, lengths)
         layouts = [Layout.of(rows, side, batch["input_ids"].device) for side in lengths]
         targets = layouts[-1].gather(self.targets(batch), UNSCORED)
         return Arranged(self._packed_inputs(batch, layouts), targets, layouts[-1].example)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hfrecipes.scoring.head import Head, position_figures
+from hfrecipes.scoring.kernels import cpu_kernels
 from hfrecipes.scoring.packing import padding_allowance, plan_passes
 from hfrecipes.scoring.redirect import replaced_forward, without_autocast
 from hfrecipes.scoring.shapes import Arranged, Shape
@@ -42,15 +43,16 @@ class TokenScorer(Scorer):
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         lengths = self.shape.lengths(batch) if self.packs else None
-        arranged = self.shape.packed(batch, lengths) if lengths else self.shape.padded(batch)
+        with cpu_kernels(self.shape.model, self.head.linear.weight if self.head else None):
+            arranged = self.shape.packed(batch, lengths) if lengths else self.shape.padded(batch)
+            output = self._hidden(arranged, self.head) if self.head else self._logits(arranged)
         scored = arranged.targets != UNSCORED
         targets = arranged.targets[scored]
         top_k = None if self.model.training else self.top_k
         if self.head:
-            hidden = self._hidden(arranged, self.head)
-            loss, figures = self.head.cross_entropy(hidden[scored], targets, label_smoothing, top_k)
+            loss, figures = self.head.cross_entropy(output[scored], targets, label_smoothing, top_k)
         else:
-            log_probs = self._logits(arranged)[scored].float().log_softmax(1)
+            log_probs = output[scored].float().log_softmax(1)
             figures = position_figures(log_probs, targets, label_smoothing, top_k)
             loss = figures["loss"].sum()
         return Sums(loss, sum_by_example(figures, arranged.example[scored], len(batch["labels"])))

@@ -32,7 +32,7 @@ def assert_same_as_own_forward(model, rows, scorer):
 
 @pytest.mark.parametrize("family", tiny.ALL)
 def test_loss_and_gradients_equal_the_models_own(family, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 640 * 7)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 640 * 7)
     model = tiny.model_for(family).train()
     scorer = infer_scorer(model)()
     assert scorer.head is not None
@@ -131,7 +131,7 @@ def test_an_unusual_batch_is_scored_as_the_model_would(oddity):
 
 
 def test_the_head_sees_only_labelled_positions_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 640 * 10)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 640 * 10)
     scorer, batch = infer_scorer(tiny.model_for("bert"))(), tiny.collate(tiny.random_examples("bert", LENGTHS))
     sizes, finish = [], head.Head.finish
     monkeypatch.setattr(head.Head, "finish", lambda self, raw: sizes.append(len(raw)) or finish(self, raw))

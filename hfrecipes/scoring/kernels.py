@@ -1,0 +1,96 @@
+"""Swaps a few of torch's functions for faster ones during one forward pass on a CPU. The model stays as it is."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hfrecipes.scoring.attention import Tile, TiledAttention, plan_tiles
+from hfrecipes.scoring.dropout import dropout
+
+
+def _applies(model: Any) -> bool:
+    """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
+    recomputes = model.training and (model.is_activation_checkpointing or model.config.model_type == "reformer")
+    return bool(model.device.type == "cpu" and not recomputes)
+
+
+def cpu_kernels(model: Any, dense_gradient: Tensor | None = None) -> AbstractContextManager[Any]:
+    """`dense_gradient` is a weight that the head gives a full gradient, so that a lookup need not make another."""
+    return _Kernels(dense_gradient) if _applies(model) else nullcontext()
+
+
+def tiles_attention(model: Any) -> bool:
+    """Whether attention will cost no more for examples that share one long row, which then needs no padding."""
+    plain = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _applies(model) and plain and model.config._attn_implementation == "sdpa"
+
+
+class _Kernels(TorchFunctionMode):
+    def __init__(self, dense_gradient: Tensor | None) -> None:
+        super().__init__()
+        self._dense_gradient = dense_gradient
+        self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
+        self._swaps: dict[Any, Callable[..., Tensor | None]] = {
+            functional.dropout: _dropout,
+            functional.embedding: self._embedding,
+            functional.scaled_dot_product_attention: self._attention,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A swap returns None to leave a case to torch."""
+        swap, kwargs = self._swaps.get(func), kwargs or {}
+        found = swap(*args, **kwargs) if swap and not set(types) - {Tensor} else None
+        return func(*args, **kwargs) if found is None else found
+
+    def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        if weight is not self._dense_gradient or options.get("scale_grad_by_freq"):
+            return None
+        return functional.embedding(input, weight, **options | {"sparse": True})
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        if torch.is_autocast_enabled("cpu") or query.dtype != torch.float32 or query.ndim != 4:
+            return None
+        lengths = query.shape[2], key.shape[2]
+        if attn_mask is None:
+            if not dropout_p:  # torch's fused kernel is the faster, but it has no dropout.
+                return None
+            attn_mask = torch.ones(1, 1, *lengths, dtype=torch.bool)
+            attn_mask = attn_mask.tril() if is_causal else attn_mask
+        elif attn_mask.ndim != 4 or is_causal:
+            return None
+        if enable_gqa:
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        bias, tiles = self._plan(attn_mask, lengths)
+        if not tiles:
+            return None
+        return TiledAttention.apply(query, key, value, bias, tiles, scale or query.shape[3] ** -0.5, dropout_p)
+
+    def _plan(self, mask: Tensor, lengths: tuple[int, int]) -> tuple[Tensor, list[Tile]]:
+        """The additive mask and its tiles. Layers are usually handed the same mask, which is then planned once."""
+        if id(mask) not in self._planned:
+            lowest, whole = torch.finfo(torch.float32).min, mask.expand(-1, -1, *lengths)
+            bias = torch.where(whole, 0.0, lowest) if mask.dtype == torch.bool else whole
+            tiles = []  # For a query that sees nothing, as left padding does, torch has a rule of its own.
+            if (bias.detach().amax(3) > lowest / 2).all():
+                tiles = plan_tiles(bias.detach().amax((0, 1)) > lowest / 2)
+            self._planned[id(mask)] = mask, bias, tiles  # Holding the mask keeps its id from being used again.
+        return self._planned[id(mask)][1:]
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+    return dropout(input, p) if training and 0 < p < 1 and not inplace and input.ndim else None
