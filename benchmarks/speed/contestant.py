@@ -8,6 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+if json.loads(sys.argv[1])["way"] == "ours":  # The command line does this too before it imports torch.
+    from hfrecipes.cli.process import tune_allocator
+
+    tune_allocator()
+
 import torch
 import transformers as tf
 from jobs import Job, collator, encode, read_lines

@@ -38,11 +38,11 @@ class Job:
 
 
 JOBS = {
-    "causal_lm": Job("causal_lm", "distilbert/distilgpt2", "wikitext", 8, 5e-5, 10),
-    "mlm": Job("mlm", "distilbert/distilbert-base-uncased", "wikitext", 8, 5e-5, 10),
+    "causal_lm": Job("causal_lm", "distilbert/distilgpt2", "wikitext", 8, 5e-5, 8),
+    "mlm": Job("mlm", "distilbert/distilbert-base-uncased", "wikitext", 8, 5e-5, 8),
     "keywords2text": Job("keywords2text", "google-t5/t5-small", "commongen", 32, 5e-4, 12),
-    "text2text": Job("text2text", "distilbert/distilgpt2", "e2e", 16, 5e-5, 10),
-    "lora": Job("causal_lm", "HuggingFaceTB/SmolLM2-135M", "wikitext", 8, 2e-4, 6, lora=True),
+    "text2text": Job("text2text", "distilbert/distilgpt2", "e2e", 16, 5e-5, 8),
+    "lora": Job("causal_lm", "HuggingFaceTB/SmolLM2-135M", "wikitext", 8, 2e-4, 4, lora=True),
     "llama": Job("causal_lm", "llama-1.5b", "wikitext", 8, 2e-4, 6, lora=True),
 }
 

@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from hfrecipes.cli.display import plain
 
@@ -44,8 +45,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    _keep_freed_memory()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On Linux, huge pages make a tensor's first use cheaper.
+    tune_allocator()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
             stream.reconfigure(errors="backslashreplace")
@@ -75,9 +75,16 @@ def quiet_libraries() -> None:
         enable_progress_bars()
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns each large block to the system, and every step then faults the same pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def tune_allocator() -> None:
+    """glibc returns each large block to the system, and every step then faults the same pages in again.
+
+    With huge pages that is cheap for the very largest, which would otherwise fragment the heap.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    huge = os.access(setting, os.R_OK) and "[never]" not in setting.read_text()
+    huge = huge and os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1") == "1"  # torch then asks for them.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**25 if huge else 2**30)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

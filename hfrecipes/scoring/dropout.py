@@ -22,7 +22,7 @@ class Masks:
         """1 where an element is kept, in a byte each."""
         size = math.prod(shape)
         kept = self._bits.random_raw(-(-size // 4)).view(np.uint16)[:size] >= self._threshold
-        return torch.from_numpy(kept.view(np.uint8)).view(*shape)
+        return torch.from_numpy(kept.view(np.int8)).view(*shape)
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:

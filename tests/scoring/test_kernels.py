@@ -33,7 +33,9 @@ def test_tiled_attention_has_torchs_values_and_gradients(causal, seed):
     inputs.append(torch.randn(1, 4, *visible.shape, requires_grad=True))
 
     def attend():
-        output = functional.scaled_dot_product_attention(*inputs[:3], inputs[3].masked_fill(~visible, -torch.inf), enable_gqa=True)
+        output = functional.scaled_dot_product_attention(
+            *inputs[:3], inputs[3].masked_fill(~visible, -torch.inf), enable_gqa=True
+        )
         return output, torch.autograd.grad(output.sin().sum(), inputs)
 
     with cpu_kernels(tiny.model_for("gpt2")):
