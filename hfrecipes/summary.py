@@ -1,14 +1,19 @@
-"""Puts a run's figures into words, for the terminal and the model card alike."""
+"""Puts a run's figures into words, for the terminal, the report and the model card alike."""
 
+import os
+import shlex
+import shutil
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from hfrecipes.runfolder import DataRecord
+from hfrecipes.runfolder import DataRecord, RunRecord
 
-RIVALS = {"baseline": "the untrained baseline", "chance": "chance"}
+RIVALS = {"baseline": "the baseline", "chance": "chance"}
 """Prefixes of a metric's name, for what that metric comes to without learning."""
-SPARSITY_NOTE = "The zeros make the file smaller once it is compressed. They make inference no faster."
 
+_RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
 _SHARES = ("accuracy", "coverage", "covered", "valid", "match", "sparsity", "precision", "recall", "recall_at_10")
 
 
@@ -34,7 +39,7 @@ def metric_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
         [name]
         + [format_value(name, each.get(name)) for each in scores.values()]
         + [
-            format_value(name, max(each[key] for each in scores.values()))
+            format_value(name, max(each.get(key, first[key]) for each in scores.values()))
             if (key := f"{rival}_{name}") in first
             else ""
             for rival in rivals
@@ -45,19 +50,52 @@ def metric_table(scores: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     return [["", *scores, *rivals], *rows]
 
 
-def verdict_sentences(verdict: Mapping[str, Any]) -> list[str]:
-    """The verdict on the base model, then a line for each metric that has rivals."""
+def table_notes(metrics: Mapping[str, Any]) -> list[str]:
+    names = metrics.get("tuned", metrics["base"])
+    notes = [f"The baseline is {baseline}." for baseline in [metrics["scoring"].get("baseline")] if baseline]
+    notes += ["free_ is the same metric with the constraint off."] * any(name.startswith("free_") for name in names)
+    sparse = "The zeros make the file smaller once it is compressed. They make inference no faster."
+    return notes + [sparse] * ("sparsity" in names)
+
+
+def findings(metrics: Mapping[str, Any]) -> list[str]:
+    """The verdict on the base model, then how the run stands to its rivals, and what to beware of."""
+    verdict, data = metrics["verdict"], metrics["data"]
+    lines = _verdict_lines(verdict)
+    if data["leaked"]:
+        lines.append(f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows.")
+    if clean := metrics.get("without_leaked"):
+        before, after = (format_value(verdict["metric"], clean[each][verdict["metric"]]) for each in ("base", "tuned"))
+        lines[-1] += f" Without them, {verdict['metric']} went from {before} to {after}."
+    if copying := metrics.get("copying"):
+        lines.append(
+            f"{copying['share']:.0%} of the words in {copying['outputs']:,} outputs are copied from the training text, "
+            f"in runs of {copying['run']} or whole."
+        )
+    return lines + verdict["warnings"]
+
+
+def _verdict_lines(verdict: Mapping[str, Any]) -> list[str]:
     metric, difference = verdict["metric"], verdict["difference"]
-    change = f"held-out {metric} {'fell' if difference <= 0 else 'rose'} by {abs(difference):.3f}"
+    if difference is None:
+        return [f"Unclear: held-out {metric} is not a finite number."]
+    rows = "test" if verdict["scored_on"] == "test_data" else "held-out"
+    change = f"{rows} {metric} {'fell' if difference <= 0 else 'rose'} by {abs(difference):.3f}"
     if verdict["interval"] is None:
         return [f"Unclear: {change}, but {verdict['units']} held-out pieces are too few to tell. Raise data.eval_size."]
     opening = {"better": "Better than the base model", "worse": "Worse than the base model", "unclear": "Unclear"}
     lines = [f"{opening[verdict['result']]}: {change} (95% interval of the change: {_interval(verdict)})."]
     by_metric: dict[str, list[str]] = {}
-    for each in verdict.get("rivals", []):
-        relation = {"better": "above", "worse": "below", "unclear": "not clearly apart from"}[each["result"]]
-        by_metric.setdefault(each["metric"], []).append(f"{relation} {RIVALS[each['against']]} ({_interval(each)})")
+    for each in verdict["rivals"]:
+        relation = f"{_RELATIONS[each['result']]} {RIVALS[each['against']]} ({_interval(each)})"
+        by_metric.setdefault("Log perplexity" if each["metric"] == "nll" else each["metric"], []).append(relation)
     return lines + [f"{metric} is {' and '.join(found)}." for metric, found in by_metric.items()]
+
+
+def paired_sentence(second: str, first: str, verdict: Mapping[str, Any]) -> str:
+    interval = f"95% interval {_interval(verdict)}" if verdict["interval"] else f"{verdict['units']} pieces are too few"
+    change = f"{verdict['metric']} {verdict['difference']:+.3f}, {interval}"
+    return f"{second} is {_RELATIONS[verdict['result']]} {first} ({change})."
 
 
 def _interval(verdict: Mapping[str, Any]) -> str:
@@ -68,8 +106,12 @@ def data_phrase(data: DataRecord) -> str:
     return f"the recipe's sample, {data.name}" if data.kind == "sample" else data.name
 
 
+def scored_phrase(record: RunRecord) -> str:
+    return record.scored_data.name if record.scored_data else "held-out data"
+
+
 def method_sentence(method: Mapping[str, Any], data: str) -> str:
-    told = ("data", "rows", "scored", "precision", "unit")
+    told = ("data", "rows", "scored", "precision", "unit", "baseline")
     details = ", ".join(f"{name}={value}" for name, value in method.items() if name not in told and value is not None)
     rows = f"{method['rows']:,} row{'s' * (method['rows'] != 1)}"
     scored = f"{method['scored']:,} {method.get('unit', 'tokens')}"
@@ -80,3 +122,17 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def program() -> str:
+    """What to type to start this program again: under `make`, its environment is not on the PATH."""
+    if shutil.which("hfrecipes"):
+        return "hfrecipes"
+    script = Path(sys.executable).with_name("hfrecipes")
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m hfrecipes"
+    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
+
+
+def remark(status: str, note: str) -> str:
+    return ": ".join(filter(None, [{"ok": "", "cut_off": "cut off at --max-new-tokens"}.get(status, status), note]))

@@ -31,5 +31,6 @@ RECIPE = Recipe(
         "per_device_train_batch_size": 16,
         "warmup_steps": 0.05,
         "bf16": False,  # Reversible layers are recomputed, and must come out the same.
+        "ddp_find_unused_parameters": False,  # It cannot see into them.
     },
 )

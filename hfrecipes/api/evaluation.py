@@ -1,27 +1,33 @@
 """Scores a model under a recipe."""
 
+import itertools
 import logging
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from torch.utils.data import Subset
 
 from hfrecipes.api.sources import read_source, read_whole, within_eval_limit
 from hfrecipes.api.subject import Subject, check_window, load_for_use
+from hfrecipes.data.overlap import content_fingerprint
 from hfrecipes.data.spec import Row
 from hfrecipes.data.split import split
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.generation.batches import predict_in_batches
+from hfrecipes.generation.batches import describe_input, predict_in_batches
+from hfrecipes.metrics.paired import ExampleScores
+from hfrecipes.models.hardware import world_size
 from hfrecipes.models.spec import open_model
 from hfrecipes.objectives.base import Evaluation, Prediction
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.runfolder import RunFolder
+from hfrecipes.training import ranks
 from hfrecipes.training.arguments import build_arguments, resolve_training
 from hfrecipes.training.callbacks import progress_bar
 from hfrecipes.training.examples import Examples
@@ -31,6 +37,7 @@ from hfrecipes.training.trainer import Measured
 
 logger = logging.getLogger("hfrecipes")
 
+SAMPLES = 6
 _TOKENS_A_BATCH = 4096
 _SCORING_SETTINGS = ("per_device_eval_batch_size", "label_smoothing_factor", "seed", "use_cpu", "disable_tqdm")
 
@@ -42,8 +49,11 @@ class Score:
     """The window, the precision and whatever else the figures depend on."""
     sums: dict[str, list[float]]
     """Each example's summed figures, and under `count` what they were summed over."""
-    written: list[tuple[Row, Prediction]]
-    """What the model wrote for its metrics, if they needed any."""
+    details: dict[str, list[float]]
+    """A classifier's `label` and `predicted` for each example."""
+    outputs: list[str]
+    """All that the model wrote, for its metrics or as samples."""
+    samples: list[dict[str, Any]]
 
 
 def _scoring_settings(model: Any, examples: Examples) -> dict[str, Any]:
@@ -63,7 +73,7 @@ def measure(model: Any, examples: Examples, label: str, *, only: int | None = No
             return trainer.measure(examples if only is None else Subset(examples, range(only)))
 
 
-def score(model: Any, examples: Examples, label: str) -> Score:
+def score(model: Any, examples: Examples, label: str, *, samples: bool = False) -> Score:
     recipe, spec, training = examples.recipe, examples.spec, _scoring_settings(model, examples)
     measured, hidden = measure(model, examples, label), bool(training.get("disable_tqdm"))
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
@@ -72,12 +82,16 @@ def score(model: Any, examples: Examples, label: str) -> Score:
     written: list[tuple[Row, Prediction]] = []
 
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
-        options = GenerationOptions(seed=examples.seed, batch_size=training["per_device_eval_batch_size"], free=free)
-        predictions: list[Prediction] = []
+        size = training["per_device_eval_batch_size"]
+        options = GenerationOptions(seed=examples.seed, batch_size=size, free=free)
+        mine: dict[int, list[Prediction]] = {}
         with progress_bar(f"{label}, writing", len(rows), hidden=hidden) as bar:
-            for batch in predict_in_batches(recipe.objective, model, spec, rows, options):
-                predictions += [samples[0] for samples in batch]
-                bar.update(len(batch))
+            for first in range(0, len(rows), size)[ranks.rank() :: world_size()]:  # The ranks take batches in turn.
+                (batch,) = predict_in_batches(recipe.objective, model, spec, rows[first : first + size], options, first)
+                mine[first] = [samples[0] for samples in batch]
+                bar.update(min(len(batch) * world_size(), len(rows) - bar.n))
+        batches = {first: batch for each in ranks.from_all(mine) for first, batch in each.items()}
+        predictions = [each for first in sorted(batches) for each in batches[first]]
         if refused := [each.note for each in predictions if each.status == "refused"]:
             logger.warning(
                 f"{len(refused)} of {len(rows)} inputs were refused and score as empty: {refused[0].rstrip('.')}."
@@ -93,24 +107,60 @@ def score(model: Any, examples: Examples, label: str) -> Score:
         "rows": len(examples.tally.kept),
         "scored": int(totals["count"]),
     }
-    return Score(metrics, method, {name: values.tolist() for name, values in measured.sums.items()}, written)
+    if samples and not written:
+        predict([recipe.objective.sample_input(row) for row in itertools.islice(examples.mapped_rows(), 3)], False)
+    shown = [
+        {"input": describe_input(row, recipe.data), **asdict(each), "marks": recipe.objective.marks(each.output, row)}
+        for row, each in written[:SAMPLES]
+    ]
+    sums, details = (
+        {name: values.tolist() for name, values in each.items()}
+        for each in (measured.sums, measured.details if "mcc" in metrics else {})
+    )
+    return Score(metrics, method, sums, details, [each.output for _, each in written], shown)
+
+
+def example_scores(examples: Examples, found: Score) -> ExampleScores:
+    """Bits per byte where the recipe has it, since that compares across tokenizers, and else the verdict's metric."""
+    objective, spec, rows = examples.recipe.objective, examples.spec, examples.row_numbers()
+    metric = objective.watched(spec)[0]
+    sums, counts = found.sums[metric], found.sums["count"]
+    if "bits_per_byte" in found.metrics:
+        metric, sums = "bits_per_byte", [nll / math.log(2) for nll in found.sums["nll"]]
+        whole = dict(
+            zip(examples.tally.kept, (len(row["text"].encode()) for row in examples.mapped_rows()), strict=True)
+        )
+        spelled = [
+            len(spec.spell(objective.predicted_tokens(examples[at], spec)).encode()) or 1 for at in range(len(rows))
+        ]
+        in_row = np.bincount(rows, spelled)
+        counts = [size * whole[row] / float(in_row[row]) for size, row in zip(spelled, rows, strict=True)]
+    return ExampleScores(metric, content_fingerprint(examples.table), rows, examples.documents(), sums, counts)
+
+
+def examples_to_score(subject: Subject, data: Any) -> Examples:
+    """All of `data`, or the held-out rows."""
+    for key in subject.settings:
+        if key not in _SCORING_SETTINGS and not key.startswith(("data.", "objective.", "model.")):
+            raise UserError(f"{key} is a training setting, and this command does not train. Leave it out.")
+        if key == "data.limit" and (data is not None or subject.folder):
+            raise UserError("data.limit counts training rows. To score fewer rows, set data.eval_limit.")
+    table = _table_to_score(subject, data)
+    spec = open_model(subject.recipe.model)
+    subject.recipe.objective.model_class(spec)
+    check_window(subject, spec)
+    return Examples(table, subject.recipe, spec, seed=subject.seed, scoring=True)
+
+
+def score_subject(subject: Subject, data: Any) -> tuple[Examples, Score]:
+    examples = examples_to_score(subject, data)
+    return examples, score(load_for_use(subject.recipe, examples.spec, subject.device), examples, "Scoring")
 
 
 def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:
-    """The metrics on all of `data`, or on the held-out rows, and under `scoring` how they were computed."""
-    for key in subject.settings:
-        if key not in _SCORING_SETTINGS and not key.startswith(("data.", "objective.", "model.")):
-            raise UserError(f"{key} is a training setting, and `eval` does not train. Leave it out.")
-        if key == "data.limit" and (data is not None or subject.folder):
-            raise UserError("data.limit counts training rows. To score fewer rows, set data.eval_limit.")
-    recipe = subject.recipe
-    table = _table_to_score(subject, data)
-    spec = open_model(recipe.model)
-    recipe.objective.model_class(spec)
-    check_window(subject, spec)
-    examples = Examples(table, recipe, spec, seed=subject.seed, scoring=True)
-    result = score(load_for_use(recipe, spec, subject.device), examples, "Scoring")
-    return {**result.metrics, "scoring": {"data": table.name, **result.method}}
+    """The metrics, and under `scoring` how they were computed."""
+    examples, result = score_subject(subject, data)
+    return {**result.metrics, "scoring": {"data": examples.table.name, **result.method}}
 
 
 def _table_to_score(subject: Subject, data: Any) -> Table:
@@ -130,8 +180,8 @@ def _held_out_table(folder: RunFolder) -> Table:
     if not rows:
         raise UserError(f"{folder.held_out} is missing or empty. Give the rows to score with --data.")
     record = folder.read_record()
-    data = record.eval_data or record.data
-    name = data.name if record.eval_data else f"{data.name} (held out)"
+    data = record.scored_data or record.data
+    name = data.name if record.scored_data else f"{data.name} (held out)"
     return Table(
         rows=Dataset.from_list(rows),
         name=name,

@@ -1,33 +1,37 @@
 """Picks the folder that a run writes to, and checks that a resumed run is still the same run."""
 
+import dataclasses
 import itertools
 import logging
 import os
 from pathlib import Path
 
-from hfrecipes.api.subject import configured
+from hfrecipes.api.request import RunRequest
+from hfrecipes.api.subject import configured, stored_recipe
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.catalog import RecipeFile
 from hfrecipes.recipe.settings import settings_of
-from hfrecipes.recipe.values import Settings
 from hfrecipes.runfolder import RunFolder, RunRecord
+from hfrecipes.runfolder.checkpoints import Checkpoint
+from hfrecipes.training.ranks import is_main
 
 logger = logging.getLogger("hfrecipes")
 
 # These say how long to go on and what to show, so a resumed run may change them.
 _LENGTH = ("max_steps", "num_train_epochs")
-_CHANGEABLE = (*_LENGTH, "disable_tqdm")
+_CHANGEABLE = (*_LENGTH, "disable_tqdm", "save_total_limit", "report_to")
 
 
 def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: bool) -> RunFolder:
     folder = RunFolder(Path(output).expanduser()) if output else _default_folder(name, resume)
     if resume and not folder.exists():
         raise UserError(f"{folder.path} holds no run to resume. Name one with --output, or leave --resume out.")
+    if folder.exists() and is_main() and folder.status() == "running":
+        raise UserError(f"Another process is writing {folder.path}. Wait for it, or choose another --output.")
     if not resume and folder.exists():
         raise UserError(
             f"{folder.path} already holds a run. Add --resume to go on with it, or choose another --output."
         )
-    if not resume and folder.path.exists() and (not folder.path.is_dir() or any(folder.path.iterdir())):
+    if not resume and folder.path.exists() and (not folder.path.is_dir() or any(folder.path.glob("[!.]*"))):
         raise UserError(f"{folder.path} exists and is not an empty folder. Choose another --output.")
     return folder
 
@@ -46,30 +50,43 @@ def _default_folder(name: str, resume: bool) -> RunFolder:
     return RunFolder(numbered(max(last, 1) if resume else last + 1))
 
 
-def resumed_settings(folder: RunFolder, file: RecipeFile, given: Settings) -> Settings:
-    """The run's own settings, which `given` may repeat but not change."""
-    stored = folder.read_record().overrides
+def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
+    """The run's own recipe, data and settings, which the request may repeat but not change."""
+    record, file, given = folder.read_record(), stored_recipe(folder), request.settings
+    if request.file.source != file.source:
+        logger.warning(f"The recipe has changed since, so the run goes on with its own copy, {folder.recipe}.")
+    stored = record.overrides
     before, after = (settings_of(configured(file, settings)) for settings in (stored, stored | given))
     for key, value in after.items():
         if key not in _CHANGEABLE and before.get(key) != value:
             was = f"{key}={before[key]}" if key in before else f"no {key}"
             raise UserError(f"{folder.path} was started with {was}, not {key}={value}. Keep that, or start a new run.")
-    return stored | given
+    places = {
+        name: source.location
+        for name in ("data", "eval_data", "test_data")
+        if getattr(request, name) is None and (source := getattr(record, name))
+    }
+    if None in places.values():
+        raise UserError(f"{folder.path} was started on rows from Python. Pass them again to resume it.")
+    return dataclasses.replace(request, file=file, settings=stored | given, **places)
 
 
-def has_work_left(folder: RunFolder, record: RunRecord) -> bool:
+def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint | None) -> bool:
     """Whether resuming as `record` describes would train at all."""
     stored = folder.read_record()
     _check_same_data(folder, stored, record)
     if stored.status == "done" and all(stored.settings.get(key) == record.settings.get(key) for key in _LENGTH):
         logger.info(f"{folder.path} has already finished.")
         return False
-    if folder.latest_checkpoint()[0] is None:
+    if checkpoint is None:
         if stored.status == "done":
             raise UserError(
                 f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {folder.path}."
             )
-        logger.warning(f"{folder.path} has no checkpoint yet, so it starts again from its first step.")
+        logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")
+    elif stored.hardware.get("processes") != record.hardware["processes"]:
+        processes = stored.hardware.get("processes")
+        raise UserError(f"{folder.path} was started with {processes} processes, which set its batch. Use as many.")
     return True
 
 
@@ -77,6 +94,7 @@ def _check_same_data(folder: RunFolder, stored: RunRecord, record: RunRecord) ->
     for flag, before, now in (
         ("--data", stored.data, record.data),
         ("--eval-data", stored.eval_data, record.eval_data),
+        ("--test-data", stored.test_data, record.test_data),
     ):
         if (before and before.fingerprint) != (now and now.fingerprint):
             was = f"{flag} {before.name}" if before else f"no {flag}"

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,8 +29,9 @@ from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.training.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
 from hfrecipes.training.examples import Examples, preview_rows
 from hfrecipes.training.pruning import prunable_weights
-from hfrecipes.training.runner import working_device
+from hfrecipes.training.runner import Job, working_device
 from hfrecipes.training.schedule import noam_peak, warmup_count
+from hfrecipes.training.streaming import StreamedExamples
 
 logger = logging.getLogger("hfrecipes")
 
@@ -44,8 +44,8 @@ class Plan:
     """With the defaults that follow the model and the data."""
     spec: ModelSpec
     source: Source
-    scored_source: Source | None
-    """Where the scored rows come from, if not from `source`."""
+    eval_source: Source | None
+    test_source: Source | None
     train: Examples
     validation: Examples
     """Evaluated during training, and picks the best checkpoint."""
@@ -53,6 +53,16 @@ class Plan:
     """Compares the tuned model with its base."""
     training: dict[str, Any]
     device: torch.device
+    stream: StreamedExamples | None
+
+    @property
+    def scored_source(self) -> Source | None:
+        """Where the scored rows come from, if not from `source`."""
+        return self.test_source or self.eval_source
+
+    @property
+    def job(self) -> Job:
+        return Job(self.train, self.validation, self.training, self.stream)
 
     @cached_property
     def leaked(self) -> NDArray[np.bool_]:
@@ -63,6 +73,9 @@ class Plan:
         dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
         rows, train_rows, eval_rows = self.source.table.read, len(self.train.tally.kept), len(self.scored.tally.kept)
         used = len(self.train.table.rows) + (0 if self.scored_source else len(self.scored.table.rows))
+        if self.validation is not self.scored and not self.eval_source:
+            dropped["held out to pick the checkpoint"] = len(self.validation.table.rows)
+            used += len(self.validation.table.rows)
         if (unused := len(self.source.table.rows) - used) > 0:
             dropped["beyond data.limit"] = unused
         if self.scored_source:
@@ -74,15 +87,14 @@ class Plan:
             "dropped": dict(dropped),
             "truncated": self.train.tally.truncated + self.scored.tally.truncated,
             "leaked": int(self.leaked.sum()),
-        }
+        } | (self.stream.data_counts() if self.stream else {})
 
 
 def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Plan:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("A run uses one process. For several, use hfrecipes.RecipeTrainer in a script of your own.")
     recipe, seed, device = subject.recipe, subject.seed, subject.device
     training = resolve_training(recipe.training, device)
-    build_arguments(training, Path("checkpoints"))
+    build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
+    _check_combination(recipe, training)
 
     source = read_source(data, subject.file, recipe.data)
     validation, test = (None if each is None else read_whole(each, subject) for each in (eval_data, test_data))
@@ -112,18 +124,36 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
     )
     scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]
 
-    check_training_fits(spec.name, model, train.tally.longest, device, lora=bool(recipe.lora), bf16=training["bf16"])
+    if not (training.get("fsdp") or training.get("deepspeed")):
+        longest, lora = train.tally.longest, bool(recipe.lora)
+        check_training_fits(spec.name, model, longest, device, lora=lora, bf16=training["bf16"])
     device = working_device(train, device)
     training = resolve_training(recipe.training, device)
-    return Plan(recipe, spec, source, test or validation, train, scored[0], scored[-1], training, device)
+    stream = None
+    if source.stream:
+        stream = StreamedExamples(source.stream, train, set(held_out.rows["_group"]) if held_out else set())
+        # The stream finds its own place, and each rank reads for itself.
+        training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
+    return Plan(recipe, spec, source, validation, test, train, scored[0], scored[-1], training, device, stream)
 
 
-def _open_base(subject: Subject, train: Table) -> ModelSpec:
-    recipe = subject.recipe
+def _check_combination(recipe: Recipe, training: dict[str, Any]) -> None:
     if recipe.lora and recipe.objective.without_lora:
         raise UserError(f"--lora does not suit this recipe: {recipe.objective.without_lora}. Leave it out.")
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
+    if recipe.pruning and (training.get("fsdp") or training.get("deepspeed")):
+        raise UserError("Pruning needs whole weights, which fsdp and deepspeed split. Leave one of them out.")
+    if recipe.data.streaming:
+        if training.get("max_steps", -1) < 1:
+            raise UserError("A stream has no known length, so data.streaming needs one, as in max_steps=10000.")
+        for name in ("dataloader_num_workers", "train_sampling_strategy", "accelerator_config"):
+            if training.get(name):
+                raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
+
+
+def _open_base(subject: Subject, train: Table) -> ModelSpec:
+    recipe = subject.recipe
     if not isinstance(recipe.model, Scratch):
         return open_model(recipe.model)
     if recipe.lora:

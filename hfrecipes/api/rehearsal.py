@@ -1,5 +1,6 @@
 """Takes a planned run through all its stages on a few examples, and scales their cost up to the whole."""
 
+import copy
 import logging
 import math
 import shutil
@@ -7,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,9 @@ from hfrecipes.objectives.base import Evaluation, Prediction
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.training.callbacks import SAVE_EVERY_SECONDS
-from hfrecipes.training.runner import train_and_export
-from hfrecipes.training.schedule import total_steps
+from hfrecipes.training.runner import Job, train_and_export
+from hfrecipes.training.saving import SAVE_EVERY_SECONDS
+from hfrecipes.training.schedule import global_batch, total_steps
 
 logger = logging.getLogger("hfrecipes")
 
@@ -109,12 +110,13 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     training, watch, timed = plan.training, _Stopwatch(), _Timer()
     steps = total_steps(training, len(plan.train))
     quiet = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "eval_on_start": False}
-    with timed("train"):
-        settings = training | quiet | {"report_to": "none", "disable_tqdm": True}
-        train_and_export(plan.train, plan.validation, settings, folder, None, callbacks=[watch])
+    quiet |= {"early_stopping_patience": None}
+    settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
+    train.recipe = replace(plan.recipe, training=settings)
+    train_and_export(Job(train, plan.validation, settings), folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     with timed("load"):
-        spec = open_model(Pretrained(str(folder.model)))
+        spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
         model = load_for_use(plan.recipe, spec, plan.device, announce=False)
     few = _first_few(plan)
     with timed("score"):
@@ -123,11 +125,13 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
     writing, sample = _writing_seconds(plan, model, spec, totals)
 
-    batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
-    epochs = steps / math.ceil(len(plan.train) / batch)
+    epochs = steps / math.ceil(len(plan.train) / global_batch(training))
     stepping = watch.seconds(steps, epochs * plan.train.tally.tokens)
     evaluations, saves = (_times(training, kind, steps, epochs) for kind in ("eval", "save"))
-    saves += int(stepping // SAVE_EVERY_SECONDS) * (plan.recipe.training.get("save_strategy") != "no")
+    if plan.recipe.training.get("save_strategy") != "no":
+        saves = max(saves, math.ceil(stepping / SAVE_EVERY_SECONDS))
+    if "eval_strategy" not in plan.recipe.training:
+        evaluations = evaluations or min(4, math.ceil(epochs) - 1)
     exported = sum(path.stat().st_size for path in folder.path.rglob("*") if path.is_file())
     checkpoint = 2 * watch.trained_bytes + (watch.trained_bytes if plan.recipe.lora else exported)
     during = stepping + evaluations * by_token * plan.validation.tally.tokens + saves * checkpoint / 5e8

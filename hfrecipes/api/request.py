@@ -1,6 +1,7 @@
 """Gathers what `run` and `check` were asked for, from their arguments and the YAML file."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 from hfrecipes.api.subject import RecipeSource, Subject, configured, open_recipe
 from hfrecipes.errors import UserError
 from hfrecipes.hub.push import check_can_push
-from hfrecipes.recipe.catalog import RecipeFile
+from hfrecipes.recipe.catalog import RecipeFile, bundled_folder
 from hfrecipes.recipe.spec import Lora
 from hfrecipes.recipe.values import Settings, flatten, read_config
+from hfrecipes.runfolder import to_json
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +27,18 @@ class RunRequest:
     test_data: Any
     output: PathLike | None
 
+    def command(self) -> str:
+        """The words after `hfrecipes` that ask for the same run."""
+        bundled = self.file.folder == bundled_folder().resolve()
+        words = ["run", self.file.name if bundled else f"{self.file.name}.py"]
+        settings = dict(self.settings)
+        flags = {"data": self.data, "eval-data": self.eval_data, "test-data": self.test_data}
+        for flag, value in (flags | {"model": settings.pop("model.name", None)}).items():
+            if value is not None:
+                words += [f"--{flag}", os.fspath(value) if isinstance(value, str | os.PathLike) else "ROWS_FROM_PYTHON"]
+        words += [f"{key}={value if isinstance(value, str) else to_json(value)}" for key, value in settings.items()]
+        return shlex.join(words)
+
     def subject(self) -> Subject:
         return Subject(self.file, configured(self.file, self.settings), self.settings)
 
@@ -36,6 +50,7 @@ def gather_request(
     model: PathLike | Mapping[str, Any] | None = None,
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
+    trust_remote_code: bool = False,
     push: str | None = None,
     public: bool = False,
     **places: Any,
@@ -47,9 +62,13 @@ def gather_request(
         check_can_push(push)
     file = open_recipe(recipe)
     in_file, given = read_config(Path(config)) if config else ({}, {})
+    if "model.trust_remote_code" in given:
+        raise UserError(f"{config} cannot allow a model's own code to run. Only --trust-remote-code can.")
     given |= flatten(settings)
     if model is not None:
         given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
+    if trust_remote_code:
+        given["model.trust_remote_code"] = True
     if lora:
         given |= flatten({"lora": lora}) if isinstance(lora, Mapping) else {}
         given.setdefault("lora.r", (file.recipe.lora or Lora()).r)

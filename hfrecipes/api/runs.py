@@ -53,9 +53,9 @@ class Run:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
         return evaluate(open_subject(self._folder.path, flatten(settings), model), data)
 
-    def push(self, repo: str, *, public: bool = False) -> str:
-        """Upload `model/` with its card, and return the repository's address."""
-        return push_run(self._folder, repo, public=public)
+    def push(self, repo: str, *, public: bool = False, samples: bool = False) -> str:
+        """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""
+        return push_run(self._folder, repo, public=public, samples=samples)
 
 
 def load(path: str | os.PathLike[str]) -> Run:

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hfrecipes.api.subject import Subject
 from hfrecipes.data.hub import HubUnreachable
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.recipe.catalog import RecipeFile, find_sample
 from hfrecipes.runfolder import DataRecord
@@ -21,24 +23,35 @@ logger = logging.getLogger("hfrecipes")
 class Source:
     table: Table
     is_sample: bool = False
+    location: str | None = None
+    stream: RowStream | None = None
+    """If it is streamed, `table` is only its first block."""
 
     @property
     def record(self) -> DataRecord:
-        return DataRecord(self.table.name, "sample" if self.is_sample else self.table.kind, self.table.fingerprint)
+        kind = "sample" if self.is_sample else self.table.kind
+        return DataRecord(self.table.name, kind, self.table.fingerprint, self.location)
 
 
 def read_source(data: Any, file: RecipeFile, spec: Data) -> Source:
     """Data that the user gave is never replaced by the sample."""
     if data is None and spec.hub:
         try:
-            return Source(read_table(spec.hub, spec, max_rows=_rows_to_stream(spec)))
+            return _read(spec.hub, spec)
         except HubUnreachable:
             logger.warning(f"The Hub's data set {spec.hub} cannot be reached, so the recipe's sample is used.")
     if data is None or (isinstance(data, str) and data == "sample"):
         # The user's reading settings describe their own file.
         plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
-        return Source(read_table(find_sample(file), plain), is_sample=True)
-    return Source(read_table(data, spec, max_rows=_rows_to_stream(spec)))
+        return dataclasses.replace(_read(find_sample(file), plain), is_sample=True, location="sample")
+    return _read(data, spec)
+
+
+def _read(data: Any, spec: Data) -> Source:
+    stream = RowStream(data, spec) if spec.streaming else None
+    table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec))
+    location = {"hub": data, "file": table.kind == "file" and str(Path(data).expanduser().absolute())}.get(table.kind)
+    return Source(table, location=location, stream=stream)
 
 
 def _rows_to_stream(spec: Data) -> int | None:
@@ -50,7 +63,9 @@ def _rows_to_stream(spec: Data) -> int | None:
 
 def read_whole(data: Any, subject: Subject) -> Source:
     """Data to score all of."""
-    source = read_source(data, subject.file, dataclasses.replace(subject.recipe.data, limit=None, group_by=None))
+    source = read_source(
+        data, subject.file, dataclasses.replace(subject.recipe.data, limit=None, group_by=None, streaming=False)
+    )
     return dataclasses.replace(source, table=within_eval_limit(source.table, subject))
 
 
@@ -61,6 +76,8 @@ def within_eval_limit(table: Table, subject: Subject) -> Table:
 
 
 def training_tables(source: Source, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:
+    if hold_out and source.stream:  # Whole rows, by whose groups the stream then knows them.
+        return split(dataclasses.replace(source.table, running_text=False), spec, seed)
     if hold_out:
         return split(source.table, spec, seed)
     return limit_rows(source.table, spec.limit, seed, whole_groups=False), None

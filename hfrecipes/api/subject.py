@@ -50,7 +50,7 @@ class Subject:
 
     def with_model(self, name: str | os.PathLike[str]) -> "Subject":
         """Another model under the same recipe. A run's export already has its tokenizer and new tokens."""
-        model = Pretrained(str(name))
+        model = Pretrained(str(name), trust_remote_code=bool(self.settings.get("model.trust_remote_code")))
         if self.folder is None and isinstance(self.recipe.model, Pretrained):
             model = dataclasses.replace(self.recipe.model, name=str(name))
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))

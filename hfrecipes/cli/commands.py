@@ -1,41 +1,27 @@
 """Each command: call the Python API, and print. The API is imported late, because it imports torch."""
 
-import os
 import re
-import shlex
-import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hfrecipes.cli import display
+from hfrecipes.cli import display, experiments
 from hfrecipes.cli.check_display import check_summary
+from hfrecipes.cli.display import show
 from hfrecipes.cli.process import quiet_libraries
 from hfrecipes.errors import UserError
+from hfrecipes.escaping import plain
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
 from hfrecipes.runfolder import RunFolder, to_json
+from hfrecipes.summary import program, remark
 
 if TYPE_CHECKING:
     from hfrecipes.generation.batches import Generation
 
 _GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
-
-
-def _show(text: str) -> None:
-    print(display.plain(text), flush=True)
-
-
-def _program() -> str:
-    """What to type to start this program again: under `make`, its environment is not on the PATH."""
-    if shutil.which("hfrecipes"):
-        return "hfrecipes"
-    script = Path(sys.executable).with_name("hfrecipes")
-    if not script.exists():
-        return f"{shlex.quote(sys.executable)} -m hfrecipes"
-    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
 
 
 def _check_target(target: str) -> None:
@@ -44,19 +30,20 @@ def _check_target(target: str) -> None:
 
 
 def _list(arguments: Namespace) -> None:
-    _show(display.recipe_list([catalog.describe(name) for name in catalog.bundled_names()]))
+    show(display.recipe_list([catalog.describe(name) for name in catalog.bundled_names()]))
 
 
 def _copy(arguments: Namespace) -> None:
     path = catalog.copy_recipe(arguments.recipe, arguments.file)
-    _show(f"Wrote {path}. Edit it, then: {_program()} run {path}")
+    show(f"Wrote {path}. Edit it, then: {program()} run {path}")
 
 
 def _run_options(arguments: Namespace) -> tuple[dict[str, Any], Settings]:
     """The flags that `run` and `check` share, less `--resume`, and the settings."""
     settings = parse_pairs(arguments.settings)
     catalog.find_recipe(arguments.recipe)
-    names = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
+    names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
+    names += ("trust_remote_code",)
     for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
     quiet_libraries()
@@ -71,7 +58,7 @@ def _check(arguments: Namespace) -> None:
     from hfrecipes.api.request import gather_request
 
     found = check(gather_request(arguments.recipe, settings, **options))
-    _show(to_json(found) if arguments.json else check_summary(found))
+    show(to_json(found) if arguments.json else check_summary(found))
 
 
 def _run(arguments: Namespace) -> None:
@@ -80,23 +67,26 @@ def _run(arguments: Namespace) -> None:
 
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
     if arguments.json:
-        _show(to_json(result.metrics))
+        show(to_json(result.metrics))
     else:
-        _show(display.run_summary(RunFolder(result.path), _program(), arguments.recipe, bool(arguments.push)))
+        show(display.run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
 
 
 def _eval(arguments: Namespace) -> None:
     settings = (read_config(arguments.config)[1] if arguments.config else {}) | parse_pairs(arguments.settings)
     _check_target(arguments.target)
-    if len(arguments.model) > 1:
-        raise UserError("`eval` takes one --model. Run it once for each, and compare their bits_per_byte.")
     quiet_libraries()
-    from hfrecipes.api.evaluation import evaluate
+    from hfrecipes.api.ranking import rank
     from hfrecipes.api.subject import open_subject
 
-    settings |= {"objective.constrained": False} if arguments.free else {}
-    metrics = evaluate(open_subject(arguments.target, settings, *arguments.model), arguments.data)
-    _show(to_json(metrics) if arguments.json else display.scores(metrics))
+    settings |= experiments.trust(arguments) | ({"objective.constrained": False} if arguments.free else {})
+    subjects = [open_subject(arguments.target, settings, model) for model in arguments.model or [None]]
+    models = rank(subjects, arguments.data, arguments.output)
+    if len(models) > 1:
+        show(to_json({"models": models}) if arguments.json else display.ranking(models))
+    else:
+        metrics = {name: value for name, value in models[0].items() if name not in ("model", "ranked_by", "verdict")}
+        show(to_json(metrics) if arguments.json else display.scores(metrics))
 
 
 def _generate(arguments: Namespace) -> int:
@@ -113,10 +103,10 @@ def _generate(arguments: Namespace) -> int:
 
     names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
-    subject = open_subject(arguments.target, settings, arguments.model)
+    subject = open_subject(arguments.target, settings | experiments.trust(arguments), arguments.model)
     if arguments.output:
         statuses = generate_to_file(subject, inputs, arguments.data, options, arguments.output, resume=arguments.resume)
-        _show(
+        show(
             f"Wrote {arguments.output}: " + ", ".join(f"{count:,} {status}" for status, count in statuses.items()) + "."
         )
         return 0
@@ -135,20 +125,21 @@ def _print_generations(generations: Iterable["Generation"], as_json: bool, alone
         refusals += [each.note] * (each.status == "refused")
         if as_json:
             record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *ADDED)))}
-            _show(to_json(record))
+            show(to_json(record))
         elif not alone:
-            _show("\n" * bool(number) + display.sample(each.input, each.output, each.status, each.note))
+            show("\n" * bool(number) + display.sample(each.input, each.output, each.status, each.note))
         elif each.status != "refused":
-            _show("\n" * bool(number) + each.output)
-            if remark := display.remark(each.status, each.note):
-                print(display.plain(f"[{remark}]"), file=sys.stderr)
+            show("\n" * bool(number) + each.output)
+            if said := remark(each.status, each.note):
+                print(plain(f"[{said}]"), file=sys.stderr)
     return refusals
 
 
 def _push(arguments: Namespace) -> None:
     from hfrecipes.hub.push import push_run
 
-    _show(f"Pushed to {push_run(RunFolder(arguments.run), arguments.repo, public=arguments.public)}")
+    address = push_run(RunFolder(arguments.run), arguments.repo, public=arguments.public, samples=arguments.samples)
+    show(f"Pushed to {address}")
 
 
 COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
@@ -159,4 +150,9 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "eval": _eval,
     "generate": _generate,
     "push": _push,
+    "runs": experiments.runs,
+    "compare": experiments.compare,
+    "replay": experiments.replay,
+    "sweep": experiments.sweep,
+    "demo": experiments.demo,
 }

@@ -1,24 +1,34 @@
 """What the commands print."""
 
-import re
 import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hfrecipes.cli.process import is_first_rank
+from hfrecipes.escaping import plain
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import SPARSITY_NOTE, data_phrase, duration, method_sentence, metric_table, verdict_sentences
+from hfrecipes.summary import (
+    data_phrase,
+    duration,
+    findings,
+    format_value,
+    method_sentence,
+    metric_table,
+    paired_sentence,
+    remark,
+    table_notes,
+)
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-
-def plain(text: str) -> str:
-    """Text that a terminal shows and does not obey. The escapes are JSON's, so JSON stays what it was."""
-    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+def show(text: str) -> None:
+    if is_first_rank():
+        print(plain(text), flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = True) -> str:
+    rows = [[plain(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = [
         "  ".join(
@@ -53,25 +63,36 @@ def sample(given: str, output: str, status: str, note: str) -> str:
     return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note)) else lines)
 
 
-def remark(status: str, note: str) -> str:
-    return ": ".join(filter(None, [{"ok": "", "cut_off": "cut off at --max-new-tokens"}.get(status, status), note]))
+def ranking(models: Sequence[Mapping[str, Any]]) -> str:
+    metric, best = models[0]["ranked_by"], models[0]["model"]
+    others = [name for name in ("word_perplexity", "perplexity", "accuracy") if name in models[0] and name != metric]
+    rows = [[each["model"], *(format_value(name, each[name]) for name in (metric, *others))] for each in models]
+    lines = [paired_sentence(each["model"], best, each["verdict"]) for each in models[1:]]
+    return "\n".join([table([["", metric, *others], *rows]), "", *lines])
+
+
+def runs_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def cell(name: str, value: Any) -> str:
+        if name in measured and value is not None:
+            return duration(value) if name == "seconds" else format_value(name, value)
+        return "" if value is None else " ".join(str(value).split())
+
+    if not rows:
+        return "There are no runs here yet."
+    names = list(rows[0])
+    measured = [*names[names.index("loss") : names.index("verdict")], "seconds"] if "loss" in names else []
+    return table([names, *([cell(name, value) for name, value in row.items()] for row in rows)], numbers=False)
 
 
 def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> str:
     record, metrics = folder.read_record(), folder.read_metrics()
-    data, effort, path = metrics["data"], metrics["train"], shlex.quote(str(folder.path))
-    samples = folder.read_lines("samples.jsonl")
+    effort, path = metrics["train"], shlex.quote(str(folder.path))
+    samples = folder.read_lines("samples.jsonl")[:3]
     parts = [
         f"Trained on {data_phrase(record.data)}: {effort['steps']:,} steps in {duration(effort['seconds'])}.",
-        table(metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})),
-        "\n".join(verdict_sentences(metrics["verdict"])),
+        "\n".join([table(metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})), *table_notes(metrics)]),
+        "\n".join(findings(metrics)),
     ]
-    if any(name.startswith("free_") for name in metrics["tuned"]):
-        parts[1] += "\n(free_ is the same metric with the constraint off.)"
-    if "sparsity" in metrics["tuned"]:
-        parts[1] += f"\n({SPARSITY_NOTE})"
-    if data["leaked"]:
-        parts[-1] += f"\n{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows."
     parts += [
         sample(each["input"], _shortened(each["output"]), "ok" if each["output"] else each["status"], each["note"])
         for each in samples
@@ -86,7 +107,10 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         recipe = shlex.quote(recipe)
         commands.append(f"run {recipe} --data YOUR_FILE")
         commands += [f"run {recipe} {public}" for public in [record.settings["data.public"]] if public]
-    parts.append(f"The model is in {folder.model}. Next:\n" + "\n".join(f"  {program} {line}" for line in commands))
+    parts.append(
+        f"The model is in {folder.model}, and the report in {folder.report}. Next:\n"
+        + "\n".join(f"  {program} {line}" for line in commands)
+    )
     return "\n\n".join(parts)
 
 

@@ -2,12 +2,12 @@
 
 import argparse
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from hfrecipes.cli.display import plain
+from hfrecipes.escaping import plain
 
 _DATA = "a file, a folder, a glob, `sample`, or a Hub data set as owner/name[:config]"
 _MODEL = "a Hub id, a model folder or a run"
@@ -46,6 +46,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     push.add_argument("run", metavar="RUN", type=Path)
     push.add_argument("repo", metavar="REPO", help="owner/name")
     push.add_argument("--public", action="store_true", help="make a new repository public; by default it is private")
+    push.add_argument(
+        "--samples", action="store_true", help="put the run's samples, which quote your data, on the card"
+    )
+    _experiment_commands(command)
 
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)
@@ -59,6 +63,34 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _experiment_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    runs = command("runs", "show every run as a row of a table")
+    runs.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path("runs"))
+    compare = command("compare", "show the settings in which two runs differ, and which is better")
+    compare.add_argument("first", metavar="RUN", type=Path)
+    compare.add_argument("second", metavar="RUN", type=Path)
+    compare.add_argument(
+        "--output", metavar="FILE.html", type=Path, help="for their curves; by default in the second run"
+    )
+    replay = command("replay", "score each kept checkpoint after the fact")
+    replay.add_argument("run", metavar="RUN", type=Path)
+    replay.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as objective.metrics=bleu")
+    replay.add_argument("--data", metavar="D", help=f"{_DATA}; by default the held-out rows")
+    sweep = command("sweep", "make one run for each combination of key=a,b,c")
+    _run_flags(sweep, push=False)
+    demo = command("demo", "serve a local page for trying the model beside its base")
+    demo.add_argument("run", metavar="RUN", type=Path)
+    demo.add_argument("--port", metavar="N", type=int, help="by default the first free one from 7860")
+    for parser in (replay, demo):
+        _trust_flag(parser)
+    for parser in (runs, compare, replay):
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    for parser in (runs, sweep):
+        parser.add_argument("--csv", action="store_true", help="print the table as CSV, with every metric")
+        parser.add_argument("--sort", metavar="COLUMN", help="a metric or a setting; the lowest comes first")
+        parser.add_argument("--reverse", action="store_true", help="the highest comes first")
+
+
 def _unknown_flag(word: str, parser: argparse.ArgumentParser) -> str:
     flag = word.partition("=")[0]
     flags = [name for action in parser._actions for name in action.option_strings]
@@ -69,7 +101,12 @@ def _unknown_flag(word: str, parser: argparse.ArgumentParser) -> str:
     return f"unexpected argument '{word}'"
 
 
-def _run_flags(parser: argparse.ArgumentParser) -> None:
+def _trust_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
+    _trust_flag(parser)
     parser.add_argument("recipe", metavar="RECIPE", help="a bundled name, or a path to a .py file")
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help=_SETTINGS)
     parser.add_argument("--data", metavar="D", help=f"{_DATA}; by default the recipe's sample")
@@ -82,15 +119,20 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, which the command line overrules")
     parser.add_argument("--lora", action="store_true", help="train adapters, which takes far less memory")
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
-    parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")
-    parser.add_argument("--public", action="store_true", help="make a new repository public")
+    if push:
+        parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")
+        parser.add_argument("--public", action="store_true", help="make a new repository public")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _eval_flags(parser: argparse.ArgumentParser) -> None:
+    _trust_flag(parser)
     parser.add_argument("target", metavar="RUN|RECIPE")
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as objective.stride=1024")
-    parser.add_argument("--model", metavar="M", action="append", default=[], help=_MODEL)
+    parser.add_argument(
+        "--model", metavar="M", action="append", default=[], help=f"{_MODEL}; repeat it to rank several"
+    )
+    parser.add_argument("--output", metavar="FILE.csv", type=Path, help="write each row's score")
     parser.add_argument("--data", metavar="D", help=f"{_DATA}; all of it is scored; by default the held-out rows")
     parser.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings from a file")
     parser.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
@@ -98,6 +140,7 @@ def _eval_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _generate_flags(parser: argparse.ArgumentParser) -> None:
+    _trust_flag(parser)
     parser.add_argument("target", metavar="RUN|RECIPE")
     parser.add_argument(
         "inputs", metavar="INPUT", nargs="*", default=[], help="an input, or a setting such as data.sheet=2"

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hfrecipes.cli.display import plain
+from hfrecipes.escaping import plain
 
 _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -21,6 +21,11 @@ _QUIET = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def is_first_rank() -> bool:
+    """Under a launcher, only one process prints."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 class _Notices(logging.Handler):
@@ -44,7 +49,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger, handler = logging.getLogger("hfrecipes"), _Notices()
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     tune_allocator()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.

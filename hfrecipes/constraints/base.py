@@ -37,6 +37,14 @@ class Constraint(ABC):
         """What `check` says of them."""
         return []
 
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        """Where in the output the demands are met."""
+        return []
+
+    def demo_options(self) -> dict[str, str]:
+        """The options that `request` takes, each with a hint."""
+        return {}
+
     def example(self) -> Row:
         """Fields for the made-up input on the card."""
         return {}

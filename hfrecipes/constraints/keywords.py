@@ -11,7 +11,7 @@ from hfrecipes.constraints import keyword_processor, keyword_search
 from hfrecipes.constraints.base import Constraint
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.language.keywords import covers, draw_keywords, invented_numbers
+from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
 
 _USAGE = """\
 from hfrecipes.constraints import KeywordProcessor
@@ -73,6 +73,13 @@ class Keywords(Constraint):
 
     def faults(self, output: str, row: Row) -> list[str]:
         return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        texts = {True: tidy(output), False: tidy(output.lower())}
+        if any(len(text) != len(output) for text in texts.values()):  # Their places are not the output's.
+            return []
+        spellings = ((is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.demands(row))
+        return [span for literal, each in spellings for span in occurrences(texts[literal], each)]
 
     def note(self, output: str, row: Row) -> str:
         numbers = invented_numbers(output, " ".join([row["source"], *self.demands(row)]))

@@ -1,6 +1,8 @@
 """The constraint that an output keeps a verse form."""
 
+import itertools
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from hfrecipes.constraints.base import Constraint
 from hfrecipes.constraints.verse_request import VerseRequest, broken, outline
 from hfrecipes.data.spec import Row
 from hfrecipes.language.lexicon import pronunciations, unknown_words, words
-from hfrecipes.language.scansion import measure
+from hfrecipes.language.scansion import measure, readings
 
 logger = logging.getLogger("hfrecipes")
 
@@ -84,6 +86,16 @@ class Verse(Constraint):
 
     def faults(self, output: str, row: Row) -> list[str]:
         return broken(output, self._asked(row))
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        """Each last word that rhymes with another."""
+        ends = list(re.finditer(r"([^\W\d_]+(?:['’][^\W\d_]+)*)[^\w\n]*$", output, re.MULTILINE))
+        sounds = [{sound for _, sound in readings(end[1])} - {""} for end in ends]
+        pairs = itertools.permutations(zip(ends, sounds, strict=True), 2)
+        return sorted({a.span(1) for (a, ours), (b, theirs) in pairs if ours & theirs and a[1].lower() != b[1].lower()})
+
+    def demo_options(self) -> dict[str, str]:
+        return {"form": "sonnet, quatrain, couplet, limerick, haiku or free", "start": "", "template": "The _ sea _ _"}
 
     def usage(self, tokenizer: Any, row: Row) -> tuple[str, str]:
         code = _USAGE.format(form=self.demands(row)[0], budget=self.budget(tokenizer, row))

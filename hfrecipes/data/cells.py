@@ -25,6 +25,7 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _LIST = re.compile(r"""\[\s*(['"].*)?\]""", re.DOTALL)
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
@@ -34,6 +35,14 @@ def is_empty(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_empty, value))
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_encodable(value: Any) -> bool:
+    """False where a text in it holds half of a surrogate pair."""
+    if isinstance(value, str):
+        return value.isascii() or not _SURROGATE.search(value)
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(map(is_encodable, items))
 
 
 def as_text(value: Any, separator: str = ", ") -> str:

@@ -1,11 +1,10 @@
 """Reads the inputs of `generate`, where every row must come back beside its output and none may be dropped."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hfrecipes.data.cells import RowMaker, as_text, is_empty
+from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
 from hfrecipes.data.frames import python_cells
 from hfrecipes.data.messages import Unusable
 from hfrecipes.data.records import Part, Record, Request
@@ -47,9 +46,7 @@ def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
         return InputRow(cells, maker.row({}) if maker else {}, record.place, f"does not parse: {record.broken}")
     row = maker.row(cells)
     problem = record.unwanted or maker.problem(row)
-    try:
-        as_text(list(row.values())).encode()
-    except UnicodeEncodeError:
+    if not is_encodable(row):
         problem = "it holds a broken character"
     usable = {name: value for name, value in row.items() if not isinstance(value, Unusable)}
     return InputRow(cells, usable, record.place, problem)
@@ -58,8 +55,8 @@ def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
 def parse_input(text: str, spec: Data) -> Row:
     """One command-line input as the first input column."""
     first = spec.input_columns[0]
-    if spec.prompt and first == "source" and len(fields := set(re.findall(r"\{([^{}]+)\}", spec.prompt))) == 1:
-        return _single_row({fields.pop().strip(): text}, spec, plain=True)
+    if first not in spec.typed_columns and len(spec.typed_columns) == 1:  # The prompt's one field.
+        return _single_row({spec.typed_columns[0]: text}, spec, plain=True)
     return _single_row({first: text}, replace(spec, inputs=(first,)), plain=True)
 
 

@@ -1,4 +1,7 @@
-"""Finds rows that are the same up to case and spacing."""
+"""Finds rows that are the same: within a table, between two, or as a whole."""
+
+import hashlib
+import json
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,3 +24,16 @@ def row_keys(table: Table, spec: Data) -> NDArray[np.int64]:
 def leaked_rows(train: Table, scored: Table, spec: Data) -> NDArray[np.bool_]:
     """Which of the scored rows are also training rows."""
     return np.isin(row_keys(scored, spec), row_keys(train, spec))
+
+
+def content_fingerprint(table: Table) -> str:
+    """The same for the same rows in the same order, whatever file or settings they came by."""
+    digest = hashlib.sha256()
+    for row in table.rows:
+        cells = {
+            name: value
+            for name, value in row.items()
+            if value is not None and not name.startswith("_") and name != "prompt"
+        }
+        digest.update(json.dumps(cells, sort_keys=True).encode())
+    return digest.hexdigest()[:32]

@@ -70,7 +70,7 @@ def locate(source: Source, request: Request, max_rows: int | None = None) -> Ori
         return Origin(given, "hub", lambda: iter([hub.read_hub(given, request, max_rows)]))
     else:
         raise _no_such_file(path, given)
-    return Origin(name, "file", lambda: (_read_file(file, request) for file in files), files)
+    return Origin(name, "file", lambda: (read_file(file, request) for file in files), files)
 
 
 @contextmanager
@@ -137,7 +137,7 @@ def _readable_files(paths: list[Path], root: Path, name: str, request: Request) 
     return files
 
 
-def _read_file(file: File, request: Request) -> Part:
+def read_file(file: File, request: Request) -> Part:
     if file.suffix in _UNREADABLE:
         raise UserError(f"{file.name}: {file.suffix} files cannot be read. {_UNREADABLE[file.suffix]}.")
     with file.path.open("rb") as stream:

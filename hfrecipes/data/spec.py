@@ -1,6 +1,7 @@
 """What a recipe asks of its data, and the `data.*` settings."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -51,6 +52,8 @@ class Data:
     """Where one plain text file is cut into poems or texts. By default, its layout decides."""
     skip_bad_lines: bool = False
     """Drop and count a line that does not parse, where it would stop the run."""
+    streaming: bool = False
+    """Read the rows as training needs them, and keep none."""
     max_dropped: float = 0.5
     """Reading stops when more than this share of the rows is dropped."""
 
@@ -71,6 +74,10 @@ class Data:
         for key, value in (("skip_bad_lines", self.skip_bad_lines), ("quoted", self.quoted)):
             if value is not None and not isinstance(value, bool):
                 raise UserError(f"data.{key} is {value!r}; give true or false.")
+        if self.streaming and self.limit:
+            raise UserError(
+                "data.limit and data.streaming do not go together. max_steps sets how far a stream is read."
+            )
         self._check_texts()
 
     @property
@@ -80,6 +87,14 @@ class Data:
     @property
     def required(self) -> tuple[str, ...]:
         return tuple(name for name in self.columns if name not in self.optional)
+
+    @property
+    def typed_columns(self) -> tuple[str, ...]:
+        """Those that a person fills in to try the model: the inputs, and the fields of `prompt`."""
+        fields = [field.strip() for field in re.findall(r"\{\{|\{([^{}]+)\}", self.prompt or "") if field]
+        return tuple(
+            dict.fromkeys([*(name for name in self.input_columns if not (fields and name == "source")), *fields])
+        )
 
     def needed(self, *, for_inputs: bool) -> tuple[str, ...]:
         """The columns that a row must have. `data.prompt` takes the place of a `source`."""

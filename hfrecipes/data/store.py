@@ -73,7 +73,6 @@ class RowWriter:
         self._content = hashlib.sha256()
 
     def add(self, row: Row) -> None:
-        """Raises UnicodeEncodeError, and adds nothing, where a text holds half of a surrogate pair."""
         pieces = []
         for name in self._schema.names:
             value = row.get(name)

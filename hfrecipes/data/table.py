@@ -1,6 +1,7 @@
 """Reads a source into a table of the recipe's columns, accounting for every row."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,16 +11,16 @@ import datasets
 import pyarrow as pa
 
 from hfrecipes.data import store
-from hfrecipes.data.cells import RowMaker, is_empty
+from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
 from hfrecipes.data.records import Part, Record, Request, counted
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
-from hfrecipes.data.spec import Data
+from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
 
 __all__ = ["Source", "Table", "read_table"]
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
-_NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", "eval_limit", "eval_size")
+_NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", "eval_limit", "eval_size", "streaming")
 _ARROW_TYPES = {
     str: pa.string(),
     list: pa.list_(pa.string()),
@@ -78,7 +79,7 @@ def _code_digest() -> str:
 
 
 @dataclass
-class _Tally:
+class Tally:
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -96,21 +97,40 @@ class _Tally:
         more = ", …" if self.dropped[reason] > len(places) else ""
         return f"{reason} ({', '.join(places)}{more})"
 
+    def report(self, name: str, request: Request) -> None:
+        if not self.read:
+            raise UserError(f"{name} has no rows.")
+        dropped = self.dropped.total()
+        if dropped == self.read or dropped > self.read * request.spec.max_dropped:
+            fix = "" if dropped == self.read else ", or go on without them with data.max_dropped=1"
+            raise UserError(
+                f"{name}: {dropped:,} of {counted(self.read, 'row')} would be dropped, mostly because "
+                f"{self.describe(self.dropped.most_common(1)[0][0], name)}.\nCheck the file and data.columns{fix}."
+            )
+        for reason, count in self.dropped.items():
+            request.warn(f"{name}: dropped {counted(count, 'row')}: {self.describe(reason, name)}.")
+
+
+def schema_of(spec: Data) -> pa.Schema:
+    kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
+    return pa.schema(kinds | dict.fromkeys(["prompt"] * bool(spec.prompt) + ["_place", "_group"], pa.string()))
+
 
 def _prepare(
     origin: Origin, request: Request, key: str | None, max_rows: int | None
 ) -> tuple[datasets.Dataset, dict[str, Any]]:
     spec = request.spec
-    kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
-    kinds |= dict.fromkeys(["prompt"] * bool(spec.prompt) + ["_place", "_group"], pa.string())
-    tally = _Tally()
-    with store.writing(pa.schema(kinds)) as writer:
+    tally = Tally()
+    with store.writing(schema_of(spec)) as writer:
         for part in origin.parts():
             before = tally.read
-            _copy_part(part, request, writer, tally, max_rows)
+            maker = RowMaker(part, request, tally.labels) if part.columns else None
+            tally.present.update(maker.columns if maker else ())
+            for row in usable_rows(part, maker, spec, tally, max_rows):
+                writer.add(row)
             if tally.read == before and len(origin.files) > 1:
                 request.warn(f"{part.name} is empty.")
-        _report(origin.name, tally, request)
+        tally.report(origin.name, request)
         facts = {
             "read": tally.read,
             "dropped": dict(tally.dropped),
@@ -122,9 +142,10 @@ def _prepare(
         return writer.keep(key, facts), facts
 
 
-def _copy_part(part: Part, request: Request, writer: store.RowWriter, tally: _Tally, max_rows: int | None) -> None:
-    maker = RowMaker(part, request, tally.labels) if part.columns else None
-    tally.present.update(maker.columns if maker else ())
+def usable_rows(
+    part: Part, maker: RowMaker | None, spec: Data, tally: Tally, max_rows: int | None = None
+) -> Iterator[Row]:
+    """The part's rows, each with its place and its group. The others are counted in `tally`."""
     for index, record in enumerate(part.records()):
         if index == max_rows:
             tally.capped = True
@@ -134,15 +155,14 @@ def _copy_part(part: Part, request: Request, writer: store.RowWriter, tally: _Ta
         tally.read += 1
         reason = record.unwanted
         if record.broken or maker is None:
-            reason = _skip_or_stop(record, request.spec)
+            reason = _skip_or_stop(record, spec)
         elif not reason:
             row = maker.row(record.cells)
             reason = maker.problem(row)
+            if not reason and not is_encodable(row):
+                reason = _skip_or_stop(record._replace(broken="it holds a broken character"), spec)
             if not reason:
-                try:
-                    writer.add({**row, "_place": record.place, "_group": maker.group(row, record.cells)})
-                except UnicodeEncodeError:
-                    reason = _skip_or_stop(record._replace(broken="it holds a broken character"), request.spec)
+                yield {**row, "_place": record.place, "_group": maker.group(row, record.cells)}
         if reason:
             tally.drop(reason, record.place)
 
@@ -153,17 +173,3 @@ def _skip_or_stop(record: Record, spec: Data) -> str:
             f"{record.place} does not parse: {record.broken}.\nFix it, or skip such lines with data.skip_bad_lines=true"
         )
     return "does not parse"
-
-
-def _report(name: str, tally: _Tally, request: Request) -> None:
-    if not tally.read:
-        raise UserError(f"{name} has no rows.")
-    dropped = tally.dropped.total()
-    if dropped == tally.read or dropped > tally.read * request.spec.max_dropped:
-        fix = "" if dropped == tally.read else ", or go on without them with data.max_dropped=1"
-        raise UserError(
-            f"{name}: {dropped:,} of {counted(tally.read, 'row')} would be dropped, mostly because "
-            f"{tally.describe(tally.dropped.most_common(1)[0][0], name)}.\nCheck the file and data.columns{fix}."
-        )
-    for reason, count in tally.dropped.items():
-        request.warn(f"{name}: dropped {counted(count, 'row')}: {tally.describe(reason, name)}.")

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from hfrecipes.data.inputs import InputRow
 from hfrecipes.errors import UserError
+from hfrecipes.escaping import as_cell
 from hfrecipes.generation.batches import Generation
 from hfrecipes.runfolder import to_json
 
@@ -20,7 +20,6 @@ logger = logging.getLogger("hfrecipes")
 
 ADDED = ("output", "status", "note")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
-_HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 
 
 def column_names(columns: Iterable[str], added: Sequence[str]) -> dict[str, str]:
@@ -35,12 +34,6 @@ def column_names(columns: Iterable[str], added: Sequence[str]) -> dict[str, str]
 def as_record(generation: Generation, names: Mapping[str, str]) -> dict[str, Any]:
     cells = {names[column]: value for column, value in generation.columns.items()}
     return cells | {name: getattr(generation, name) for name in ADDED}
-
-
-def as_cell(value: Any) -> str:
-    """A value as text that a spreadsheet will not run as a formula."""
-    text = "" if value is None else to_json(value) if isinstance(value, list | dict) else str(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _HARMLESS.fullmatch(text) else text
 
 
 class OutputFile:

@@ -74,7 +74,7 @@ def _explain(name: str, error: BaseException) -> str | None:
         fix = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the connection"
         return f"The Hub cannot be reached, and {name} is not in the cache. {fix}, or give a model folder with --model."
     if "trust_remote_code" in str(error):
-        return f"{name} needs its own code to load, which hfrecipes does not run. Choose another --model."
+        return f"{name} needs its own code to load. Read that code, and add --trust-remote-code if you trust it."
     if "model.safetensors" in first_line:
         return f"{name} has no safetensors weights, and pickles are not loaded. Convert it, or choose another --model."
     if isinstance(error, OSError | ValueError) or type(error).__name__ == "SafetensorError":

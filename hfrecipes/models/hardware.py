@@ -18,7 +18,7 @@ def world_size() -> int:
 def best_device(use_cpu: bool = False) -> torch.device:
     if not use_cpu and torch.cuda.is_available():
         return torch.device("cuda")
-    if not use_cpu and torch.backends.mps.is_available():
+    if not use_cpu and torch.backends.mps.is_available() and world_size() == 1:
         return torch.device("mps")
     return torch.device("cpu")
 
@@ -59,6 +59,7 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
     return {
         "device": device.type,
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "processes": world_size(),
         "cores": os.cpu_count(),
         "memory_mb": total_memory(device) // 2**20,
     }

@@ -29,7 +29,8 @@ def model_kind(spec: ModelSpec) -> str:
         return "encoder-decoder" if name in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else name
     if name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(spec.config, "is_decoder", False):
         return "masked"
-    return "causal" if name in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else name
+    own_code = "AutoModelForCausalLM" in (getattr(spec.config, "auto_map", None) or {})
+    return "causal" if own_code or name in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else name
 
 
 def require_kind(spec: ModelSpec, *kinds: str, example: str | None = None) -> None:

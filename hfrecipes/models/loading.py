@@ -19,8 +19,8 @@ logger = logging.getLogger("hfrecipes")
 
 def skeleton(auto_class: Any, spec: ModelSpec) -> Any:
     """The model's layers with no weights, to count and check before a download."""
-    with torch.device("meta"):
-        return auto_class.from_config(copy.deepcopy(spec.config))
+    with explained(spec.name), torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(spec.config), trust_remote_code=spec.trust_remote_code)
 
 
 def stored_dtype(spec: ModelSpec) -> torch.dtype:
@@ -40,7 +40,7 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             config=copy.deepcopy(spec.config),
             dtype=dtype,
             use_safetensors=True,
-            trust_remote_code=False,
+            trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=spec.new_head,
         )
@@ -52,6 +52,8 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
         logger.info(f"{spec.name} gets a new head, which starts at random.")
     elif announce and (missing := sorted(report["missing_keys"])):
         logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    if isinstance(model, ReformerModelWithLMHead):
+        model.lm_head.bias.requires_grad_(False)  # Nothing uses it, and DDP would wait for its gradient.
     _fuse_gelu(model)
     return model.eval()
 

@@ -26,7 +26,7 @@ class _SentenceConfig(PreTrainedConfig):
 class CoherenceConfig(_SentenceConfig):
     model_type = "coherence"
 
-    layers: int = 2
+    layers: int = 1
     sentences: int = 20
     """The most that it reads at once."""
 
@@ -75,11 +75,24 @@ class SentenceModel(PreTrainedModel):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
         """The rows are the sentences of one text. `logits[i, j]` is how well sentence j follows those up to i."""
         vectors = self.embed(input_ids, attention_mask).to(next(self.predictor.parameters()).dtype)
-        return SequenceClassifierOutput(logits=self.predictor(vectors[None])[0] @ vectors.T)
+        fits = self.predictor(vectors[None]) @ vectors.T - self.penalties(vectors[None])
+        return SequenceClassifierOutput(logits=fits[0])
+
+    def penalties(self, vectors: Tensor) -> Tensor:
+        """(texts, i, j): what sentence j loses as the one to follow those up to i."""
+        return vectors.new_zeros(())
 
 
 class _Silent(nn.Linear):
     """A layer that starts at zero."""
+
+
+class _Gates(_Silent):
+    """Weights for the context by its age, which carry over to a topic that training never saw. They start at 1."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        # Adam moves each weight about equally fast, and a lone bias has much further to go than a row of weights.
+        return 1 + functional.linear(states, self.weight, 30 * self.bias)
 
 
 def context_mean(vectors: Tensor, size: int) -> Tensor:
@@ -106,7 +119,7 @@ class _Transformer(nn.Module):
         )
         self.norm = nn.LayerNorm(width)
         self.out = _Silent(width, width)
-        self.gates = _Silent(width, self.size)
+        self.gates = _Gates(width, self.size)
 
     def forward(self, vectors: Tensor) -> Tensor:
         count, width = vectors.shape[1:]
@@ -115,10 +128,8 @@ class _Transformer(nn.Module):
         for layer in self.layers:
             states = layer(states, later)
         states = self.norm(states)
-        # The gates reweigh the context by its age, which carries over to a topic that training never saw.
-        weights = 1 + self.gates(states)
-        mixed = torch.einsum("tsa,tsaw->tsw", weights.to(vectors.dtype), _recent(vectors, self.size))
-        return functional.normalize(mixed + self.out(states) / width**0.5, dim=-1)
+        mixed = torch.einsum("tsa,tsaw->tsw", self.gates(states).to(vectors.dtype), _recent(vectors, self.size))
+        return functional.normalize(functional.normalize(mixed, dim=-1) + self.out(states) / width**0.5, dim=-1)
 
 
 class _Perceptron(nn.Module):
@@ -133,19 +144,27 @@ class _Perceptron(nn.Module):
         )
         self.norm, self.dropout = nn.LayerNorm(2 * width), nn.Dropout(config.dropout)
         self.out = _Silent(2 * width, width)
-        self.gates = _Silent(2 * width, self.size)
+        self.gates = _Gates(2 * width, self.size)
 
     def forward(self, vectors: Tensor) -> Tensor:
         recent, width = _recent(vectors, self.size), vectors.shape[-1]
         states = self.first(self.dropout(recent.flatten(2) * width**0.5))
         states = self.norm(states + self.block(states))
-        weights = (1 + self.gates(states)) / self.size
+        weights = self.gates(states) / self.size
         return torch.einsum("tsa,tsaw->tsw", weights.to(vectors.dtype), recent) + self.out(states) / width
 
 
 class CoherenceModel(SentenceModel):
     config_class = CoherenceConfig
     new_predictor = _Transformer
+
+    def penalties(self, vectors: Tensor) -> Tensor:
+        """For repeating the context: from 0 at a cosine of 0.9 to one of its sentences, to 1 for the very same.
+
+        A next sentence resembles the last one. Left to rule the last one out by its prediction alone, the model
+        learns to point away from it, and then tells the order no better than chance.
+        """
+        return 10 * ((vectors @ vectors.mT).cummax(1).values - 0.9).relu()
 
 
 class NextSentenceModel(SentenceModel):

@@ -24,6 +24,7 @@ class ModelSpec:
     new_token_ids: tuple[int, ...] = ()
     scratch_folder: TemporaryDirectory[str] | None = None
     """Holds a model with random weights for as long as it is needed."""
+    trust_remote_code: bool = False
     new_head: bool = False
     """Whether the config has other labels than the stored classifier, which then starts afresh."""
 
@@ -88,12 +89,13 @@ def open_model(model: Pretrained | Scratch) -> ModelSpec:
     location = locate(model.name)
     check_available(location)
     with explained(model.name):
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(location, trust_remote_code=model.trust_remote_code)
     tokenizer_name = model.tokenizer or model.name
     with explained(tokenizer_name):
-        tokenizer = AutoTokenizer.from_pretrained(locate(tokenizer_name), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(locate(tokenizer_name), trust_remote_code=model.trust_remote_code)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one in silence.
         raise UserError(f"{tokenizer_name} has no tokenizer files. Name a tokenizer with model.tokenizer=NAME.")
     known = len(tokenizer)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.new_tokens])
-    return ModelSpec(model.name, location, config, tokenizer, tuple(range(known, len(tokenizer))))
+    new_ids = tuple(range(known, len(tokenizer)))
+    return ModelSpec(model.name, location, config, tokenizer, new_ids, trust_remote_code=model.trust_remote_code)

@@ -66,6 +66,8 @@ class Objective(ABC):
     symbols: ClassVar[tuple[str, ...]] = ()
     """Special tokens that a tokenizer built from the corpus must have."""
 
+    writes_text: ClassVar[bool] = False
+    """Whether its outputs are new text, which could be copied from the training text."""
     without_lora: ClassVar[str | None] = None
     """Why adapters make no sense for this task, if they do not."""
 
@@ -95,6 +97,10 @@ class Objective(ABC):
     def corpus_text(self, row: Row) -> str:
         """A mapped row's text, to build a tokenizer from."""
         return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
+
+    def learned_text(self, row: Row) -> str:
+        """The part of a mapped row that the model learns to write."""
+        return str(row.get("target") or self.corpus_text(row))
 
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         """The base model, with whatever its config must know of the mapped training rows, such as their labels."""
@@ -141,6 +147,10 @@ class Objective(ABC):
         """`draw`, for one set of examples. Override this to draw from the others, as negatives are."""
         return lambda example, rng: self.draw(example, spec, rng)
 
+    def predicted_tokens(self, example: Example, spec: ModelSpec) -> list[int]:
+        """Those that are scored in a drawn example. Only a decoder that follows an encoder predicts its first."""
+        return [label for label in example["labels"][not spec.is_encoder_decoder :] if label != UNSCORED]
+
     def collate(self, examples: Sequence[Example], spec: ModelSpec) -> Batch:
         """Pad on the right. The scorer takes the padding out again."""
         padding = {"input_ids": spec.pad_id, "labels": UNSCORED}
@@ -158,7 +168,10 @@ class Objective(ABC):
         """Set what a freshly loaded model needs for this task, which its export then keeps."""
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        """What a score depends on, besides the model and the data, and under `unit` what it counts if not tokens."""
+        """What a score depends on, besides the model and the data.
+
+        `unit` is what it counts, if not tokens, and `baseline` says what the metrics named `baseline_*` are.
+        """
         return {"window": self.window(spec)}
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
@@ -181,6 +194,14 @@ class Objective(ABC):
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> list[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        """The stretches of an output that a report highlights, such as its keywords."""
+        return []
+
+    def demo_options(self) -> dict[str, str]:
+        """Those of `form`, `template` and `start` that apply, each with a hint."""
+        return {}
 
     def sample_input(self, row: Row) -> Row:
         """A held-out row as something to try the model on."""

@@ -46,6 +46,7 @@ class CausalLM(Objective):
     """`GenerationConfig` fields that become the model's defaults."""
 
     known_metrics = ("bits_per_byte", "word_perplexity")
+    writes_text = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

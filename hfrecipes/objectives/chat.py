@@ -37,6 +37,8 @@ class Chat(Objective):
     generation: Mapping[str, Any] = field(default_factory=dict)
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
 
+    writes_text = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_generation_fields(self.generation, "objective.generation.")

@@ -1,6 +1,7 @@
 """Fill a rigid form, character by character, with SongNet."""
 
 import random
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from hfrecipes.constraints.ci_processor import CiProcessor, refusal
 from hfrecipes.constraints.ci_streams import LINE_END, SYMBOLS, streams, token_ids
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.language.ci import BLANK, LOST, MARKS, RHYME, Pattern, as_sentences
+from hfrecipes.language.ci import BLANK, LOST, MARKS, RHYME, Pattern, as_sentences, rhyming_lines
 from hfrecipes.metrics import ci
 from hfrecipes.metrics.integrity import integrity
 from hfrecipes.models.kinds import require_kind
@@ -62,6 +63,8 @@ class RigidFormat(Objective):
 
     known_metrics = ("format", "rhyme", "distinct")
     symbols = SYMBOLS
+
+    writes_text = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,6 +140,17 @@ class RigidFormat(Objective):
         if options.start:
             raise UserError("--start is for English verse. Write the opening into a --template, as in 春风___，____*。")
         return {"form": options.form} if options.form else {}
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        lines = list(re.finditer(r"\S+", output))
+        return [
+            (lines[at].end() - 2, lines[at].end() - 1)
+            for at in rhyming_lines([line[0] for line in lines])
+            if len(lines[at][0]) > 1
+        ]
+
+    def demo_options(self) -> dict[str, str]:
+        return {"template": "_雨___，____到。"}
 
     def implied_inputs(self, options: GenerationOptions) -> list[Row]:
         if options.template:

@@ -128,7 +128,11 @@ class Classify(Objective):
         return ("accuracy", "loss", "f1", "mcc")
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().method(spec) | {"unit": "labels"}
+        usual = "the mean training label" if label_map.is_regression(spec.config) else "the commonest training label"
+        return super().method(spec) | {
+            "unit": "labels",
+            "baseline": usual if hasattr(spec.config, "usual_label") else None,
+        }
 
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions

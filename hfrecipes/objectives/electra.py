@@ -81,7 +81,7 @@ class ReplacedTokens(MaskedLM):
         return (*of_discriminator, "generator_loss", "generator_accuracy", "loss", "perplexity", "accuracy")
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().method(spec) | {"temperature": self.temperature}
+        return super().method(spec) | {"temperature": self.temperature, "baseline": 'always answering "original"'}
 
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions

@@ -102,7 +102,7 @@ class _Sentences(Objective):
         return "\n".join(f"⟦{text}⟧" if at in example["labels"] else text for at, text in sentences)
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().method(spec) | {"unit": "sentences"}
+        return super().method(spec) | {"unit": "sentences", "baseline": "the cosine to the mean of the context"}
 
     def usage(self, spec: ModelSpec, row: Row) -> Usage:
         return Usage("sentence-similarity", _USAGE)
@@ -112,9 +112,8 @@ class _Sentences(Objective):
 class Coherence(_Sentences):
     """Tells the next sentence from its neighbours, and from two further away."""
 
+    scale: float = 5.0
     train_encoder: bool = False
-    order_weight: float = 0.0
-    """The weight of a second loss, against only the sentence just after the true one."""
 
     architecture = CoherenceModel
 
@@ -125,7 +124,7 @@ class Coherence(_Sentences):
         return self._passages(row, spec, first=0, overlap=2, spare=1)
 
     def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
-        return CoherenceScorer(model, self.scale, partial(context_mean, size=PASSAGE), self.order_weight)
+        return CoherenceScorer(model, self.scale, partial(context_mean, size=PASSAGE))
 
     def watched(self, spec: ModelSpec) -> tuple[str, ...]:
         return ("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss")
@@ -133,7 +132,7 @@ class Coherence(_Sentences):
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> list[list[Prediction]]:
-        """The mean cosine of each sentence to what was predicted for it."""
+        """The mean over sentences of how much better each fits its place than the text's sentences on average."""
         options.refuse_search("A coherence model", samples=False)
         vectors_of, results = SentenceVectors(model), []
         for row in rows:
@@ -144,7 +143,8 @@ class Coherence(_Sentences):
             (vectors,) = vectors_of([self._tokens(sentences, spec)[0]]).to(model.dtype)
             windows = vectors[:-1].unfold(0, min(PASSAGE, len(vectors) - 1), 1).mT
             predicted = model.predictor(windows)
-            fits = (torch.cat([predicted[0], predicted[1:, -1]]) * vectors[1:]).sum(1)
+            predicted = torch.cat([predicted[0], predicted[1:, -1]])
+            fits = (predicted * (vectors[1:] - vectors.mean(0))).sum(1) - model.penalties(vectors[None])[0].diagonal(1)
             at = int(fits.argmin())
             weakest = f'weakest transition, {float(fits[at]):.3f}: "{sentences[at]}" → "{sentences[at + 1]}"'
             results.append([Prediction(f"{float(fits.mean()):.4f}", note=weakest)])

@@ -37,6 +37,7 @@ class TextToText(Objective):
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
 
     known_metrics = tuple(TEXT_METRICS)
+    writes_text = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +85,11 @@ class TextToText(Objective):
         model.generation_config = task_generation_config(model.generation_config, ends, spec.pad_id, preset)
 
     def method(self, spec: ModelSpec) -> dict[str, Any]:
-        return super().method(spec) | {"constrained": bool(self.constraint and self.constrained), **self.generation}
+        method = super().method(spec) | {"constrained": bool(self.constraint and self.constrained), **self.generation}
+        return method | ({"baseline": "the input copied out"} if self._metrics_of_copying() else {})
+
+    def _metrics_of_copying(self) -> list[str]:
+        return [name for name in self.metrics if name in ("bleu", "rouge_l", "exact_match", "set_f1")]
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         """Generates once for each prompt, or for each row if it samples. `free_*` is without the constraint."""
@@ -106,7 +111,17 @@ class TextToText(Objective):
             outputs = Outputs(texts, [references[key(row)] for row in rows], demands)
             exact = getattr(self.constraint, "exact", False)
             values |= {prefix + name: value for name, value in compute_metrics(self.metrics, outputs, exact).items()}
+        if names := self._metrics_of_copying():
+            copies = [" ".join(asked) or row["source"] for row, asked in zip(rows, demands, strict=True)]
+            found = compute_metrics(names, dataclasses.replace(outputs, texts=copies), exact)
+            values |= {f"baseline_{name}": value for name, value in found.items()}
         return values
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        return self.constraint.marks(output, row) if self.constraint else []
+
+    def demo_options(self) -> dict[str, str]:
+        return self.constraint.demo_options() if self.constraint else {}
 
     def implied_inputs(self, options: GenerationOptions) -> list[Row]:
         return [{}] if self.constraint and not self.constraint.needs_input else []

@@ -19,6 +19,8 @@ class Pretrained:
     _: KW_ONLY
     tokenizer: str | None = None
     new_tokens: Sequence[str] = ()
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model."""
 
 
 @dataclass(frozen=True)

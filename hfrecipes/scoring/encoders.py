@@ -21,9 +21,14 @@ def can_pack(body: Any) -> bool:
     return plain and config.model_type in Shape.maskable
 
 
-def packed_body(body: Any) -> AbstractContextManager[None]:
-    """Within the block, `body` computes nothing on padding and returns zeros there."""
-    return replaced_forward(body, partial(_forward, body, body.forward)) if can_pack(body) else nullcontext()
+def packed_body(body: Any, *, first_only: bool = False) -> AbstractContextManager[None]:
+    """Within the block, `body` computes nothing on padding and returns zeros there.
+
+    `first_only` is for a head that reads only each row's first position.
+    """
+    return (
+        replaced_forward(body, partial(_forward, body, body.forward, first_only)) if can_pack(body) else nullcontext()
+    )
 
 
 def right_padded_lengths(mask: Tensor | None) -> list[int] | None:
@@ -36,7 +41,9 @@ def encoder_passes(body: Any, lengths: list[int], token_budget: int) -> list[lis
     return plan_passes(lengths, token_budget, None if can_pack(body) else padding_allowance(body.device))
 
 
-def _forward(body: Any, own_forward: Callable[..., Any], input_ids: Tensor | None = None, **inputs: Any) -> Any:
+def _forward(
+    body: Any, own_forward: Callable[..., Any], first_only: bool, input_ids: Tensor | None = None, **inputs: Any
+) -> Any:
     given = {name: value for name, value in inputs.items() if value is not None and name != "return_dict"}
     lengths = right_padded_lengths(given.get("attention_mask"))
     if input_ids is None or lengths is None or not given.keys() <= {"attention_mask", "token_type_ids"}:
@@ -46,7 +53,7 @@ def _forward(body: Any, own_forward: Callable[..., Any], input_ids: Tensor | Non
     first = getattr(body.embeddings, "padding_idx", -1) + 1
     types = {"token_type_ids": layout.gather(given["token_type_ids"])} if "token_type_ids" in given else {}
     places = {"attention_mask": layout.mask(layout, body.dtype), "position_ids": layout.position + first}
-    with cpu_kernels(body):
+    with cpu_kernels(body, needed=layout.position == 0 if first_only else None):
         packed = own_forward(layout.gather(input_ids), **places, **types).last_hidden_state
     real = layout.example >= 0
     states = packed.new_zeros(*input_ids.shape, packed.shape[-1])

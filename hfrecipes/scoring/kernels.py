@@ -12,6 +12,12 @@ from torch.overrides import TorchFunctionMode
 from hfrecipes.scoring.attention import Tile, TiledAttention, plan_tiles
 from hfrecipes.scoring.dropout import dropout
 
+# After the last layer's attention, nothing in these models passes from one position to another.
+_ONE_ATTENTION_A_LAYER = frozenset(
+    {"bert", "camembert", "distilbert", "electra", "gpt2", "granite", "llama", "mistral", "qwen2", "qwen3", "roberta"}
+    | {"xlm-roberta"}
+)
+
 
 def _applies(model: Any) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
@@ -19,9 +25,19 @@ def _applies(model: Any) -> bool:
     return bool(model.device.type == "cpu" and not recomputes)
 
 
-def cpu_kernels(model: Any, dense_gradient: Tensor | None = None) -> AbstractContextManager[Any]:
-    """`dense_gradient` is a weight that the head gives a full gradient, so that a lookup need not make another."""
-    return _Kernels(dense_gradient) if _applies(model) else nullcontext()
+def cpu_kernels(
+    model: Any, dense_gradient: Tensor | None = None, needed: Tensor | None = None
+) -> AbstractContextManager[Any]:
+    """`dense_gradient` is a weight that the head gives a full gradient, so that a lookup need not make another.
+
+    With `needed`, a (rows, length) mask, the output at other positions is garbage.
+    """
+    if not _applies(model):
+        return nullcontext()
+    config = model.config
+    if needed is None or config.model_type not in _ONE_ATTENTION_A_LAYER or needed.float().mean() > 0.8:
+        return _Kernels(dense_gradient)
+    return _Kernels(dense_gradient, needed.flatten().nonzero()[:, 0], config.num_hidden_layers)
 
 
 def tiles_attention(model: Any) -> bool:
@@ -31,11 +47,14 @@ def tiles_attention(model: Any) -> bool:
 
 
 class _Kernels(TorchFunctionMode):
-    def __init__(self, dense_gradient: Tensor | None) -> None:
+    def __init__(self, dense_gradient: Tensor | None, needed: Tensor | None = None, layers: int = 0) -> None:
         super().__init__()
+        self._needed, self._attentions_left, self._positions = needed, layers, 0
         self._dense_gradient = dense_gradient
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
         self._swaps: dict[Any, Callable[..., Tensor | None]] = {
+            functional.linear: self._linear,
+            torch.addmm: self._addmm,
             functional.dropout: _dropout,
             functional.embedding: self._embedding,
             functional.scaled_dot_product_attention: self._attention,
@@ -46,6 +65,18 @@ class _Kernels(TorchFunctionMode):
         swap, kwargs = self._swaps.get(func), kwargs or {}
         found = swap(*args, **kwargs) if swap and not set(types) - {Tensor} else None
         return func(*args, **kwargs) if found is None else found
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """Past the last attention, only at the positions that are needed."""
+        if self._needed is None or self._attentions_left or input.shape[:-1].numel() != self._positions:
+            return None
+        found = functional.linear(input.reshape(self._positions, -1).index_select(0, self._needed), weight, bias)
+        whole = found.new_zeros(self._positions, found.shape[1]).index_copy_(0, self._needed, found)
+        return whole.unflatten(0, input.shape[:-1])
+
+    def _addmm(self, bias: Tensor, states: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        """GPT-2's spelling of a linear layer."""
+        return None if options or bias.ndim != 1 else self._linear(states, weight.T, bias)
 
     def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
         if weight is not self._dense_gradient or options.get("scale_grad_by_freq"):
@@ -63,6 +94,7 @@ class _Kernels(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor | None:
+        self._attentions_left, self._positions = self._attentions_left - 1, len(query) * query.shape[-2]
         if torch.is_autocast_enabled("cpu") or query.dtype != torch.float32 or query.ndim != 4:
             return None
         lengths = query.shape[2], key.shape[2]

@@ -24,6 +24,8 @@ class LabelScorer(Scorer):
     def __init__(self, model: Any, *, sharded: bool = False) -> None:
         self.model, self.config = model, model.config
         self.body = None if sharded or is_prompt_tuned(model) else bare_model(model).base_model
+        kind = type(bare_model(model))  # A user's subclass may pool in its own way.
+        self._reads_first = kind.__module__.startswith("transformers.") and "Sequence" in kind.__name__
 
     @property
     def _is_regression(self) -> bool:
@@ -42,7 +44,7 @@ class LabelScorer(Scorer):
         lengths = self._lengths(batch)
         if lengths and batch.get("labels", torch.empty(0)).ndim == 1:
             inputs = {name: values[:, : max(lengths)].contiguous() for name, values in inputs.items()}
-        with packed_body(self.body) if lengths else nullcontext():
+        with packed_body(self.body, first_only=self._reads_first) if lengths else nullcontext():
             return without_autocast(self.model)(**inputs).logits.float()
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:

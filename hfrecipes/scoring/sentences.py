@@ -1,12 +1,13 @@
 """Scores models that predict the next sentence's vector, by how they rank it among candidates."""
 
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hfrecipes.scoring.encoders import encoder_passes, packed_body
 from hfrecipes.scoring.packing import plan_passes
@@ -24,7 +25,7 @@ class SentenceVectors:
     def __init__(self, model: Any) -> None:
         self.model = bare_model(model)
         self.frozen = not any(weight.requires_grad for weight in self.model.encoder.parameters())
-        self._known: dict[Sentence, Tensor] = {}
+        self._known = _cache_for(_identity(self.model.encoder)) if self.frozen else {}
 
     def __call__(self, texts: Sequence[Sequence[Sentence]]) -> Tensor:
         """(texts, sentences, width), with zeros after a text's last sentence."""
@@ -50,6 +51,20 @@ class SentenceVectors:
         return vectors
 
 
+def _identity(encoder: Any) -> tuple[str, str, int]:
+    checksum = 0
+    for name, weight in encoder.named_parameters():
+        if "pooler" not in name:
+            checksum = zlib.crc32(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data, checksum)
+    return str(encoder.device), str(encoder.dtype), checksum
+
+
+@lru_cache(maxsize=1)
+def _cache_for(encoder: tuple[str, str, int]) -> dict[Sentence, Tensor]:
+    """A run loads the same encoder three times: to score its base, to train, and to score its export."""
+    return {}
+
+
 def unflatten(ids: Tensor, lengths: Tensor) -> list[list[Sentence]]:
     """Each row's sentences, from its tokens laid end to end and the sentences' lengths."""
     texts = []
@@ -72,8 +87,8 @@ class _SentenceScorer(Scorer):
         return plan_passes(batch["lengths"].sum(1).tolist(), token_budget, None)
 
     @abstractmethod
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function from the predictions to (scored, candidates) products, with the true sentence first."""
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
+        """From the predictions and the penalties to (scored, candidates) products, with the true sentence first."""
 
     @abstractmethod
     def _ranks(self, products: Tensor) -> dict[str, Tensor]:
@@ -83,23 +98,20 @@ class _SentenceScorer(Scorer):
     def _chances(self, products: Tensor) -> dict[str, Tensor]:
         """What a random ranking would make of `_ranks`, on average."""
 
-    def _loss(self, logits: Tensor) -> Tensor:
-        return -logits.log_softmax(1)[:, 0]
-
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         vectors = self.vectors(unflatten(batch["input_ids"], batch["lengths"]))
         batch = batch | {"labels": batch["labels"][:, : vectors.shape[1]]}
         compare = self._comparison(batch, vectors)
         predicted = self.model.predictor(vectors.to(next(self.model.predictor.parameters()).dtype)).float()
         with torch.autocast(vectors.device.type, enabled=False):
-            products = compare(predicted)
-        loss = self._loss(self.scale * products)
+            products = compare(predicted, self.model.penalties(vectors))
+        loss = -(self.scale * products).log_softmax(1)[:, 0]
         if label_smoothing:
             spread = -(self.scale * products).log_softmax(1).masked_fill(products.isinf(), torch.nan).nanmean(1)
             loss = (1 - label_smoothing) * loss + label_smoothing * spread
         figures = {"loss": loss, **self._ranks(products)}
         if not self.model.training:
-            rivals = {"baseline": self._ranks(compare(self.baseline(vectors))), "chance": self._chances(products)}
+            rivals = {"baseline": self._ranks(compare(self.baseline(vectors), 0)), "chance": self._chances(products)}
             figures |= {f"{rival}_{name}": each for rival, found in rivals.items() for name, each in found.items()}
         example = torch.nonzero(batch["labels"] != UNSCORED)[:, 0]
         return Sums(loss.sum(), sum_by_example(figures, example, len(vectors)))
@@ -116,18 +128,11 @@ def candidates(true: int, count: int) -> list[int]:
 
 
 class CoherenceScorer(_SentenceScorer):
-    def __init__(self, model: Any, scale: float, baseline: Callable[[Tensor], Tensor], order_weight: float) -> None:
-        super().__init__(model, scale, baseline)
-        self.order_weight = order_weight
-
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor], Tensor]:
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
         scored, counts = batch["labels"] != UNSCORED, (batch["lengths"] > 0).sum(1).tolist()
         places = zip(torch.nonzero(scored)[:, 0].tolist(), batch["labels"][scored].tolist(), strict=True)
         chosen = torch.tensor([candidates(true, counts[row]) for row, true in places], dtype=torch.long).view(-1, 5)
-        return lambda predicted: (predicted @ vectors.mT)[scored].gather(1, chosen.to(vectors.device))
-
-    def _loss(self, logits: Tensor) -> Tensor:
-        return super()._loss(logits) + self.order_weight * functional.softplus(logits[:, 2] - logits[:, 0])
+        return lambda predicted, less: (predicted @ vectors.mT - less)[scored].gather(1, chosen.to(vectors.device))
 
     def _ranks(self, products: Tensor) -> dict[str, Tensor]:
         beaten = products[:, :1] > products[:, 1:]
@@ -146,12 +151,12 @@ class CoherenceScorer(_SentenceScorer):
 class NextSentenceScorer(_SentenceScorer):
     """A batch also has `negative_ids` and `negative_lengths`: the wrong candidates for all of a row's predictions."""
 
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor], Tensor]:
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
         scored = batch["labels"] != UNSCORED
         negatives = self.vectors(unflatten(batch["negative_ids"], batch["negative_lengths"]))
         absent = batch["negative_lengths"][:, None, : negatives.shape[1]] == 0
 
-        def compare(predicted: Tensor) -> Tensor:
+        def compare(predicted: Tensor, less: Any) -> Tensor:
             true = (predicted * vectors.roll(-1, 1)).sum(-1, keepdim=True)
             return torch.cat([true, (predicted @ negatives.mT).masked_fill(absent, -torch.inf)], dim=-1)[scored]
 

@@ -43,10 +43,12 @@ class TokenScorer(Scorer):
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         lengths = self.shape.lengths(batch) if self.packs else None
-        with cpu_kernels(self.shape.model, self.head.linear.weight if self.head else None):
+        tied = self.head.linear.weight if self.head else None
+        with cpu_kernels(self.shape.model, tied):  # Packing runs an encoder-decoder's encoder.
             arranged = self.shape.packed(batch, lengths) if lengths else self.shape.padded(batch)
-            output = self._hidden(arranged, self.head) if self.head else self._logits(arranged)
         scored = arranged.targets != UNSCORED
+        with cpu_kernels(self.shape.model, tied, scored if self.head else None):
+            output = self._hidden(arranged, self.head) if self.head else self._logits(arranged)
         targets = arranged.targets[scored]
         top_k = None if self.model.training else self.top_k
         if self.head:

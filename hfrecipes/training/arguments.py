@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,8 @@ logger = logging.getLogger("hfrecipes")
 
 TRAINING_TYPES: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
 TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
+TRAINING_TYPES |= {"early_stopping_patience": int | None}
+_OUR_OWN = ("noam_factor", "early_stopping_patience")
 
 _NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
 _REFUSED = {
@@ -40,7 +43,12 @@ _REFUSED = {
         ["use_liger_kernel", "liger_kernel_config", "torch_compile", "torch_compile_backend", "torch_compile_mode"],
         "The Trainer computes the loss with its own chunked head.",
     ),
-    **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed", "parallelism_config"], "A run uses one process."),
+    "parallelism_config": "A run splits examples over processes, and no more. Use fsdp or deepspeed to shard weights.",
+    **dict.fromkeys(
+        ["save_only_model", "ignore_data_skip", "restore_callback_states_from_checkpoint", "enable_jit_checkpoint"],
+        "A run's checkpoints always resume exactly, and a signal always saves one.",
+    ),
+    "save_on_each_node": "The machines of a run share its folder.",
     "use_cache": "The cache is off in training and on in the export.",
     "logging_nan_inf_filter": "A loss that is not finite always stops the run.",
     "auto_find_batch_size": "A step that is too large for memory is already split, with the same result.",
@@ -78,6 +86,13 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
         raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
     if not 0 <= given.get("seed", 0) < 2**32:
         raise UserError("seed must be from 0 to 4294967295.")
+    if (patience := given.get("early_stopping_patience")) is not None:
+        if patience < 1:
+            raise UserError("early_stopping_patience counts evaluations with no new best, and must be at least 1.")
+        given = {**given, "load_best_model_at_end": True}
+    for name in ("fsdp", "deepspeed"):
+        if given.get(name) and (device.type != "cuda" or "RANK" not in os.environ):
+            raise UserError(f"{name} needs CUDA GPUs and torchrun or accelerate launch. It would do nothing here.")
     defaults: dict[str, Any] = {
         "use_cpu": device.type == "cpu",
         "bf16": has_native_bf16(device) and not given.get("fp16"),
@@ -94,7 +109,7 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
 def best_model_settings(given: Mapping[str, Any], watched: Sequence[str]) -> dict[str, Any]:
     """Which of the `watched` metrics picks the best checkpoint, and in which direction."""
     named = given.get("metric_for_best_model")
-    if not (named or given.get("load_best_model_at_end") or given.get("save_strategy") == "best"):
+    if not (named or given.get("load_best_model_at_end") or given.get("early_stopping_patience")):
         return {}
     best = str(named or watched[0]).removeprefix("eval_")
     if best not in watched:
@@ -111,20 +126,25 @@ def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
         kind: given.get(f"{kind}_strategy", "steps" if f"{kind}_steps" in given else None) for kind in ("eval", "save")
     }
     extra = {}
+    if chosen["save"] == "best":
+        raise UserError("save_strategy=best cannot be set. Use load_best_model_at_end=true, which keeps the best.")
     if given.get("load_best_model_at_end"):
+        if chosen["save"] == "no":
+            raise UserError("save_strategy=no leaves no best model to keep. Add load_best_model_at_end=false.")
         if chosen["eval"] == "no":
             raise UserError("eval_strategy=no leaves no best model to keep. Add load_best_model_at_end=false.")
-        shared = chosen["eval"] or (chosen["save"] if chosen["save"] != "best" else None) or "epoch"
+        shared = chosen["eval"] or chosen["save"] or "epoch"
         chosen = {kind: strategy or shared for kind, strategy in chosen.items()}
         if shared == "steps":
             interval = given.get("eval_steps") or given.get("save_steps") or 500
-            extra = {name: given.get(name, interval) for name in ("eval_steps", "save_steps")}
+            # Any step that is evaluated may turn out to be the best, so each is saved.
+            extra = dict.fromkeys(("eval_steps", "save_steps"), interval)
     return {f"{kind}_strategy": strategy or "no" for kind, strategy in chosen.items()} | extra
 
 
 def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArguments:
     owned = {"output_dir": str(output), "remove_unused_columns": False, "logging_nan_inf_filter": False}
-    fields = {name: value for name, value in training.items() if name != "noam_factor"}
+    fields = {name: value for name, value in training.items() if name not in _OUR_OWN}
     if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
         fields["lr_scheduler_type"] = "inverse_sqrt"
     _check_trackers(fields.get("report_to") or [])

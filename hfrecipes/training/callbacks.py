@@ -1,7 +1,6 @@
-"""What a run adds to the Trainer: a progress bar, a log file, timed saves and the epoch for its examples."""
+"""What a run adds to the Trainer: a progress bar, a log file, and the epoch for its examples."""
 
 import sys
-import time
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -9,8 +8,9 @@ from transformers import TrainerCallback
 
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.training.examples import Examples
+from hfrecipes.training.ranks import is_main
 
-SAVE_EVERY_SECONDS = 300
+_TIMINGS = ("_runtime", "_per_second", "_time")
 _BAR = "{desc:<22}{percentage:3.0f}%|{bar:24}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
 
 
@@ -20,7 +20,15 @@ def progress_bar(label: str, total: int | None, *, hidden: bool = False, done: i
     interval = 0.2 if watched else 30
     shape = _BAR if total else "{desc:<22}{n_fmt} rows in {elapsed}"
     timing = {"mininterval": interval, "maxinterval": max(10, interval), "smoothing": 0.05}
-    return tqdm(desc=label, total=total, initial=done, disable=hidden, leave=not watched, bar_format=shape, **timing)
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        disable=hidden or not is_main(),
+        leave=not watched,
+        bar_format=shape,
+        **timing,
+    )
 
 
 class Progress(TrainerCallback):
@@ -55,27 +63,16 @@ class Progress(TrainerCallback):
 
 
 class LogFile(TrainerCallback):
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, epoch_size: int | None, batch: int) -> None:
+        self.folder, self.epoch_size, self.batch = folder, epoch_size, batch
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        if "train_runtime" not in logs:
-            examples = round((state.epoch or 0) * len(kwargs["train_dataloader"].dataset))
-            self.folder.append_log({"step": state.global_step, "examples": examples, **logs})
-
-
-class TimedSaves(TrainerCallback):
-    """Checkpoints for recovery. They change no result."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = time.monotonic()
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = time.monotonic()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if time.monotonic() - self.saved > SAVE_EVERY_SECONDS:
-            control.should_save = True
+        if "train_runtime" not in logs and is_main():
+            examples = (
+                round((state.epoch or 0) * self.epoch_size) if self.epoch_size else state.global_step * self.batch
+            )
+            timeless = {name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}
+            self.folder.append_log({"step": state.global_step, "examples": examples, **timeless})
 
 
 class EpochSetter(TrainerCallback):

@@ -84,7 +84,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
         )
         self._report()
-        self._draw = recipe.objective.drawer(self._encoded, spec)
+        self.draw = recipe.objective.drawer(self._encoded, spec)
 
     def _encode_batch(self, columns: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
         encoded: dict[str, list[Any]] = {}
@@ -164,7 +164,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             example = again[0] if len(again) == 1 else example
         # A scored example is known by its content, so that its masks do not depend on the rows around it.
         identity = zlib.crc32(repr(example["input_ids"]).encode()) if self.scoring else index
-        return self._draw(example, self._rng("example", identity))
+        return self.draw(example, self._rng("example", identity))
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.recipe.objective.collate(examples, self.spec)
@@ -172,6 +172,12 @@ class Examples(torch.utils.data.Dataset[Example]):
     def row_numbers(self) -> list[int]:
         """The table row that each example came from."""
         return list(self._encoded["_row"])
+
+    def documents(self) -> list[int]:
+        """For each example, a number for the document, poem or keyword set that it came from."""
+        numbers: dict[str, int] = {}
+        groups = [numbers.setdefault(group, len(numbers)) for group in self.table.rows["_group"]]
+        return [groups[row] for row in self.row_numbers()]
 
     def mapped_rows(self) -> Iterator[Row]:
         """The rows that gave examples, with the mapper's fields."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,28 +17,47 @@ from hfrecipes.models.hardware import peak_memory_mb
 from hfrecipes.models.loading import stored_dtype
 from hfrecipes.models.lora import add_adapters, merge_adapters
 from hfrecipes.runfolder import RunFolder, folder_written_aside
+from hfrecipes.runfolder.checkpoints import Checkpoint
+from hfrecipes.training import ranks
 from hfrecipes.training.arguments import build_arguments
-from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress, TimedSaves
+from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress
 from hfrecipes.training.examples import Examples
 from hfrecipes.training.pruning import Pruner
-from hfrecipes.training.schedule import noam_schedule, warmup_count
+from hfrecipes.training.saving import Interruption, StepSeeds, Timetable, save_checkpoint
+from hfrecipes.training.schedule import global_batch, noam_schedule, warmup_count
+from hfrecipes.training.streaming import StreamedExamples
 from hfrecipes.training.trainer import RecipeTrainer
 
 logger = logging.getLogger("hfrecipes")
 
 
 @dataclass(frozen=True)
+class Job:
+    """What to train on, and how."""
+
+    train: Examples
+    validation: Examples
+    """Evaluated during training, and picks the best checkpoint."""
+    training: dict[str, Any]
+    stream: StreamedExamples | None = None
+    """Trained on in place of `train`, which is then its first block."""
+
+
+@dataclass(frozen=True)
 class Effort:
     steps: int
+    best_step: int | None
+    """The checkpoint that was exported, if one was chosen."""
     tokens: int
     seconds: float
     peak_memory_mb: int
     precision: str
+    processes: int
 
 
 @contextmanager
 def build_trainer(
-    model: Any, arguments: TrainingArguments, train: Examples | None, scored: Examples, label: str, *, hidden: bool
+    model: Any, arguments: TrainingArguments, train: Any, scored: Examples, label: str, *, hidden: bool
 ) -> Iterator[RecipeTrainer]:
     """The Trainer with our progress bar in place of its own output."""
     trainer = RecipeTrainer(
@@ -88,16 +107,16 @@ def working_device(examples: Examples, device: torch.device) -> torch.device:
 
 
 def train_and_export(
-    train: Examples,
-    validation: Examples,
-    training: dict[str, Any],
-    folder: RunFolder,
-    checkpoint: Path | None,
-    *,
-    callbacks: Sequence[TrainerCallback] = (),
+    job: Job, folder: RunFolder, checkpoint: Checkpoint | None, *, callbacks: Sequence[TrainerCallback] = ()
 ) -> Effort:
-    recipe, spec = train.recipe, train.spec
-    model, effort = _train(train, validation, training, folder, checkpoint, callbacks)
+    models, effort = _train(job, folder, checkpoint, callbacks)
+    ranks.on_main(partial(_export, models, job.train, folder))
+    return effort
+
+
+def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
+    """The model comes in a list so that it can be let go of before its base is loaded again."""
+    recipe, spec, model = train.recipe, train.spec, models.pop()
     if recipe.lora:
         with folder_written_aside(folder.adapter) as aside:
             model.save_pretrained(aside, save_embedding_layers=False)
@@ -110,48 +129,76 @@ def train_and_export(
     for name, part in sorted(recipe.objective.parts(model).items(), key=lambda item: item[0] == folder.model.name):
         with folder_written_aside(folder.path / name) as aside:
             export_model(part, spec, stored_dtype(spec), aside)
-    return effort
 
 
 def _train(
-    train: Examples,
-    validation: Examples,
-    training: dict[str, Any],
-    folder: RunFolder,
-    checkpoint: Path | None,
-    callbacks: Sequence[TrainerCallback],
-) -> tuple[Any, Effort]:
-    arguments = build_arguments(training, folder.checkpoints)
+    job: Job, folder: RunFolder, checkpoint: Checkpoint | None, callbacks: Sequence[TrainerCallback]
+) -> tuple[list[Any], Effort]:
+    train, training = job.train, job.training
+    arguments = build_arguments(training, folder.checkpoints.path)
     model = load_for_training(train, bf16=arguments.bf16)
+    kept = checkpoint.progress() if checkpoint else {"seconds": 0.0}
+    if job.stream and checkpoint:
+        job.stream.go_to(kept["stream"])
     hidden = bool(training.get("disable_tqdm"))
-    with build_trainer(model, arguments, train, validation, "Training", hidden=hidden) as trainer:
+    with build_trainer(model, arguments, job.stream or train, job.validation, "Training", hidden=hidden) as trainer:
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
-        trainer.add_callback(EpochSetter(train))
-        if train.recipe.pruning:
-            trainer.add_callback(Pruner(model, train.recipe.pruning))
-        trainer.add_callback(LogFile(folder))
-        if train.recipe.training.get("save_strategy") != "no":
-            trainer.add_callback(TimedSaves())
-        for callback in callbacks:
+        interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
+        for callback in (*_callbacks(job, model, folder), *callbacks, interruption):
             trainer.add_callback(callback)
-        began = time.perf_counter()
+
+        def save() -> None:
+            progress = trainer._progress() | {"seconds": time.perf_counter() - began}
+            if job.stream:
+                progress["stream"] = job.stream.place(trainer.state.global_step * global_batch(training))
+            save_checkpoint(trainer, folder.checkpoints, progress)
+
+        trainer._hand_over(save, kept, folder.checkpoints)
         try:
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            with interruption.listening():
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.path))
         except ImportError as error:  # An optimizer from another package.
             raise UserError(" ".join(str(error).split())) from error
-        seconds = time.perf_counter() - began
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-        _check_last_step(model, train)
+        state = trainer.state
         effort = Effort(
-            steps=trainer.state.global_step,
-            tokens=trainer.state.num_input_tokens_seen,
-            seconds=round(seconds, 1),
+            steps=state.global_step,
+            best_step=state.best_global_step
+            if arguments.load_best_model_at_end and state.best_model_checkpoint
+            else None,
+            tokens=state.num_input_tokens_seen,
+            seconds=round(time.perf_counter() - began, 1),
             peak_memory_mb=peak_memory_mb(arguments.device),
             precision="bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32",
+            processes=arguments.world_size,
         )
+        model = _whole_model(trainer, train)
         trainer.accelerator.free_memory()
-    return model, effort
+    _check_last_step(model, train)
+    return [model], effort
+
+
+def _callbacks(job: Job, model: Any, folder: RunFolder) -> list[TrainerCallback]:
+    recipe = job.train.recipe
+    timetable = Timetable(
+        recovery=recipe.training.get("save_strategy") != "no",
+        watch="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
+        patience=job.training.get("early_stopping_patience"),
+    )
+    pruner = [Pruner(model, recipe.pruning)] if recipe.pruning else []
+    log = LogFile(folder, None if job.stream else len(job.train), global_batch(job.training))
+    return [StepSeeds(), EpochSetter(job.train), *pruner, log, timetable]
+
+
+def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
+    """Sharded weights are gathered into a fresh copy on the CPU."""
+    if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    model = load_for_training(train, bf16=False)
+    if ranks.is_main():
+        model.load_state_dict(weights)
+    return model
 
 
 def _check_last_step(model: Any, train: Examples) -> None:

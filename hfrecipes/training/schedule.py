@@ -11,11 +11,16 @@ from torch.optim.lr_scheduler import LambdaLR
 from hfrecipes.models.hardware import world_size
 
 
+def global_batch(training: Mapping[str, Any]) -> int:
+    """The examples in a step."""
+    per_process = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
+    return int(per_process * world_size())
+
+
 def total_steps(training: Mapping[str, Any], examples: int) -> int:
     if training.get("max_steps", -1) > 0:
         return int(training["max_steps"])
-    batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
-    return math.ceil(math.ceil(examples / (batch * world_size())) * float(training.get("num_train_epochs", 3)))
+    return math.ceil(math.ceil(examples / global_batch(training)) * float(training.get("num_train_epochs", 3)))
 
 
 def warmup_count(training: Mapping[str, Any], examples: int) -> int:

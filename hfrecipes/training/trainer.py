@@ -16,9 +16,11 @@ from transformers import Trainer
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.memory import token_budget
 from hfrecipes.objectives.base import Objective
+from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.redirect import replaced_forward
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, take_rows
+from hfrecipes.training.ranks import from_all
 
 logger = logging.getLogger("hfrecipes")
 
@@ -28,6 +30,7 @@ class Measured:
     metrics: dict[str, float]
     sums: dict[str, Tensor]
     """Each example's sums, in the dataset's order."""
+    details: dict[str, Tensor]
 
 
 class RecipeTrainer(Trainer):
@@ -48,11 +51,15 @@ class RecipeTrainer(Trainer):
         super().__init__(model, args, *rest, **kwargs)
         self._refuse_unsupported()
         self._objective = objective
+        self._save_instead: Callable[[], None] | None = None
+        self._checkpoints: Checkpoints | None = None
+        self._budget_cap: int | None = None
         self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         self._choose_scorer()
         # The Trainer has just switched the cache off, which would be saved and make generation slow.
         self.model.config.use_cache = use_cache
         self._since_log: Counter[str] = Counter()
+        self._step_so_far: list[Batch] = []
         self._evaluated: list[dict[str, Tensor]] = []
         self._details: dict[str, list[Tensor]] = {}
         if self.args.fp16 and "t5" in self.model.config.model_type:
@@ -94,7 +101,7 @@ class RecipeTrainer(Trainer):
             raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
         if self._sharded:  # Every rank must then run the same number of passes.
             return [list(range(len(batch["labels"])))]
-        return self._scorer.passes(batch, self._token_budget)
+        return self._scorer.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
 
     def _sums(self, model: nn.Module, batch: Batch) -> Sums:
         """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
@@ -123,7 +130,8 @@ class RecipeTrainer(Trainer):
 
     def get_train_dataloader(self) -> Any:
         self._choose_scorer()  # `model_init` makes a new model for each call of `train`.
-        self._since_log.clear()
+        if self._checkpoints is None:
+            self._since_log.clear()
         return super().get_train_dataloader()
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
@@ -131,6 +139,7 @@ class RecipeTrainer(Trainer):
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             self._passes(batch)
             batches.append(self._without_repeats(dict(batch)))
+        self._step_so_far, self._logged_before_step = [], self._since_log.copy()
         count = sum((self._scorer.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
         return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
 
@@ -144,15 +153,40 @@ class RecipeTrainer(Trainer):
         return batch
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        batches = [inputs]
+        self._step_so_far.append(inputs)
+        while True:
+            try:
+                loss = [self._accumulate(model, batch, num_items_in_batch) for batch in batches][-1]
+                break
+            except torch.OutOfMemoryError:
+                if not self._halve_budget(self._step_so_far):
+                    raise
+            # A backward pass that broke off has left a part of its gradient, so the whole step starts again.
+            model.zero_grad()
+            batches, self._since_log = self._step_so_far, self._logged_before_step.copy()
+            torch.cuda.empty_cache()
+        if not torch.isfinite(self.accelerator.reduce(loss, "sum")):
+            raise RunFailed(self._diverged(f"The loss is not finite at step {self.state.global_step + 1}"))
+        return loss
+
+    def _halve_budget(self, batches: list[Batch]) -> bool:
+        """False where that cannot help: no pass can be split further, or other ranks are waiting for this one."""
+        before = [self._passes(batch) for batch in batches]
+        while self.args.world_size == 1 and (cap := self._budget_cap or self._token_budget) > 1:
+            self._budget_cap = cap // 2
+            if [self._passes(batch) for batch in batches] != before:
+                logger.warning(f"Out of memory. Going on with the same examples, {cap // 2:,} tokens at a time.")
+                return True
+        return False
+
+    def _accumulate(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
         *early, last = self._passes(inputs)
         loss = torch.zeros((), device=self.args.device)
         for rows in early:
             with self.accelerator.no_sync(model):
                 loss += super().training_step(model, take_rows(inputs, rows), num_items_in_batch)
-        loss += super().training_step(model, take_rows(inputs, last), num_items_in_batch)
-        if not torch.isfinite(self.accelerator.reduce(loss, "sum")):
-            raise RunFailed(self._diverged(f"The loss is not finite at step {self.state.global_step + 1}"))
-        return loss
+        return loss + super().training_step(model, take_rows(inputs, last), num_items_in_batch)
 
     def _diverged(self, what: str) -> str:
         fix = "Use bf16=true in place of fp16" if self.args.fp16 else "Lower it"
@@ -195,7 +229,35 @@ class RecipeTrainer(Trainer):
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
             raise RunFailed(self._diverged(f"The weights are not finite after step {self.state.global_step}"))
-        super()._save_checkpoint(model, trial)
+        if self._save_instead:
+            self._save_instead()
+        else:
+            super()._save_checkpoint(model, trial)
+
+    def _hand_over(self, save: Callable[[], None], progress: dict[str, Any], checkpoints: Checkpoints) -> None:
+        """Let a run save the checkpoints, and take up the `_progress` that its last one kept."""
+        self._save_instead, self._checkpoints = save, checkpoints
+        self._budget_cap = progress.get("token_budget")
+        logged = progress.get("since_log", [])
+        # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
+        self._since_log = Counter(logged[self.args.process_index] if len(logged) == self.args.world_size else {})
+
+    def _progress(self) -> dict[str, Any]:
+        return {"token_budget": self._budget_cap, "since_log": from_all(dict(self._since_log))}
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.
+            best = self._checkpoints.at(step)
+            self.state.best_model_checkpoint = str(best.path)
+            if damage := best.damage():
+                logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
+                self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
+        return position
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if not self.control.should_training_stop:  # Resumed at its end, the Trainer would take one step more.
+            super()._run_epoch(*args, **kwargs)
 
     def _get_eval_sampler(self, eval_dataset: Any) -> None:
         """Keep the rows in order, which length grouping would not."""
@@ -205,9 +267,15 @@ class RecipeTrainer(Trainer):
     ) -> tuple[Any, Any, Any]:
         if "labels" in inputs:
             batch = self._prepare_inputs(dict(inputs))
-            passes = self._passes(batch)
-            with torch.no_grad():
-                parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
+            while True:
+                try:
+                    passes = self._passes(batch)
+                    with torch.no_grad():
+                        parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
+                    break
+                except torch.OutOfMemoryError:
+                    if not self._halve_budget([batch]):
+                        raise
             order = torch.tensor([row for rows in passes for row in rows]).argsort()
             sums = {name: torch.cat([part.examples[name] for part in parts])[order] for name in parts[0].examples}
             self._evaluated.append({name: self._from_all_ranks(values) for name, values in sums.items()})
@@ -243,11 +311,11 @@ class RecipeTrainer(Trainer):
 
     def _measured(self) -> Measured:
         if not (parts := self._evaluated):
-            return Measured({}, {})
+            return Measured({}, {}, {})
         sums = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         totals = {name: float(values.sum()) for name, values in sums.items()}
         details = {name: torch.cat(values) for name, values in self._details.items()}
-        return Measured(self._scorer.metrics(totals, details), sums)
+        return Measured(self._scorer.metrics(totals, details), sums, details)
 
     def measure(self, dataset: Any) -> Measured:
         """What `evaluate` computes, without logging it."""

@@ -109,7 +109,13 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     count = 1 if case[0] in ("electra", "coherence") else 2
     samples = run.generate(INPUTS.get(case[0], "The"), samples=count, form="haiku" if case[0] == "poetry" else None)
     assert [each.status != "refused" for each in samples] == [True] * count
-    assert {path.suffix for path in (run.path / "model").iterdir()} <= {".json", ".safetensors", ".md", ".jinja"}
+    assert {path.suffix for path in (run.path / "model").iterdir()} <= {
+        ".json",
+        ".safetensors",
+        ".md",
+        ".jinja",
+        ".svg",
+    }
     assert ModelCard.load(run.path / "model" / "README.md").data.library_name == "transformers"
 
 

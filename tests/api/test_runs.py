@@ -43,7 +43,7 @@ def quick(tiny_model, tmp_path):
 def test_a_run_prints_its_table_verdict_samples_and_next_commands(cli, quick):
     result = cli("run", *quick, "data.eval_size=12", "max_steps=8", "learning_rate=3e-3")
     assert result.code == 0
-    assert re.search(r"base +tuned\nloss +[\d.]+ +[\d.]+\nperplexity .*\naccuracy ", result.out)
+    assert re.search(r"base +tuned +baseline\nloss +[\d.]+ +[\d.]+\nperplexity .*\naccuracy ", result.out)
     assert "Better than the base model" in result.out
     assert "generate runs/causal_lm " in result.out
     assert re.search(r"Training +100%.*8/8, 00:00 left", result.err)
@@ -161,7 +161,6 @@ def test_resuming_a_finished_run_changes_nothing(cli, quick, tmp_path):
     cli("run", *quick)
     before = (tmp_path / "runs/causal_lm/run.json").read_bytes()
     assert "already finished" in cli("run", *quick, "--resume").err
-    assert "--model runs/causal_lm" in cli("run", *quick, "--resume", "max_steps=9").err
     tiny.write_rows(tmp_path / "notes.jsonl", NOTES[1:])
     assert "the data differs" in cli("run", *quick, "--resume").err
     assert (tmp_path / "runs/causal_lm/run.json").read_bytes() == before

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hfrecipes
-from hfrecipes.hub.card import escape
+from hfrecipes.hub.markdown import escape
 from tests import tiny
 from tests.hub.server import TOKEN
 

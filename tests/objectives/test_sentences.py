@@ -92,6 +92,7 @@ def test_a_prediction_never_sees_a_later_sentence(recipe, tiny_model):
 def test_a_frozen_encoder_sees_each_sentence_once(tiny_model):
     plan = plan_for("next_sentence", ROWS, **{"model.name": tiny_model("bert")})
     model, seen = model_for(plan).train(), []
+    model.encoder.embeddings.LayerNorm.bias.data += 0.5  # An encoder that no other test has used.
     scorer, embed = plan.recipe.objective.scorer(model), model.embed
     model.embed = lambda ids, mask: seen.append(len(ids)) or embed(ids, mask)
     for plan.train.epoch in range(3):
@@ -100,7 +101,14 @@ def test_a_frozen_encoder_sees_each_sentence_once(tiny_model):
 
 
 def test_a_tuned_model_scores_a_shuffled_passage_below_its_original(tiny_model, tmp_path):
-    settings = {"max_steps": 80, "learning_rate": 5e-3, "disable_tqdm": True, "eval_steps": 40, "objective.dropout": 0}
+    settings = {
+        "max_steps": 80,
+        "learning_rate": 5e-3,
+        "disable_tqdm": True,
+        "eval_steps": 40,
+        "objective.scale": 20,
+        "objective.dropout": 0,
+    }
     run = hfrecipes.run(
         "coherence", ROWS, eval_data=ROWS, model=tiny_model("bert"), output=tmp_path / "run", **settings
     )

@@ -1,0 +1,29 @@
+"""Compares two runs from their folders alone."""
+
+import dataclasses
+from typing import Any
+
+from hfrecipes.errors import UserError
+from hfrecipes.metrics.paired import ExampleScores, paired_verdict
+from hfrecipes.report.listing import differing_settings
+from hfrecipes.runfolder import RunFolder
+
+
+def compare_runs(first: RunFolder, second: RunFolder) -> dict[str, Any]:
+    """The verdict is on the second against the first. Where there can be none, `refused` says why."""
+    folders = first, second
+    found: dict[str, Any] = {
+        "runs": [str(folder.path) for folder in folders],
+        "settings": differing_settings([folder.read_record() for folder in folders]),
+        "tuned": [folder.read_metrics().get("tuned", {}) for folder in folders],
+        "verdict": None,
+    }
+    scores = [folder.read_optional("scores.json") for folder in folders]
+    for folder, stored, tuned in zip(folders, scores, found["tuned"], strict=True):
+        if not (stored and tuned):
+            return found | {"refused": f"{folder.path} has no final score: its status is '{folder.status()}'."}
+    try:
+        return found | {"verdict": dataclasses.asdict(paired_verdict(*(ExampleScores(**each) for each in scores)))}
+    except UserError as error:
+        fix = f"To score both on the same rows: hfrecipes eval {first.path} --model {first.path} --model {second.path}"
+        return found | {"refused": f"{error} {fix} --data FILE"}

@@ -1,0 +1,85 @@
+"""A local page for trying a run's model beside its base."""
+
+import logging
+import os
+from typing import Any
+
+from hfrecipes.api.generating import open_generator
+from hfrecipes.api.subject import Subject, configured
+from hfrecipes.errors import UserError
+from hfrecipes.generation.batches import Generator
+from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.recipe.spec import Pretrained
+from hfrecipes.runfolder import RunFolder
+from hfrecipes.summary import remark
+
+logger = logging.getLogger("hfrecipes")
+
+
+def serve(subject: Subject, folder: RunFolder, port: int | None) -> None:
+    """On loopback alone, with no public link and no analytics, whatever Gradio's environment variables say."""
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    try:
+        import gradio
+    except ImportError as error:
+        raise UserError("The demo needs Gradio: pip install 'hfrecipes[demo]'") from error
+    page = _page(gradio, subject, folder)
+    theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # No web fonts.
+    try:
+        _, address, _ = page.launch(
+            server_name="127.0.0.1", server_port=port, share=False, ssr_mode=False, mcp_server=False, quiet=True,
+            prevent_thread_lock=True, theme=theme, footer_links=[],
+        )  # fmt: skip
+    except OSError as error:
+        raise UserError(f"Port {port or 7860} is taken. Choose another with --port.") from error
+    logger.info(f"The demo is at {address} until you press Ctrl-C.")
+    page.block_thread()
+
+
+def _page(gradio: Any, subject: Subject, folder: RunFolder) -> Any:
+    generators = {"Tuned": open_generator(subject)}
+    if base := _base(subject, folder):
+        generators = {"Base": base} | generators
+    data, objective, spec = subject.recipe.data, subject.recipe.objective, generators["Tuned"].spec
+    columns = [name for name in data.typed_columns if name != "text_pair" or getattr(spec.config, "takes_pairs", False)]
+    options, samples = objective.demo_options(), folder.read_lines("samples.jsonl")
+    first = samples[0]["input"] if samples and len(columns) == 1 and not data.prompt else ""
+
+    def answer(*values: str) -> list[str]:
+        given = dict(zip([*columns, *options], values, strict=True))
+        cells = {name: given[name] for name in columns if given[name].strip()}
+        chosen: dict[str, Any] = {name: given[name] for name in options if given[name].strip()}
+        return [_answer(generator, cells, GenerationOptions(**chosen)) for generator in generators.values()]
+
+    # Text boxes show text as it is, where Markdown or a title would render it.
+    with gradio.Blocks(title="hfrecipes demo", analytics_enabled=False) as page:
+        gradio.Textbox(folder.path.resolve().name, label="Run", interactive=False, max_lines=1)
+        inputs = [gradio.Textbox(first, label=name, max_lines=12) for name in columns]
+        inputs += [gradio.Textbox(label=name, placeholder=hint, max_lines=16) for name, hint in options.items()]
+        button = gradio.Button("Generate", variant="primary")
+        with gradio.Row():
+            outputs = [
+                gradio.Textbox(label=name, lines=4, max_lines=30, interactive=False, min_width=280)
+                for name in generators
+            ]
+        gradio.on([button.click, *(box.submit for box in inputs)], answer, inputs, outputs)
+    return page
+
+
+def _base(subject: Subject, folder: RunFolder) -> Generator | None:
+    """None where the run started from random weights, or from a model that is gone."""
+    model = configured(subject.file, folder.read_record().overrides).model
+    try:
+        return open_generator(subject.with_model(model.name)) if isinstance(model, Pretrained) else None
+    except UserError as error:
+        logger.warning(f"The base model is left out: {error}")
+        return None
+
+
+def _answer(generator: Generator, cells: dict[str, str], options: GenerationOptions) -> str:
+    try:
+        found = next(generator.batches(generator.requests([cells] if cells else [], options), options))[0]
+    except UserError as error:
+        return f"[{error}]"
+    said = remark(found.status, found.note)
+    return "\n\n".join(filter(None, [found.output, said and f"[{said}]"]))

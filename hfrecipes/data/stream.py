@@ -1,0 +1,92 @@
+"""Reads a source a block of rows at a time, as often as needed, and keeps none of it."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from hfrecipes.data import passages, store
+from hfrecipes.data.cells import RowMaker, as_text
+from hfrecipes.data.plain import LongText
+from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.sources import Source, file_errors, locate, read_file
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.data.table import Table, Tally, schema_of, usable_rows
+
+BLOCK_CHARACTERS = 2_000_000
+BLOCK_ROWS = 10_000
+PIECE_BYTES = 16_000
+"""A plain text file is streamed as documents of about this size."""
+
+
+@dataclass
+class Block:
+    rows: list[Row] = field(default_factory=list)
+    read: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Both count from the start of the source."""
+
+
+class RowStream:
+    def __init__(self, source: Source, spec: Data) -> None:
+        self.spec, self._request = spec, Request(spec)
+        with file_errors():
+            self._origin = locate(source, self._request)
+
+    def blocks(self, shuffle: str | None = None) -> Iterator[Block]:
+        """`shuffle` seeds the order of the files."""
+        tally, block, size = Tally(), Block(), 0
+        with file_errors():
+            for part in self._parts(shuffle):
+                maker = RowMaker(part, self._request, tally.labels) if part.columns else None
+                for row in usable_rows(replace(part, records=partial(self._records, part)), maker, self.spec, tally):
+                    block.rows.append(row)
+                    size += sum(len(as_text(value)) for value in row.values())
+                    if size >= BLOCK_CHARACTERS or len(block.rows) >= BLOCK_ROWS:
+                        yield Block(block.rows, tally.read, tally.dropped.copy())
+                        block, size = Block(), 0
+        yield Block(block.rows, tally.read, tally.dropped)
+
+    def _parts(self, shuffle: str | None) -> Iterator[Part]:
+        if shuffle is None or not (files := list(self._origin.files)):
+            return self._origin.parts()
+        random.Random(shuffle).shuffle(files)
+        return (read_file(file, self._request) for file in files)
+
+    def _records(self, part: Part) -> Iterator[Record]:
+        for record in part.records():
+            if not (part.plain and self.spec.is_running_text):
+                yield record
+                continue
+            ((column, text),) = record.cells.items()
+            chunks, rest, done = text.file.chunks() if isinstance(text, LongText) else [text], b"", 0
+            for chunk in chunks:
+                content = rest + chunk.encode()
+                *bounds, (last, _) = passages.cut(memoryview(content), PIECE_BYTES)
+                for start, end in bounds:
+                    yield Record({column: content[start:end].decode()}, f"{record.place}, from byte {done + start:,}")
+                rest, done = content[last:], done + last
+            yield Record({column: rest.decode()}, f"{record.place}, from byte {done:,}" if done else record.place)
+
+    def head(self) -> Table:
+        """The first block. The held-out rows come from it, and so do a vocabulary and labels."""
+        block, origin = next(self.blocks()), self._origin
+        with store.writing(schema_of(self.spec)) as writer:
+            for row in block.rows:
+                writer.add(row)
+            sizes = [(file.name, file.path.stat().st_size) for file in origin.files]
+            fingerprint, rows = store.digest(writer.content_digest, sizes), writer.keep(None, {})
+        Tally(block.read, block.dropped).report(origin.name, self._request)
+        absent = [name for name in self.spec.columns if not any(name in row for row in block.rows)]
+        rows = rows.remove_columns(absent, new_fingerprint=store.digest(rows._fingerprint, absent)) if absent else rows
+        return Table(
+            rows,
+            origin.name,
+            origin.kind,
+            block.read,
+            dict(block.dropped),
+            fingerprint,
+            True,
+            self.spec.is_running_text,
+        )

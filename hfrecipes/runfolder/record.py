@@ -1,0 +1,49 @@
+"""What `run.json` says of a run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """Which data a run used."""
+
+    name: str
+    kind: str
+    """`sample`, `file`, `hub` or `memory`."""
+    fingerprint: str
+    location: str | None = None
+    """Its full path or Hub id, by which a resumed run finds it. Rows from Python have none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """The content of `run.json`."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "done", "failed", "stopped"] = "running"
+    error: str | None = None
+    recipe: str
+    recipe_folder: str
+    """Where the modules that the recipe imports are."""
+    started: str
+    base_model: str | None
+    """The Hub id of the model that the run started from, if it has one."""
+    overrides: dict[str, Any]
+    """What was set on top of `recipe.py`."""
+    settings: dict[str, Any]
+    """Every setting, as resolved."""
+    data: DataRecord
+    eval_data: DataRecord | None = None
+    test_data: DataRecord | None = None
+    command: str = ""
+    """The words after `hfrecipes` that repeat the run."""
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def scored_data(self) -> DataRecord | None:
+        """Where the scored rows come from, if they were not held out of `data`."""
+        return self.test_data or self.eval_data
