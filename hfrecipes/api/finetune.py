@@ -70,6 +70,7 @@ def run(
             ranks.on_main(partial(_begin, request, plan, folder, checkpoint))
             base = Score(**stored) if stored else score(base_model.pop(), plan.scored, "Base model", samples=True)
             _train_and_judge(request, plan, folder, base, checkpoint)
+    ranks.wait_for_all()
     result = Run(folder.path)
     if push and ranks.is_main():
         try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hfrecipes.cli import display, experiments
 from hfrecipes.cli.check_display import check_summary
 from hfrecipes.cli.display import show
-from hfrecipes.cli.process import quiet_libraries
+from hfrecipes.cli.process import is_first_rank, quiet_libraries
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import plain
 from hfrecipes.recipe import catalog
@@ -66,6 +66,8 @@ def _run(arguments: Namespace) -> None:
     from hfrecipes.api.finetune import run
 
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
+    if not is_first_rank():
+        return
     if arguments.json:
         show(to_json(result.metrics))
     else:

@@ -43,8 +43,9 @@ def compare(
     if len(sizes) < FEWEST_UNITS:
         return Verdict(metric, difference, None, "unclear", len(sizes))
     rng = np.random.default_rng(seed)
-    picks = (rng.integers(len(sizes), size=len(sizes)) for _ in range(RESAMPLES))
-    low, high = np.percentile([gains[pick].sum() / sizes[pick].sum() for pick in picks], [2.5, 97.5])
+    at_once = max(1, min(RESAMPLES, 10**6 // len(sizes)))
+    picks = (rng.integers(len(sizes), size=(at_once, len(sizes))) for _ in range(0, RESAMPLES, at_once))
+    low, high = np.percentile([gains[pick].sum(1) / sizes[pick].sum(1) for pick in picks], [2.5, 97.5])
     interval = float(low), float(high)
     if not (high < 0 or low > 0):
         return Verdict(metric, difference, interval, "unclear", len(sizes))

@@ -41,6 +41,7 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=spec.trust_remote_code,
+            use_kernels=False,  # On a GPU, transformers would otherwise fetch code from the Hub and run it.
             output_loading_info=True,
             ignore_mismatched_sizes=spec.new_head,
         )

@@ -72,6 +72,8 @@ class LogFile(TrainerCallback):
                 round((state.epoch or 0) * self.epoch_size) if self.epoch_size else state.global_step * self.batch
             )
             timeless = {name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}
+            if not self.epoch_size:  # The Trainer's count means nothing in a stream.
+                timeless.pop("epoch", None)
             self.folder.append_log({"step": state.global_step, "examples": examples, **timeless})
 
 

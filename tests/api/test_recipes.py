@@ -12,7 +12,10 @@ from huggingface_hub import ModelCard
 from peft import PeftModel
 
 import hfrecipes
+from hfrecipes.api.replay import replay
+from hfrecipes.api.subject import open_subject
 from hfrecipes.recipe.catalog import bundled_names
+from hfrecipes.runfolder import RunFolder
 from tests import tiny
 
 SCRATCH = {"width": 32, "depth": 1, "heads": 2}
@@ -106,6 +109,9 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     again = run.evaluate()
     assert again.pop("scoring")["rows"] == counts["eval_rows"]
     assert again == pytest.approx(metrics["tuned"])
+    if "bleu" not in again and "distinct_1" not in again:  # Writing it all once more would take long.
+        curve = {each.pop("step"): each for each in replay(open_subject(run.path, {}), RunFolder(run.path))}
+        assert curve[metrics["train"]["best_step"] or 12] == pytest.approx(metrics["tuned"], rel=1e-4)
     count = 1 if case[0] in ("electra", "coherence") else 2
     samples = run.generate(INPUTS.get(case[0], "The"), samples=count, form="haiku" if case[0] == "poetry" else None)
     assert [each.status != "refused" for each in samples] == [True] * count
@@ -137,11 +143,32 @@ def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
         "sys.modules['hfrecipes'] = None\n"
         "for folder, code in json.load(sys.stdin):\n"
         "    os.chdir(folder)\n"
-        "    exec(code, {'print': lambda text: print(json.dumps(text))})\n"
+        "    exec(code, {'print': lambda text: print('printed:', repr(text))})\n"
     )
     done = subprocess.run([sys.executable, "-c", script], input=json.dumps(jobs), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert [type(json.loads(line)) for line in done.stdout.splitlines()] == [str] * len(jobs)
+    assert done.stdout.count("printed:") == len(jobs)
+
+
+def test_every_run_reloads_scores_and_generates_in_a_new_process(runs):
+    cases = {case[0]: case for case in CASES}.values()
+    jobs = [
+        (str(runs(case).path), INPUTS.get(case[0], "The"), case[0] in OWN_ARCHITECTURE and snippets(runs(case))[0])
+        for case in cases
+    ]
+    script = (
+        "import hfrecipes, json, os, sys\n"
+        "for folder, text, code in json.load(sys.stdin):\n"
+        "    run = hfrecipes.load(folder)\n"
+        "    (found,) = run.generate(text, form='haiku' if 'poetry' in folder else None)\n"
+        "    print(json.dumps([run.evaluate(objective={'metrics': []})['loss'], found.status != 'refused']))\n"
+        "    os.chdir(folder)\n"
+        "    exec(code or '', {'print': str})\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=json.dumps(jobs), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    expected = [[pytest.approx(runs(case).metrics["tuned"]["loss"], rel=1e-4), True] for case in cases]
+    assert [json.loads(line) for line in done.stdout.splitlines()] == expected
 
 
 @pytest.mark.parametrize(

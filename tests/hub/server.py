@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.files, self.blobs = {}, {}, {}
         self.use_lfs = False
         self.refuse_with = None
+        self.hiccups = []
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -49,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body = self.server, self.body()
+        if hub.hiccups and "/commit/" in self.path:
+            return self.reply({"error": "later"}, hub.hiccups.pop())
         if hub.refuse_with:
             return self.reply({"error": "no"}, hub.refuse_with)
         if self.path == "/api/repos/create":

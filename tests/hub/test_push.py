@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hfrecipes
+from hfrecipes.hub import push
 from hfrecipes.hub.markdown import escape
 from tests import tiny
 from tests.hub.server import TOKEN
@@ -95,3 +96,15 @@ def test_a_model_that_the_hub_withholds_gets_a_line_with_the_fix(model, said, hu
 
 def test_markup_stays_text_on_the_card():
     assert escape("<img src=x> | **a** _b_ my_file") == r"&lt;img src=x&gt; \| \*\*a\*\* \_b\_ my_file"
+
+
+def test_a_push_retries_what_may_pass_can_be_repeated_and_quotes_data_only_when_asked(run, hub, cli, monkeypatch):
+    monkeypatch.setattr(push, "WAITS", (0, 0))
+    hub.hiccups = [429, 500]
+    assert cli("push", run.path, "me/model").code == 0
+    assert b"## Samples" not in hub.files["README.md"]
+    assert cli("push", run.path, "me/model", "--samples").code == 0
+    assert b"## Samples" in hub.files["README.md"]
+    for status, said in ((429, "limiting your requests"), (401, "rejected your token"), (403, "may not write")):
+        hub.hiccups = [status] * 3
+        assert said in cli("push", run.path, "me/model").err

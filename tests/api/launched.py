@@ -1,0 +1,27 @@
+"""Runs each command of a JSON file, for a launcher to start. Dropout is off, since each rank draws its own."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from hfrecipes.cli import main
+from hfrecipes.training import runner
+
+load = runner.load_for_training
+
+
+def without_dropout(*args, **kwargs):
+    model = load(*args, **kwargs)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(module, torch.nn.MultiheadAttention):
+            module.dropout = 0.0
+    return model
+
+
+if __name__ == "__main__":
+    runner.load_for_training = without_dropout
+    sys.exit(any(main(words) for words in json.loads(Path(sys.argv[1]).read_text())))

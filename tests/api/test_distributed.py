@@ -1,0 +1,122 @@
+"""Runs under torchrun, with gloo on this machine's loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from hfrecipes.training import runner
+from tests import tiny
+from tests.api import launched
+from tests.api.test_faults import assert_same_run, weights
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
+SCRATCH = ["model.width=32", "model.depth=2", "model.heads=2", "model.dropout=0"]
+SHORT = ["objective.generation.max_new_tokens=24"]
+CASES = {
+    "causal_lm": ("gpt2", SHORT),
+    "mlm": ("bert", ["--lora"]),
+    "keywords2text": ("t5", SHORT),
+    "chat": ("llama", SHORT),
+    "prune": ("distilbert", ["load_best_model_at_end=false"]),
+    "electra": (None, []),
+    "songnet": (None, []),
+    "keywords2text_reformer": (None, [*SHORT, "objective.metrics="]),
+    "coherence": ("bert", ["objective.train_encoder=true", "load_best_model_at_end=false"]),
+    "next_sentence": ("bert", ["load_best_model_at_end=false"]),
+    "text2text": ("gpt2", [*SHORT, "data.streaming=true", "data.limit=none", "max_steps=3", "objective.metrics="]),
+}
+
+
+def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, monkeypatch):
+    """Eleven rows are trained on and five scored, so that neither divides evenly."""
+
+    def command(recipe, name, batch):
+        family, extra = CASES[recipe]
+        words = [
+            "run",
+            recipe,
+            "--output",
+            f"{name}/{recipe}",
+            *(["--model", tiny_model(family)] if family else SCRATCH),
+        ]
+        words += [
+            "data.limit=11",
+            "data.eval_limit=5",
+            "num_train_epochs=1",
+            "optim=sgd",
+            "learning_rate=0.05",
+            "warmup_steps=1",
+        ]
+        return [
+            *words,
+            "bf16=false",
+            "use_cpu=true",
+            "per_device_eval_batch_size=2",
+            f"per_device_train_batch_size={batch}",
+            *extra,
+        ]
+
+    (tmp_path / "commands.json").write_text(json.dumps([command(recipe, "two", 2) for recipe in CASES]))
+    launch = [
+        *TORCHRUN,
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        launched.__file__,
+        "commands.json",
+    ]
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
+    assert done.returncode == 0, [line for line in done.stderr.splitlines() if "Error" in line or "hfrecipes/" in line]
+    assert done.stdout.count("The model is in") == len(CASES)
+    monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)
+    for recipe in CASES:
+        assert cli(*command(recipe, "one", 4)).code == 0
+        torch.testing.assert_close(
+            weights(f"two/{recipe}"),
+            weights(f"one/{recipe}"),
+            rtol=1e-3,
+            atol=2e-5,
+            msg=lambda text, recipe=recipe: recipe + text,
+        )
+        one, two = (json.loads(Path(name, recipe, "metrics.json").read_text()) for name in ("one", "two"))
+        assert two["tuned"] == pytest.approx(one["tuned"], rel=1e-3, abs=1e-5), recipe
+        assert (two["scoring"], two["data"], two["train"]["processes"]) == (one["scoring"], one["data"], 2)
+
+
+def test_two_nodes_resume_after_one_is_killed(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "notes.jsonl", tiny.sample_rows("notes.jsonl")[:40])
+    words = ["run", "mlm", "--model", tiny_model("bert", hidden_dropout_prob=0.1), "--data", "notes.jsonl"]
+    words += ["per_device_train_batch_size=2", "save_steps=2", "save_total_limit=20", "logging_steps=3"]
+
+    def start(*program):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            cluster = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        options = {"env": os.environ | ENVIRONMENT, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return [subprocess.Popen([*TORCHRUN, *cluster, f"--node-rank={rank}", *program], **options) for rank in (0, 1)]
+
+    nodes = start("-m", "hfrecipes", *words, "--output", "broken")
+    while not Path("broken/checkpoints/checkpoint-4").exists() and nodes[0].poll() is None:
+        time.sleep(0.005)
+    for process in [*psutil.Process(nodes[1].pid).children(), nodes[1]]:
+        process.kill()
+    assert all(node.wait(120) for node in nodes)
+    assert json.loads(Path("broken/run.json").read_text())["status"] == "failed"
+    Path("commands.json").write_text(
+        json.dumps([[*words, "--output", "whole"], [*words, "--output", "broken", "--resume"]])
+    )
+    Path("both.py").write_text(
+        "import json\nfrom hfrecipes.cli import main\nassert not any(map(main, json.load(open('commands.json'))))"
+    )
+    assert [node.wait(200) for node in start("both.py")] == [0, 0]
+    assert_same_run("whole", "broken")
