@@ -4,7 +4,7 @@ from hfrecipes import Data, Recipe, Scratch
 from hfrecipes.objectives import ReplacedTokens
 
 RECIPE = Recipe(
-    model=Scratch("electra", width=256, depth=4, heads=4, dropout=0.1, context=512),
+    model=Scratch("electra", width=128, depth=3, heads=4, dropout=0.1, context=512, vocab_size=1000),
     data=Data(
         columns={"text": str},
         sample="guides.jsonl",
@@ -14,7 +14,7 @@ RECIPE = Recipe(
     ),
     objective=ReplacedTokens(max_length=64, generator_weight=1, discriminator_weight=50, temperature=1),
     training={
-        "learning_rate": 5e-4,
+        "learning_rate": 2e-3,
         "weight_decay": 0.01,
         "adam_epsilon": 1e-6,
         "num_train_epochs": 20,

@@ -16,6 +16,7 @@ from transformers import (
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import load_model
+from hfrecipes.models.locality import SPREAD, attend_to_neighbours
 from hfrecipes.models.spec import ModelSpec, open_model
 from hfrecipes.recipe.spec import Pretrained
 
@@ -90,6 +91,9 @@ def _new_generator(config: ElectraConfig) -> Any:
     heads = max(1, config.num_attention_heads // 4)
     width = max(1, config.hidden_size // 4 // heads) * heads
     config.update({"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": heads})
+    config.initializer_range = SPREAD
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return ElectraForMaskedLM(config)
+        generator = ElectraForMaskedLM(config)
+        attend_to_neighbours(generator.electra)
+    return generator

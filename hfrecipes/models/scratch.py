@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForPreTraining, ElectraConfig, GPT2Config
 
+from hfrecipes.models.locality import SPREAD, attend_to_neighbours
 from hfrecipes.models.reformer import reformer_config
 from hfrecipes.models.songnet import SongNetConfig
 from hfrecipes.models.spec import ModelSpec, open_model
@@ -21,6 +22,8 @@ def build_scratch(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols:
         torch.default_generator.manual_seed(seed)
         auto_class = AutoModelForPreTraining if scratch.architecture == "electra" else AutoModelForCausalLM
         model = auto_class.from_config(_config(scratch, tokenizer))
+        if scratch.architecture == "electra":
+            attend_to_neighbours(model.electra)
     if model.can_generate():
         unwritten = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         model.generation_config.suppress_tokens = unwritten
@@ -47,7 +50,11 @@ def _config(scratch: Scratch, tokenizer: Any) -> Any:
     if scratch.architecture == "reformer":
         return reformer_config(scratch.dropout, **shared)
     if scratch.architecture == "electra":
-        sizes = {"embedding_size": min(scratch.width, 128), "intermediate_size": 4 * scratch.width}
+        sizes = {
+            "embedding_size": min(scratch.width, 128),
+            "intermediate_size": 4 * scratch.width,
+            "initializer_range": SPREAD,
+        }
         return ElectraConfig(**shared, **sizes, hidden_dropout_prob=scratch.dropout, attention_probs_dropout_prob=0.0)
     dropout = {"embd_pdrop": scratch.dropout, "resid_pdrop": scratch.dropout, "attn_pdrop": 0.0}
     return GPT2Config(**shared, **dropout, activation_function="gelu")

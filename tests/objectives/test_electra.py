@@ -87,3 +87,10 @@ def test_the_discriminator_fine_tunes_as_a_classifier_and_the_generator_as_a_mas
         assert tuned.metrics["tuned"]["loss"] < tuned.metrics["base"]["loss"]
     with pytest.raises(UserError, match="or the recipe electra, classify or prune"):
         hfrecipes.run("causal_lm", ROWS, model=run.path, output=tmp_path / "no")
+
+
+def test_a_new_discriminators_heads_look_at_neighbours():
+    plan = plan_for("electra", ROWS)
+    model = tf.AutoModel.from_pretrained(plan.spec.location, attn_implementation="eager")
+    shares = model(torch.tensor([plan.train[0]["input_ids"]]), output_attentions=True).attentions[0][0]
+    assert shares[:, 20].argmax(1).tolist() == [19, 21, 18, 22]
