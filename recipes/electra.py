@@ -4,7 +4,8 @@ from hfrecipes import Data, Recipe, Scratch
 from hfrecipes.objectives import ReplacedTokens
 
 RECIPE = Recipe(
-    model=Scratch("electra", width=128, depth=3, heads=4, dropout=0.1, context=512, vocab_size=1000),
+    # A few megabytes teach it characters. For a larger corpus, set model.vocabulary=bpe and a larger size.
+    model=Scratch("electra", width=128, depth=3, heads=4, dropout=0.1, context=512, vocabulary="characters"),
     data=Data(
         columns={"text": str},
         sample="guides.jsonl",
@@ -17,7 +18,7 @@ RECIPE = Recipe(
         "learning_rate": 2e-3,
         "weight_decay": 0.01,
         "adam_epsilon": 1e-6,
-        "num_train_epochs": 20,
+        "num_train_epochs": 10,
         "per_device_train_batch_size": 16,
         "warmup_steps": 0.1,
     },
