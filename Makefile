@@ -7,14 +7,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A value as one shell word, whatever quotes or spaces it holds.
 quote = '$(subst ','\'',$(1))'
 
-.PHONY: help finetune test lint format bench
+.PHONY: help finetune test lint format wheel bench
 
 help:
 	@echo 'make finetune RECIPE=keywords2text [DATA=file] [MODEL=name] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests'
 	@echo 'make lint      run ruff, mypy and the import contracts'
 	@echo 'make format    let ruff fix and format the code'
-	@echo 'make bench     time the constraints against free decoding'
+	@echo 'make wheel     build the wheel, and run it from another folder'
+	@echo 'make bench     time training against a plain Trainer script and TRL [DATA=folder] [ARGS=rows]'
 
 finetune: $(VENV)/installed
 	@$(BIN)/hfrecipes run $(call quote,$(RECIPE)) $(if $(DATA),--data $(call quote,$(DATA))) $(if $(MODEL),--model $(call quote,$(MODEL))) $(ARGS)
@@ -32,9 +33,11 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/installed
-	$(BIN)/python benchmarks/keyword_speed.py --model $(call quote,$(or $(MODEL),google/flan-t5-small)) --data $(call quote,$(or $(DATA),recipes/samples/keywords.jsonl))
-	$(BIN)/python benchmarks/verse_speed.py
+wheel: $(VENV)/installed-dev
+	$(BIN)/python tests/installed_wheel.py
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/speed/compare.py $(if $(DATA),--data $(call quote,$(DATA))) $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hfrecipes needs Python 3.11 or later: add PYTHON=python3.12")'
@@ -48,4 +51,8 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing into $(VENV), with the test tools. The first time, this takes a few minutes.'
 	@$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/installed
+
+$(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/python
+	@$(INSTALL) --editable '.[bench]'
 	@touch $@ $(VENV)/installed

@@ -16,7 +16,7 @@ RECIPE = Recipe(
     training={
         "learning_rate": 3e-4,
         "weight_decay": 0.01,
-        "num_train_epochs": 5,
+        "num_train_epochs": 12,
         "per_device_train_batch_size": 8,
         "warmup_steps": 0.1,
         "load_best_model_at_end": True,

@@ -27,7 +27,7 @@ RECIPE = Recipe(
     ),
     training={
         "learning_rate": 2e-3,
-        "num_train_epochs": 10,
+        "num_train_epochs": 4,
         "per_device_train_batch_size": 16,
         "warmup_steps": 0.05,
         "bf16": False,  # Reversible layers are recomputed, and must come out the same.

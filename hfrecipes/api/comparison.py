@@ -23,7 +23,9 @@ def compare_runs(first: RunFolder, second: RunFolder) -> dict[str, Any]:
         if not (stored and tuned):
             return found | {"refused": f"{folder.path} has no final score: its status is '{folder.status()}'."}
     try:
-        return found | {"verdict": dataclasses.asdict(paired_verdict(*(ExampleScores(**each) for each in scores)))}
+        return found | {
+            "verdict": dataclasses.asdict(paired_verdict(ExampleScores(**scores[0]), ExampleScores(**scores[1])))
+        }
     except UserError as error:
         fix = f"To score both on the same rows: hfrecipes eval {first.path} --model {first.path} --model {second.path}"
         return found | {"refused": f"{error} {fix} --data FILE"}

@@ -22,7 +22,7 @@ from hfrecipes.models.hardware import describe_hardware
 from hfrecipes.models.spec import open_model
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.runfolder import RunFolder, RunRecord, write_atomically
+from hfrecipes.runfolder import RunFolder, RunRecord
 from hfrecipes.runfolder.checkpoints import Checkpoint
 from hfrecipes.training import ranks
 from hfrecipes.training.runner import train_and_export
@@ -67,7 +67,7 @@ def run(
         # Before the folder exists, since this may be refused. A list, so that training need not hold it.
         base_model = [] if stored else [load_for_use(plan.recipe, plan.spec, plan.device)]
         with claimed(request, record, folder if resume else None) as folder:
-            ranks.on_main(partial(_begin, request, plan, folder, checkpoint))
+            ranks.on_main(partial(_begin, plan, folder, checkpoint))
             base = Score(**stored) if stored else score(base_model.pop(), plan.scored, "Base model", samples=True)
             _train_and_judge(request, plan, folder, base, checkpoint)
     ranks.wait_for_all()
@@ -89,9 +89,8 @@ def _announce(plan: Plan) -> None:
     )
 
 
-def _begin(request: RunRequest, plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
     """Leaves nothing in the folder that tells of steps after the checkpoint."""
-    write_atomically(folder.recipe, request.file.source)
     folder.write_lines(folder.held_out.name, plan.scored.table.rows)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
     step = checkpoint.step if checkpoint else 0

@@ -13,7 +13,7 @@ from hfrecipes.api.folders import choose_folder
 from hfrecipes.api.request import RunRequest
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.report.page import write_report
-from hfrecipes.runfolder import FolderInUse, RunFolder, RunRecord
+from hfrecipes.runfolder import FolderInUse, RunFolder, RunRecord, write_atomically
 from hfrecipes.summary import program
 from hfrecipes.training import ranks
 from hfrecipes.training.saving import is_disk_full
@@ -55,6 +55,7 @@ def _claim(request: RunRequest, record: RunRecord, resumed: RunFolder | None, st
                 attempt.enter_context(folder.locked())
                 if folder.exists() and not resumed:  # Another run has been through since the folder was chosen.
                     continue
+                write_atomically(folder.recipe, request.file.source)
                 folder.write_record(record)
                 # Given up at the end, so that a full disk has room for the status.
                 (folder.path / ".reserve").write_bytes(bytes(_RESERVED_BYTES))

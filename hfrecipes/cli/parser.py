@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+import shtab
+
 from hfrecipes.escaping import plain
 
 _DATA = "a file, a folder, a glob, `sample`, or a Hub data set as owner/name[:config]"
@@ -26,6 +28,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog="Start with: hfrecipes run keywords2text",
     )
     parser.add_argument("--version", action="version", version=f"hfrecipes {version('hfrecipes')}")
+    shtab.add_argument_to(parser, "--completion", help="print a script that completes commands in this shell")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, purpose: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
@@ -50,6 +53,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--samples", action="store_true", help="put the run's samples, which quote your data, on the card"
     )
     _experiment_commands(command)
+
+    for action in (action for each in commands.choices.values() for action in each._actions):
+        if action.metavar in ("D", "M", "DIR", "RUN", "RECIPE", "RUN|RECIPE") or "FILE" in str(action.metavar):
+            vars(action)["complete"] = shtab.FILE
 
     if not argv or argv[0] not in commands.choices:
         parser.parse_args(argv)

@@ -1,6 +1,7 @@
 """Finds the base model's licence, which a model tuned from it inherits."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -8,7 +9,7 @@ from huggingface_hub import ModelCard, get_hf_file_metadata, hf_hub_download, hf
 from hfrecipes.models.spec import ModelSpec
 
 
-def base_licence(spec: ModelSpec) -> dict[str, str]:
+def base_licence(spec: ModelSpec) -> dict[str, Any]:
     """Its card's `license` fields. Nothing, if the card cannot be had."""
     try:
         card = Path(_hub_card(spec.hub_id)) if spec.hub_id else Path(spec.location) / "README.md"

@@ -39,7 +39,7 @@ def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -
         return compare(first.metric, first.sums, second.sums, first.counts, first.documents, seed)
     rows = first.by_row(), second.by_row()
     counts = [[count for _, count in each.values()] for each in rows]
-    if rows[0].keys() != rows[1].keys() or not np.allclose(*counts):
+    if rows[0].keys() != rows[1].keys() or not np.allclose(counts[0], counts[1]):
         raise UserError(f"They scored different tokens of the same rows, so their {first.metric} cannot be ranked.")
     if len(set(first.documents)) >= FEWEST_DOCUMENTS:
         sums = [[total for total, _ in each.values()] for each in rows]

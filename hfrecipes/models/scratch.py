@@ -28,6 +28,7 @@ def build_scratch(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols:
         unwritten = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         model.generation_config.suppress_tokens = unwritten
     folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
+    model.should_save_on_this_rank = lambda _: True  # Under a launcher, each process needs a copy of its own.
     model.save_pretrained(folder.name)
     tokenizer.save_pretrained(folder.name)
     name = f"a new {scratch.architecture} of {model.num_parameters() / 1e6:.1f}M random weights"

@@ -113,9 +113,10 @@ class _Transformer(nn.Module):
         width, self.size = config.text_config.hidden_size, config.sentences
         heads = config.text_config.num_attention_heads
         self.positions = nn.Embedding(self.size, width)
-        settings = {"dropout": config.dropout, "activation": "gelu", "batch_first": True, "norm_first": True}
+        settings: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, heads, 2 * width, **settings) for _ in range(config.layers)
+            nn.TransformerEncoderLayer(width, heads, 2 * width, config.dropout, **settings)
+            for _ in range(config.layers)
         )
         self.norm = nn.LayerNorm(width)
         self.out = _Silent(width, width)

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import AutoModelForMaskedLM
@@ -37,7 +37,7 @@ class MaskedLM(Objective):
     mask_share: float = 0.15
     whole_word: bool = False
 
-    known_metrics = ("top5_accuracy",)
+    known_metrics: ClassVar[tuple[str, ...]] = ("top5_accuracy",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,7 +62,9 @@ def differing_settings(records: Sequence[RunRecord]) -> dict[str, list[Any]]:
 
 def flat_rows(runs: Sequence[Description], *, every_metric: bool) -> list[dict[str, Any]]:
     """Of the settings, those that someone set and that differ. Of the metrics, all, or those that every run has."""
-    asked = dict.fromkeys(key for run in runs for key in run.get("overrides", run.get("settings", {})))
+    asked = dict.fromkeys(
+        key for run in runs for key in (run["overrides"] if "overrides" in run else run.get("settings", {}))
+    )
     varied = [key for key in asked if len({str(run.get("settings", {}).get(key)) for run in runs}) > 1]
     scored = [run["tuned"] for run in runs if run.get("tuned")]
     names = [

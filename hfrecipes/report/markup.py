@@ -58,7 +58,7 @@ def table(rows: Sequence[Sequence[object]], *, numbers: bool = True) -> Html:
 def marked(text: str, spans: Iterable[Sequence[int]]) -> Html:
     pieces: list[object] = []
     done = 0
-    for start, end in sorted(spans):
+    for start, end in sorted(map(tuple, spans)):
         if start >= done:
             pieces += [text[done:start], tag("mark", text[start:end])]
             done = end

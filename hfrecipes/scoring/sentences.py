@@ -40,7 +40,7 @@ class SentenceVectors:
             return self._encode(sentences)
 
     def _encode(self, sentences: list[Sentence]) -> dict[Sentence, Tensor]:
-        encoder, vectors = self.model.encoder, {}
+        encoder, vectors = self.model.encoder, dict[Sentence, Tensor]()
         for rows in encoder_passes(encoder, [len(sentence) for sentence in sentences], _TOKENS_A_PASS):
             chosen = [sentences[row] for row in rows]
             ids = nn.utils.rnn.pad_sequence([torch.tensor(sentence) for sentence in chosen], True, -1).to(

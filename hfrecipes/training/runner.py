@@ -137,7 +137,7 @@ def _train(
     train, training = job.train, job.training
     arguments = build_arguments(training, folder.checkpoints.path)
     model = load_for_training(train, bf16=arguments.bf16)
-    kept = checkpoint.progress() if checkpoint else {"seconds": 0.0}
+    kept: dict[str, Any] = checkpoint.progress() if checkpoint else {"seconds": 0.0}
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
     hidden = bool(training.get("disable_tqdm"))

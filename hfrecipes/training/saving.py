@@ -110,6 +110,7 @@ class Interruption(TrainerCallback):
     def __init__(self) -> None:
         self.received: int | None = None
         self.agreed: int | None = None
+        self.when = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:

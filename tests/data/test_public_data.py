@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.table import read_table
 from tests.data.specs import DOCUMENTS, KEYWORDS, LABELS, PAIRS, POEMS, SONGS, read
 
@@ -52,3 +53,10 @@ def test_a_book_is_cut_into_its_poems(public, book, poems, extra):
     expected = [json.loads(line)["lines"] for line in (public / poems).read_text("utf-8").splitlines()]
     found = [[line.strip() for line in text.split("\n")] for text, _ in read(public / book, POEMS)]
     assert found[extra:] == expected
+
+
+def test_chnsenticorp_has_its_leaked_dev_rows(public):
+    train, dev = (read_table(public / "chnsenticorp" / name, LABELS) for name in ("train.tsv", "dev.tsv"))
+    exact = set(train.rows["text"])
+    assert leaked_rows(train, dev, LABELS).sum() >= sum(text in exact for text in dev.rows["text"]) >= 338
+    assert leaked_rows(train, dev, LABELS).sum() < 345
