@@ -18,7 +18,8 @@ import sys, torch, hfrecipes
 from hfrecipes.data.stream import RowStream
 from hfrecipes.models.hardware import peak_memory_mb
 settings = {"data.streaming": True, "data.eval_limit": 2, "max_steps": 20, "disable_tqdm": True}
-hfrecipes.run("pretrain_gpt", sys.argv[1], model={"width": 32, "depth": 1, "context": 64}, output=sys.argv[2], **settings)
+size = {"width": 32, "depth": 1, "context": 64}
+hfrecipes.run("pretrain_gpt", sys.argv[1], model=size, output=sys.argv[2], **settings)
 trained = peak_memory_mb(torch.device("cpu"))
 rows = sum(len(block.rows) for block in RowStream(sys.argv[1], hfrecipes.Data(columns={"text": str})).blocks())
 print(f"{trained:,} MB after training, {peak_memory_mb(torch.device('cpu')):,} MB after all {rows:,} rows")
