@@ -3,7 +3,7 @@ VENV ?= .venv
 RECIPE ?= keywords2text
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # A value as one shell word, whatever quotes or spaces it holds.
 quote = '$(subst ','\'',$(1))'
 

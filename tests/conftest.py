@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import os
 import shutil
@@ -12,6 +13,10 @@ _HOME = tempfile.mkdtemp(prefix="hfrecipes-tests-")
 os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Every Trainer collects garbage, which would otherwise walk all of the imported libraries each time.
 
 
 def pytest_unconfigure(config):

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import transformers as tf
-from jobs import HELD_OUT, JOBS, Job, encode, needed_flops, read_rows, real_tokens
+from jobs import JOBS, Job, encode, needed_flops, read_rows, real_tokens
 
 CUDA = torch.cuda.is_available()
 WAYS = {
@@ -62,10 +62,10 @@ class Bench:
             folder = Path(name)
             model = self.random_llama(folder) if job.model == "llama-1.5b" else self.located(job.model)
             job, tokenizer = dataclasses.replace(job, model=model), tf.AutoTokenizer.from_pretrained(model)
-            rows = read_rows(job, self.data, tokenizer, job.batch * job.steps)
-            for part, chosen in {"held_out": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+            held_out, rows = read_rows(job, self.data, tokenizer, job.batch * job.steps)
+            for part, chosen in {"held_out": held_out, "train": rows}.items():
                 (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen))
-            yield job, folder, [encode(job, row, tokenizer) for row in rows[HELD_OUT:]]
+            yield job, folder, [encode(job, row, tokenizer) for row in rows]
 
     def random_llama(self, folder: Path) -> str:
         sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 20, "num_key_value_heads": 8}

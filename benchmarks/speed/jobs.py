@@ -14,7 +14,6 @@ from transformers.pytorch_utils import Conv1D
 SAMPLES = Path(__file__).resolve().parents[2] / "recipes" / "samples"
 _SAMPLE = {"wikitext": "stories.jsonl", "commongen": "keywords.jsonl", "e2e": "scenes.jsonl"}
 LONGEST = 256
-HELD_OUT = 24
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Job:
     rate: float
     steps: int
     lora: bool = False
+    held_out: int = 24
 
     @property
     def kind(self) -> str:
@@ -39,8 +39,8 @@ class Job:
 
 JOBS = {
     "causal_lm": Job("causal_lm", "distilbert/distilgpt2", "wikitext", 8, 5e-5, 8),
-    "mlm": Job("mlm", "distilbert/distilbert-base-uncased", "wikitext", 8, 5e-5, 8),
-    "keywords2text": Job("keywords2text", "google-t5/t5-small", "commongen", 32, 5e-4, 12),
+    "mlm": Job("mlm", "distilbert/distilbert-base-uncased", "wikitext", 8, 5e-5, 8, held_out=96),
+    "keywords2text": Job("keywords2text", "google-t5/t5-small", "commongen", 32, 5e-4, 12, held_out=160),
     "text2text": Job("text2text", "distilbert/distilgpt2", "e2e", 16, 5e-5, 8),
     "lora": Job("causal_lm", "HuggingFaceTB/SmolLM2-135M", "wikitext", 8, 2e-4, 4, lora=True),
     "llama": Job("causal_lm", "llama-1.5b", "wikitext", 8, 2e-4, 6, lora=True),
@@ -51,8 +51,8 @@ def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> list[dict]:
-    """Random rows, which repeat only if there are too few. Paragraphs are cut, so that each is one example for all."""
+def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> tuple[list[dict], list[dict]]:
+    """Random rows to hold out and to train on. Paragraphs are cut, so that each is one example for everyone."""
     if folder is None:
         rows = read_lines(SAMPLES / _SAMPLE[job.data])
     elif job.data == "wikitext":
@@ -64,11 +64,13 @@ def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> list
         with (folder / "e2e" / "devset.csv").open(encoding="utf-8", newline="") as file:
             rows = [{"source": row["mr"].strip(), "target": row["ref"].strip()} for row in csv.DictReader(file)]
     random.Random(0).shuffle(rows)
-    rows = (rows[:HELD_OUT] + rows[HELD_OUT:] * -(-count // (len(rows) - HELD_OUT)))[: HELD_OUT + count]
-    for row in rows if job.data == "wikitext" else []:
+    held_out = min(job.held_out, len(rows) // 2)
+    held_out, rest = rows[:held_out], rows[held_out:]
+    rest = (rest * -(-count // len(rest)))[:count]
+    for row in held_out + rest if job.data == "wikitext" else []:
         offsets = tokenizer(row["text"], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
         row["text"] = row["text"][: offsets[: LONGEST - 4][-1][1]]
-    return rows
+    return held_out, rest
 
 
 def encode(job: Job, row: dict, tokenizer: Any) -> dict:

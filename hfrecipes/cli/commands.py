@@ -1,5 +1,6 @@
 """Each command: call the Python API, and print. The API is imported late, because it imports torch."""
 
+import gc
 import re
 import sys
 from argparse import Namespace
@@ -65,6 +66,7 @@ def _run(arguments: Namespace) -> None:
     options, settings = _run_options(arguments)
     from hfrecipes.api.finetune import run
 
+    gc.freeze()  # The Trainer collects garbage several times, and need not walk the libraries for it.
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
     if not is_first_rank():
         return

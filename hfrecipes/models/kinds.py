@@ -42,6 +42,6 @@ def require_kind(spec: ModelSpec, *kinds: str, example: str | None = None) -> No
 def unfitting(spec: ModelSpec, need: str, example: str | None) -> UserError:
     kind = spec.config.model_type if spec.config.model_type in _FITTING else model_kind(spec)
     other = f", or the recipe {_FITTING[kind]}" if kind in _FITTING else ""
-    fix = f"Use --model {example}" if example else "Leave --model out to start anew"
+    fix = f"Use --model {example}" if example else "Use no --model"
     article = "an" if kind[0] in "aeiou" else "a"
     return UserError(f"{spec.name} is {article} {kind} model, and this recipe {need}. {fix}{other}.")

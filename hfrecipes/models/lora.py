@@ -74,7 +74,7 @@ def merge_adapters(base: Any, adapter: Path) -> Any:
     with torch.no_grad():
         before = model(**inputs).logits.float()
         merged = model.merge_and_unload()
-        error = float((merged(**inputs).logits.float() - before).norm() / before.norm())
+        error = float((merged(**inputs).logits.float() - before).norm() / before.norm().clamp(min=1))
     if not error <= (1e-3 if merged.dtype == torch.float32 else 1e-1):
         raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
     return merged

@@ -52,18 +52,11 @@ class _Kernels(TorchFunctionMode):
         self._needed, self._attentions_left, self._positions = needed, layers, 0
         self._dense_gradient = dense_gradient
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
-        self._swaps: dict[Any, Callable[..., Tensor | None]] = {
-            functional.linear: self._linear,
-            torch.addmm: self._addmm,
-            functional.dropout: _dropout,
-            functional.embedding: self._embedding,
-            functional.scaled_dot_product_attention: self._attention,
-        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A swap returns None to leave a case to torch."""
-        swap, kwargs = self._swaps.get(func), kwargs or {}
-        found = swap(*args, **kwargs) if swap and not set(types) - {Tensor} else None
+        swap, kwargs = _SWAPS.get(func), kwargs or {}
+        found = swap(self, *args, **kwargs) if swap and not set(types) - {Tensor} else None
         return func(*args, **kwargs) if found is None else found
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -123,6 +116,15 @@ class _Kernels(TorchFunctionMode):
             self._planned[id(mask)] = mask, bias, tiles  # Holding the mask keeps its id from being used again.
         return self._planned[id(mask)][1:]
 
+    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+        return dropout(input, p) if training and 0 < p < 1 and not inplace and input.ndim else None
 
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-    return dropout(input, p) if training and 0 < p < 1 and not inplace and input.ndim else None
+
+# Not bound methods, whose cycle would keep each pass's masks until the garbage collector came by.
+_SWAPS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.linear: _Kernels._linear,
+    torch.addmm: _Kernels._addmm,
+    functional.dropout: _Kernels._dropout,
+    functional.embedding: _Kernels._embedding,
+    functional.scaled_dot_product_attention: _Kernels._attention,
+}

@@ -171,7 +171,7 @@ def test_a_run_continues_from_a_songnet_and_from_nothing_else(run, tiny_model, t
     again = hfrecipes.run("songnet", new, eval_data=POEMS[:2], model=run.path, output=tmp_path / "again", max_steps=1)
     assert again.metrics["base"]["loss"] == pytest.approx(run.metrics["tuned"]["loss"])
     assert [each.status for each in again.generate(["新调", "忆江南"])] == ["ok", "ok"]
-    with pytest.raises(UserError, match="not a SongNet"):
+    with pytest.raises(UserError, match="trains songnet ones"):
         hfrecipes.run("songnet", model=tiny_model("gpt2"), output=tmp_path / "wrong")
 
 
