@@ -90,9 +90,9 @@ def ours(job: Job, folder: Path, bf16: bool, clock: Clock) -> Any:
 
     score = finetune.score
 
-    def timed_score(*args: Any) -> Any:
+    def timed_score(*args: Any, **options: Any) -> Any:
         began = time.time()
-        result = score(*args)
+        result = score(*args, **options)
         clock.aside += 0 if clock.began else time.time() - began
         return result
 

@@ -28,9 +28,10 @@ def test_words_below_the_minimum_count_are_unknown():
 def test_the_logged_rate_is_noams_and_smoothing_changes_only_the_loss(tmp_path):
     settings = {"max_steps": 12, "warmup_steps": 4, "logging_steps": 1, "noam_factor": 0.1}
     run = hfrecipes.run("pretrain_gpt", output=tmp_path / "run", **settings, **SMALL)
-    log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()][:12]
+    log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()]
+    log = [entry for entry in log if "loss" in entry]
     expected = [0.1 * 32**-0.5 * min(step**-0.5, step * 4**-1.5) for step in range(1, 13)]
-    assert [entry["learning_rate"] for entry in log if "loss" in entry] == pytest.approx(expected)
+    assert [entry["learning_rate"] for entry in log] == pytest.approx(expected)
     assert [entry["examples"] for entry in log] == list(range(8, 97, 8))
     assert {"loss", "nll", "perplexity", "accuracy"} <= log[0].keys()
     smoothed, plain = run.metrics["tuned"], run.evaluate(label_smoothing_factor=0)
