@@ -45,11 +45,12 @@ def _page(gradio: Any, subject: Subject, folder: RunFolder) -> Any:
     options, samples = objective.demo_options(), folder.read_lines("samples.jsonl")
     first = samples[0]["input"] if samples and len(columns) == 1 and not data.prompt else ""
 
-    def answer(*values: str) -> list[str]:
+    def answer(*values: str) -> dict[Any, str]:
         given = dict(zip([*columns, *options], values, strict=True))
         cells = {name: given[name] for name in columns if given[name].strip()}
         chosen: dict[str, Any] = {name: given[name] for name in options if given[name].strip()}
-        return [_answer(generator, cells, GenerationOptions(**chosen)) for generator in generators.values()]
+        answers = (_answer(generator, cells, GenerationOptions(**chosen)) for generator in generators.values())
+        return dict(zip(outputs, answers, strict=True))
 
     # Text boxes show text as it is, where Markdown or a title would render it.
     with gradio.Blocks(title="hfrecipes demo", analytics_enabled=False) as page:

@@ -75,9 +75,9 @@ class Keywords(Constraint):
         return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
-        texts = {True: tidy(output), False: tidy(output.lower())}
-        if any(len(text) != len(output) for text in texts.values()):  # Their places are not the output's.
-            return []
+        # Character by character, so that each stays in its place.
+        same = "".join(each if len(each := tidy(character)) == 1 else character for character in output)
+        texts = {True: same, False: "".join(each[0] for each in map(str.lower, same))}
         spellings = ((is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.demands(row))
         return [span for literal, each in spellings for span in occurrences(texts[literal], each)]
 

@@ -11,7 +11,7 @@ Points = list[tuple[float, float]]
 
 # These can be told apart with any colour vision, and on white as on black.
 COLOURS = ("#2f7ed8", "#e07b00", "#1f9e89", "#c2569b", "#8a8f98")
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 400, 220, 52, 10, 388, 188
+_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 400, 220, 52, 10, 374, 188
 _GREY = "#7d8592"
 _MOST_POINTS = 400
 

@@ -25,6 +25,7 @@ th { font-weight: 500; font-size: .9rem; } th:first-child, td:first-child { padd
 .sample { margin-bottom: 1.2rem; } .sample > p { font-weight: 600; }
 .output, pre { margin: 0; padding: .5rem .8rem; background: var(--tint); white-space: pre-wrap; }
 mark { background: #ffd75e66; color: inherit; border-radius: 2px; }
+@media (max-width: 30rem) { table { font-size: .8rem; } th { font-size: inherit; } th, td { padding: .3rem; } }
 figure { margin: 0; } svg { width: 100%; height: auto; } details { margin-top: .8rem; }
 """
 
