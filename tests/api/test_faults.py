@@ -181,6 +181,7 @@ def test_early_stopping_ends_the_run_and_keeps_the_best(tiny_model, tmp_path):
 
 def test_running_out_of_gpu_memory_halves_the_budget_and_takes_the_same_step(cli, words, monkeypatch, tiny_model):
     words = [*words, "--model", tiny_model("bert"), "gradient_accumulation_steps=2", "optim=sgd", "learning_rate=0.1"]
+    words += ["bf16=false"]  # In bf16, the two orders of adding would round differently.
     cli(*words, "--output", "whole")
     accumulate, calls = RecipeTrainer._accumulate, []
 
