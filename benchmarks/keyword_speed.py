@@ -31,8 +31,8 @@ from transformers import (
     logging,
 )
 
-from hfrecipes.constraints.keyword_processor import KeywordProcessor, refusal
-from hfrecipes.constraints.keyword_search import search
+from hfrecipes.constraints.keywords.processor import KeywordProcessor, refusal
+from hfrecipes.constraints.keywords.search import search
 
 Keywords = Sequence[Sequence[str]]
 LARGE_VOCABULARY = 150_000

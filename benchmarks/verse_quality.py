@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse_processor import VerseRequest, token_budget
-from hfrecipes.constraints.verse_search import search
+from hfrecipes.constraints.verse.processor import VerseRequest, token_budget
+from hfrecipes.constraints.verse.search import search
 from hfrecipes.language.forms import parse_form
 from hfrecipes.metrics.verse import distinct_2, form_valid
 from hfrecipes.models.hardware import best_device

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse_processor import VerseProcessor, VerseRequest, refusal, token_budget
-from hfrecipes.constraints.verse_search import search
+from hfrecipes.constraints.verse.processor import VerseProcessor, VerseRequest, refusal, token_budget
+from hfrecipes.constraints.verse.search import search
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

@@ -1,11 +1,6 @@
 """Puts a run's figures into words, for the terminal, the report and the model card alike."""
 
-import os
-import shlex
-import shutil
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hfrecipes.runfolder import DataRecord, RunRecord
@@ -122,16 +117,6 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-
-
-def program() -> str:
-    """What to type to start this program again: under `make`, its environment is not on the PATH."""
-    if shutil.which("hfrecipes"):
-        return "hfrecipes"
-    script = Path(sys.executable).with_name("hfrecipes")
-    if not script.exists():
-        return f"{shlex.quote(sys.executable)} -m hfrecipes"
-    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
 
 
 def remark(status: str, note: str) -> str:

@@ -1,29 +1,131 @@
+"""Runs every command and snippet of the manual, on tiny models that stand in folders named like the real ones."""
+
+import csv
+import gzip
 import re
+import shlex
+import shutil
+import subprocess
 from pathlib import Path
+
+import pandas
+import pytest
 
 import hfrecipes
 from tests import tiny
+from tests.hub.conftest import hub  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = {
+    "google/flan-t5-small": "t5",
+    "HuggingFaceTB/SmolLM2-135M": "llama",
+    "openai-community/gpt2": "gpt2",
+    "distilbert/distilgpt2": "gpt2",
+    "distilbert/distilbert-base-uncased": "distilbert",
+}
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SHORT = ["max_steps=2", "data.eval_limit=2", "objective.metrics=", "disable_tqdm=true"]
+SMALL = ["model.width=32", "model.depth=1"]
+# The launchers themselves are run in test_distributed.py.
+LAUNCHER = re.compile(r"^(torchrun|accelerate launch) .* -m (?=hfrecipes )")
+SET_UP = ("source .venv/bin/activate", "pip install ")
 
 
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)[1]
+def blocks(page, language=r"sh|python|yaml"):
+    return re.findall(rf"```({language})\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_manuals_recipe_runs_with_the_manuals_settings(tiny_model, tmp_path):
-    (tmp_path / "headlines.py").write_text(block("writing-a-recipe.md", "python"))
-    (tmp_path / "settings.yaml").write_text(block("settings.md", "yaml").replace("text:", "body:"))
-    rows = [
-        {"description": row["text"], "headline": row["keywords"][0]} for row in tiny.sample_rows("keywords.jsonl")[:20]
-    ]
-    options = {"model": tiny_model("t5"), "config": tmp_path / "settings.yaml", "output": tmp_path / "run"}
-    run = hfrecipes.run(tmp_path / "headlines.py", rows, **options)
-    assert run.metrics["tuned"]["loss"] < run.metrics["base"]["loss"]
-    assert "rouge_l" in run.metrics["tuned"]
+def write_table(name, header, rows, delimiter=","):
+    with Path(name).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([header, *rows])
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def write_files():
+    """Those that the manual takes the reader to have."""
+    rows, tickets = tiny.sample_rows("keywords.jsonl")[:24], tiny.sample_rows("tickets.jsonl")[:40]
+    pairs = [(", ".join(row["keywords"]), row["text"]) for row in rows]
+    write_table("products.csv", ["keywords", "description"], pairs)
+    write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
+    write_table("news.csv", ["headline", "body"], pairs)
+    write_table("tickets.csv", ["text", "label"], [(row["text"], row["label"]) for row in tickets])
+    write_table("dev.tsv", ["sentence", "label"], [(row["text"], row["label"]) for row in tickets], "\t")
+    colours = [(row["keywords"][0] + str(at), f"#{at:06x}") for at, row in enumerate(rows)]
+    pandas.DataFrame(colours, columns=["Name", "RGB"]).to_excel("colours.xlsx", index=False)
+    for name in ("book.txt", "notes.txt"):
+        Path(name).write_text("\n".join(row["text"] for row in rows), encoding="utf-8")
+    Path("draft.txt").write_text(re.search(r"```\n(The _.*?)```", (ROOT / "docs/verse.md").read_text("utf-8"), re.S)[1])
+    shutil.copy(tiny.SAMPLES / "ci.jsonl", "poems.jsonl")
+    Path("corpus").mkdir()
+    Path("corpus/a.jsonl.gz").write_bytes(gzip.compress(tiny.write_rows(Path("corpus.jsonl"), rows).read_bytes()))
+
+
+@pytest.fixture
+def shell(cli, tiny_model, monkeypatch, hub):  # noqa: F811
+    for name, family in MODELS.items():
+        shutil.copytree(tiny_model(family), name)
+    write_files()
+    monkeypatch.setattr("hfrecipes.api.sweep._run", lambda words: cli("run", *words).code)
+
+    def run(*words):
+        if words[0] in ("run", "check", "sweep"):
+            words += (*SHORT, *SMALL * (words[1] in ("songnet", "pretrain_gpt")))
+            words += ("--data", "sample") * ("wiki_ppl" in words[1])
+        result = cli(*words)
+        assert result.code == 0, f"{words}: {result.err}"
+
+    return run
+
+
+def make_missing(code, shell):
+    """The default runs, and the classifier, that a block takes for granted."""
+    for name, again in re.findall(r"(?<!--output )runs/([a-z_2]+)(-2)?|--output runs/(?=causal_lm --resume)", code):
+        name = name or "causal_lm"
+        if not Path("runs", name + again).exists() and f"run {name}" not in code.replace("run causal_lm --output", ""):
+            shell("run", name)
+    if CLASSIFIER in code:
+        shell("run", "classify", "--output", "classifier")
+        shutil.copytree("classifier/model", CLASSIFIER)
+
+
+def run_line(line, shell):
+    words = shlex.split(LAUNCHER.sub("", line).partition(" > ")[0], comments=True)
+    if words[0] == "make":
+        subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+    else:
+        assert words[0] == "hfrecipes", f"This test does not know how to run: {line}"
+        shell(*words[1:])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_commands_and_snippets_run(page, shell):
+    found = blocks(page)
+    for at, (language, code) in enumerate(found):
+        if language == "yaml" or "RECIPE = " in code:  # A file, which the next block names.
+            Path(re.search(r"\w+\.(py|yaml)", found[at + 1][1])[0]).write_text(code, encoding="utf-8")
+        elif language == "python":
+            make_missing(code, shell)
+            exec(code, {})
+        else:
+            for line in code.splitlines():
+                if not line.startswith(SET_UP):
+                    make_missing(line, shell)
+                    run_line(line, shell)
+
+
+def test_the_manuals_objective_learns_its_task_with_no_change_to_the_package(tiny_model, tmp_path):
+    (tmp_path / "capitals.py").write_text(blocks(ROOT / "docs" / "writing-a-recipe.md", "python")[1][1])
+    rows = [{"text": "A dog and the Cat sat"}, {"text": "The Cat ran"}]
+    settings = {"model": tiny_model("distilbert"), "max_steps": 40, "learning_rate": 1e-2, "output": tmp_path / "run"}
+    run = hfrecipes.run(tmp_path / "capitals.py", rows, eval_data=rows, **settings)
+    assert run.generate("a dog and the cat sat")[0].output == "A dog and the Cat sat"
+
+
+def test_links_lead_to_pages_and_headings():
+    for page in PAGES:
+        for target, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            if heading:
+                titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles], page.name

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hfrecipes.api.evaluation import Score, example_scores
 from hfrecipes.api.plan import Plan
+from hfrecipes.api.scores import Score, example_scores
 from hfrecipes.generation.batches import describe_input
 from hfrecipes.metrics.copying import RUN, copied_share
 from hfrecipes.metrics.unigram import unigram_sums

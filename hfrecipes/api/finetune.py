@@ -8,13 +8,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from hfrecipes.api.evaluation import Score, score
 from hfrecipes.api.findings import write_findings
 from hfrecipes.api.folders import choose_folder, has_work_left, resumed
 from hfrecipes.api.lifecycle import claimed
 from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import PathLike, RunRequest, gather_request
 from hfrecipes.api.runs import Run
+from hfrecipes.api.scores import Score, score
 from hfrecipes.api.subject import RecipeSource, load_for_use
 from hfrecipes.errors import UserError
 from hfrecipes.hub.card import write_card

@@ -12,9 +12,9 @@ import torch
 from hfrecipes.api.folders import choose_folder
 from hfrecipes.api.request import RunRequest
 from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.invocation import program
 from hfrecipes.report.page import write_report
 from hfrecipes.runfolder import FolderInUse, RunFolder, RunRecord, write_atomically
-from hfrecipes.summary import program
 from hfrecipes.training import ranks
 from hfrecipes.training.saving import is_disk_full
 

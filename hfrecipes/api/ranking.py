@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.evaluation import example_scores, score_subject
+from hfrecipes.api.evaluation import score_subject
+from hfrecipes.api.scores import example_scores
 from hfrecipes.api.subject import Subject
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import as_cell

@@ -15,11 +15,11 @@ from typing import Any
 import psutil
 from transformers import TrainerCallback
 
-from hfrecipes.api.evaluation import measure
 from hfrecipes.api.folders import choose_folder
 from hfrecipes.api.inspection import inspect_data
 from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import RunRequest
+from hfrecipes.api.scores import measure
 from hfrecipes.api.subject import load_for_use
 from hfrecipes.data.spec import Row
 from hfrecipes.generation.batches import predict_in_batches
@@ -30,8 +30,8 @@ from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.training.runner import Job, train_and_export
-from hfrecipes.training.saving import SAVE_EVERY_SECONDS
 from hfrecipes.training.schedule import global_batch, total_steps
+from hfrecipes.training.timetable import SAVE_EVERY_SECONDS
 
 logger = logging.getLogger("hfrecipes")
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from hfrecipes.api.evaluation import examples_to_score, score
+from hfrecipes.api.evaluation import examples_to_score
+from hfrecipes.api.scores import score
 from hfrecipes.api.subject import Subject, configured
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import stored_dtype

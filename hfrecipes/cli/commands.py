@@ -14,10 +14,11 @@ from hfrecipes.cli.display import show
 from hfrecipes.cli.process import is_first_rank, quiet_libraries
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import plain
+from hfrecipes.invocation import program
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
 from hfrecipes.runfolder import RunFolder, to_json
-from hfrecipes.summary import program, remark
+from hfrecipes.summary import remark
 
 if TYPE_CHECKING:
     from hfrecipes.generation.batches import Generation

@@ -63,7 +63,7 @@ def predict_in_batches(
     for batch in _batched(rows, options.batch_size):
         with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), torch.no_grad():
             torch.manual_seed(random.Random(f"{seed}/{first}").getrandbits(63))
-            predictions = objective.predict(model, spec, batch, options)
+            predictions = list(objective.predict(model, spec, batch, options))
         yield predictions
         first += len(batch)
 

@@ -1,6 +1,6 @@
 """What a model learns to predict, and how it is then used."""
 
-from hfrecipes.objectives.base import Objective
+from hfrecipes.objectives.base import Encoded, Objective, Prediction
 from hfrecipes.objectives.causal import CausalLM
 from hfrecipes.objectives.chat import Chat
 from hfrecipes.objectives.ci import RigidFormat
@@ -15,9 +15,11 @@ __all__ = [
     "Chat",
     "Classify",
     "Coherence",
+    "Encoded",
     "MaskedLM",
     "NextSentence",
     "Objective",
+    "Prediction",
     "ReplacedTokens",
     "RigidFormat",
     "TextToText",

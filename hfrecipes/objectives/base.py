@@ -131,9 +131,14 @@ class Objective(ABC):
         # Nothing predicts a causal model's first token, and a masked model's is never a label.
         for scored, run in itertools.groupby(enumerate(tokens), lambda item: item[0] > 0 and item[1][1] != UNSCORED):
             ids, labels = zip(*(pair for _, pair in run), strict=True)
-            hidden = f"→{spec.spell(labels)}" if scored and ids != labels else ""
+            hidden = f"→{self._spell_labels(labels, spec)}" if scored and ids != labels else ""
             pieces.append(f"⟦{spec.spell(ids)}{hidden}⟧" if scored else spec.spell(ids))
         return (" " if spec.spell(spec.tokenize("a")) + spec.spell(spec.tokenize(" b")) == "ab" else "").join(pieces)
+
+    def _spell_labels(self, labels: Sequence[int], spec: ModelSpec) -> str:
+        """Tokens as text, and classes as numbers."""
+        is_classifier = "Classification" in self.model_class(spec).__name__
+        return " ".join(map(str, labels)) if is_classifier else spec.spell(labels)
 
     def fit(self, longest_label: int) -> "Objective":
         """The objective with the defaults that follow the training data filled in."""
@@ -192,7 +197,7 @@ class Objective(ABC):
     @abstractmethod
     def predict(
         self, model: Any, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
-    ) -> list[list[Prediction]]:
+    ) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
@@ -211,9 +216,9 @@ class Objective(ABC):
         """Fields for the card's made-up row, where a stock phrase will not do."""
         return {}
 
-    @abstractmethod
-    def usage(self, spec: ModelSpec, row: Row) -> "Usage":
+    def usage(self, spec: ModelSpec, row: Row) -> "Usage | None":
         """How to use the export on a made-up row, for its card."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from hfrecipes.constraints.ci_processor import CiProcessor, refusal
-from hfrecipes.constraints.ci_streams import LINE_END, SYMBOLS, streams, token_ids
+from hfrecipes.constraints.ci.processor import CiProcessor, refusal
+from hfrecipes.constraints.ci.streams import LINE_END, SYMBOLS, streams, token_ids
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.language.ci import BLANK, LOST, MARKS, RHYME, Pattern, as_sentences, rhyming_lines

@@ -22,10 +22,12 @@ from hfrecipes.training import ranks
 from hfrecipes.training.arguments import build_arguments
 from hfrecipes.training.callbacks import EpochSetter, LogFile, Progress
 from hfrecipes.training.examples import Examples
+from hfrecipes.training.interruption import Interruption
 from hfrecipes.training.pruning import Pruner
-from hfrecipes.training.saving import Interruption, StepSeeds, Timetable, save_checkpoint
+from hfrecipes.training.saving import save_checkpoint
 from hfrecipes.training.schedule import global_batch, noam_schedule, warmup_count
 from hfrecipes.training.streaming import StreamedExamples
+from hfrecipes.training.timetable import StepSeeds, Timetable
 from hfrecipes.training.trainer import RecipeTrainer
 
 logger = logging.getLogger("hfrecipes")

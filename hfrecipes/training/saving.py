@@ -1,26 +1,12 @@
-"""Saves a run's checkpoints, and decides when to evaluate, save and stop, so that a resumed run is the same run."""
+"""Saves a run's checkpoints."""
 
 import errno
-import logging
-import random
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from transformers import TrainerCallback
-
-from hfrecipes.models.hardware import world_size
 from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.runfolder.writing import aside_of
 from hfrecipes.training import ranks
-
-logger = logging.getLogger("hfrecipes")
-
-SAVE_EVERY_SECONDS = 300
 
 
 def save_checkpoint(trainer: Any, checkpoints: Checkpoints, progress: dict[str, Any]) -> None:
@@ -48,99 +34,3 @@ def is_disk_full(error: BaseException) -> bool:
         return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     signs = ("No space left", "quota exceeded", "File too large", "file write failed", "unexpected pos")
     return any(sign in str(error) for sign in signs)
-
-
-class StepSeeds(TrainerCallback):
-    """Dropout depends on the seed, the step and the rank alone, and so not on what ran before a resume."""
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _seed(args.seed, "epoch", int(state.epoch or 0))  # Length grouping shuffles with the global generator.
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _seed(args.seed, state.global_step, args.process_index)
-
-
-def _seed(*parts: object) -> None:
-    torch.manual_seed(random.Random("/".join(map(str, parts))).getrandbits(63))
-
-
-class Timetable(TrainerCallback):
-    """Everything happens at a step's end, so that a checkpoint never falls between a step and its evaluation.
-
-    The Trainer would do an epoch's evaluation afterwards, and also when a signal ends the epoch early.
-    """
-
-    def __init__(self, *, recovery: bool, watch: bool, patience: int | None) -> None:
-        self.recovery, self.watch, self.patience = recovery, watch, patience
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = time.monotonic()
-        control.should_training_stop = state.global_step >= state.max_steps or self._out_of_patience(state)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        last = state.global_step >= state.max_steps
-        epoch_ends = last or state.epoch % 1 == 0
-        control.should_log |= epoch_ends if args.logging_strategy == "epoch" else last and args.logging_strategy != "no"
-        control.should_evaluate |= epoch_ends and args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
-        control.should_save |= epoch_ends and args.save_strategy == "epoch"
-        if self.watch and epoch_ends and not last:  # For the curve. The last point is the export's own score.
-            control.should_evaluate |= state.epoch % -(-state.num_train_epochs // 5) == 0
-        if self.recovery:
-            control.should_save |= last or any(ranks.from_all(time.monotonic() - self.saved > SAVE_EVERY_SECONDS))
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_log = control.should_evaluate = control.should_save = False
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.saved = time.monotonic()
-        if state.global_step < state.max_steps and self._out_of_patience(state):
-            logger.info(f"Stopping early at step {state.global_step:,}. The best was {state.best_global_step:,}.")
-            control.should_training_stop = True
-
-    def _out_of_patience(self, state: Any) -> bool:
-        if not self.patience or not state.best_global_step:
-            return False
-        since = [each for each in state.log_history if "eval_loss" in each and each["step"] > state.best_global_step]
-        return len(since) >= self.patience
-
-
-class Interruption(TrainerCallback):
-    """A signal lets the step end and be saved. A second one leaves at once."""
-
-    def __init__(self) -> None:
-        self.received: int | None = None
-        self.agreed: int | None = None
-        self.when = 0.0
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-        previous: dict[int, Callable[..., Any] | int | None] = {
-            each: signal.signal(each, self._note) for each in numbers
-        }
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self.received:
-            self._leave(self.received)
-
-    def _note(self, number: int, frame: Any) -> None:
-        # A launcher passes on the Ctrl-C that its workers have already had from the terminal.
-        if self.received and time.monotonic() - self.when > (2 if world_size() > 1 else 0):
-            self._leave(number)
-        self.received, self.when = number, time.monotonic()
-        logger.warning("Finishing the step and saving it. Press Ctrl-C again to leave at once.")
-
-    def _leave(self, number: int) -> None:
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.agreed = next(filter(None, ranks.from_all(self.received)), None)
-        control.should_save |= bool(self.agreed)
-
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.agreed:
-            self._leave(self.agreed)

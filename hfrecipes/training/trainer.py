@@ -1,11 +1,10 @@
 """The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,17 +19,10 @@ from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.redirect import replaced_forward
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, take_rows
+from hfrecipes.training.gathering import Gathering, Measured
 from hfrecipes.training.ranks import from_all
 
 logger = logging.getLogger("hfrecipes")
-
-
-@dataclass(frozen=True)
-class Measured:
-    metrics: dict[str, float]
-    sums: dict[str, Tensor]
-    """Each example's sums, in the dataset's order."""
-    details: dict[str, Tensor]
 
 
 class RecipeTrainer(Trainer):
@@ -60,8 +52,7 @@ class RecipeTrainer(Trainer):
         self.model.config.use_cache = use_cache
         self._since_log: Counter[str] = Counter()
         self._step_so_far: list[Batch] = []
-        self._evaluated: list[dict[str, Tensor]] = []
-        self._details: dict[str, list[Tensor]] = {}
+        self._gathering = Gathering(self.accelerator)
         if self.args.fp16 and "t5" in self.model.config.model_type:
             logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
 
@@ -276,23 +267,10 @@ class RecipeTrainer(Trainer):
                 except torch.OutOfMemoryError:
                     if not self._halve_budget([batch]):
                         raise
-            order = torch.tensor([row for rows in passes for row in rows]).argsort()
-            sums = {name: torch.cat([part.examples[name] for part in parts])[order] for name in parts[0].examples}
-            self._evaluated.append({name: self._from_all_ranks(values) for name, values in sums.items()})
-            for name in parts[0].details:
-                rows = [row for part in parts for row in part.details[name].detach().cpu().double()]
-                values = self._from_all_ranks(nn.utils.rnn.pad_sequence(rows, True, math.nan)[order])
-                self._details.setdefault(name, []).append(values[~values.isnan()])
+            self._gathering.add(passes, parts)
         if prediction_loss_only:
             return None, None, None
         return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-
-    def _from_all_ranks(self, values: Tensor) -> Tensor:
-        """Less the rows that accelerate repeats to fill the last batch."""
-        if self.args.world_size == 1:
-            return values
-        values = self.accelerator.pad_across_processes(values.to(self.args.device), dim=1, pad_index=math.nan)
-        return self.accelerator.gather_for_metrics(values).cpu()
 
     def evaluation_loop(
         self,
@@ -302,22 +280,14 @@ class RecipeTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluated, self._details = [], {}
+        self._gathering = Gathering(self.accelerator)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        for name, value in self._measured().metrics.items():
+        for name, value in self._gathering.measured(self._scorer).metrics.items():
             if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output
 
-    def _measured(self) -> Measured:
-        if not (parts := self._evaluated):
-            return Measured({}, {}, {})
-        sums = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        totals = {name: float(values.sum()) for name, values in sums.items()}
-        details = {name: torch.cat(values) for name, values in self._details.items()}
-        return Measured(self._scorer.metrics(totals, details), sums, details)
-
     def measure(self, dataset: Any) -> Measured:
         """What `evaluate` computes, without logging it."""
         self.evaluation_loop(self.get_eval_dataloader(dataset), "Scoring", prediction_loss_only=True)
-        return self._measured()
+        return self._gathering.measured(self._scorer)

@@ -18,8 +18,8 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from hfrecipes.constraints.keyword_processor import KeywordProcessor, refusal
-from hfrecipes.constraints.keyword_search import search
+from hfrecipes.constraints.keywords.processor import KeywordProcessor, refusal
+from hfrecipes.constraints.keywords.search import search
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import position
 from tests.constraints import tiny_tokenizers

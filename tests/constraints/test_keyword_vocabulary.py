@@ -4,8 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hfrecipes.constraints.keyword_processor import refusal
-from hfrecipes.constraints.keyword_spelling import spellings
+from hfrecipes.constraints.keywords.processor import refusal
+from hfrecipes.constraints.keywords.spelling import spellings
 from hfrecipes.constraints.vocabulary import token_bytes
 from tests.constraints.tiny_tokenizers import TEXT, bpe, characters, sentencepiece
 

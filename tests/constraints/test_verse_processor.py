@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from hfrecipes.constraints.verse_processor import VerseProcessor, VerseRequest, broken, refusal, token_budget
+from hfrecipes.constraints.verse.processor import VerseProcessor, VerseRequest, broken, refusal, token_budget
 from hfrecipes.errors import UserError
 from hfrecipes.language.lexicon import unknown_words, words
 from hfrecipes.language.scansion import verses

@@ -5,9 +5,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from hfrecipes.constraints.verse_processor import VerseRequest, broken
-from hfrecipes.constraints.verse_search import search
-from hfrecipes.constraints.verse_tree import DraftTree, can_branch
+from hfrecipes.constraints.verse.processor import VerseRequest, broken
+from hfrecipes.constraints.verse.search import search
+from hfrecipes.constraints.verse.tree import DraftTree, can_branch
 from tests.constraints.test_verse_processor import KINDS, REQUESTS, tokenizer_of
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}

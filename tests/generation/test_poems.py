@@ -43,7 +43,7 @@ def test_free_verse_has_the_lines_asked_for_and_free_enforces_nothing(poem):
 
 
 def test_an_output_that_breaks_its_constraint_is_never_a_success(poem, monkeypatch):
-    from hfrecipes.constraints import verse_search
+    from hfrecipes.constraints.verse import search as verse_search
 
     monkeypatch.setattr(verse_search, "search", lambda *_: [[300, 2]])
     written = json.loads(poem("--form", "haiku", "--json").out)

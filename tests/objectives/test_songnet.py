@@ -9,7 +9,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.constraints import CiProcessor
-from hfrecipes.constraints.ci_streams import streams
+from hfrecipes.constraints.ci.streams import streams
 from hfrecipes.language.ci import MARKS, Pattern, split_lines
 from hfrecipes.metrics import ci
 from hfrecipes.metrics.integrity import integrity

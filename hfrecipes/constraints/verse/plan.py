@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import lru_cache
 from math import inf
 
-from hfrecipes.constraints.verse_ending import Ending, answer_costs, answering, opening, unrhymed
-from hfrecipes.constraints.verse_line import START, LineGraph, LineRequest
-from hfrecipes.constraints.verse_request import BLANK, Outline
-from hfrecipes.constraints.verse_spelling import Speller, diction
+from hfrecipes.constraints.verse.ending import Ending, answer_costs, answering, opening, unrhymed
+from hfrecipes.constraints.verse.line import START, LineGraph, LineRequest
+from hfrecipes.constraints.verse.request import BLANK, Outline
+from hfrecipes.constraints.verse.spelling import Speller, diction
 from hfrecipes.errors import UserError
 from hfrecipes.language.lexicon import pronunciations, words
 from hfrecipes.language.scansion import readings

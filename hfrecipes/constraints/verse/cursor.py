@@ -12,11 +12,11 @@ from typing import Protocol
 
 import numpy as np
 
-from hfrecipes.constraints.verse_choice import WordChoice
-from hfrecipes.constraints.verse_ending import Ending, word_numbers
-from hfrecipes.constraints.verse_line import END, START, Gap, Text
-from hfrecipes.constraints.verse_plan import Plan
-from hfrecipes.constraints.verse_spelling import diction
+from hfrecipes.constraints.verse.choice import WordChoice
+from hfrecipes.constraints.verse.ending import Ending, word_numbers
+from hfrecipes.constraints.verse.line import END, START, Gap, Text
+from hfrecipes.constraints.verse.plan import Plan
+from hfrecipes.constraints.verse.spelling import diction
 from hfrecipes.language.diction import FUNCTION_WORDS
 
 _NOTHING = np.zeros(0, dtype=int)

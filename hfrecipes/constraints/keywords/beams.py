@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from transformers import GenerationConfig
 
-from hfrecipes.constraints.keyword_tracker import Progress, Tracker
+from hfrecipes.constraints.keywords.tracker import Progress, Tracker
 
 _WIDTH_PER_BEAM = 2.5  # The levels of coverage share the beams, so there are more than in a free search.
 

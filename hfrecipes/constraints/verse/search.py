@@ -13,11 +13,12 @@ from typing import cast
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse_cursor import FormCursor
-from hfrecipes.constraints.verse_drafts import WIDTH, Draft, Forecast, LineSearch
-from hfrecipes.constraints.verse_processor import VerseProcessor, keep_allowed, token_budget
-from hfrecipes.constraints.verse_request import VerseRequest, outline
-from hfrecipes.constraints.verse_tree import DraftTree, can_branch
+from hfrecipes.constraints.masking import keep_allowed
+from hfrecipes.constraints.verse.cursor import FormCursor
+from hfrecipes.constraints.verse.drafts import WIDTH, Draft, Forecast, LineSearch
+from hfrecipes.constraints.verse.processor import VerseProcessor, token_budget
+from hfrecipes.constraints.verse.request import VerseRequest, outline
+from hfrecipes.constraints.verse.tree import DraftTree, can_branch
 
 # The fields that this search reads itself, or that have no bearing on it.
 _HONOURED = frozenset(

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from hfrecipes.constraints.verse_request import Outline
-from hfrecipes.constraints.verse_spelling import Speller, Spelling
+from hfrecipes.constraints.verse.request import Outline
+from hfrecipes.constraints.verse.spelling import Speller, Spelling
 from hfrecipes.errors import UserError
 from hfrecipes.language.lexicon import words
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
-from hfrecipes.constraints.verse_choice import Slot, slot
-from hfrecipes.constraints.verse_spelling import Speller, Spelling, WordTable
+from hfrecipes.constraints.verse.choice import Slot, slot
+from hfrecipes.constraints.verse.spelling import Speller, Spelling, WordTable
 from hfrecipes.language.forms import Line
 from hfrecipes.language.lexicon import pronunciations, words
 from hfrecipes.language.scansion import is_iambic

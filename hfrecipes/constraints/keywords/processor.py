@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.keyword_gate import Gate, end_tokens, fit
-from hfrecipes.constraints.keyword_tracker import Progress, Tracker
+from hfrecipes.constraints.keywords.gate import Gate, end_tokens, fit
+from hfrecipes.constraints.keywords.tracker import Progress, Tracker
 from hfrecipes.errors import UserError
 
 # In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from hfrecipes.constraints.verse_cursor import FormCursor
-from hfrecipes.constraints.verse_tree import Path
+from hfrecipes.constraints.verse.cursor import FormCursor
+from hfrecipes.constraints.verse.tree import Path
 from hfrecipes.language.diction import FUNCTION_WORDS
 
 WIDTH = 10  # drafts extended in a step

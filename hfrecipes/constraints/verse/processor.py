@@ -6,18 +6,17 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse_cursor import Cursor, FormCursor
-from hfrecipes.constraints.verse_free import FreeCursor
-from hfrecipes.constraints.verse_plan import plan
-from hfrecipes.constraints.verse_request import VerseRequest, broken, outline
-from hfrecipes.constraints.verse_spelling import speller
+from hfrecipes.constraints.masking import keep_allowed
+from hfrecipes.constraints.verse.cursor import Cursor, FormCursor
+from hfrecipes.constraints.verse.free import FreeCursor
+from hfrecipes.constraints.verse.plan import plan
+from hfrecipes.constraints.verse.request import VerseRequest, broken, outline
+from hfrecipes.constraints.verse.spelling import speller
 from hfrecipes.errors import UserError
 from hfrecipes.language.forms import Form
 
 __all__ = ["VerseProcessor", "VerseRequest", "broken", "refusal", "token_budget"]
 
-# For tokens that the form needs and an earlier processor banned: possible, but no bargain for a beam.
-_OVERRULED_SCORE = -20.0
 # What a default budget allows for free verse.
 _FREE_LINES, _FREE_SYLLABLES = 16, 16
 
@@ -78,15 +77,6 @@ class VerseProcessor(LogitsProcessor):
             cursors = [self.beginnings[index // copies] for index in range(len(rows))]
         self._previous = {(index // copies, row.tobytes()): cursors[index] for index, row in enumerate(rows)}
         return cursors
-
-
-def keep_allowed(scores: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
-    """Rule out the other tokens. Where every allowed token was banned already, the form wins."""
-    kept = torch.where(allowed, scores, -torch.inf)
-    stuck = ~(kept.amax(dim=1) > torch.finfo(kept.dtype).min)
-    if stuck.any():
-        kept[stuck] = torch.where(allowed[stuck], _OVERRULED_SCORE, -torch.inf).to(kept.dtype)
-    return kept
 
 
 def refusal(tokenizer: PreTrainedTokenizerBase, request: str | Form | VerseRequest, max_new_tokens: int) -> str | None:

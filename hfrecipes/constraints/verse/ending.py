@@ -6,9 +6,9 @@ from math import inf
 
 import numpy as np
 
-from hfrecipes.constraints.verse_choice import WordChoice
-from hfrecipes.constraints.verse_line import START, Exit, Gap, LineGraph
-from hfrecipes.constraints.verse_spelling import diction
+from hfrecipes.constraints.verse.choice import WordChoice
+from hfrecipes.constraints.verse.line import START, Exit, Gap, LineGraph
+from hfrecipes.constraints.verse.spelling import diction
 
 # A rhyme with fewer spare words than this leaves the model no choice, and the forced word reads as filler.
 _SPARE_RHYMES = 4

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessor
 
-from hfrecipes.constraints.ci_streams import ANY_CHARACTER, RHYME_SLOT, streams, token_ids
-from hfrecipes.constraints.verse_processor import keep_allowed
+from hfrecipes.constraints.ci.streams import ANY_CHARACTER, RHYME_SLOT, streams, token_ids
+from hfrecipes.constraints.masking import keep_allowed
 from hfrecipes.errors import UserError
 from hfrecipes.language.ci import BLANK, RHYME, RHYME_CLASSES, Pattern, rhyme_class
 

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from hfrecipes.constraints.verse_spelling import WordTable, diction
+from hfrecipes.constraints.verse.spelling import WordTable, diction
 
 
 class WordChoice:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hfrecipes.constraints.keyword_tracker import Move, Progress, Tracker
+from hfrecipes.constraints.keywords.tracker import Move, Progress, Tracker
 from hfrecipes.constraints.vocabulary import token_bytes
 from hfrecipes.language.keywords import is_word_character
 

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from statistics import fmean
 from typing import Any
 
-from hfrecipes.constraints import keyword_processor, keyword_search
 from hfrecipes.constraints.base import Constraint
+from hfrecipes.constraints.keywords import processor, search
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
@@ -59,7 +59,7 @@ class Keywords(Constraint):
         return keywords
 
     def refusal(self, tokenizer: Any, row: Row, budget: int) -> str | None:
-        return keyword_processor.refusal(tokenizer, self.demands(row), budget, exact=self.exact)
+        return processor.refusal(tokenizer, self.demands(row), budget, exact=self.exact)
 
     def budget(self, tokenizer: Any, row: Row) -> int:
         """Room for the keywords, and for a few words between each two."""
@@ -69,7 +69,7 @@ class Keywords(Constraint):
         self, model: Any, tokenizer: Any, inputs: Mapping[str, Any], rows: Sequence[Row], config: Any
     ) -> list[list[int]]:
         keywords = [self.demands(row) for row in rows]
-        return keyword_search.search(model, tokenizer, inputs, keywords, config, exact=self.exact)
+        return search.search(model, tokenizer, inputs, keywords, config, exact=self.exact)
 
     def faults(self, output: str, row: Row) -> list[str]:
         return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hfrecipes.constraints import verse_processor, verse_search
 from hfrecipes.constraints.base import Constraint
-from hfrecipes.constraints.verse_request import VerseRequest, broken, outline
+from hfrecipes.constraints.verse import processor, search
+from hfrecipes.constraints.verse.request import VerseRequest, broken, outline
 from hfrecipes.data.spec import Row
 from hfrecipes.language.lexicon import pronunciations, unknown_words, words
 from hfrecipes.language.scansion import measure, readings
@@ -74,15 +74,15 @@ class Verse(Constraint):
         return [row.get(self.field) or "free"]
 
     def budget(self, tokenizer: Any, row: Row) -> int:
-        return verse_processor.token_budget(tokenizer, self._asked(row))
+        return processor.token_budget(tokenizer, self._asked(row))
 
     def refusal(self, tokenizer: Any, row: Row, budget: int) -> str | None:
-        return verse_processor.refusal(tokenizer, self._asked(row), budget)
+        return processor.refusal(tokenizer, self._asked(row), budget)
 
     def search(
         self, model: Any, tokenizer: Any, inputs: Mapping[str, Any], rows: Sequence[Row], config: Any
     ) -> list[list[int]]:
-        return verse_search.search(model, tokenizer, inputs, [self._asked(row) for row in rows], config)
+        return search.search(model, tokenizer, inputs, [self._asked(row) for row in rows], config)
 
     def faults(self, output: str, row: Row) -> list[str]:
         return broken(output, self._asked(row))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.keyword_beams import Beam, Extension, Row
-from hfrecipes.constraints.keyword_gate import BANNED_BELOW, Gate, end_tokens, fit
-from hfrecipes.constraints.keyword_processor import KeywordProcessor
-from hfrecipes.constraints.keyword_tracker import Move, Tracker
+from hfrecipes.constraints.keywords.beams import Beam, Extension, Row
+from hfrecipes.constraints.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
+from hfrecipes.constraints.keywords.processor import KeywordProcessor
+from hfrecipes.constraints.keywords.tracker import Move, Tracker
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import covers
 

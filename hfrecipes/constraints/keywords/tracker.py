@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hfrecipes.constraints.keyword_spelling import Spelling, spellings
+from hfrecipes.constraints.keywords.spelling import Spelling, spellings
 from hfrecipes.constraints.vocabulary import token_bytes
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import covers, forms, is_literal, is_word_character, occurrences, tidy

@@ -1,0 +1,17 @@
+"""Names this program in the commands that it suggests."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+
+def program() -> str:
+    """What to type to start this program again: under `make`, its environment is not on the PATH."""
+    if shutil.which("hfrecipes"):
+        return "hfrecipes"
+    script = Path(sys.executable).with_name("hfrecipes")
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m hfrecipes"
+    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
