@@ -12,6 +12,7 @@ import random
 import string
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +23,6 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     BatchEncoding,
-    GenerationConfig,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedModel,
@@ -31,8 +31,10 @@ from transformers import (
     logging,
 )
 
+from hfrecipes.api.generating import open_generator
+from hfrecipes.api.subject import open_subject
 from hfrecipes.constraints.keywords.processor import KeywordProcessor, refusal
-from hfrecipes.constraints.keywords.search import search
+from hfrecipes.objectives.options import GenerationOptions
 
 Keywords = Sequence[Sequence[str]]
 LARGE_VOCABULARY = 150_000
@@ -101,15 +103,18 @@ def time_processor(
     )
 
 
-def time_search(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, keywords: Keywords, tokens: int) -> None:
-    inputs = encode(model, tokenizer, keywords)
-    config = GenerationConfig(num_beams=4, do_sample=False, no_repeat_ngram_size=3, max_new_tokens=tokens)
-    compare(
-        f"search against 4 free beams, batch {len(keywords)}",
-        lambda: model.generate(**inputs, generation_config=config),
-        lambda: search(model, tokenizer, inputs, keywords, config),
-        target=3.0,
-    )
+def time_search(name: str, keywords: Keywords, tokens: int) -> None:
+    """All of what `hfrecipes generate` does with a loaded model, with and without `--free`."""
+    generator = open_generator(open_subject("keywords2text", {}, name))
+
+    def write(rows: Keywords, batch: int, free: bool) -> list:
+        options = GenerationOptions(max_new_tokens=tokens, batch_size=batch, free=free)
+        return list(generator.batches(generator.requests([{"keywords": list(row)} for row in rows], options), options))
+
+    write([["dog", "xylophone", "quark", "zeal"]], 1, False)
+    for rows, batch in ((keywords[:12], 1), (keywords, 32)):
+        free, constrained = (partial(write, rows, batch, each) for each in (True, False))
+        compare(f"search against 4 free beams, {len(rows)} rows, batch {batch}", free, constrained, target=3.0)
 
 
 def warm_up(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -135,8 +140,7 @@ def main() -> None:
     warm_up(model, tokenizer)
     for batch, beams in [(1, 1), (32, 1), (16, 4)]:
         time_processor(model, tokenizer, keywords[:batch], beams, args.max_new_tokens)
-    for batch in (1, 32):
-        time_search(model, tokenizer, keywords[:batch], args.max_new_tokens)
+    time_search(args.model, keywords, args.max_new_tokens)
     model, tokenizer = large_vocabulary()
     warm_up(model, tokenizer)
     for beams, tokens in [(1, 24), (4, 12)]:

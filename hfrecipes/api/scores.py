@@ -102,7 +102,11 @@ def score(model: Any, examples: Examples, label: str, *, samples: bool = False) 
         "scored": int(totals["count"]),
     }
     if samples and not written:
-        predict([recipe.objective.sample_input(row) for row in itertools.islice(examples.mapped_rows(), 3)], False)
+        inputs = map(recipe.objective.sample_input, itertools.islice(examples.mapped_rows(), 100))
+        different: dict[str, Row] = {}
+        for row in inputs:
+            different.setdefault(describe_input(row, recipe.data), row)
+        predict(list(different.values())[:3], False)
     shown = [
         {"input": describe_input(row, recipe.data), **asdict(each), "marks": recipe.objective.marks(each.output, row)}
         for row, each in written[:SAMPLES]

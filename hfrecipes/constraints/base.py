@@ -75,6 +75,10 @@ class Constraint(ABC):
     def faults(self, output: str, row: Row) -> list[str]:
         """How a finished text breaks the constraint, judged apart from the search."""
 
+    def tries_free_first(self, config: Any) -> bool:
+        """Whether free decoding often meets it, so that `search` need only take the rows where that fails."""
+        return False
+
     def note(self, output: str, row: Row) -> str:
         """What the user should check in an output."""
         return ""

@@ -155,16 +155,24 @@ class TextToText(Objective):
                 results[at] = [Prediction("", "refused", reason)] * options.samples
             else:
                 budgets[at] = budget
-        for budget, group in decoding.by_budget(budgets).items():
+
+        def write(group: list[int], budget: int, enforced: Constraint | None) -> None:
             inputs = decoding.prompt_inputs(model, spec, [prompts[at] for at in group])
             limited = decoding.with_budget(config, budget)
-            if constraint:
-                outputs = constraint.search(model, spec.tokenizer, inputs, [rows[at] for at in group], limited)
+            if enforced:
+                outputs = enforced.search(model, spec.tokenizer, inputs, [rows[at] for at in group], limited)
             else:
                 outputs = decoding.generate_tokens(model, spec, inputs, limited)
-            for number, ids in enumerate(outputs):
-                at = group[number // options.samples]
-                results[at].append(self._judge(ids, rows[at], spec, config, constraint))
+            for number, at in enumerate(group):
+                own = outputs[number * options.samples : (number + 1) * options.samples]
+                results[at] = [self._judge(ids, rows[at], spec, config, constraint) for ids in own]
+
+        for budget, group in decoding.by_budget(budgets).items():
+            if constraint and constraint.tries_free_first(config):
+                write(group, budget, None)
+                group = [at for at in group if any(each.status != "ok" for each in results[at])]
+            if group:
+                write(group, budget, constraint)
         return results
 
     def _judge(

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 import transformers as tf
 
 import hfrecipes
 from hfrecipes import Scratch, UserError
+from hfrecipes.models.scratch import build_scratch
 from hfrecipes.models.vocabulary import build_tokenizer
 from tests import tiny
 
@@ -49,3 +51,18 @@ def test_its_output_is_a_model_for_another_recipe(tmp_path):
 def test_lora_on_random_weights_is_refused(tmp_path):
     with pytest.raises(UserError, match="random weights"):
         hfrecipes.run("pretrain_gpt", output=tmp_path / "run", lora=True, **SMALL)
+
+
+def test_songnet_starts_with_rhymes_close_together():
+    spec = build_scratch(Scratch("songnet", depth=1, vocabulary="characters"), lambda: ["光霜月"], (), seed=0)
+    weight = tf.AutoModelForCausalLM.from_pretrained(spec.location).get_input_embeddings().weight
+    guang, shuang, yue = weight[spec.tokenize("光霜月")]
+    assert torch.cosine_similarity(guang, shuang, 0) > 0.6 > 0.3 > torch.cosine_similarity(guang, yue, 0)
+
+
+def test_a_reformer_starts_out_favouring_the_tokens_before():
+    text = "".join(map(chr, range(0x4E00, 0x4F00)))
+    spec = build_scratch(Scratch("reformer", width=128, heads=2, vocabulary="characters"), lambda: [text], (), seed=0)
+    ids = spec.tokenize(text[:3])
+    logits = tf.AutoModelForCausalLM.from_pretrained(spec.location)(torch.tensor([ids])).logits[0, -1]
+    assert set(ids[:2]) <= set(logits.topk(5).indices.tolist())

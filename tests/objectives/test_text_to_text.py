@@ -132,3 +132,13 @@ def test_keywords_are_drawn_from_bare_text_afresh_each_epoch(tiny_model):
 
     assert prompts(0) != prompts(1) == prompts(1)
     assert all(2 <= prompt.count(",") <= 4 for prompt in prompts(1))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_the_keyword_constraint_changes_only_the_outputs_that_need_it(family, tiny_model, tmp_path):
+    rows = [{"keywords": ["dog", "ball"], "text": "A dog has a ball."}]
+    settings = {"model": tiny_model(family), "max_steps": 40, "learning_rate": 1e-2, "output": tmp_path / "run"}
+    run = hfrecipes.run("keywords2text", rows, eval_data=rows, **settings)
+    free, kept = (run.generate(["river", "dog, ball"], free=free) for free in (True, False))
+    assert free[1].output == kept[1].output == rows[0]["text"]
+    assert "river" not in free[0].output and "river" in kept[0].output.lower()

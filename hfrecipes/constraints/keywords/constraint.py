@@ -71,6 +71,9 @@ class Keywords(Constraint):
         keywords = [self.demands(row) for row in rows]
         return search.search(model, tokenizer, inputs, keywords, config, exact=self.exact)
 
+    def tries_free_first(self, config: Any) -> bool:
+        return not config.do_sample and not any(getattr(config, name, None) for name in search.TAKING_TOKENS_BACK)
+
     def faults(self, output: str, row: Row) -> list[str]:
         return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
 

@@ -14,6 +14,7 @@ from hfrecipes.constraints.keywords.tracker import Move, Tracker
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import covers
 
+TAKING_TOKENS_BACK = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing")
 # Fields that need the loop of `generate`, each with the value at which it does nothing.
 _LEFT_TO_GENERATE = {
     "do_sample": False,
@@ -77,7 +78,7 @@ def _check(config: GenerationConfig, lists: int, rows: int) -> None:
         raise UserError("The keyword search needs a token budget. Set max_new_tokens.")
     if lists != rows:
         raise UserError(f"There are {lists} keyword lists for {rows} rows. Give one list for each row.")
-    for name in ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing"):
+    for name in TAKING_TOKENS_BACK:
         if getattr(config, name, None):
             raise UserError(f"Keywords cannot be guaranteed with {name}, which takes tokens back. Leave it unset.")
 
