@@ -34,6 +34,9 @@ def main(folder):
     done = subprocess.run([environment / "bin" / "hfrecipes", *words], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0 and "the bundled recipe wiki_ppl is used" in done.stderr, done.stderr
     assert str(packages) in (folder / "runs" / "wiki_ppl" / "run.json").read_text()
+    words = ["run", "keywords2text", "--model", model, "max_steps=2", "data.eval_limit=1", "data.limit=8"]
+    done = subprocess.run([environment / "bin" / "hfrecipes", *words], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "all_covered" in done.stdout, done.stderr
     print("The wheel works.")
 
 

@@ -51,6 +51,7 @@ class Bench:
     bf16: bool
     ways: list[str]
     steps: int | None
+    seeds: list[int]
 
     def located(self, model: str) -> str:
         local = self.models and self.models / model.rpartition("/")[2]
@@ -127,7 +128,8 @@ class Bench:
             )
         else:
             steps = self.steps or JOBS[name].steps * (15 if CUDA else 1)
-            self.training(name, dataclasses.replace(JOBS[name], steps=steps), self.ways)
+            for seed in self.seeds:
+                self.training(name, dataclasses.replace(JOBS[name], steps=steps, seed=seed), self.ways)
 
 
 def main() -> None:
@@ -138,6 +140,7 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true", default=CUDA, help="for everyone; the default on a GPU")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42], help="several show how much of a gap is chance")
     arguments = vars(parser.parse_args())
     rows = arguments.pop("rows") or ROWS
     if unknown := set(rows) - set(ROWS):

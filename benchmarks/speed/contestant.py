@@ -54,6 +54,7 @@ class Grouped:
 
 def arguments(job: Job, folder: Path, bf16: bool) -> dict[str, Any]:
     sizes = {"per_device_train_batch_size": job.batch, "max_steps": job.steps, "learning_rate": job.rate}
+    sizes |= {"seed": job.seed}
     return {"output_dir": str(folder / "run"), "use_cpu": not CUDA, "bf16": bf16, "save_strategy": "no", **sizes}
 
 

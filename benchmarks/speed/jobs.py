@@ -26,6 +26,7 @@ class Job:
     steps: int
     lora: bool = False
     held_out: int = 24
+    seed: int = 42
 
     @property
     def kind(self) -> str:

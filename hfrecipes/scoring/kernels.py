@@ -17,6 +17,7 @@ _ONE_ATTENTION_A_LAYER = frozenset(
     {"bert", "camembert", "distilbert", "electra", "gpt2", "granite", "llama", "mistral", "qwen2", "qwen3", "roberta"}
     | {"xlm-roberta"}
 )
+_TILED_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def _applies(model: Any) -> bool:
@@ -42,8 +43,7 @@ def cpu_kernels(
 
 def tiles_attention(model: Any) -> bool:
     """Whether attention will cost no more for examples that share one long row, which then needs no padding."""
-    plain = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _applies(model) and plain and model.config._attn_implementation == "sdpa"
+    return _applies(model) and model.dtype in _TILED_DTYPES and model.config._attn_implementation == "sdpa"
 
 
 class _Kernels(TorchFunctionMode):
@@ -88,7 +88,7 @@ class _Kernels(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor | None:
         self._attentions_left, self._positions = self._attentions_left - 1, len(query) * query.shape[-2]
-        if torch.is_autocast_enabled("cpu") or query.dtype != torch.float32 or query.ndim != 4:
+        if query.dtype not in _TILED_DTYPES or query.ndim != 4:
             return None
         lengths = query.shape[2], key.shape[2]
         if attn_mask is None:
@@ -103,13 +103,17 @@ class _Kernels(TorchFunctionMode):
         bias, tiles = self._plan(attn_mask, lengths)
         if not tiles:
             return None
-        return TiledAttention.apply(query, key, value, bias, tiles, scale or query.shape[3] ** -0.5, dropout_p)
+        # In fp32 also under autocast, as torch's own attention is when it has dropout.
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+        with torch.autocast("cpu", enabled=False):
+            exact = query.float(), key.float(), value.float()
+            return TiledAttention.apply(*exact, bias, tiles, scale or query.shape[3] ** -0.5, dropout_p).to(dtype)
 
     def _plan(self, mask: Tensor, lengths: tuple[int, int]) -> tuple[Tensor, list[Tile]]:
         """The additive mask and its tiles. Layers are usually handed the same mask, which is then planned once."""
         if id(mask) not in self._planned:
             lowest, whole = torch.finfo(torch.float32).min, mask.expand(-1, -1, *lengths)
-            bias = torch.where(whole, 0.0, lowest) if mask.dtype == torch.bool else whole
+            bias = torch.where(whole, 0.0, lowest) if mask.dtype == torch.bool else whole.float()
             tiles = []  # For a query that sees nothing, as left padding does, torch has a rule of its own.
             if (bias.detach().amax(3) > lowest / 2).all():
                 tiles = plan_tiles(bias.detach().amax((0, 1)) > lowest / 2)

@@ -45,6 +45,21 @@ def test_tiled_attention_has_torchs_values_and_gradients(causal, seed):
     assert sum(visible[tile].numel() for tile in attention.plan_tiles(visible)) < visible.numel() / 2
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "distilbert", "t5"])
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_under_autocast_the_loss_and_gradient_are_the_models_own(family, weights):
+    rows, model = tiny.random_examples(family, [9, 70, 120]), tiny.model_for(family).train()
+    embeddings = model.get_input_embeddings().weight
+    expected = sum(tiny.naive_sums(model, row)[0] for row in rows)
+    (gradient,) = torch.autograd.grad(expected, embeddings)
+    scorer = infer_scorer(model.to(weights))()
+    with torch.autocast("cpu"):
+        loss = scorer.sums(tiny.collate(rows)).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=5e-3)
+    assert (embeddings.grad.to_dense() - gradient).norm() < 0.08 * gradient.norm()
+
+
 def test_attention_dropout_has_the_gradient_of_what_it_computed():
     inputs = [torch.randn(1, 1, 6, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     tiles = [attention.Tile(slice(0, 3), slice(0, 4)), attention.Tile(slice(3, 6), slice(2, 6))]
