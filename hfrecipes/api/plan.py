@@ -119,7 +119,7 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
         logger.info(remark)
     train.recipe = recipe = dataclasses.replace(
         recipe,
-        objective=recipe.objective.fit(train.tally.longest_label),
+        objective=recipe.objective.fit(train.tally.longest_label, round(train.tally.labels / len(train))),
         training={**recipe.training, **best, "learning_rate": _learning_rate(subject, model, len(train))},
     )
     scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]

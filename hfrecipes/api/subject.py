@@ -27,6 +27,8 @@ logger = logging.getLogger("hfrecipes")
 
 RecipeSource = str | os.PathLike[str] | Recipe
 
+# These follow the training data, so a run keeps them.
+_FITTED = ("objective.generation.", "objective.constraint.usual_tokens")
 # How the training file was saved says nothing about the next file.
 _ABOUT_ONE_FILE = ("data.encoding", "data.separator", "data.sheet", "data.quoted", "data.cut_at")
 
@@ -80,7 +82,7 @@ def open_subject(target: RecipeSource, settings: Settings, model: str | None = N
         return subject.with_model(model) if model else subject
     folder = RunFolder(Path(target))
     record, file = folder.read_record(), stored_recipe(folder)
-    fitted = {key: value for key, value in record.settings.items() if key.startswith("objective.generation.")}
+    fitted = {key: value for key, value in record.settings.items() if key.startswith(_FITTED)}
     stored = {key: value for key, value in record.overrides.items() if key not in _ABOUT_ONE_FILE}
     subject = Subject(file, configured(file, stored | fitted | settings), settings, folder)
     return subject.with_model(model or folder.finished_model())

@@ -25,6 +25,10 @@ class Constraint(ABC):
         """The row with demands drawn from its text, or None if it has its own."""
         return None
 
+    def fit(self, usual_tokens: int) -> "Constraint":
+        """The constraint for outputs that are about this long."""
+        return self
+
     def useless(self, row: Row) -> str | None:
         """Why a row cannot be trained on."""
         return None

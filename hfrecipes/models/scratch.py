@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForPreTraining, ElectraConfig, GPT2Config
 
-from hfrecipes.models.copying import start_with_copying
 from hfrecipes.models.locality import SPREAD, attend_to_neighbours
 from hfrecipes.models.reformer import reformer_config
 from hfrecipes.models.rhymes import group_by_rhyme
@@ -28,8 +27,6 @@ def build_scratch(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols:
             attend_to_neighbours(model.electra)
         elif scratch.architecture == "songnet":
             group_by_rhyme(model, tokenizer)
-        elif scratch.architecture == "reformer":
-            start_with_copying(model)
     if model.can_generate():
         unwritten = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         model.generation_config.suppress_tokens = unwritten

@@ -140,7 +140,7 @@ class Objective(ABC):
         is_classifier = "Classification" in self.model_class(spec).__name__
         return " ".join(map(str, labels)) if is_classifier else spec.spell(labels)
 
-    def fit(self, longest_label: int) -> "Objective":
+    def fit(self, longest_label: int, usual_label: int) -> "Objective":
         """The objective with the defaults that follow the training data filled in."""
         return self
 

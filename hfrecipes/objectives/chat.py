@@ -76,7 +76,7 @@ class Chat(Objective):
         reason = "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply"
         return Encoded(examples, truncated, reason)
 
-    def fit(self, longest_label: int) -> "Chat":
+    def fit(self, longest_label: int, usual_label: int) -> "Chat":
         generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}
         return dataclasses.replace(self, generation=generation)
 

@@ -73,9 +73,11 @@ class TextToText(Objective):
     def describe(self, rows: Iterable[Row]) -> list[str]:
         return self.constraint.describe(rows) if self.constraint else []
 
-    def fit(self, longest_label: int) -> "TextToText":
+    def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}
-        return dataclasses.replace(self, generation=generation)
+        return dataclasses.replace(
+            self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label)
+        )
 
     def configure(self, model: Any, spec: ModelSpec) -> None:
         preset = dict(self.generation)

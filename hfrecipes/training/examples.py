@@ -58,6 +58,7 @@ class Tally:
     """The places of the rows dropped for each reason."""
     truncated: int = 0
     tokens: int = 0
+    labels: int = 0
     unknown: int = 0
     longest: int = 0
     longest_label: int = 0
@@ -119,6 +120,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             labels = [label for label in labels if label != UNSCORED] if isinstance(labels, list) else []
             ids = example["input_ids"] + (labels if self.spec.is_encoder_decoder else [])
             tally.tokens += len(ids)
+            tally.labels += len(labels)
             tally.lengths.append(len(ids))
             if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
                 tally.unknown += ids.count(unknown_id)

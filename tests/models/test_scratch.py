@@ -58,11 +58,3 @@ def test_songnet_starts_with_rhymes_close_together():
     weight = tf.AutoModelForCausalLM.from_pretrained(spec.location).get_input_embeddings().weight
     guang, shuang, yue = weight[spec.tokenize("光霜月")]
     assert torch.cosine_similarity(guang, shuang, 0) > 0.6 > 0.3 > torch.cosine_similarity(guang, yue, 0)
-
-
-def test_a_reformer_starts_out_favouring_the_tokens_before():
-    text = "".join(map(chr, range(0x4E00, 0x4F00)))
-    spec = build_scratch(Scratch("reformer", width=128, heads=2, vocabulary="characters"), lambda: [text], (), seed=0)
-    ids = spec.tokenize(text[:3])
-    logits = tf.AutoModelForCausalLM.from_pretrained(spec.location)(torch.tensor([ids])).logits[0, -1]
-    assert set(ids[:2]) <= set(logits.topk(5).indices.tolist())

@@ -142,3 +142,10 @@ def test_the_keyword_constraint_changes_only_the_outputs_that_need_it(family, ti
     free, kept = (run.generate(["river", "dog, ball"], free=free) for free in (True, False))
     assert free[1].output == kept[1].output == rows[0]["text"]
     assert "river" not in free[0].output and "river" in kept[0].output.lower()
+
+
+def test_sampling_spreads_keywords_over_the_usual_length_and_not_the_budget(tiny_model, tmp_path):
+    rows = [{"keywords": ["dog", "ball"], "text": "A dog has a ball."}]
+    run = hfrecipes.run("keywords2text", rows, eval_data=rows, model=tiny_model("gpt2"), output=tmp_path / "run")
+    for each in run.generate("dog, river", samples=8, seed=0, max_new_tokens=200):
+        assert "dog" in each.output[:100].lower() and "river" in each.output[:100].lower()

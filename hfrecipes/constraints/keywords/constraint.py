@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +17,7 @@ _USAGE = """\
 from hfrecipes.constraints import KeywordProcessor
 
 budget = model.generation_config.max_new_tokens
-processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{exact})
+processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{options})
 """
 
 
@@ -29,6 +29,11 @@ class Keywords(Constraint):
     _: KW_ONLY
     exact: bool = False
     """Every keyword must appear as written, and no inflection counts."""
+    usual_tokens: int | None = None
+    """The length over which sampling spreads the keywords. By default, the training texts' mean."""
+
+    def fit(self, usual_tokens: int) -> "Keywords":
+        return replace(self, usual_tokens=self.usual_tokens or usual_tokens)
 
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         if row.get(self.column) or "text" not in row:
@@ -69,7 +74,9 @@ class Keywords(Constraint):
         self, model: Any, tokenizer: Any, inputs: Mapping[str, Any], rows: Sequence[Row], config: Any
     ) -> list[list[int]]:
         keywords = [self.demands(row) for row in rows]
-        return search.search(model, tokenizer, inputs, keywords, config, exact=self.exact)
+        return search.search(
+            model, tokenizer, inputs, keywords, config, exact=self.exact, usual_tokens=self.usual_tokens
+        )
 
     def tries_free_first(self, config: Any) -> bool:
         return not config.do_sample and not any(getattr(config, name, None) for name in search.TAKING_TOKENS_BACK)
@@ -89,5 +96,6 @@ class Keywords(Constraint):
         return f"not in the input: {', '.join(numbers)}" if numbers else ""
 
     def usage(self, tokenizer: Any, row: Row) -> tuple[str, str]:
-        code = _USAGE.format(keywords=self.demands(row), exact=", exact=True" * self.exact)
+        options = ", exact=True" * self.exact + f", usual_tokens={self.usual_tokens}" * bool(self.usual_tokens)
+        code = _USAGE.format(keywords=self.demands(row), options=options)
         return "On its own the model may skip a keyword. With the hfrecipes package, every one is guaranteed:", code

@@ -15,6 +15,7 @@ _NUDGE = 6.0  # For a keyword. It grows with the wait, and reaches this when a k
 _FINISH = 4.0  # For going on with a keyword, in step with how much of it is written.
 _STOP_PENALTY = 8.0  # For ending a sentence while keywords are missing.
 _JOIN_PENALTY = 3.0  # For turning "cat" into "catalog".
+_USUAL_LENGTHS = 2  # Keywords share at most this many. A keyword tends to come when half of its share has gone by.
 _SENTENCE_TOKENS = 64  # A budget above this is for several sentences, and the stop penalty fades.
 
 
@@ -23,7 +24,9 @@ class KeywordProcessor(LogitsProcessor):
 
     `keywords` has one list for each row of the batch. `max_new_tokens` must be no more than `generate` is given, and
     `eos_token_id` is needed only where generation stops at something other than a special token. With `exact`, no
-    inflection counts. Raises UserError for keywords that the vocabulary cannot write or the budget cannot hold.
+    inflection counts. `usual_tokens` is a typical output's length, for a budget that is far above it.
+
+    Raises UserError for keywords that the vocabulary cannot write or the budget cannot hold.
     """
 
     def __init__(
@@ -34,10 +37,12 @@ class KeywordProcessor(LogitsProcessor):
         *,
         exact: bool = False,
         eos_token_id: int | Sequence[int] | None = None,
+        usual_tokens: int | None = None,
     ) -> None:
         self._gate = Gate(tokenizer, max_new_tokens, eos_token_id)
         self._trackers = [Tracker(tokenizer, row, max_new_tokens, exact, self._gate.ends) for row in keywords]
         self._budget = max_new_tokens
+        self._span = _USUAL_LENGTHS * usual_tokens if usual_tokens else math.inf
         self._step = 0
         self._seen: dict[tuple[Tracker, bytes], Progress | None] = {}  # None once an output has ended.
         self._features = torch.empty(0)
@@ -50,8 +55,9 @@ class KeywordProcessor(LogitsProcessor):
         rows: list[int] = []
         tokens: list[int] = []
         values, penalties = [], []
-        for row, ((_, progress), found) in enumerate(zip(outputs, moves, strict=True)):
+        for row, ((tracker, progress), found) in enumerate(zip(outputs, moves, strict=True)):
             allowance = (self._budget - self._step + progress.waited) / (progress.missing.bit_count() + 1)
+            allowance = min(allowance, self._span / (tracker.start.missing.bit_count() + 1))
             nudge = _NUDGE * progress.waited / allowance
             nudged: dict[int, tuple[float, float]] = {}
             for move, score in found:

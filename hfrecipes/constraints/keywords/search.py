@@ -41,6 +41,7 @@ def search(
     config: GenerationConfig,
     *,
     exact: bool = False,
+    usual_tokens: int | None = None,
 ) -> list[list[int]]:
     """New tokens that cover each row's keywords: `num_return_sequences` lists for each row, in row order.
 
@@ -58,7 +59,7 @@ def search(
 
     needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
     if needs_generate or not model._supports_default_dynamic_cache():
-        return _generate(model, tokenizer, inputs, keywords, config, exact)
+        return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens)
     loop = _Loop(tokenizer, keywords, config, exact)
     # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
     single = copy.deepcopy(config)
@@ -90,9 +91,12 @@ def _generate(
     keywords: Sequence[Sequence[str]],
     config: GenerationConfig,
     exact: bool,
+    usual_tokens: int | None,
 ) -> list[list[int]]:
     ends = end_tokens(tokenizer, config.eos_token_id)
-    processor = KeywordProcessor(tokenizer, keywords, config.max_new_tokens, exact=exact, eos_token_id=sorted(ends))
+    processor = KeywordProcessor(
+        tokenizer, keywords, config.max_new_tokens, exact=exact, eos_token_id=sorted(ends), usual_tokens=usual_tokens
+    )
     needed = {"tokenizer": tokenizer} if config.stop_strings else {}
     sequences = model.generate(**inputs, generation_config=config, logits_processor=[processor], **needed)
     outputs = sequences[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
