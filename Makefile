@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= keywords2text
 
+# Only what is imported gets compiled, the first time. Without that cache, every start takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # A value as one shell word, whatever quotes or spaces it holds.

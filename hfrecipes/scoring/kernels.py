@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from hfrecipes.scoring.attention import Tile, TiledAttention, plan_tiles
 from hfrecipes.scoring.dropout import dropout
+from hfrecipes.scoring.linear import linear
 
 # After the last layer's attention, nothing in these models passes from one position to another.
 _ONE_ATTENTION_A_LAYER = frozenset(
@@ -62,8 +63,8 @@ class _Kernels(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Past the last attention, only at the positions that are needed."""
         if self._needed is None or self._attentions_left or input.shape[:-1].numel() != self._positions:
-            return None
-        found = functional.linear(input.reshape(self._positions, -1).index_select(0, self._needed), weight, bias)
+            return linear(input, weight, bias)
+        found = linear(input.reshape(self._positions, -1).index_select(0, self._needed), weight, bias)
         whole = found.new_zeros(self._positions, found.shape[1]).index_copy_(0, self._needed, found)
         return whole.unflatten(0, input.shape[:-1])
 

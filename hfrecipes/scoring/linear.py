@@ -20,12 +20,38 @@ def _onednn_is_faster() -> bool:
     return suits and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    """The weight's gradient stays with MKL: oneDNN would first copy the output's gradient, to transpose it."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
+        return _product(states, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), (wants_states, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        grad, grad_weight = grad_outputs[0].reshape(-1, len(weight)), None
+        if wants_weight:  # Laid out as the weight is, which for GPT-2 is transposed.
+            states = states.reshape(len(grad), -1)
+            grad_weight = grad.T @ states if weight.is_contiguous() else (states.T @ grad).T
+        return (
+            _product(grad_outputs[0], weight.T) if wants_states else None,
+            grad_weight,
+            grad.sum(0) if wants_bias else None,
+        )
+
+
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`functional.linear`. The faster route has no gradient, and is no faster for a single row."""
+    """`functional.linear`. The other route is no faster for a single row."""
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     large = weight.numel() >= _SMALLEST and states.numel() > states.shape[-1]
-    if plain and large and not torch.is_grad_enabled() and _onednn_is_faster():
-        return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+    if plain and large and _onednn_is_faster():
+        return (_Linear.apply if torch.is_grad_enabled() else _product)(states, weight, bias)
     return functional.linear(states, weight, bias)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hfrecipes.scoring import attention
+from hfrecipes.scoring import attention, linear
 from hfrecipes.scoring.dropout import dropout
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.kernels import cpu_kernels
@@ -58,6 +58,19 @@ def test_under_autocast_the_loss_and_gradient_are_the_models_own(family, weights
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=5e-3)
     assert (embeddings.grad.to_dense() - gradient).norm() < 0.08 * gradient.norm()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "llama", "distilbert", "t5"])
+def test_products_through_onednn_give_the_models_own_gradients(family, monkeypatch):
+    rows, model = tiny.random_examples(family, [9, 30]), tiny.model_for(family).train()
+    weights = [weight for name, weight in model.named_parameters() if "k_lin.bias" not in name]
+    expected = torch.autograd.grad(sum(tiny.naive_sums(model, row)[0] for row in rows), weights)
+    monkeypatch.setattr(linear, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(linear, "_SMALLEST", 0)
+    infer_scorer(model)().sums(tiny.collate(rows)).loss.backward()
+    for weight, gradient in zip(weights, expected, strict=True):
+        assert (weight.grad.to_dense() - gradient).norm() < 1e-3 * gradient.norm()
 
 
 def test_attention_dropout_has_the_gradient_of_what_it_computed():
