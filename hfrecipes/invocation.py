@@ -1,10 +1,15 @@
-"""Names this program in the commands that it suggests."""
+"""Spells the commands that the program suggests."""
 
 import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
+
+
+def quoted(text: str) -> str:
+    """One shell word. An apostrophe reads better in double quotes, where nothing else in the text forbids them."""
+    return f'"{text}"' if "'" in text and not set(text) & set('"$`\\!') else shlex.quote(text)
 
 
 def program() -> str:

@@ -39,7 +39,7 @@ TRAINING_SECONDS = 8.0
 SCORED_TOKENS = 1500
 WRITTEN_TOKENS = 6
 CONSTRAINED_COST = 1.6
-"""Writing under a constraint, in units of free writing. The searches' benchmarks give 1.1 to 2.1."""
+"""Writing under a constraint, in units of free writing. The searches' benchmarks give 1.1 to 2.5."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from hfrecipes.cli.process import is_first_rank
 from hfrecipes.escaping import plain
+from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.summary import (
@@ -98,9 +99,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         for each in samples
     ]
     example = (
-        shlex.quote(samples[0]["input"])
-        if samples[0]["input"] and not record.settings["data.prompt"]
-        else "--data FILE"
+        quoted(samples[0]["input"]) if samples[0]["input"] and not record.settings["data.prompt"] else "--data FILE"
     )
     commands = [f"generate {path} {example}"] + [f"push {path} YOUR_NAME/MODEL_NAME"] * (not pushed)
     if record.data.kind == "sample":

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from hfrecipes.cli.display import plain
+from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import bundled_names
 from tests import tiny
 
@@ -105,3 +106,8 @@ def test_wiki_ppl_says_that_the_hub_is_unreachable_and_records_its_sample(cli, t
 
 def test_terminal_escapes_come_out_as_text():
     assert plain("a\x1b[2Jb\n\tc") == "a\\u001b[2Jb\n\tc"
+
+
+@pytest.mark.parametrize("text", ["it's here", "it's $HOME", "it's `id`", 'it\'s "so"', "it's\\", "plain"])
+def test_a_suggested_input_reaches_the_program_as_it_was(text):
+    assert subprocess.check_output(["sh", "-c", f"printf %s {quoted(text)}"], text=True) == text
