@@ -60,11 +60,11 @@ class Pruner(TrainerCallback):
 
 
 def _zero_smallest(weight: Tensor, count: int) -> None:
-    if count:
-        sizes = weight.detach().abs().flatten()
-        smallest = (
-            torch.from_numpy(np.argpartition(sizes.numpy(), count - 1)[:count])  # Several times faster than `topk`.
-            if sizes.is_cpu
-            else sizes.topk(count, largest=False, sorted=False).indices
-        )
-        weight.view(-1)[smallest] = 0
+    if not weight.is_cpu:
+        weight.view(-1)[weight.detach().abs().flatten().topk(count, largest=False, sorted=False).indices] = 0
+        return
+    # Faster than `topk`. The zeros are left out first, since so many equal values slow the partition down.
+    values = weight.detach().view(-1).numpy()
+    left = np.flatnonzero(values)
+    if (more := count - (len(values) - len(left))) > 0:
+        values[left[np.argpartition(np.abs(values[left]), more - 1)[:more]]] = 0
