@@ -85,9 +85,6 @@ def tune_allocator() -> None:
 
     With huge pages that is cheap for the very largest, which would otherwise fragment the heap.
     """
-    # oneDNN and torch's wrapper of it would each keep the code of 1,024 shapes, and every step brings new ones.
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
     if platform.libc_ver()[0] != "glibc":
         return
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
