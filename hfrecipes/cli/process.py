@@ -1,5 +1,6 @@
 """Process-wide settings, which only the command line may make and an import never does."""
 
+import atexit
 import ctypes
 import logging
 import os
@@ -7,9 +8,11 @@ import platform
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from hfrecipes.escaping import plain
@@ -51,6 +54,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     tune_allocator()
+    linger_at_exit()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
             stream.reconfigure(errors="backslashreplace")
@@ -78,6 +82,13 @@ def quiet_libraries() -> None:
     disable_progress_bar()
     if keep_downloads:
         enable_progress_bars()
+
+
+@cache
+def linger_at_exit() -> None:
+    """Under a launcher, a gloo thread that is still freeing its last tensors when Python ends aborts the process."""
+    if "RANK" in os.environ:
+        atexit.register(time.sleep, 0.5)
 
 
 def tune_allocator() -> None:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from hfrecipes.cli.process import linger_at_exit
 from hfrecipes.training import trainer as trainer_module
 from tests import tiny
 from tests.training.test_trainer import LENGTHS, build
 
 if __name__ == "__main__":
+    linger_at_exit()
     folder = Path(sys.argv[1])
     trainer_module.token_budget = lambda *_: 30  # The ranks then run different numbers of passes.
     for family in ("gpt2", "bert", "t5"):
