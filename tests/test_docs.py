@@ -29,7 +29,7 @@ SHORT = ["max_steps=2", "data.eval_limit=2", "objective.metrics=", "disable_tqdm
 SMALL = ["model.width=32", "model.depth=1"]
 # The launchers themselves are run in test_distributed.py.
 LAUNCHER = re.compile(r"^(torchrun|accelerate launch) .* -m (?=hfrecipes )")
-SET_UP = ("source .venv/bin/activate", "pip install ")
+SET_UP = "source .venv/bin/activate"
 
 
 def blocks(page, language=r"sh|python|yaml"):

@@ -15,7 +15,12 @@ from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
 from hfrecipes.objectives.base import Encoded, Example, Objective, Prediction, Usage
-from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
+from hfrecipes.objectives.options import (
+    GenerationOptions,
+    check_generation_fields,
+    output_budget,
+    task_generation_config,
+)
 from hfrecipes.objectives.prompts import Prompter
 from hfrecipes.scoring.sums import UNSCORED
 
@@ -77,7 +82,7 @@ class Chat(Objective):
         return Encoded(examples, truncated, reason)
 
     def fit(self, longest_label: int, usual_label: int) -> "Chat":
-        generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}
+        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
         return dataclasses.replace(self, generation=generation)
 
     def configure(self, model: Any, spec: ModelSpec) -> None:

@@ -72,6 +72,11 @@ class GenerationOptions:
         return config
 
 
+def output_budget(longest_label: int) -> int:
+    """A `max_new_tokens` that is a quarter more than the longest training target."""
+    return longest_label + longest_label // 4 + 8
+
+
 def check_generation_fields(fields: Mapping[str, Any], prefix: str) -> None:
     known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
     for name, value in fields.items():

@@ -17,7 +17,12 @@ from hfrecipes.models.kinds import require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
 from hfrecipes.objectives.base import Encoded, Evaluation, Objective, Prediction, Usage, text_field
-from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
+from hfrecipes.objectives.options import (
+    GenerationOptions,
+    check_generation_fields,
+    output_budget,
+    task_generation_config,
+)
 from hfrecipes.objectives.prompts import Prompter
 from hfrecipes.scoring.sums import UNSCORED
 
@@ -74,7 +79,7 @@ class TextToText(Objective):
         return self.constraint.describe(rows) if self.constraint else []
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
-        generation = {"max_new_tokens": longest_label + longest_label // 4 + 8, **self.generation}
+        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
         return dataclasses.replace(
             self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label)
         )
