@@ -11,7 +11,7 @@ from hfrecipes.api.subject import Subject, check_window, load_for_use
 from hfrecipes.data.split import split
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.training.examples import Examples
 

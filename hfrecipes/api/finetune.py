@@ -19,7 +19,7 @@ from hfrecipes.api.subject import RecipeSource, load_for_use
 from hfrecipes.errors import UserError
 from hfrecipes.hub.card import write_card
 from hfrecipes.models.hardware import describe_hardware
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runfolder import RunFolder, RunRecord

@@ -12,7 +12,7 @@ from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.errors import UserError
 from hfrecipes.generation.batches import Generation, Generator
 from hfrecipes.generation.output_file import OutputFile
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.catalog import find_sample
 from hfrecipes.training.callbacks import progress_bar

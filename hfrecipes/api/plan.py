@@ -23,8 +23,9 @@ from hfrecipes.errors import UserError
 from hfrecipes.models.loading import skeleton
 from hfrecipes.models.lora import target_layers
 from hfrecipes.models.memory import check_training_fits
+from hfrecipes.models.opening import open_model
 from hfrecipes.models.scratch import build_scratch
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.training.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
 from hfrecipes.training.examples import Examples, preview_rows

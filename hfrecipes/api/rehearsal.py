@@ -24,7 +24,8 @@ from hfrecipes.api.subject import load_for_use
 from hfrecipes.data.spec import Row
 from hfrecipes.generation.batches import predict_in_batches
 from hfrecipes.models.hardware import peak_memory_mb
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.opening import open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives.base import Evaluation, Prediction
 from hfrecipes.objectives.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained

@@ -12,7 +12,8 @@ from hfrecipes.api.subject import Subject, configured
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import stored_dtype
 from hfrecipes.models.lora import merge_adapters
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.opening import open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.report.page import write_report
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.runfolder.checkpoints import Checkpoint

@@ -17,7 +17,8 @@ from transformers import (
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import load_model
 from hfrecipes.models.locality import SPREAD, attend_to_neighbours
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.opening import open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.recipe.spec import Pretrained
 
 _WORDS = "electra.embeddings.word_embeddings.weight"

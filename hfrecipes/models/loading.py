@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 
 from hfrecipes.models.fetching import explained
+from hfrecipes.models.opening import open_model
 from hfrecipes.models.reformer import ReformerModelWithLMHead
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.recipe.spec import Pretrained
 
 logger = logging.getLogger("hfrecipes")

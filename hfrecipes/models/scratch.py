@@ -9,10 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForPreTraining, ElectraConfig, GPT2Config
 
 from hfrecipes.models.locality import SPREAD, attend_to_neighbours
+from hfrecipes.models.opening import open_model
 from hfrecipes.models.reformer import reformer_config
 from hfrecipes.models.rhymes import group_by_rhyme
 from hfrecipes.models.songnet import SongNetConfig
-from hfrecipes.models.spec import ModelSpec, open_model
+from hfrecipes.models.spec import ModelSpec
 from hfrecipes.models.vocabulary import build_tokenizer
 from hfrecipes.recipe.spec import Pretrained, Scratch
 

@@ -7,11 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AddedToken, AutoConfig, AutoTokenizer
-
 from hfrecipes.errors import UserError
-from hfrecipes.models.fetching import check_available, explained, locate
-from hfrecipes.recipe.spec import Pretrained, Scratch
+from hfrecipes.models.positions import most_tokens
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,8 @@ class ModelSpec:
     trust_remote_code: bool = False
     new_head: bool = False
     """Whether the config has other labels than the stored classifier, which then starts afresh."""
+    revision: str | None = None
+    """The commit on the Hub that every file is taken from."""
 
     @property
     def hub_id(self) -> str | None:
@@ -44,13 +43,7 @@ class ModelSpec:
     @cached_property
     def positions(self) -> int | None:
         """The most tokens that the model takes, or None if it has relative positions and no limit."""
-        config = self.config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
-        if not positions or positions < 0:
-            return None
-        if config.model_type in ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"):
-            positions -= config.pad_token_id + 1  # They number positions from just past the padding id.
-        return int(positions)
+        return most_tokens(self.config)
 
     @cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
@@ -81,21 +74,3 @@ class ModelSpec:
 
     def detokenize(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-
-def open_model(model: Pretrained | Scratch) -> ModelSpec:
-    if isinstance(model, Scratch):
-        raise UserError("This recipe starts from random weights. Run it first, and give that run in its place.")
-    location = locate(model.name)
-    check_available(location)
-    with explained(model.name):
-        config = AutoConfig.from_pretrained(location, trust_remote_code=model.trust_remote_code)
-    tokenizer_name = model.tokenizer or model.name
-    with explained(tokenizer_name):
-        tokenizer = AutoTokenizer.from_pretrained(locate(tokenizer_name), trust_remote_code=model.trust_remote_code)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one in silence.
-        raise UserError(f"{tokenizer_name} has no tokenizer files. Name a tokenizer with model.tokenizer=NAME.")
-    known = len(tokenizer)
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.new_tokens])
-    new_ids = tuple(range(known, len(tokenizer)))
-    return ModelSpec(model.name, location, config, tokenizer, new_ids, trust_remote_code=model.trust_remote_code)

@@ -8,7 +8,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import Pretrained
 from hfrecipes.data.table import read_table
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives import Chat
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
 from tests import tiny

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 
 from hfrecipes import Pretrained
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives import CausalLM, MaskedLM
 from tests import tiny
 

@@ -5,7 +5,7 @@ from sklearn import metrics
 
 import hfrecipes
 from hfrecipes import Pretrained, UserError
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives import ReplacedTokens
 from hfrecipes.scoring.replaced import NOISE_STEPS, ReplacedTokenScorer
 from tests import tiny

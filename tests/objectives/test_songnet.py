@@ -13,7 +13,7 @@ from hfrecipes.constraints.ci.streams import streams
 from hfrecipes.language.ci import MARKS, Pattern, split_lines
 from hfrecipes.metrics import ci
 from hfrecipes.metrics.integrity import integrity
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives import RigidFormat
 from tests import tiny
 

@@ -7,7 +7,7 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import Data, Pretrained, Recipe
-from hfrecipes.models.spec import open_model
+from hfrecipes.models.opening import open_model
 from hfrecipes.objectives import TextToText
 from tests import tiny
 
