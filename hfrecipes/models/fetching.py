@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 
 from hfrecipes.errors import UserError
@@ -26,31 +26,55 @@ def locate(name: str) -> str:
     return name
 
 
-def check_available(location: str) -> None:
-    """Ask for the config first: transformers would fold the Hub's answer into a page of text."""
-    if not Path(location).is_dir():
-        with explained(location):
-            if not isinstance(try_to_load_from_cache(location, "config.json"), str):
-                # Unlike a download, this does not spend half a minute on retries.
-                get_hf_file_metadata(hf_hub_url(location, "config.json"), timeout=15)
-    elif not (Path(location) / "config.json").is_file():
-        raise UserError(f"{location} has no config.json. Give a folder that `save_pretrained` wrote, or a run.")
+def check_available(location: str, revision: str | None = None) -> str | None:
+    """The commit that `revision` stands for on the Hub, or else in the cache. A local folder has none."""
+    if Path(location).is_dir():
+        if not (Path(location) / "config.json").is_file():
+            raise UserError(f"{location} has no config.json. Give a folder that `save_pretrained` wrote, or a run.")
+        return None
+    with explained(location, revision):
+        try:
+            return fetch_file(location, "config.json", revision).parent.name  # The cache has a folder for each commit.
+        except hub_errors.RevisionNotFoundError as error:
+            raise UserError(
+                f"{location} has no revision {revision or 'main'}. Set model.revision to a branch, a tag or a commit "
+                f"from https://huggingface.co/{location}/commits, or leave it out."
+            ) from error
+
+
+def fetch_file(repo: str, filename: str, revision: str | None) -> Path:
+    """A small file of a model on the Hub. The cache stands in when the Hub fails."""
+    found = try_to_load_from_cache(repo, filename, revision=revision)
+    cached = Path(found) if isinstance(found, str) else None
+    if cached and cached.parent.name == revision:  # A commit never changes.
+        return cached
+    try:
+        # Unlike a download, this does not spend half a minute on retries.
+        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=15)
+    except (hub_errors.RevisionNotFoundError, hub_errors.RemoteEntryNotFoundError):
+        raise
+    except Exception:  # The errors of the Hub and of its HTTP library have no base in common.
+        if cached:
+            return cached
+        raise
+    # This also notes the branch's commit in the cache, by which an offline run finds it.
+    return Path(hf_hub_download(repo, filename, revision=revision))
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def explained(name: str, revision: str | None = None) -> Iterator[None]:
     """Turn a failure to fetch or read `name` into a `UserError`."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        if message := _explain(name, error):
+        if message := _explain(name, revision, error):
             raise UserError(message) from error
         raise
 
 
-def _explain(name: str, error: BaseException) -> str | None:
+def _explain(name: str, revision: str | None, error: BaseException) -> str | None:
     causes: list[BaseException] = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
@@ -64,6 +88,8 @@ def _explain(name: str, error: BaseException) -> str | None:
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
     if caused_by(hub_errors.RemoteEntryNotFoundError):
         return f"{name} is not a transformers model: a file is missing ({first_line}). Choose another --model."
+    if revision and statuses & {403, 404} and not caused_by(hub_errors.RepositoryNotFoundError):  # As mirrors answer.
+        return f"The Hub does not serve {name} at revision {revision}. Check the name and model.revision."
     if caused_by(hub_errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
         return (
             f"{name} is neither a folder here nor a model that the Hub lets you read. "
@@ -72,7 +98,8 @@ def _explain(name: str, error: BaseException) -> str | None:
     offline = caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled, hub_errors.HfHubHTTPError)
     if offline or any(type(cause).__module__.startswith(("httpx", "httpcore")) for cause in causes):
         fix = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the connection"
-        return f"The Hub cannot be reached, and {name} is not in the cache. {fix}, or give a model folder with --model."
+        wanted = f"{name} at revision {revision}" if revision else name
+        return f"The Hub cannot be reached, and {wanted} is not in the cache. {fix}, or give a folder with --model."
     if "trust_remote_code" in str(error):
         return f"{name} needs its own code to load. Read that code, and add --trust-remote-code if you trust it."
     if "model.safetensors" in first_line:
