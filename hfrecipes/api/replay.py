@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from hfrecipes.api.evaluation import examples_to_score
 from hfrecipes.api.scores import score
@@ -14,6 +13,7 @@ from hfrecipes.models.loading import stored_dtype
 from hfrecipes.models.lora import merge_adapters
 from hfrecipes.models.opening import open_model
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.weights import restore_weights
 from hfrecipes.report.page import write_report
 from hfrecipes.runfolder import RunFolder
 from hfrecipes.runfolder.checkpoints import Checkpoint
@@ -54,8 +54,7 @@ def _as_exported(subject: Subject, folder: RunFolder, spec: ModelSpec, checkpoin
         model = merge_adapters(objective.load(base, stored_dtype(spec)), checkpoint.path)
     else:
         model = objective.load(spec, torch.float32)
-        for file in checkpoint.path.glob("*.safetensors"):
-            model.load_state_dict(load_file(file), strict=False)
+        restore_weights(model, checkpoint.path)
     for weight in model.parameters():
         weight.data = weight.data.to(stored_dtype(spec)).float()
     objective.configure(model, spec)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers import Trainer
 
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.memory import token_budget
+from hfrecipes.models.weights import can_restore, restore_weights
 from hfrecipes.objectives.base import Objective
 from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.scoring.infer import infer_scorer
@@ -224,6 +226,18 @@ class RecipeTrainer(Trainer):
             self._save_instead()
         else:
             super()._save_checkpoint(model, trial)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._sharded or not can_restore(self.model, Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            restore_weights(self.model, Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if self._sharded or not can_restore(self.model, Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+        else:
+            restore_weights(self.model, Path(self.state.best_model_checkpoint))
 
     def _hand_over(self, save: Callable[[], None], progress: dict[str, Any], checkpoints: Checkpoints) -> None:
         """Let a run save the checkpoints, and take up the `_progress` that its last one kept."""
