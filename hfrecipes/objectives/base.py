@@ -163,7 +163,8 @@ class Objective(ABC):
         return batch | {"attention_mask": pad([[1] * len(example["input_ids"]) for example in examples], 0)}
 
     def scorer(self, model: Any, *, sharded: bool = False) -> Scorer:
-        return infer_scorer(model, sharded=sharded)()
+        # Adapters leave a mixture's router as it is, so only full tuning needs the loss that balances it.
+        return infer_scorer(model, sharded=sharded, router_loss=not hasattr(model, "peft_config"))()
 
     def watched(self, spec: ModelSpec) -> tuple[str, ...]:
         """The scorer's metrics. The first, a mean over examples, gives the verdict and picks the best checkpoint."""

@@ -45,9 +45,7 @@ _OVERRUN = 16
 class _StreamShape(CausalShape):
     columns = CausalShape.columns | {"format_ids", "segment_ids", "countdown_ids", "tune_ids"}
     untrimmed = frozenset({"tune_ids"})
-
-    def may_pack(self) -> bool:
-        return False
+    is_probed = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,7 @@ from hfrecipes.scoring.tokens import TokenScorer
 
 
 class _ChunkedShape(CausalShape):
-    def may_pack(self) -> bool:
-        return False
+    is_probed = False
 
     def width(self, length: int) -> int:
         """What the model needs a row of this length padded to."""

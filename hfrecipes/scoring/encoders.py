@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from hfrecipes.scoring.kernels import cpu_kernels
-from hfrecipes.scoring.packing import Layout, padding_allowance, plan_passes
+from hfrecipes.scoring.batching import Batching, Rows
+from hfrecipes.scoring.kernels import Kernels, cpu_kernels
+from hfrecipes.scoring.packing import Layout
+from hfrecipes.scoring.probes import found_once, logits_agree, probe_batch
 from hfrecipes.scoring.redirect import replaced_forward
-from hfrecipes.scoring.shapes import Shape, rows_for
+from hfrecipes.scoring.shapes import Shape
 
 
-def can_pack(body: Any) -> bool:
-    config = body.config
-    plain = config._attn_implementation in ("eager", "sdpa") and not getattr(config, "is_decoder", False)
-    return plain and config.model_type in Shape.maskable
+def body_batching(body: Any, own_forward: Callable[..., Any] | None = None) -> Batching:
+    return Batching(Shape(body), partial(_each_example, body, own_forward or body.forward))
 
 
 def packed_body(body: Any, *, first_only: bool = False) -> AbstractContextManager[None]:
@@ -26,9 +26,11 @@ def packed_body(body: Any, *, first_only: bool = False) -> AbstractContextManage
 
     `first_only` is for a head that reads only each row's first position.
     """
-    return (
-        replaced_forward(body, partial(_forward, body, body.forward, first_only)) if can_pack(body) else nullcontext()
-    )
+    # NEFTune scales its noise by the length of a row.
+    noisy = body.training and hasattr(body.get_input_embeddings(), "neftune_noise_alpha")
+    if noisy or not body_batching(body).packs:
+        return nullcontext()
+    return replaced_forward(body, partial(_forward, body, body.forward, first_only))
 
 
 def right_padded_lengths(mask: Tensor | None) -> list[int] | None:
@@ -38,7 +40,7 @@ def right_padded_lengths(mask: Tensor | None) -> list[int] | None:
 
 
 def encoder_passes(body: Any, lengths: list[int], token_budget: int) -> list[list[int]]:
-    return plan_passes(lengths, token_budget, None if can_pack(body) else padding_allowance(body.device))
+    return body_batching(body).passes([lengths], token_budget)
 
 
 def _forward(
@@ -46,17 +48,44 @@ def _forward(
 ) -> Any:
     given = {name: value for name, value in inputs.items() if value is not None and name != "return_dict"}
     lengths = right_padded_lengths(given.get("attention_mask"))
-    if input_ids is None or lengths is None or not given.keys() <= {"attention_mask", "token_type_ids"}:
+    plain = input_ids is not None and given.keys() <= {"attention_mask", "token_type_ids"}
+    rows = body_batching(body, own_forward).rows([lengths]) if plain and lengths else None
+    if input_ids is None or not lengths or not rows:
         return own_forward(input_ids, **inputs)
-    layout = Layout.of(rows_for(body, [lengths]), lengths, input_ids.device)
-    # RoBERTa numbers its positions from just past the padding token's id.
-    first = getattr(body.embeddings, "padding_idx", -1) + 1
-    types = {"token_type_ids": layout.gather(given["token_type_ids"])} if "token_type_ids" in given else {}
-    places = {"attention_mask": layout.mask(layout, body.dtype), "position_ids": layout.position + first}
-    with cpu_kernels(body, needed=layout.position == 0 if first_only else None):
-        packed = own_forward(layout.gather(input_ids), **places, **types).last_hidden_state
+    layout = Layout.of(rows, lengths, input_ids.device)
+    needed = layout.position == 0 if first_only else None
+    with cpu_kernels(body, needed=needed) if _kernels_match(body, own_forward) else nullcontext():
+        return _packed(body, own_forward, given | {"input_ids": input_ids}, layout)
+
+
+def _packed(body: Any, own_forward: Callable[..., Any], batch: dict[str, Tensor], layout: Layout) -> Any:
+    packed = own_forward(**Shape(body).packed_inputs(batch, [layout])).last_hidden_state
     real = layout.example >= 0
-    states = packed.new_zeros(*input_ids.shape, packed.shape[-1])
+    states = packed.new_zeros(*batch["input_ids"].shape, packed.shape[-1])
     states = torch.index_put(states, (layout.example[real], layout.position[real]), packed[real])
     pooler = getattr(body, "pooler", None)
     return BaseModelOutputWithPoolingAndCrossAttentions(states, None if pooler is None else pooler(states))
+
+
+def _each_example(
+    body: Any, own_forward: Callable[..., Any], batch: dict[str, Tensor], rows: Rows | None
+) -> list[Tensor]:
+    mask = batch["attention_mask"]
+    if rows:
+        output = _packed(body, own_forward, batch, Layout.of(rows, mask.sum(1).tolist(), mask.device))
+    else:
+        output = own_forward(batch["input_ids"], attention_mask=mask)
+    each = [states[real.bool()] for states, real in zip(output.last_hidden_state, mask, strict=True)]
+    if (pooled := output.get("pooler_output")) is None:
+        return each
+    return [torch.cat([states, vector[None]]) for states, vector in zip(each, pooled, strict=True)]
+
+
+def _kernels_match(body: Any, own_forward: Callable[..., Any]) -> bool:
+    def probe() -> bool:
+        batch = probe_batch(body)
+        with Kernels():
+            found = _each_example(body, own_forward, batch, None)
+        return logits_agree(torch.cat(found), torch.cat(_each_example(body, own_forward, batch, None)), body.dtype)
+
+    return body.device.type == "cpu" and found_once(body, "kernels", probe)

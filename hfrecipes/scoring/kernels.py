@@ -12,12 +12,8 @@ from torch.overrides import TorchFunctionMode
 from hfrecipes.scoring.attention import Tile, TiledAttention, plan_tiles
 from hfrecipes.scoring.dropout import dropout
 from hfrecipes.scoring.linear import linear
+from hfrecipes.scoring.probes import holds, is_mixture, logits_agree
 
-# After the last layer's attention, nothing in these models passes from one position to another.
-_ONE_ATTENTION_A_LAYER = frozenset(
-    {"bert", "camembert", "distilbert", "electra", "gpt2", "granite", "llama", "mistral", "qwen2", "qwen3", "roberta"}
-    | {"xlm-roberta"}
-)
 _TILED_DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -32,14 +28,24 @@ def cpu_kernels(
 ) -> AbstractContextManager[Any]:
     """`dense_gradient` is a weight that the head gives a full gradient, so that a lookup need not make another.
 
-    With `needed`, a (rows, length) mask, the output at other positions is garbage.
+    With `needed`, a (rows, length) mask, the output at other positions is garbage. Ask `may_skip_positions` first.
     """
     if not _applies(model):
         return nullcontext()
-    config = model.config
-    if needed is None or config.model_type not in _ONE_ATTENTION_A_LAYER or needed.float().mean() > 0.8:
-        return _Kernels(dense_gradient)
-    return _Kernels(dense_gradient, needed.flatten().nonzero()[:, 0], config.num_hidden_layers)
+    if needed is None or needed.float().mean() > 0.8:
+        return Kernels(dense_gradient)
+    return Kernels(dense_gradient, needed, model.config.get_text_config().num_hidden_layers)
+
+
+def may_skip_positions(model: Any, needed: Tensor, run: Callable[[], Tensor]) -> bool:
+    """Whether nothing passes between positions after the last layer's attention. If it did, so would a NaN."""
+
+    def probe() -> bool:
+        with Kernels(None, needed, model.config.get_text_config().num_hidden_layers, torch.nan) as kernels:
+            found = run()
+        return not kernels.attentions_left and logits_agree(found, run(), model.dtype)
+
+    return not model.config.is_encoder_decoder and not is_mixture(model) and holds(model, probe)
 
 
 def tiles_attention(model: Any) -> bool:
@@ -47,10 +53,13 @@ def tiles_attention(model: Any) -> bool:
     return _applies(model) and model.dtype in _TILED_DTYPES and model.config._attn_implementation == "sdpa"
 
 
-class _Kernels(TorchFunctionMode):
-    def __init__(self, dense_gradient: Tensor | None, needed: Tensor | None = None, layers: int = 0) -> None:
+class Kernels(TorchFunctionMode):
+    def __init__(
+        self, dense_gradient: Tensor | None = None, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0
+    ) -> None:
         super().__init__()
-        self._needed, self._attentions_left, self._positions = needed, layers, 0
+        self._needed = None if needed is None else needed.flatten().nonzero()[:, 0]
+        self.attentions_left, self._positions, self._filler = layers, 0, filler
         self._dense_gradient = dense_gradient
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
 
@@ -62,10 +71,10 @@ class _Kernels(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         """Past the last attention, only at the positions that are needed."""
-        if self._needed is None or self._attentions_left or input.shape[:-1].numel() != self._positions:
+        if self._needed is None or self.attentions_left or input.shape[:-1].numel() != self._positions:
             return linear(input, weight, bias)
         found = linear(input.reshape(self._positions, -1).index_select(0, self._needed), weight, bias)
-        whole = found.new_zeros(self._positions, found.shape[1]).index_copy_(0, self._needed, found)
+        whole = found.new_full((self._positions, found.shape[1]), self._filler).index_copy_(0, self._needed, found)
         return whole.unflatten(0, input.shape[:-1])
 
     def _addmm(self, bias: Tensor, states: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
@@ -88,7 +97,7 @@ class _Kernels(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor | None:
-        self._attentions_left, self._positions = self._attentions_left - 1, len(query) * query.shape[-2]
+        self.attentions_left, self._positions = self.attentions_left - 1, len(query) * query.shape[-2]
         if query.dtype not in _TILED_DTYPES or query.ndim != 4:
             return None
         lengths = query.shape[2], key.shape[2]
@@ -127,9 +136,9 @@ class _Kernels(TorchFunctionMode):
 
 # Not bound methods, whose cycle would keep each pass's masks until the garbage collector came by.
 _SWAPS: dict[Any, Callable[..., Tensor | None]] = {
-    functional.linear: _Kernels._linear,
-    torch.addmm: _Kernels._addmm,
-    functional.dropout: _Kernels._dropout,
-    functional.embedding: _Kernels._embedding,
-    functional.scaled_dot_product_attention: _Kernels._attention,
+    functional.linear: Kernels._linear,
+    torch.addmm: Kernels._addmm,
+    functional.dropout: Kernels._dropout,
+    functional.embedding: Kernels._embedding,
+    functional.scaled_dot_product_attention: Kernels._attention,
 }

@@ -32,9 +32,10 @@ def rows_for(model: Any, lengths: list[list[int]]) -> list[list[int]]:
 class Shape:
     """A model that predicts each position's own label."""
 
-    # A ready-made mask replaces the model's, sliding window and all, and a few tokens cannot show that
-    # a window went missing. So only architectures known to have none are given one.
-    maskable = frozenset({"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"})
+    is_probed = True
+    """False for a model of our own, which is known to be causal, to ignore padding and to take no packed rows."""
+    packs_by_mask = True
+    """Whether a packed row comes with a mask of ours, or the model makes its own from the positions."""
     columns = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})
     untrimmed: frozenset[str] = frozenset()
     """Columns that do not run alongside the tokens."""
@@ -42,8 +43,16 @@ class Shape:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def may_pack(self) -> bool:
-        return self.model.config.model_type in self.maskable
+    def positions(self) -> int | None:
+        """The most tokens in an example, if there is a limit."""
+        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return most - self._first_position() if most and most > 0 else None
+
+    def _first_position(self) -> int:
+        """RoBERTa numbers its positions from just past the padding token's id."""
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        return 0 if padding is None else int(padding) + 1
 
     def targets(self, batch: Batch) -> Tensor:
         return batch["labels"]
@@ -78,21 +87,18 @@ class Shape:
         rows = rows or rows_for(self.model, lengths)
         layouts = [Layout.of(rows, side, batch["input_ids"].device) for side in lengths]
         targets = layouts[-1].gather(self.targets(batch), UNSCORED)
-        return Arranged(self._packed_inputs(batch, layouts), targets, layouts[-1].example)
+        return Arranged(self.packed_inputs(batch, layouts), targets, layouts[-1].example)
 
-    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
         (layout,) = layouts
-        # RoBERTa numbers its positions from just past the padding token's id.
-        first = getattr(self.model.base_model.embeddings, "padding_idx", -1) + 1
-        mask = layout.mask(layout, self.model.dtype)
-        return _gather_tokens(batch, layout) | {"position_ids": layout.position + first, "attention_mask": mask}
+        positions, mask = layout.position + self._first_position(), layout.mask(layout, self.model.dtype)
+        return _gather_tokens(batch, layout) | {"position_ids": positions, "attention_mask": mask}
 
 
 class CausalShape(Shape):
     """A model that predicts the next position's label."""
 
-    def may_pack(self) -> bool:
-        return True
+    packs_by_mask = False
 
     def targets(self, batch: Batch) -> Tensor:
         return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=UNSCORED)
@@ -100,7 +106,7 @@ class CausalShape(Shape):
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         return super()._inputs(batch) | {"use_cache": False}
 
-    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
         # transformers isolates documents whose positions restart, but only with no mask and no cache.
         (layout,) = layouts
         return _gather_tokens(batch, layout) | {"position_ids": layout.position, "use_cache": False}
@@ -109,7 +115,6 @@ class CausalShape(Shape):
 class EncoderDecoderShape(Shape):
     """A model whose decoder predicts the labels from an encoded input."""
 
-    maskable = frozenset({"mt5", "t5"})
     columns = frozenset({"input_ids", "attention_mask", "labels", "decoder_input_ids"})
 
     def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
@@ -129,7 +134,7 @@ class EncoderDecoderShape(Shape):
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         return super()._inputs(batch) | {"decoder_input_ids": _dense(self._decoder_ids(batch)), "use_cache": False}
 
-    def _packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
         # The model has one argument for the encoder's mask and the cross-attention's, so the encoder runs first.
         (source, target), dtype = layouts, self.model.dtype
         encoder = self.model.get_encoder()

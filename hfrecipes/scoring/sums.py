@@ -41,6 +41,10 @@ class Scorer(ABC):
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         """Run the model on the batch."""
 
+    def remarks(self) -> list[str]:
+        """Where the model cannot take the fast path, and why."""
+        return []
+
     def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
         """The figures of all examples together. In training there are no `details`."""
         return divide(totals)
@@ -48,7 +52,7 @@ class Scorer(ABC):
 
 def take_rows(batch: Batch, rows: list[int]) -> Batch:
     """One of the passes that `Scorer.passes` named."""
-    if rows == list(range(len(batch["labels"]))):
+    if rows == list(range(len(next(iter(batch.values()))))):
         return batch
     return {name: values[rows] for name, values in batch.items()}
 

@@ -1,35 +1,53 @@
 """Scores models that predict tokens, by the tuned path wherever it gives the model's own logits."""
 
-import logging
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hfrecipes.errors import UserError, own_failure
+from hfrecipes.scoring.batching import Batching, Rows
 from hfrecipes.scoring.head import Head, position_figures
-from hfrecipes.scoring.kernels import cpu_kernels
+from hfrecipes.scoring.kernels import Kernels, cpu_kernels, may_skip_positions
 from hfrecipes.scoring.packing import padding_allowance, plan_passes
+from hfrecipes.scoring.probes import holds, logits_agree, probe_batch, probing
 from hfrecipes.scoring.redirect import replaced_forward, without_autocast
-from hfrecipes.scoring.shapes import Arranged, Shape
+from hfrecipes.scoring.shapes import Arranged, CausalShape, Shape
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, sum_by_example
-
-logger = logging.getLogger("hfrecipes")
 
 
 class TokenScorer(Scorer):
     """Cross-entropy on the labelled positions.
 
-    Two shortcuts are each tried on a few tokens, and kept if they match the model's own `forward`: the
-    chunked head, and packing. Sharded weights cannot be read directly, so `sharded` turns both off.
+    Each shortcut is tried on a few tokens, and kept if it matches the model's own `forward`: the chunked head,
+    packing, and the CPU's kernels. Sharded weights cannot be read directly, so `sharded` turns them all off.
     """
 
     def __init__(self, model: Any, shape: type[Shape], *, top_k: int | None = None, sharded: bool = False) -> None:
         self.model, self.top_k = model, top_k
         self.shape = shape(bare_model(model))
         self.head: Head | None = None
-        self.packs = False
-        if not sharded and not is_prompt_tuned(model):
-            self._try_shortcuts()
+        self._plain = sharded or is_prompt_tuned(model)
+        if not self._plain:
+            self._check_own_forward()
+            head = Head.of(self.shape.model)
+            self.head = head if head and holds(model, lambda: self._head_matches(head)) else None
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.shape, self._each_example)
+
+    @property
+    def packs(self) -> bool:
+        return not self._plain and self.batching.packs
+
+    def remarks(self) -> list[str]:
+        if self._plain:
+            return []
+        unchunked = ["its output head cannot be run in chunks, which takes more memory"] * (not self.head)
+        return self.batching.remarks() + unchunked
 
     def count(self, batch: Batch) -> Tensor:
         return (self.shape.targets(batch) != UNSCORED).sum()
@@ -38,17 +56,19 @@ class TokenScorer(Scorer):
         lengths = self.shape.lengths(batch)
         if lengths is None:
             return super().passes(batch, token_budget)
-        allowance = None if self.packs else padding_allowance(batch["labels"].device)
-        return plan_passes([sum(sides) for sides in zip(*lengths, strict=True)], token_budget, allowance)
+        if not self._plain:
+            return self.batching.passes(lengths, token_budget)
+        sizes = [sum(sides) for sides in zip(*lengths, strict=True)]
+        return plan_passes(sizes, token_budget, padding_allowance(batch["labels"].device))
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
-        lengths = self.shape.lengths(batch) if self.packs else None
-        tied = self.head.linear.weight if self.head else None
-        with cpu_kernels(self.shape.model, tied):  # Packing runs an encoder-decoder's encoder.
-            arranged = self.shape.packed(batch, lengths) if lengths else self.shape.padded(batch)
+        lengths = None if self._plain else self.shape.lengths(batch)
+        rows = self.batching.rows(lengths) if lengths else None
+        with self._kernels():  # Packing runs an encoder-decoder's encoder.
+            arranged = self._arranged(batch, rows)
         scored = arranged.targets != UNSCORED
-        with cpu_kernels(self.shape.model, tied, scored if self.head else None):
-            output = self._hidden(arranged, self.head) if self.head else self._logits(arranged)
+        with self._kernels(scored):
+            output = self._output(arranged)
         targets = arranged.targets[scored]
         top_k = None if self.model.training else self.top_k
         if self.head:
@@ -59,12 +79,23 @@ class TokenScorer(Scorer):
             loss = figures["loss"].sum()
         return Sums(loss, sum_by_example(figures, arranged.example[scored], len(batch["labels"])))
 
+    def _arranged(self, batch: Batch, rows: Rows | None) -> Arranged:
+        return self.shape.packed(batch, self.shape.lengths(batch) or [], rows) if rows else self.shape.padded(batch)
+
+    def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+        if not self._plain and not self._kernels_match:
+            return nullcontext()
+        tied = self.head.linear.weight if self.head else None
+        return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)
+
     def _logits(self, arranged: Arranged) -> Tensor:
         # Prompt tuning puts virtual tokens in front.
         return without_autocast(self.model)(**arranged.inputs).logits[:, -arranged.targets.shape[1] :]
 
-    def _hidden(self, arranged: Arranged, head: Head) -> Tensor:
-        """The head's input, from the model's own `forward` with a head that computes nothing."""
+    def _output(self, arranged: Arranged) -> Tensor:
+        """The logits, or where the head is chunked its input, from a `forward` whose head computes nothing."""
+        if not (head := self.head):
+            return self._logits(arranged)
         seen = []
 
         def capture(hidden: Tensor) -> Tensor:
@@ -76,37 +107,60 @@ class TokenScorer(Scorer):
         (hidden,) = seen
         return hidden
 
-    def _try_shortcuts(self) -> None:
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                batch = _probe_batch(self.shape.model)
-                padded = self.shape.padded(batch)
-                expected = _in_order(padded, self._logits(padded))
-                head = Head.of(self.shape.model)
-                self.head = head if head and self._head_matches(head, padded, expected) else None
-                self.packs = self.shape.may_pack() and self._packing_matches(batch, expected)
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        if not self.head:
-            logger.info("This model's output head cannot be run in chunks, so it needs more memory than usual.")
+    def _each_example(self, batch: Batch, rows: Rows | None) -> list[Tensor]:
+        arranged = self._arranged(batch, rows)
+        output, scored = self._output(arranged), arranged.targets != UNSCORED
+        return [output[scored & (arranged.example == at)] for at in range(len(batch["labels"]))]
 
-    def _head_matches(self, head: Head, padded: Arranged, expected: Tensor) -> bool:
-        try:
-            logits = head.finish(head.linear(_in_order(padded, self._hidden(padded, head))))
-        except (RuntimeError, TypeError, ValueError, IndexError):
-            return False
-        return logits_agree(logits, expected, self.shape.model.dtype)
+    def _check_own_forward(self) -> None:
+        model, name = self.shape.model, type(self.shape.model).__name__
+        batch, changed = probe_batch(model, [6]), probe_batch(model, [6], seed=1)
+        changed["input_ids"][:, :3] = batch["input_ids"][:, :3]
+        with probing(self.model), own_failure(model):
+            logits = self._logits(self.shape.padded(batch))
+            if isinstance(self.shape, CausalShape) and self.shape.is_probed and logits.isfinite().all():
+                earlier = self._logits(self.shape.padded(changed))[:, :3]
+                if not logits_agree(earlier, logits[:, :3], model.dtype):
+                    raise UserError(
+                        f"{name} sees the tokens that it is to predict, so its loss would mean nothing. "
+                        "Choose a model that reads from left to right."
+                    )
 
-    def _packing_matches(self, batch: Batch, expected: Tensor) -> bool:
-        try:
-            packed = self.shape.packed(batch, self.shape.lengths(batch) or [], rows=[[0, 1], [2]])
-            logits = _in_order(packed, self._logits(packed))
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+    def _head_matches(self, head: Head) -> bool:
+        """With logits far larger than the model's own, on which any cap or scale shows."""
+        padded, raw = self.shape.padded(probe_batch(self.shape.model)), []
+
+        def loud(hidden: Tensor) -> Tensor:
+            noise = torch.randn(head.linear.out_features, generator=torch.Generator().manual_seed(0))
+            raw.append((own_forward(hidden) + 30 * noise.to(hidden)).to(hidden.dtype))
+            return raw[-1].clone()
+
+        own_forward = head.linear.forward
+        with replaced_forward(head.linear, loud):
+            expected = self._logits(padded)
+        if len(raw) != 1 or not logits_agree(head.finish(raw[0]), expected, self.shape.model.dtype):
             return False
-        return logits_agree(logits, expected, self.shape.model.dtype)
+        self.head = head
+        return self._output(padded).shape[:2] == padded.targets.shape
+
+    @cached_property
+    def _kernels_match(self) -> bool:
+        def probe() -> bool:
+            padded = self.shape.padded(probe_batch(self.shape.model))
+            with Kernels():
+                found = self._output(padded)
+            scored = padded.targets != UNSCORED
+            return logits_agree(found[scored], self._output(padded)[scored], self.shape.model.dtype)
+
+        return self.shape.model.device.type == "cpu" and holds(self.model, probe)
+
+    @cached_property
+    def _may_skip(self) -> bool:
+        padded = self.shape.padded(probe_batch(self.shape.model))
+        needed = (padded.targets != UNSCORED) & (torch.arange(padded.targets.shape[1]) % 2 == 1)
+        return self.shape.is_probed and may_skip_positions(
+            self.shape.model, needed, lambda: self._output(padded)[needed]
+        )
 
 
 def bare_model(model: Any) -> Any:
@@ -116,26 +170,3 @@ def bare_model(model: Any) -> Any:
 
 def is_prompt_tuned(model: Any) -> bool:
     return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-
-
-def logits_agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of logits differ by no more than rounding in `dtype` explains."""
-    if actual.shape != expected.shape:
-        return False
-    tf32 = actual.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tolerance = 5e-2 if torch.finfo(dtype).bits < 32 else 5e-3 if tf32 else 1e-4
-    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
-
-
-def _in_order(arranged: Arranged, values: Tensor) -> Tensor:
-    scored = arranged.targets != UNSCORED
-    return values[scored][arranged.example[scored].argsort(stable=True)]
-
-
-def _probe_batch(model: Any) -> Batch:
-    # Ids from the middle of the vocabulary, since special tokens sit at its ends.
-    size = model.config.get_text_config().vocab_size
-    ids = torch.randint(size // 4, size // 2 + 1, (3, 6), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(6) < torch.tensor([[4], [5], [6]])).long()
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, UNSCORED)}
-    return {name: values.to(model.device) for name, values in batch.items()}

@@ -94,6 +94,8 @@ class RecipeTrainer(Trainer):
             raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
         if self._sharded:  # Every rank must then run the same number of passes.
             return [list(range(len(batch["labels"])))]
+        if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
+            return self._scorer.passes(batch, 1)
         return self._scorer.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
 
     def _sums(self, model: nn.Module, batch: Batch) -> Sums:
@@ -146,6 +148,7 @@ class RecipeTrainer(Trainer):
         return batch
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        model.train()  # The passes depend on it.
         batches = [inputs]
         self._step_so_far.append(inputs)
         while True:
