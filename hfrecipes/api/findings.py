@@ -30,6 +30,12 @@ SMALL = 30
 def write_findings(folder: RunFolder, plan: Plan, base: Score, tuned: Score, effort: Effort) -> None:
     base = _with_unigram_baseline(plan, base)
     warnings = _warnings(plan, tuned, effort, folder.read_lines("log.jsonl"))
+    if plan.recipe.objective.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
+        warnings.insert(
+            0,
+            f"Not ready to use: {tuned.cut_off:,} of {len(tuned.outputs):,} outputs ran to the limit of tokens without "
+            "stopping. Train for longer.",
+        )
     verdict = _verdict(plan, base, tuned)
     if verdict["interval"] and verdict["units"] < SMALL:
         warnings.append(f"{verdict['units']} held-out pieces are few, so the interval is rough. Raise data.eval_size.")

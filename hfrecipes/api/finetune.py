@@ -58,20 +58,22 @@ def run(
     request = gather_request(recipe, settings, model=model, config=config, **flags, **places)
     folder = choose_folder(request.output, request.file.name, resume=resume)
     request = resumed(request, folder) if resume else request
-    plan = make_plan(request.subject(), request.data, request.eval_data, request.test_data)
-    record = _record(request, plan, folder.read_record() if resume else None)
+    earlier = folder.read_record() if resume else None
+    subject = request.subject().pinned(earlier) if earlier else request.subject()
+    plan = make_plan(subject, request.data, request.eval_data, request.test_data)
+    record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
         _announce(plan)
         stored = folder.read_optional("base.json") if resume else {}
         # Before the folder exists, since this may be refused. A list, so that training need not hold it.
-        base_model = [] if stored else [load_for_use(plan.recipe, plan.spec, plan.device)]
+        base_model = [] if stored else [_load_base(plan)]
         with claimed(request, record, folder if resume else None) as folder:
             ranks.on_main(partial(_begin, plan, folder, checkpoint))
             base = Score(**stored) if stored else score(base_model.pop(), plan.scored, "Base model", samples=True)
             _train_and_judge(request, plan, folder, base, checkpoint)
     ranks.wait_for_all()
-    result = Run(folder.path)
+    result = Run(folder.path, trust_remote_code=plan.spec.trust_remote_code)
     if push and ranks.is_main():
         try:
             logger.info(f"Pushed to {result.push(push, public=public)}")
@@ -81,12 +83,21 @@ def run(
 
 
 def _announce(plan: Plan) -> None:
+    if plan.spec.template_date and plan.recipe.objective.writes_text:
+        logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
     examples = f"{len(plan.train):,} examples ({plan.train.tally.tokens:,} tokens)"
     logger.info(
         f"{plan.spec.name} on {'the sample ' * plan.source.is_sample}{plan.source.table.name}: "
         f"{'a stream' if plan.stream else examples} to train on and {len(plan.scored):,} to "
         f"score, on the {plan.device.type.upper()} in {'bf16' if plan.training['bf16'] else 'fp32'}."
     )
+
+
+def _load_base(plan: Plan) -> Any:
+    """Building a scorer probes the model, and refuses one that cannot be trained."""
+    model = load_for_use(plan.recipe, plan.spec, plan.device)
+    plan.recipe.objective.scorer(model)
+    return model
 
 
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
@@ -119,6 +130,10 @@ def _train_and_judge(
 
 
 def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRecord:
+    settings = settings_of(dataclasses.replace(plan.recipe, training=plan.training))
+    if isinstance(plan.recipe.model, Pretrained):
+        revision = plan.spec.adapter_revision if plan.spec.adapter else plan.spec.revision
+        settings |= {"model.revision": revision, "model.template_date": plan.spec.template_date}
     return RunRecord(
         recipe=request.file.name,
         recipe_folder=str(request.file.folder),
@@ -126,7 +141,7 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         command=request.command(),
         base_model=plan.spec.hub_id,
         overrides=request.settings,
-        settings=settings_of(dataclasses.replace(plan.recipe, training=plan.training)),
+        settings=settings,
         data=plan.source.record,
         eval_data=plan.eval_source.record if plan.eval_source else None,
         test_data=plan.test_source.record if plan.test_source else None,

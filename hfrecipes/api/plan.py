@@ -21,7 +21,7 @@ from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.models.loading import skeleton
-from hfrecipes.models.lora import target_layers
+from hfrecipes.models.lora_targets import candidates
 from hfrecipes.models.memory import check_training_fits
 from hfrecipes.models.opening import open_model
 from hfrecipes.models.scratch import build_scratch
@@ -112,7 +112,7 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
     if recipe.pruning and not prunable_weights(model):
         raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
     if recipe.lora:
-        target_layers(model, spec, recipe.lora)
+        candidates(model, spec.name, recipe.lora)
     check_window(subject, spec)
 
     train = Examples(train_table, recipe, spec, seed=seed, scoring=False)

@@ -48,7 +48,10 @@ def _as_exported(subject: Subject, folder: RunFolder, spec: ModelSpec, checkpoin
     """The checkpoint with LoRA merged in and its weights rounded, as an export of it would be."""
     objective = subject.recipe.objective
     if subject.recipe.lora:
-        base = open_model(configured(subject.file, folder.read_record().overrides).model)
+        record = folder.read_record()
+        trusted = {"model.trust_remote_code": spec.trust_remote_code}
+        started_as = Subject(subject.file, configured(subject.file, record.overrides | trusted), {})
+        base = open_model(started_as.pinned(record).recipe.model)
         if base.config.model_type == spec.config.model_type:  # The export's config has the run's labels.
             base = dataclasses.replace(base, config=spec.config, new_head=hasattr(spec.config, "usual_label"))
         model = merge_adapters(objective.load(base, stored_dtype(spec)), checkpoint.path)

@@ -19,7 +19,8 @@ from hfrecipes.runfolder import RunFolder
 class Run:
     """A run folder. `generate` and `evaluate` execute its `recipe.py`, so open only runs that you trust."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> None:
+        self._trust = {"model.trust_remote_code": True} if trust_remote_code else {}
         self.path = Path(path).expanduser()
         self._folder = RunFolder(self.path.absolute())
         self._folder.read_record()
@@ -34,7 +35,7 @@ class Run:
 
     @cached_property
     def _generator(self) -> Generator:
-        return open_generator(open_subject(self._folder.path, {}))
+        return open_generator(open_subject(self._folder.path, self._trust))
 
     def generate(
         self, inputs: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]] = (), **options: Any
@@ -51,13 +52,13 @@ class Run:
 
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> dict[str, Any]:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
-        return evaluate(open_subject(self._folder.path, flatten(settings), model), data)
+        return evaluate(open_subject(self._folder.path, self._trust | flatten(settings), model), data)
 
     def push(self, repo: str, *, public: bool = False, samples: bool = False) -> str:
         """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""
         return push_run(self._folder, repo, public=public, samples=samples)
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run folder."""
-    return Run(path)
+def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Run:
+    """Open a run folder. `trust_remote_code` lets the Python files that come with its model run."""
+    return Run(path, trust_remote_code=trust_remote_code)

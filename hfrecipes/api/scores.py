@@ -48,6 +48,8 @@ class Score:
     outputs: list[str]
     """All that the model wrote, for its metrics or as samples."""
     samples: list[dict[str, Any]]
+    cut_off: int = 0
+    """How many of the outputs reached their limit without an end token."""
 
 
 def _scoring_settings(model: Any, examples: Examples) -> dict[str, Any]:
@@ -115,7 +117,8 @@ def score(model: Any, examples: Examples, label: str, *, samples: bool = False) 
         {name: values.tolist() for name, values in each.items()}
         for each in (measured.sums, measured.details if "mcc" in metrics else {})
     )
-    return Score(metrics, method, sums, details, [each.output for _, each in written], shown)
+    cut_off = sum(each.status == "cut_off" for _, each in written)
+    return Score(metrics, method, sums, details, [each.output for _, each in written], shown, cut_off)
 
 
 def example_scores(examples: Examples, found: Score) -> ExampleScores:

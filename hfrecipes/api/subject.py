@@ -19,7 +19,7 @@ from hfrecipes.recipe.settings import apply_settings
 from hfrecipes.recipe.source import as_file
 from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.recipe.values import Settings
-from hfrecipes.runfolder import RunFolder
+from hfrecipes.runfolder import RunFolder, RunRecord
 from hfrecipes.scoring.linear import speed_up_inference
 from hfrecipes.training.arguments import TRAINING_TYPES, refuse_owned
 
@@ -51,10 +51,26 @@ class Subject:
         return best_device(bool(self.recipe.training.get("use_cpu")))
 
     def with_model(self, name: str | os.PathLike[str]) -> "Subject":
-        """Another model under the same recipe. A run's export already has its tokenizer and new tokens."""
-        model = Pretrained(str(name), trust_remote_code=bool(self.settings.get("model.trust_remote_code")))
-        if self.folder is None and isinstance(self.recipe.model, Pretrained):
-            model = dataclasses.replace(self.recipe.model, name=str(name))
+        """Another model under the same recipe, prompted in the same way.
+
+        A run's export already has its tokenizer and new tokens. Only this command can allow a model's code to run.
+        """
+        own = self.recipe.model if isinstance(self.recipe.model, Pretrained) else Pretrained("")
+        keeps_revision = str(name) == own.name or "model.revision" in self.settings
+        model = dataclasses.replace(own, name=str(name), revision=own.revision if keeps_revision else None)
+        if self.folder:
+            trusted = bool(self.settings.get("model.trust_remote_code"))
+            model = dataclasses.replace(model, tokenizer=None, new_tokens=(), trust_remote_code=trusted)
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
+
+    def pinned(self, record: RunRecord) -> "Subject":
+        """With the commit of the base and the template's date that the run got when it started."""
+        model = self.recipe.model
+        if not isinstance(model, Pretrained):
+            return self
+        revision = record.settings.get("model.revision") or model.revision
+        day = model.template_date or record.settings.get("model.template_date") or record.started[:10]
+        model = dataclasses.replace(model, revision=revision, template_date=day)
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
 
 
@@ -85,6 +101,8 @@ def open_subject(target: RecipeSource, settings: Settings, model: str | None = N
     fitted = {key: value for key, value in record.settings.items() if key.startswith(_FITTED)}
     stored = {key: value for key, value in record.overrides.items() if key not in _ABOUT_ONE_FILE}
     subject = Subject(file, configured(file, stored | fitted | settings), settings, folder)
+    if "model.revision" not in settings:
+        subject = subject.pinned(record)
     return subject.with_model(model or folder.finished_model())
 
 

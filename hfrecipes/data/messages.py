@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ _ROLES = {
     "model": "assistant",
     "bot": "assistant",
 }
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_REASONING_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,24 @@ def read_messages(value: Any, *, typed: bool) -> list[dict[str, str]] | Unusable
         content = _text(turn.get("value") if turn.get("content") is None else turn["content"])
         if content is None or not (content.strip() or _ROLES[given] == "system"):
             return Unusable("a turn has no text, or something besides text")
+        if _ROLES[given] == "assistant":
+            reasoning = next((turn[key] for key in _REASONING if turn.get(key)), None)
+            content = with_reasoning(content, _text(reasoning))
         if content.strip():
             messages.append({"role": _ROLES[given], "content": content.replace("\r\n", "\n")})
     return messages or Unusable("the conversation has no text")
+
+
+def with_reasoning(content: str, reasoning: str | None) -> str:
+    """A turn holds its reasoning in its content, in the block that most data sets use."""
+    if not (reasoning and reasoning.strip()) or _REASONING_BLOCK.match(content):
+        return content
+    return f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    block = _REASONING_BLOCK.match(content)
+    return (block[1].strip(), content[block.end() :]) if block else ("", content)
 
 
 def _is_turns(value: Any) -> bool:

@@ -60,7 +60,7 @@ def load_pair(spec: ModelSpec, dtype: torch.dtype, generator_name: str | None, s
         return ElectraPair(
             _new_generator(discriminator.config).to(dtype), discriminator, share=share is not False
         ).eval()
-    found = open_model(Pretrained(generator_name or _generator_beside(spec)))
+    found = open_model(Pretrained(generator_name or _generator_beside(spec), trust_remote_code=spec.trust_remote_code))
     if (
         "ElectraForMaskedLM" not in (found.config.architectures or ())
         or found.config.vocab_size != spec.config.vocab_size

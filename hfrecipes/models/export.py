@@ -1,12 +1,17 @@
 """Writes a model as a plain transformers folder."""
 
+import dataclasses
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForImageTextToText
 
+from hfrecipes.models.loading import load_model
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.towers import has_tower, put_under_tower
 
 
 def export_model(model: Any, spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
@@ -15,8 +20,13 @@ def export_model(model: Any, spec: ModelSpec, dtype: torch.dtype, folder: Path) 
     for weight in model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.to(dtype)
+    if has_tower(spec.config) and not has_tower(model.config) and model.can_generate():
+        whole = load_model(AutoModelForImageTextToText, dataclasses.replace(spec, adapter=None), dtype)
+        model = put_under_tower(model, whole)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = True
+    for path in spec.processor_files:
+        shutil.copyfile(path, folder / path.name)
     model.save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)
     _drop_local_details(folder / "tokenizer_config.json")

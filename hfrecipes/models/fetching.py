@@ -11,6 +11,8 @@ from huggingface_hub import errors as hub_errors
 from hfrecipes.errors import UserError
 from hfrecipes.runfolder import RunFolder
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 def locate(name: str) -> str:
     """What to hand to `from_pretrained` for a Hub id, a model folder or a run."""
@@ -18,6 +20,9 @@ def locate(name: str) -> str:
     if RunFolder(path).exists():
         return str(RunFolder(path).finished_model())
     if path.is_dir():
+        run = RunFolder(path.resolve().parent)
+        if run.exists() and path.resolve() == run.adapter and run.model.is_dir():  # The same weights, merged.
+            return str(run.model)
         return str(path)
     if path.is_file():
         raise UserError(f"{name} is a file. Give the model's folder, {path.parent}.")
@@ -29,17 +34,36 @@ def locate(name: str) -> str:
 def check_available(location: str, revision: str | None = None) -> str | None:
     """The commit that `revision` stands for on the Hub, or else in the cache. A local folder has none."""
     if Path(location).is_dir():
-        if not (Path(location) / "config.json").is_file():
+        if revision:
+            raise UserError(f"{location} is a folder, and has no revisions. Leave model.revision out.")
+        if not any((Path(location) / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
             raise UserError(f"{location} has no config.json. Give a folder that `save_pretrained` wrote, or a run.")
         return None
     with explained(location, revision):
         try:
             return fetch_file(location, "config.json", revision).parent.name  # The cache has a folder for each commit.
+        except hub_errors.RemoteEntryNotFoundError:
+            if adapter := optional_file(location, ADAPTER_CONFIG, revision):
+                return adapter.parent.name
+            raise
         except hub_errors.RevisionNotFoundError as error:
             raise UserError(
                 f"{location} has no revision {revision or 'main'}. Set model.revision to a branch, a tag or a commit "
                 f"from https://huggingface.co/{location}/commits, or leave it out."
             ) from error
+
+
+def optional_file(location: str, filename: str, revision: str | None) -> Path | None:
+    """A file that a model's folder or repository may lack."""
+    if Path(location).is_dir():
+        return path if (path := Path(location) / filename).is_file() else None
+    if not isinstance(try_to_load_from_cache(location, filename, revision=revision), str | None):
+        return None  # The cache has noted that this commit lacks it.
+    try:
+        with explained(location, revision):
+            return fetch_file(location, filename, revision)
+    except UserError:
+        return None
 
 
 def fetch_file(repo: str, filename: str, revision: str | None) -> Path:
@@ -86,6 +110,15 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str | Non
     first_line = str(error).strip().partition("\n")[0]
     if caused_by(hub_errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if "model.safetensors" in first_line:
+        return (
+            f"{name} has no safetensors weights, and pickles are not loaded. Convert it, or choose another --model. "
+            "On the Hub, a pull request often has them converted: set model.revision=refs/pr/NUMBER."
+        )
+    if 429 in statuses:
+        return f"The Hub is limiting your requests for {name}. Wait a few minutes, or run `hf auth login`."
+    if failures := [status for status in statuses if status and status >= 500]:
+        return f"The Hub is failing (HTTP {failures[0]}), and {name} is not in the cache. Try again in a few minutes."
     if caused_by(hub_errors.RemoteEntryNotFoundError):
         return f"{name} is not a transformers model: a file is missing ({first_line}). Choose another --model."
     if revision and statuses & {403, 404} and not caused_by(hub_errors.RepositoryNotFoundError):  # As mirrors answer.
@@ -102,8 +135,8 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str | Non
         return f"The Hub cannot be reached, and {wanted} is not in the cache. {fix}, or give a folder with --model."
     if "trust_remote_code" in str(error):
         return f"{name} needs its own code to load. Read that code, and add --trust-remote-code if you trust it."
-    if "model.safetensors" in first_line:
-        return f"{name} has no safetensors weights, and pickles are not loaded. Convert it, or choose another --model."
+    if isinstance(error, ImportError):
+        return f"{name} needs a package that is not installed: {' '.join(str(error).split())[:200]}"
     if isinstance(error, OSError | ValueError) or type(error).__name__ == "SafetensorError":
         return f"Cannot load {name}: {first_line} Check that its files are whole, or choose another --model."
     return None

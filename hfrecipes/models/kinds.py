@@ -1,9 +1,13 @@
 """Tells what kind of model a config describes, and refuses one that a recipe cannot train."""
 
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.towers import has_tower
 
 _FITTING = {
     "causal": "causal_lm, chat, text2text, keywords2text, poetry or classify",
@@ -29,8 +33,19 @@ def model_kind(spec: ModelSpec) -> str:
         return "encoder-decoder" if name in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES else name
     if name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(spec.config, "is_decoder", False):
         return "masked"
+    return "causal" if _has_causal_class(spec) or has_tower(spec.config) else name
+
+
+def _has_causal_class(spec: ModelSpec) -> bool:
     own_code = "AutoModelForCausalLM" in (getattr(spec.config, "auto_map", None) or {})
-    return "causal" if own_code or name in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else name
+    return own_code or spec.config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def causal_class(spec: ModelSpec) -> Any:
+    """Some text models under a vision tower load only together with it."""
+    if has_tower(spec.config) and not _has_causal_class(spec):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def require_kind(spec: ModelSpec, *kinds: str, example: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Loads a model's weights."""
+"""Loads a model's weights, in one way for every command."""
 
 import copy
 import logging
@@ -9,10 +9,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.activations import NewGELUActivation
 
+from hfrecipes.errors import UserError
 from hfrecipes.models.fetching import explained
+from hfrecipes.models.lora import merge_adapters
 from hfrecipes.models.opening import open_model
 from hfrecipes.models.reformer import ReformerModelWithLMHead
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.towers import has_tower
 from hfrecipes.recipe.spec import Pretrained
 
 logger = logging.getLogger("hfrecipes")
@@ -40,24 +43,54 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             spec.location,
             config=copy.deepcopy(spec.config),
             dtype=dtype,
+            revision=spec.revision,  # Without a commit, transformers would ask the Hub to convert a pickled model.
             use_safetensors=True,
             trust_remote_code=spec.trust_remote_code,
             use_kernels=False,  # On a GPU, transformers would otherwise fetch code from the Hub and run it.
             output_loading_info=True,
-            ignore_mismatched_sizes=spec.new_head,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
         )
+        _check_report(model, spec, report, announce=announce)
+        if len(spec.tokenizer) > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(len(spec.tokenizer))
+        if spec.adapter:
+            model = merge_adapters(model, spec.adapter)
         if spec.new_head:
             _reset_classifier(model)
-        if len(spec.tokenizer) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(spec.tokenizer))
-    if announce and spec.new_head:
-        logger.info(f"{spec.name} gets a new head, which starts at random.")
-    elif announce and (missing := sorted(report["missing_keys"])):
-        logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
     if isinstance(model, ReformerModelWithLMHead):
         model.lm_head.bias.requires_grad_(False)  # Nothing uses it, and DDP would wait for its gradient.
     _fuse_gelu(model)
     return model.eval()
+
+
+def _check_report(model: Any, spec: ModelSpec, report: dict[str, Any], *, announce: bool) -> None:
+    """Only a head may start at random, and only if the files are those of a model with another head."""
+    missing = sorted(report["missing_keys"])
+    resized = sorted(name for name, *_ in report["mismatched_keys"])
+    if spec.new_head or spec.adapter or type(model).__name__ not in (spec.config.architectures or ()):
+        lost = [name for name in missing if _is_in_body(model, name)]
+    else:
+        lost = missing
+    misfits = [name for name in resized if _is_in_body(model, name) or not (spec.new_head or spec.adapter)]
+    fix = "Its config.json and its weights do not belong together: get it again, or choose another --model."
+    if lost:
+        raise UserError(f"{spec.name} lacks {len(lost)} of its weights, such as {lost[0]}. {fix}")
+    if misfits:
+        raise UserError(f"{spec.name} has {len(misfits)} weights of the wrong size, such as {misfits[0]}. {fix}")
+    if not announce:
+        return
+    if spec.new_head:
+        logger.info(f"{spec.name} gets a new head, which starts at random.")
+    elif missing and not spec.adapter:
+        logger.warning(f"{spec.name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.")
+    # Published files hold old buffers and other tasks' heads. A text model's vision tower is put back at its export.
+    unused = sorted(name for name in report["unexpected_keys"] if name.endswith("weight") and _is_in_body(model, name))
+    if unused and model.base_model is not model and not has_tower(spec.config):
+        logger.warning(f"{spec.name} has {len(unused)} weights that its config has no place for, such as {unused[0]}.")
+
+
+def _is_in_body(model: Any, name: str) -> bool:
+    return (model.base_model is model or name.startswith(f"{model.base_model_prefix}.")) and "pooler" not in name
 
 
 def _reset_classifier(model: Any) -> None:

@@ -1,37 +1,54 @@
-"""Adds LoRA adapters to a model through peft, and merges them back."""
+"""Adds LoRA adapters to a model through peft, saves them, and merges them back."""
 
+import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
-from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.errors import RunFailed
+from hfrecipes.models.lora_targets import few_tokens, find_targets
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.weights import ADAPTER_WEIGHTS, CLASSIFIER_CONFIG, restore_adapter
 from hfrecipes.recipe.spec import Lora
 
 
-def add_adapters(model: Any, spec: ModelSpec, lora: Lora) -> Any:
-    targets = target_layers(model, spec, lora)
-    new_tokens: dict[str, list[int]] | None = None
-    if spec.new_token_ids:
-        # A head with weights of its own must learn the new tokens too, or it could never write them.
+def lora_config(model: Any, spec: ModelSpec, lora: Lora, token_ids: Collection[int] = ()) -> LoraConfig:
+    """`token_ids` get their own rows trained, as the user's new tokens do."""
+    targets, rows = find_targets(model, spec.name, lora), sorted({*spec.new_token_ids, *token_ids})
+    trained_rows: dict[str, list[int]] | None = None
+    if rows:
+        # A head with weights of its own must learn the tokens too, or it could never write them.
         layers = [model.get_input_embeddings(), model.get_output_embeddings()]
         layers = layers[:1] if layers[1] is None or layers[0].weight is layers[1].weight else layers
-        new_tokens = {name: list(spec.new_token_ids) for name, module in model.named_modules() if module in layers}
-    config = LoraConfig(
+        trained_rows = {name: rows for name, module in model.named_modules() if module in layers}
+    return LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=list(targets),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
-        trainable_token_indices=new_tokens,
+        target_modules=list(targets.layers),
+        target_parameters=targets.experts or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.layers.values()),
+        trainable_token_indices=trained_rows,
         modules_to_save=_trained_whole(model) or None,
+        revision=spec.revision,
     )
-    adapted = get_peft_model(model, config)
+
+
+def stored_config(folder: Path) -> LoraConfig:
+    config = LoraConfig.from_pretrained(str(folder))
+    config.inference_mode, config.base_model_name_or_path = False, None
+    return config
+
+
+def add_adapters(model: Any, config: LoraConfig) -> Any:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of tied weights, which merging checks.
+        adapted = get_peft_model(model, config, revision=config.revision)
     for wrapper in adapted.modules():
         if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
             wrapper.modules_to_save.float()
@@ -44,37 +61,31 @@ def _trained_whole(model: Any) -> list[str]:
     if model.get_output_embeddings() is not None:
         return []
     heads = [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
-    return heads + ["pooler"] * (getattr(model.base_model, "pooler", None) is not None)
+    if getattr(model.base_model, "pooler", None) is not None:
+        heads.append("pooler")
+    return heads
 
 
-def target_layers(model: Any, spec: ModelSpec, lora: Lora) -> dict[str, nn.Module]:
-    """Linear layers by name. The head is never one: tied to the embeddings, it would merge wrongly."""
-    head = model.get_output_embeddings()
-    in_body = set(model.base_model.modules())
-    linear = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and module in in_body and "pooler" not in name
-    }
-    for target in lora.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
-            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise UserError(f"lora.targets: {spec.name} has no layer '{target}' in its body. It has: {names}.")
-    endings = tuple(f".{target}" for target in lora.targets) or ("",)
-    return {name: module for name, module in linear.items() if f".{name}".endswith(endings)}
+def save_adapter(model: Any, spec: ModelSpec, folder: Path) -> None:
+    if spec.adapter:  # Its base is another with an adapter merged in, which has no name.
+        model.active_peft_config.base_model_name_or_path = ""
+    model.save_pretrained(folder, save_embedding_layers=False)
+    spec.tokenizer.save_pretrained(folder)
+    if type(base := model.get_base_model()).__name__.endswith("ForSequenceClassification"):
+        # Under the name config.json, it would make transformers look for the base's weights in this folder.
+        base.config.architectures = [type(base).__name__]
+        base.config.to_json_file(folder / CLASSIFIER_CONFIG)
 
 
 def merge_adapters(base: Any, adapter: Path) -> Any:
     """`base` with the saved adapter merged in, once its logits are seen to equal the adapter's."""
-    model = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").eval()
-    ids = torch.arange(8)[None] + base.get_input_embeddings().weight.shape[0] - 8  # The last ids: any new tokens.
-    if base.config.is_encoder_decoder:  # As classifiers, these look for the end token.
-        ids[0, 0] = base.config.eos_token_id
-    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if base.config.is_encoder_decoder else {})
-    with torch.no_grad():
+    inputs = few_tokens(base)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(base, stored_config(adapter)).eval()
+        restore_adapter(model, load_file(adapter / ADAPTER_WEIGHTS), str(adapter))
         before = model(**inputs).logits.float()
         merged = model.merge_and_unload()
         error = float((merged(**inputs).logits.float() - before).norm() / before.norm().clamp(min=1))
     if not error <= (1e-3 if merged.dtype == torch.float32 else 1e-1):
         raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
-    return merged
+    return merged.requires_grad_()

@@ -1,13 +1,32 @@
 """Finds how many tokens a model takes."""
 
+import copy
 from typing import Any
+
+import torch
+from transformers import AutoModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+_LIMITS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_encoder_position_embeddings",
+    "max_decoder_position_embeddings",
+)
 
 
 def most_tokens(config: Any) -> int | None:
     config = config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return None
-    if config.model_type in ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet"):
-        positions -= config.pad_token_id + 1  # They number positions from just past the padding id.
-    return int(positions)
+    limits = [limit for name in _LIMITS if (limit := getattr(config, name, None)) and limit > 0]
+    return int(min(limits)) - _first_position(config) if limits else None
+
+
+def _first_position(config: Any) -> int:
+    """RoBERTa and its kin number positions from just past the padding id."""
+    if config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return 0
+    with torch.device("meta"):
+        body = AutoModel.from_config(copy.deepcopy(config))
+    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1

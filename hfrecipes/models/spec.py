@@ -1,5 +1,6 @@
 """What is known of a model before its weights are loaded: its config and its tokenizer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 
 from hfrecipes.errors import UserError
 from hfrecipes.models.positions import most_tokens
+from hfrecipes.models.tokenizer import literal_copy, special_tokens
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class ModelSpec:
     """Whether the config has other labels than the stored classifier, which then starts afresh."""
     revision: str | None = None
     """The commit on the Hub that every file is taken from."""
+    template_date: str | None = None
+    """The date that its chat template prints, if it prints one."""
+    processor_files: tuple[Path, ...] = ()
+    adapter: Path | None = None
+    """The folder of an adapter to merge into the weights at `location`."""
+    adapter_revision: str | None = None
 
     @property
     def hub_id(self) -> str | None:
@@ -48,10 +56,31 @@ class ModelSpec:
     @cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
-        encoded = self.tokenizer("a", return_special_tokens_mask=True)
-        special = encoded["special_tokens_mask"]
-        first, last = special.index(0), len(special) - special[::-1].index(0)
-        return encoded["input_ids"][:first], encoded["input_ids"][last:]
+        return _around(self.tokenizer("a", return_special_tokens_mask=True))
+
+    @cached_property
+    def target_wrapping(self) -> tuple[list[int], list[int]]:
+        """The same for a decoder's target, which may be in another language."""
+        return _around(self.tokenizer(text_target="a", return_special_tokens_mask=True))
+
+    @cached_property
+    def chat_formats(self) -> dict[str, Any]:
+        """Where `chat_format` keeps what it has found out."""
+        return {}
+
+    @cached_property
+    def special_token(self) -> re.Pattern[str]:
+        """Matches any special token's spelling. Tokens that the user added are not special."""
+        spellings = sorted(special_tokens(self.tokenizer), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @cached_property
+    def _literal_tokenizer(self) -> Any:
+        return literal_copy(self.tokenizer)
+
+    def tokenizer_for(self, *texts: str) -> Any:
+        """The tokenizer for a user's texts, in which the spelling of a special token stays text."""
+        return self._literal_tokenizer if any(map(self.special_token.search, texts)) else self.tokenizer
 
     @property
     def end_id(self) -> int:
@@ -66,7 +95,11 @@ class ModelSpec:
         return int(self.end_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id)
 
     def tokenize(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return list(self.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def tokenize_target(self, text: str) -> list[int]:
+        """Marian has a second vocabulary for these."""
+        return list(self.tokenizer_for(text)(text_target=text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text with its special tokens."""
@@ -74,3 +107,9 @@ class ModelSpec:
 
     def detokenize(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _around(encoded: Any) -> tuple[list[int], list[int]]:
+    special = encoded["special_tokens_mask"]
+    first, last = special.index(0), len(special) - special[::-1].index(0)
+    return encoded["input_ids"][:first], encoded["input_ids"][last:]

@@ -17,6 +17,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from hfrecipes.errors import UserError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CLASSIFIER_CONFIG = "classifier_config.json"
+"""Beside a classifier's adapter: the model's config, with its labels."""
 
 
 def can_restore(model: Any, folder: Path) -> bool:

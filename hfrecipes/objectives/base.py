@@ -25,6 +25,15 @@ DEFAULT_WINDOW = 2048
 
 
 @dataclass(frozen=True)
+class Flaw:
+    """Something in a row that the model will not learn as it is written."""
+
+    what: str
+    """Follows "In 3 of the 100 training rows,"."""
+    instance: str = ""
+
+
+@dataclass(frozen=True)
 class Encoded:
     """What became of a row."""
 
@@ -32,6 +41,7 @@ class Encoded:
     truncated: bool = False
     dropped: str | None = None
     """Why there are no examples."""
+    flaw: Flaw | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,8 @@ class Objective(ABC):
 
     writes_text: ClassVar[bool] = False
     """Whether its outputs are new text, which could be copied from the training text."""
+    must_stop: ClassVar[bool] = False
+    """Whether an output that reaches the limit of tokens has failed."""
     without_lora: ClassVar[str | None] = None
     """Why adapters make no sense for this task, if they do not."""
 
@@ -235,6 +247,17 @@ def pad(sequences: Sequence[Sequence[int]], value: int, *, left: bool = False) -
     width = max(map(len, sequences))
     filled = ([[value] * (width - len(ids)), list(ids)][:: 1 if left else -1] for ids in sequences)
     return torch.tensor([first + second for first, second in filled], dtype=torch.long)
+
+
+def changed_by_tokenizer(text: str, decoded: str) -> Flaw | None:
+    """For a text that the model is to write, and what its tokens decode to."""
+    text, decoded = text.strip(), decoded.strip()
+    if text == decoded:
+        return None
+    differences = (at for at, pair in enumerate(itertools.zip_longest(text, decoded)) if pair[0] != pair[1])
+    start = max(0, next(differences) - 20)
+    before, after = text[start : start + 50], decoded[start : start + 50]
+    return Flaw("the tokenizer changes the text that the model is to write", f"{before!r} becomes {after!r}")
 
 
 def text_field(row: Row, name: str) -> str:

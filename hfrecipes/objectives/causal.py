@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import AutoModelForCausalLM
-
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.models.kinds import require_kind
+from hfrecipes.models.kinds import causal_class, require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
 from hfrecipes.objectives.base import (
@@ -19,16 +17,20 @@ from hfrecipes.objectives.base import (
     Objective,
     Prediction,
     Usage,
+    changed_by_tokenizer,
     text_field,
 )
 from hfrecipes.objectives.options import GenerationOptions, check_generation_fields, task_generation_config
 from hfrecipes.scoring.sums import UNSCORED, safe_exp
 
+_CHECKED_CHARACTERS = 500
+"""How much of each document is checked to decode back to itself."""
+
 _USAGE = """\
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {auto_class}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name)
+model = {auto_class}.from_pretrained(name)
 inputs = tokenizer({text!r}, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
 """
@@ -54,7 +56,7 @@ class CausalLM(Objective):
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M")
-        return AutoModelForCausalLM
+        return causal_class(spec)
 
     def _stride(self, spec: ModelSpec) -> int:
         window = self.window(spec)
@@ -68,7 +70,9 @@ class CausalLM(Objective):
             examples = _windows(ids, start, self.window(spec), self._stride(spec))
         else:
             examples = _training_windows([*ids, spec.end_id], start, self.window(spec)) if ids else []
-        return Encoded(examples, dropped=None if examples else "too short to predict a token")
+        opening = row["text"][:_CHECKED_CHARACTERS]
+        flaw = None if scoring else changed_by_tokenizer(opening, spec.detokenize(spec.tokenize(opening)))
+        return Encoded(examples, dropped=None if examples else "too short to predict a token", flaw=flaw)
 
     def configure(self, model: Any, spec: ModelSpec) -> None:
         model.generation_config = task_generation_config(
@@ -96,14 +100,19 @@ class CausalLM(Objective):
         # With nothing to go on, a model starts where the last document ended.
         texts = [row.get("source", row.get("text")) or "" for row in rows]
         prompts = [spec.wrapping[0] + spec.tokenize(text) or [spec.end_id] for text in texts]
-        return decoding.continue_prompts(model, spec, prompts, options)
+
+        def read(prompt: list[int], ids: list[int]) -> Prediction:
+            # Decoded alone, the continuation would lose its leading space under SentencePiece.
+            return Prediction(spec.detokenize(prompt + ids)[len(spec.detokenize(prompt)) :])
+
+        return decoding.continue_prompts(model, spec, prompts, options, read)
 
     def sample_input(self, row: Row) -> Row:
         words = row["text"].split()[:8]
         return {"text": " ".join(words)[: 60 if len(words) > 2 else 12]}
 
     def usage(self, spec: ModelSpec, row: Row) -> Usage:
-        return Usage("text-generation", _USAGE.format(text=row["text"]))
+        return Usage("text-generation", _USAGE.format(auto_class=causal_class(spec).__name__, text=row["text"]))
 
 
 def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoModelForCausalLM
 
+from hfrecipes.data.messages import split_reasoning
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.models.kinds import require_kind
+from hfrecipes.models.conversation import chat_format
+from hfrecipes.models.kinds import causal_class, require_kind
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.objectives import decoding
-from hfrecipes.objectives.base import Encoded, Example, Objective, Prediction, Usage
+from hfrecipes.objectives.base import Encoded, Example, Flaw, Objective, Prediction, Usage, changed_by_tokenizer
 from hfrecipes.objectives.options import (
     GenerationOptions,
     check_generation_fields,
@@ -33,6 +34,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+_LOST_REASONING = Flaw("the reasoning is not learned, since the template's prompt has switched reasoning off")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Chat(Objective):
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
 
     writes_text = True
+    must_stop = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,7 +56,7 @@ class Chat(Objective):
         if not spec.tokenizer.chat_template:
             logger.info(f"{spec.name} has no chat template, so it gets a plain one.")
             spec.tokenizer.chat_template = "{{ bos_token }}" * bool(spec.wrapping[0]) + PLAIN_TEMPLATE
-        return AutoModelForCausalLM
+        return causal_class(spec)
 
     def corpus_text(self, row: Row) -> str:
         return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in _messages(row))
@@ -64,22 +67,25 @@ class Chat(Objective):
         Replies share an example while one's tokens begin the next one's. A template that rewrites earlier turns
         breaks that, and so does a conversation that outgrows the window.
         """
-        messages, end, window = _messages(row), Prompter(spec, True).end_id(), self.window(spec)
+        messages, chat, window = _messages(row), chat_format(spec), self.window(spec)
         examples: list[Example] = []
-        truncated = False
+        truncated, flaw = False, None
         try:
             for at in (at for at, turn in enumerate(messages) if at and turn["role"] == "assistant"):
                 for history in _shorter_and_shorter(messages[:at]):
-                    prompt, reply = _exchange(spec, history, messages[at], end)
+                    exchange = chat.exchange(history, messages[at])
+                    prompt, reply = exchange.prompt, exchange.reply
                     if len(prompt) + len(reply) <= window:
                         break
                 truncated |= len(history) < at or len(prompt) + len(reply) > window
+                if not (scoring or flaw):
+                    flaw = _LOST_REASONING if exchange.lost_reasoning else _changed(spec, messages[at], reply)
                 if len(prompt) < window:
                     _append(examples, prompt, reply[: window - len(prompt)])
         except TemplateError as error:
             return Encoded([], dropped=f"the model's chat template refuses it ({error})")
         reason = "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply"
-        return Encoded(examples, truncated, reason)
+        return Encoded(examples, truncated, reason, flaw)
 
     def fit(self, longest_label: int, usual_label: int) -> "Chat":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
@@ -96,12 +102,16 @@ class Chat(Objective):
         prompts, results = {}, {}
         for at, row in enumerate(rows):
             try:
-                prompts[at] = _tokens(spec, self.sample_input(row)["messages"], prompt=True)
+                prompts[at] = chat_format(spec).prompt(self.sample_input(row)["messages"])
             except (TemplateError, ValueError) as error:
                 results[at] = [Prediction("", "refused", f"the chat template refuses it ({error})")] * options.samples
-        continued = decoding.continue_prompts(model, spec, list(prompts.values()), options)
-        for at, samples in zip(prompts, continued, strict=True):
-            results[at] = [dataclasses.replace(each, output=each.output.strip()) for each in samples]
+
+        def read(prompt: list[int], ids: list[int]) -> Prediction:
+            reasoning, answer = chat_format(spec).split_output(ids)
+            return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
+
+        continued = decoding.continue_prompts(model, spec, list(prompts.values()), options, read)
+        results |= dict(zip(prompts, continued, strict=True))
         return [results[at] for at in range(len(rows))]
 
     def sample_input(self, row: Row) -> Row:
@@ -122,9 +132,10 @@ def _messages(row: Row) -> Messages:
     return messages
 
 
-def _tokens(spec: ModelSpec, messages: Messages, *, prompt: bool) -> list[int]:
-    """The template writes its own start token."""
-    return spec.tokenize(spec.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+def _changed(spec: ModelSpec, answer: dict[str, str], reply: list[int]) -> Flaw | None:
+    """The template may add to an answer, and neither it nor the tokenizer may alter it."""
+    content, decoded = split_reasoning(answer["content"])[1].strip(), spec.detokenize(reply[:-1])
+    return None if content in decoded else changed_by_tokenizer(content, chat_format(spec).split_output(reply[:-1])[1])
 
 
 def _shorter_and_shorter(history: Messages) -> list[Messages]:
@@ -132,16 +143,6 @@ def _shorter_and_shorter(history: Messages) -> list[Messages]:
     system = history[:1] if history[0]["role"] == "system" else []
     starts = [at for at, turn in enumerate(history) if at > len(system) and turn["role"] == "user"]
     return [history, *(system + history[at:] for at in starts)]
-
-
-def _exchange(spec: ModelSpec, history: Messages, answer: dict[str, str], end: int) -> tuple[list[int], list[int]]:
-    """The tokens that prompt the answer, and the answer's own, with the end token last."""
-    prompt, whole = _tokens(spec, history, prompt=True), _tokens(spec, [*history, answer], prompt=False)
-    reply = whole[len(prompt) :]
-    # The prompt's last token may have merged with the answer's first, or the template may write no end token.
-    if whole[: len(prompt)] != prompt or end not in reply:
-        return prompt, [*spec.tokenize(answer["content"]), end]
-    return prompt, reply[: len(reply) - reply[::-1].index(end)]
 
 
 def _append(examples: list[Example], prompt: list[int], reply: list[int]) -> None:

@@ -81,7 +81,7 @@ class Classify(Objective):
 
     def _tokens(self, text: str, pair: str | None, spec: ModelSpec) -> tuple[Example, bool]:
         """The model's inputs, and whether they were cut."""
-        tokenizer, window = spec.tokenizer, self.window(spec)
+        tokenizer, window = spec.tokenizer_for(text, pair or ""), self.window(spec)
         whole = tokenizer(text, pair or None, verbose=False, return_attention_mask=False)
         if len(whole["input_ids"]) <= window:
             return dict(whole), False

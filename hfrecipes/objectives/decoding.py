@@ -1,7 +1,8 @@
 """Runs `generate` on a batch of prompts of different lengths."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +14,13 @@ from hfrecipes.objectives.options import GenerationOptions
 
 
 def continue_prompts(
-    model: Any, spec: ModelSpec, prompts: Sequence[list[int]], options: GenerationOptions
+    model: Any,
+    spec: ModelSpec,
+    prompts: Sequence[list[int]],
+    options: GenerationOptions,
+    read: Callable[[list[int], list[int]], Prediction],
 ) -> list[list[Prediction]]:
-    """A causal model's free continuations of each prompt."""
+    """A causal model's free continuations of each prompt. `read` takes the tokens of a prompt and of a continuation."""
     config = options.resolve(model.generation_config)
     budgets = {at: room_for_output(spec, ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
     results: list[list[Prediction]] = [[] for _ in prompts]
@@ -28,9 +33,7 @@ def continue_prompts(
         for number, ids in enumerate(generate_tokens(model, spec, inputs, with_budget(config, budget))):
             at = group[number // options.samples]
             ids, ended = split_end(ids, config)
-            # Decoded alone, the continuation would lose its leading space under SentencePiece.
-            text = spec.detokenize(prompts[at] + ids)[len(spec.detokenize(prompts[at])) :]
-            results[at].append(Prediction(text, "ok" if ended else "cut_off"))
+            results[at].append(dataclasses.replace(read(prompts[at], ids), status="ok" if ended else "cut_off"))
     return results
 
 

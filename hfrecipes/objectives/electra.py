@@ -91,7 +91,7 @@ class ReplacedTokens(MaskedLM):
         results = []
         for row in rows:
             text = text_field(row, "text")
-            encoded = spec.tokenizer(text, return_offsets_mapping=True, verbose=False)
+            encoded = spec.tokenizer_for(text)(text, return_offsets_mapping=True, verbose=False)
             if len(encoded["input_ids"]) > (spec.positions or 0):
                 results.append([Prediction("", "refused", decoding.too_long(spec, encoded["input_ids"]))])
                 continue

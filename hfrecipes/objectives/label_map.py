@@ -69,7 +69,11 @@ def fit_labels(config: Any, labels: Counter[str], task: str) -> bool:
         )
     ids = label_ids(config)
     keep = has_head(config) and config.problem_type != "multi_label_classification" and not is_regression(config)
-    if keep := keep and names.keys() <= ids.keys() and len({ids[key] for key in names}) == config.num_labels:
+    own_names = {_key(name) for name in config.id2label.values()}
+    if keep and names.keys() <= own_names:
+        if len(names) < config.num_labels:
+            logger.info(f"The rows have {len(names)} of the model's {config.num_labels} labels. Its head is kept.")
+    elif keep := keep and names.keys() <= ids.keys() and len({ids[key] for key in names}) == config.num_labels:
         if all(isinstance(key, float) for key in names):  # Positions stay labels once the config is ours.
             _name_labels(config, [names[key] for key in sorted(names, key=lambda key: ids[key])])
     else:

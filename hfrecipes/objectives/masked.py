@@ -51,7 +51,8 @@ class MaskedLM(Objective):
         return AutoModelForMaskedLM
 
     def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded:
-        encoded = spec.tokenizer(text_field(row, "text"), add_special_tokens=False, verbose=False)
+        text = text_field(row, "text")
+        encoded = spec.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)
         ids = encoded["input_ids"]
         if not ids:
             return Encoded([], dropped="no tokens")
@@ -108,7 +109,7 @@ class MaskedLM(Objective):
         options.refuse_search("A masked model")
         tokenizer = spec.tokenizer
         pieces = [text_field(row, "text").replace(tokenizer.mask_token, MASK).split(MASK) for row in rows]
-        prompts = [tokenizer(tokenizer.mask_token.join(parts), verbose=False)["input_ids"] for parts in pieces]
+        prompts = [_with_masks(spec, parts) for parts in pieces]
         refusals = [_refusal(spec, parts, ids) for parts, ids in zip(pieces, prompts, strict=True)]
         results = [[Prediction("", "refused", reason)] * options.samples if reason else [] for reason in refusals]
         accepted = [at for at, reason in enumerate(refusals) if not reason]
@@ -135,6 +136,17 @@ class MaskedLM(Objective):
 
     def usage(self, spec: ModelSpec, row: Row) -> Usage:
         return Usage("fill-mask", _USAGE.format(text=f"{row['text']} was {spec.tokenizer.mask_token}."))
+
+
+def _with_masks(spec: ModelSpec, parts: list[str]) -> list[int]:
+    """The tokens of the texts with a mask between each two. No other special token is read in them."""
+    if not any(map(spec.special_token.search, parts)):
+        return list(spec.tokenizer(spec.tokenizer.mask_token.join(parts), verbose=False)["input_ids"])
+    before, after = spec.wrapping
+    ids = list(before)
+    for part in parts[:-1]:
+        ids += [*spec.tokenize(part.rstrip(" ")), spec.tokenizer.mask_token_id]
+    return ids + spec.tokenize(parts[-1]) + after
 
 
 def _refusal(spec: ModelSpec, parts: list[str], ids: list[int]) -> str | None:

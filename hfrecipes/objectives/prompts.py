@@ -2,23 +2,27 @@
 
 from dataclasses import dataclass
 
+from hfrecipes.models.conversation import chat_format
+from hfrecipes.models.kinds import causal_class
 from hfrecipes.models.spec import ModelSpec
 
-_SEQ2SEQ = """\
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+_SETUP = """\
+from transformers import {auto_class}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForSeq2SeqLM.from_pretrained(name)
-inputs = tokenizer({source!r}, return_tensors="pt")
+model = {auto_class}.from_pretrained(name)
 """
-_CAUSAL = _SEQ2SEQ.replace("Seq2SeqLM", "CausalLM")
-_CHAT = (
-    _CAUSAL.rpartition("inputs = ")[0]
-    + """\
+_PLAIN = 'inputs = tokenizer({source!r}, return_tensors="pt")\n'
+_CHAT = """\
 messages = [{{"role": "user", "content": {source!r}}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 """
-)
+_CHAT_WITH_LEAD = """\
+messages = [{{"role": "user", "content": {source!r}}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+lead = tokenizer.encode({lead!r}, add_special_tokens=False)
+inputs = tokenizer.pad({{"input_ids": [inputs["input_ids"] + lead]}}, padding=False, return_tensors="pt")
+"""
 
 
 @dataclass(frozen=True)
@@ -37,35 +41,34 @@ class Prompter:
 
     def prompt(self, source: str) -> list[int]:
         spec = self.spec
-        if self.chat:  # The template writes its own start token.
-            return spec.tokenize(self._render([source], add_generation_prompt=True))
+        if self.chat:
+            return chat_format(spec).prompt([{"role": "user", "content": source}])
         before, after = spec.wrapping
         return before + spec.tokenize(self._plain(source)) + (after if spec.is_encoder_decoder else [])
 
+    def lead(self) -> list[int]:
+        """The template's markup between prompt and answer. It is learned, and in generation it is given."""
+        return chat_format(self.spec).lead if self.chat else []
+
     def target(self, text: str) -> list[int]:
-        """The answer's tokens, with the end token last."""
-        before = self.spec.wrapping[0] if self.spec.is_encoder_decoder else []
-        return [*before, *self.spec.tokenize(text), self.end_id()]
+        """The answer's tokens, with its end."""
+        if not self.spec.is_encoder_decoder:
+            return [*self.spec.tokenize(text), self.end_id()]
+        before, after = self.spec.target_wrapping
+        return before + self.spec.tokenize_target(text) + (after if self.end_id() in after else [self.end_id()])
 
     def end_id(self) -> int:
-        """Under a chat template, the token that closes the assistant's turn."""
-        if self.chat:
-            closing = self._render(["Question", "Answer"]).rpartition("Answer")[2]
-            for token in self.spec.tokenize(closing):
-                if token in self.spec.tokenizer.added_tokens_decoder and self.spec.tokenizer.decode(token).strip():
-                    return token
-        return self.spec.end_id
+        return chat_format(self.spec).end_id if self.chat else self.spec.end_id
 
-    def _render(self, turns: list[str], add_generation_prompt: bool = False) -> str:
-        messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
-        tokenizer = self.spec.tokenizer
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_generation_prompt))
-
-    def setup_code(self, source: str) -> str:
+    def setup_code(self, source: str, *, lead: bool = False) -> str:
         """Plain transformers code that leaves `model`, `tokenizer` and `inputs` ready for `source`."""
-        if self.chat:
-            return _CHAT.format(source=source)
-        return (_SEQ2SEQ if self.spec.is_encoder_decoder else _CAUSAL).format(source=self._plain(source))
+        auto_class = "AutoModelForSeq2SeqLM" if self.spec.is_encoder_decoder else causal_class(self.spec).__name__
+        setup = _SETUP.format(auto_class=auto_class)
+        if not self.chat:
+            return setup + _PLAIN.format(source=self._plain(source))
+        if lead and self.lead():
+            return setup + _CHAT_WITH_LEAD.format(source=source, lead=self.spec.spell(self.lead()))
+        return setup + _CHAT.format(source=source)
 
     def output_code(self, arguments: str = "") -> str:
         new = "0" if self.spec.is_encoder_decoder else '0, inputs["input_ids"].shape[1] :'

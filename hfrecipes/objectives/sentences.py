@@ -77,9 +77,8 @@ class _Sentences(Objective):
     def _tokens(self, sentences: Sequence[str], spec: ModelSpec) -> tuple[list[Sentence], bool]:
         """Each sentence's tokens, and whether any was cut."""
         (before, after), window = spec.wrapping, self.window(spec)
-        bare = (
-            spec.tokenizer(list(sentences), add_special_tokens=False, verbose=False)["input_ids"] if sentences else []
-        )
+        tokenizer = spec.tokenizer_for(*sentences)
+        bare = tokenizer(list(sentences), add_special_tokens=False, verbose=False)["input_ids"] if sentences else []
         room = window - len(before) - len(after)
         return [(*before, *ids[:room], *after) for ids in bare], any(len(ids) > room for ids in bare)
 

@@ -7,16 +7,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+import torch
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 
 from hfrecipes.constraints.base import Constraint
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
-from hfrecipes.models.kinds import require_kind
+from hfrecipes.models.kinds import causal_class, require_kind
 from hfrecipes.models.spec import ModelSpec
+from hfrecipes.models.tokenizer import marks_languages
 from hfrecipes.objectives import decoding
-from hfrecipes.objectives.base import Encoded, Evaluation, Objective, Prediction, Usage, text_field
+from hfrecipes.objectives.base import (
+    Encoded,
+    Evaluation,
+    Objective,
+    Prediction,
+    Usage,
+    changed_by_tokenizer,
+    text_field,
+)
 from hfrecipes.objectives.options import (
     GenerationOptions,
     check_generation_fields,
@@ -43,6 +53,7 @@ class TextToText(Objective):
 
     known_metrics = tuple(TEXT_METRICS)
     writes_text = True
+    must_stop = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +63,14 @@ class TextToText(Objective):
         require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
         if self.constraint and (reason := self.constraint.unfit(spec.tokenizer)):
             raise UserError(f"{spec.name} does not suit this recipe: {reason}. Use --model HuggingFaceTB/SmolLM2-135M.")
-        return AutoModelForSeq2SeqLM if spec.is_encoder_decoder else AutoModelForCausalLM
+        if not spec.is_encoder_decoder:
+            return causal_class(spec)
+        if marks_languages(spec.tokenizer) and not spec.tokenizer.init_kwargs.get("tgt_lang"):
+            raise UserError(
+                f"{spec.name} marks each text with its language. Set model.source_language and model.target_language "
+                f"to its codes for them, such as {spec.tokenizer.src_lang}."
+            )
+        return AutoModelForSeq2SeqLM
 
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         return self.constraint.complete(row, rng) if self.constraint else None
@@ -62,15 +80,19 @@ class TextToText(Objective):
             return Encoded([], dropped=reason)
         prompter, window = Prompter(spec, self.chat_template), self.window(spec)
         prompt, target = prompter.prompt(text_field(row, "source")), prompter.target(text_field(row, "target"))
+        flaw = None if scoring else changed_by_tokenizer(row["target"], spec.detokenize(target[:-1]))
         # The end token is last, so a text that is cut loses it and does not teach the model to stop early.
         if spec.is_encoder_decoder:
             after = spec.wrapping[1]
             source = prompt if len(prompt) <= window else prompt[: window - len(after)] + after
-            return Encoded([{"input_ids": source, "labels": target[:window]}], max(len(prompt), len(target)) > window)
-        if len(prompt) >= window:
+            cut = max(len(prompt), len(target)) > window
+            return Encoded([{"input_ids": source, "labels": target[:window]}], cut, flaw=flaw)
+        lead = prompter.lead()
+        if len(prompt) + len(lead) >= window:
             return Encoded([], dropped=_NO_ROOM)
-        kept = target[: window - len(prompt)]
-        return Encoded([{"input_ids": prompt + kept, "labels": [UNSCORED] * len(prompt) + kept}], kept != target)
+        kept = (lead + target)[: window - len(prompt)]
+        example = {"input_ids": prompt + kept, "labels": [UNSCORED] * len(prompt) + kept}
+        return Encoded([example], kept != lead + target, flaw=flaw)
 
     def review(self, rows: Iterable[Row]) -> str | None:
         return self.constraint.review(list(rows)) if self.constraint else None
@@ -88,6 +110,8 @@ class TextToText(Objective):
         preset = dict(self.generation)
         if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `predict` does not.
             preset.pop("no_repeat_ngram_size", None)
+        elif marks_languages(spec.tokenizer):
+            preset = _language_start(model, spec) | preset
         ends = [Prompter(spec, self.chat_template).end_id()]
         model.generation_config = task_generation_config(model.generation_config, ends, spec.pad_id, preset)
 
@@ -146,7 +170,7 @@ class TextToText(Objective):
         config = options.resolve(model.generation_config)
         config.no_repeat_ngram_size = {**self.generation, **options.config}.get("no_repeat_ngram_size")
         prompter = Prompter(spec, self.chat_template)
-        prompts = [prompter.prompt(text_field(row, "source")) for row in rows]
+        prompts = [prompter.prompt(text_field(row, "source")) + prompter.lead() for row in rows]
         may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
         results: list[list[Prediction]] = [[] for _ in rows]
         budgets = {}
@@ -203,4 +227,14 @@ class TextToText(Objective):
         if self.constraint:
             sentence, setup = self.constraint.usage(spec.tokenizer, row)
             notes[sentence] = setup + prompter.output_code(", logits_processor=[processor], max_new_tokens=budget")
-        return Usage("text-generation", prompter.setup_code(row["source"]) + prompter.output_code(), notes)
+        return Usage("text-generation", prompter.setup_code(row["source"], lead=True) + prompter.output_code(), notes)
+
+
+def _language_start(model: Any, spec: ModelSpec) -> dict[str, int | None]:
+    """The decoder starts as it does in training: mBART with the language's code, and mBART-50 just before it."""
+    before, after = spec.target_wrapping
+    start = {"forced_bos_token_id": before[0] if before else None}
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        labels = torch.tensor([before + spec.tokenize_target("a") + after])
+        start["decoder_start_token_id"] = int(model.prepare_decoder_input_ids_from_labels(labels=labels)[0, 0])
+    return start

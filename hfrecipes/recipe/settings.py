@@ -36,6 +36,8 @@ def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[s
         recipe = dataclasses.replace(recipe, pruning=recipe.pruning or Pruning())
     if "model.name" in settings and not isinstance(recipe.model, Pretrained):
         recipe = dataclasses.replace(recipe, model=Pretrained(""))
+    if isinstance(recipe.model, Pretrained) and settings.get("model.name", recipe.model.name) != recipe.model.name:
+        recipe = dataclasses.replace(recipe, model=dataclasses.replace(recipe.model, revision=None))
     known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora(), pruning=Pruning()))]
     training: dict[str, Any] = {}
     changes: dict[str, Settings] = {part: {} for part in PARTS}

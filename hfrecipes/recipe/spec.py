@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from datetime import date
 from typing import TYPE_CHECKING, Any, Literal
 
 from hfrecipes.data.spec import Data, Row
@@ -21,6 +22,21 @@ class Pretrained:
     new_tokens: Sequence[str] = ()
     trust_remote_code: bool = False
     """Run the Python files that come with the model."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub. A run records the commit that it got."""
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    """Variables of the chat template, such as `enable_thinking`."""
+    template_date: str | None = None
+    """What a chat template prints for today's date, as in 2025-03-01. By default, the day that the run starts."""
+    source_language: str | None = None
+    target_language: str | None = None
+    """For a tokenizer that marks each text with its language's code, as mBART's does."""
+
+    def __post_init__(self) -> None:
+        try:
+            date.fromisoformat(self.template_date or "2025-03-01")
+        except ValueError:
+            raise UserError(f"model.template_date={self.template_date} is no date such as 2025-03-01.") from None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from datetime import date
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
@@ -112,7 +113,7 @@ def _convert(value: Any, kind: Any) -> Any:
         if not math.isfinite(number) or (kind is int and not number.is_integer()):
             raise ValueError(value)
         return int(number) if number.is_integer() and (kind is int or str(value).isdigit()) else number
-    if kind is str and isinstance(value, str | int | Path):
+    if kind is str and isinstance(value, str | int | Path | date):
         return str(value)
     if origin in (list, tuple, Sequence):
         if isinstance(value, str):

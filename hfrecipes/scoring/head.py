@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from hfrecipes.scoring.linear import linear
@@ -23,9 +24,11 @@ class Head:
 
     @classmethod
     def of(cls, model: Any) -> "Head | None":
-        """The model's head, or None if it is wrapped, quantised or placed by a device map."""
+        """The model's head, or None if it is adapted, quantised or placed by a device map."""
         layer = model.get_output_embeddings()
-        if type(layer) is not nn.Linear or hasattr(layer, "_hf_hook"):
+        # With a few rows in training, peft's wrapper gives the whole matrix as its `weight`.
+        inner = layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer
+        if type(inner) is not nn.Linear or hasattr(inner, "_hf_hook"):
             return None
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

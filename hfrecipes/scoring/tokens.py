@@ -85,7 +85,7 @@ class TokenScorer(Scorer):
     def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
         if not self._plain and not self._kernels_match:
             return nullcontext()
-        tied = self.head.linear.weight if self.head else None
+        tied = self.head.linear.weight if self.head and type(self.head.linear) is torch.nn.Linear else None
         return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)
 
     def _logits(self, arranged: Arranged) -> Tensor:

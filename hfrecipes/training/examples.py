@@ -19,7 +19,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.models.spec import ModelSpec
-from hfrecipes.objectives.base import Encoded, Example
+from hfrecipes.objectives.base import Encoded, Example, Flaw
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.scoring.sums import UNSCORED, Batch
 
@@ -56,6 +56,9 @@ class Tally:
     """Each example's tokens."""
     dropped: dict[str, list[str]] = field(default_factory=dict)
     """The places of the rows dropped for each reason."""
+    flawed: Counter[str] = field(default_factory=Counter)
+    first_flawed: dict[str, str] = field(default_factory=dict)
+    """For each kind of flaw, the place of the first row with it and what it looks like there."""
     truncated: int = 0
     tokens: int = 0
     labels: int = 0
@@ -114,6 +117,9 @@ class Examples(torch.utils.data.Dataset[Example]):
             return
         tally.kept.append(index)
         tally.truncated += result.truncated
+        for flaw in filter(None, (result.flaw, self._spelled_special(row))):
+            tally.flawed[flaw.what] += 1
+            tally.first_flawed.setdefault(flaw.what, f"{row['_place']}: {flaw.instance}".removesuffix(": "))
         unknown_id = self.spec.tokenizer.unk_token_id
         for example in result.examples:
             labels = example.get("labels")
@@ -126,6 +132,12 @@ class Examples(torch.utils.data.Dataset[Example]):
                 tally.unknown += ids.count(unknown_id)
             tally.longest, tally.longest_label = max(tally.longest, len(ids)), max(tally.longest_label, len(labels))
 
+    def _spelled_special(self, row: Row) -> Flaw | None:
+        texts = (value for name, value in row.items() if isinstance(value, str) and not name.startswith("_"))
+        if found := next(filter(None, map(self.spec.special_token.search, texts)), None):
+            return Flaw("a special token is spelled out, and stays text unless model.new_tokens names it", found[0])
+        return None
+
     def _report(self) -> None:
         tally, rows = self.tally, len(self.table.rows)
         which = f"{'scored' if self.scoring else 'training'} rows of {self.table.name}"
@@ -137,6 +149,9 @@ class Examples(torch.utils.data.Dataset[Example]):
             raise UserError(" ".join([*notices, "That leaves too few."]))
         for notice in notices:
             logger.warning(notice)
+        if not self.scoring:
+            for what, count in tally.flawed.items():
+                logger.warning(f"In {count:,} of the {rows:,} {which}, {what}. First: {tally.first_flawed[what]}.")
         if tally.truncated:
             window = self.recipe.objective.window(self.spec)
             logger.warning(f"Cut {tally.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")

@@ -15,7 +15,7 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.export import export_model
 from hfrecipes.models.hardware import peak_memory_mb
 from hfrecipes.models.loading import stored_dtype
-from hfrecipes.models.lora import add_adapters, merge_adapters
+from hfrecipes.models.lora import add_adapters, lora_config, merge_adapters, save_adapter, stored_config
 from hfrecipes.runfolder import RunFolder, folder_written_aside
 from hfrecipes.runfolder.checkpoints import Checkpoint
 from hfrecipes.training import ranks
@@ -29,6 +29,7 @@ from hfrecipes.training.schedule import global_batch, noam_schedule, warmup_coun
 from hfrecipes.training.streaming import StreamedExamples
 from hfrecipes.training.timetable import StepSeeds, Timetable
 from hfrecipes.training.trainer import RecipeTrainer
+from hfrecipes.training.unlearned import unlearned_tokens
 
 logger = logging.getLogger("hfrecipes")
 
@@ -81,14 +82,21 @@ def build_trainer(
         progress.close()
 
 
-def load_for_training(examples: Examples, *, bf16: bool) -> Any:
+def load_for_training(examples: Examples, *, bf16: bool, checkpoint: Checkpoint | None = None) -> Any:
     """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is."""
     recipe, spec = examples.recipe, examples.spec
     dtype = torch.bfloat16 if recipe.lora and bf16 else torch.float32
     model = recipe.objective.load(spec, dtype)
     recipe.objective.configure(model, spec)
+    if not recipe.lora:
+        set_seed(examples.seed)
+        return model
+    if checkpoint:
+        config = stored_config(checkpoint.path)
+    else:
+        config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
     set_seed(examples.seed)
-    return add_adapters(model, spec, recipe.lora) if recipe.lora else model
+    return add_adapters(model, config)
 
 
 def working_device(examples: Examples, device: torch.device) -> torch.device:
@@ -121,8 +129,7 @@ def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
     recipe, spec, model = train.recipe, train.spec, models.pop()
     if recipe.lora:
         with folder_written_aside(folder.adapter) as aside:
-            model.save_pretrained(aside, save_embedding_layers=False)
-            spec.tokenizer.save_pretrained(aside)
+            save_adapter(model, spec, aside)
         del model
         # Into the weights as they were published, which training may have rounded to bf16.
         model = merge_adapters(recipe.objective.load(spec, stored_dtype(spec)), folder.adapter)
@@ -138,12 +145,14 @@ def _train(
 ) -> tuple[list[Any], Effort]:
     train, training = job.train, job.training
     arguments = build_arguments(training, folder.checkpoints.path)
-    model = load_for_training(train, bf16=arguments.bf16)
+    model = load_for_training(train, bf16=arguments.bf16, checkpoint=checkpoint)
     kept: dict[str, Any] = checkpoint.progress() if checkpoint else {"seconds": 0.0}
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
     hidden = bool(training.get("disable_tqdm"))
     with build_trainer(model, arguments, job.stream or train, job.validation, "Training", hidden=hidden) as trainer:
+        for remark in train.recipe.objective.scorer(model, sharded=trainer._sharded).remarks():
+            logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
         interruption, began = Interruption(), time.perf_counter() - kept["seconds"]

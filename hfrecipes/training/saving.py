@@ -4,6 +4,8 @@ import errno
 from contextlib import nullcontext
 from typing import Any
 
+from peft import PeftModel
+
 from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.runfolder.writing import aside_of
 from hfrecipes.training import ranks
@@ -19,7 +21,11 @@ def save_checkpoint(trainer: Any, checkpoints: Checkpoints, progress: dict[str, 
     with checkpoints.writing(step, progress) if ranks.is_main() else nullcontext():
         aside = aside_of(checkpoints.at(step).path)
         ranks.wait_for_all()
-        trainer.save_model(str(aside), _internal_call=True)
+        if isinstance(trainer.model, PeftModel) and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+            # Left to itself, peft asks the Hub at every save whether the base's vocabulary has another size.
+            ranks.on_main(lambda: trainer.model.save_pretrained(aside, save_embedding_layers=False))
+        else:
+            trainer.save_model(str(aside), _internal_call=True)
         trainer._save_optimizer_and_scheduler(str(aside))
         trainer._save_scaler(str(aside))
         ranks.wait_for_all()
