@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= .venv-oldest
 RECIPE ?= keywords2text
 
 # Only what is imported gets compiled, the first time. Without that cache, every start takes three times as long.
@@ -10,11 +11,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # A value as one shell word, whatever quotes or spaces it holds.
 quote = '$(subst ','\'',$(1))'
 
-.PHONY: help finetune test lint format wheel bench
+.PHONY: help finetune test test-oldest conformance lint format wheel bench
 
 help:
 	@echo 'make finetune RECIPE=keywords2text [DATA=file] [MODEL=name] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests'
+	@echo 'make test-oldest  run the tests at the lower bounds of pyproject.toml, in $(OLDEST)'
+	@echo 'make conformance  check every model family, and write their table in docs/models.md'
 	@echo 'make lint      run ruff, mypy and the import contracts'
 	@echo 'make format    let ruff fix and format the code'
 	@echo 'make wheel     build the wheel, and run it from another folder'
@@ -25,6 +28,12 @@ finetune: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -q $(ARGS)
+
+conformance: $(VENV)/installed-dev
+	$(BIN)/python -m tests.conformance.report $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -59,3 +68,10 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/python
 	@$(INSTALL) --editable '.[bench]'
 	@touch $@ $(VENV)/installed
+
+$(OLDEST)/installed: pyproject.toml tests/lower_bounds.py
+	@echo 'Installing the lower bounds into $(OLDEST). The first time, this takes a few minutes.'
+	@$(PYTHON) -m venv $(OLDEST)
+	@$(OLDEST)/bin/python tests/lower_bounds.py > $(OLDEST)/constraints.txt
+	@$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,27 +1,22 @@
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+
+from tests.lower_bounds import lower_bounds
 
 ROOT = Path(__file__).parent.parent
 
 
-def bound(line, operator):
-    requirement = Requirement(line)
-    (version,) = (each.version for each in requirement.specifier if each.operator == operator)
-    return canonicalize_name(requirement.name), Version(version)
-
-
-def test_each_lower_bound_is_the_version_that_the_tests_run():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
-    pins = dict(bound(line, "==") for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#")
-    lowest = dict(bound(line, ">=") for line in project["dependencies"] + extras)
-    assert lowest == {name: pins[name] for name in lowest}
+def test_each_dependency_has_a_lower_bound_and_a_pin_that_is_no_older():
+    pins = [line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#"]
+    pinned = {canonicalize_name(name): Version(version) for name, version in pins}
+    bounds = {name: Version(version) for name, version in lower_bounds().items()}
+    assert not [name for name, bound in bounds.items() if pinned[name] < bound]
+    on_colab = {"torch": "2.11", "numpy": "2.1", "transformers": "5.17"}
+    assert all(bounds[name] <= Version(version) for name, version in on_colab.items())
 
 
 def test_no_module_needs_one_that_windows_lacks():

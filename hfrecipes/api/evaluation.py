@@ -6,7 +6,7 @@ from typing import Any
 from datasets import Dataset
 
 from hfrecipes.api.scores import SCORING_SETTINGS, Score, score
-from hfrecipes.api.sources import read_source, read_whole, within_eval_limit
+from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, within_eval_limit
 from hfrecipes.api.subject import Subject, check_window, load_for_use
 from hfrecipes.data.split import split
 from hfrecipes.data.table import Table
@@ -46,10 +46,10 @@ def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:
 def _table_to_score(subject: Subject, data: Any) -> Table:
     spec, seed = subject.recipe.data, subject.seed
     if data is not None:
-        return read_whole(data, subject).table
+        return read_whole(data, subject, TEST_SPLITS).table
     if subject.folder:
         return within_eval_limit(_held_out_table(subject.folder), subject)
-    source = read_source(None, subject.file, spec)
+    source = read_source(None, subject)
     if source.is_sample:
         logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")
     return split(source.table, spec, seed)[1]

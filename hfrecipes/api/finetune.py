@@ -59,8 +59,10 @@ def run(
     folder = choose_folder(request.output, request.file.name, resume=resume)
     request = resumed(request, folder) if resume else request
     earlier = folder.read_record() if resume else None
-    subject = request.subject().pinned(earlier) if earlier else request.subject()
-    plan = make_plan(subject, request.data, request.eval_data, request.test_data)
+    subject = request.subject()
+    if earlier:
+        subject = dataclasses.replace(subject.pinned(earlier), samples_hub=earlier.samples_hub)
+    plan = make_plan(subject, request.data, request.eval_data, request.test_data, resuming=resume)
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
@@ -138,6 +140,7 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         recipe=request.file.name,
         recipe_folder=str(request.file.folder),
         started=earlier.started if earlier else datetime.now(UTC).isoformat(timespec="seconds"),
+        samples_hub=earlier.samples_hub if earlier else True,
         command=request.command(),
         base_model=plan.spec.hub_id,
         overrides=request.settings,

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import TrainingArguments
 
-from hfrecipes.api.sources import Source, read_source, read_whole, training_tables
+from hfrecipes.api.sources import TEST_SPLITS, VALIDATION_SPLITS, Source, read_source, read_whole, training_tables
 from hfrecipes.api.subject import Subject, check_window
 from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.table import Table
@@ -29,9 +29,10 @@ from hfrecipes.models.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.training.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
 from hfrecipes.training.examples import Examples, preview_rows
+from hfrecipes.training.idle import refuse_idle
 from hfrecipes.training.pruning import prunable_weights
 from hfrecipes.training.runner import Job, working_device
-from hfrecipes.training.schedule import noam_peak, warmup_count
+from hfrecipes.training.schedule import global_batch, noam_peak, warmup_count
 from hfrecipes.training.streaming import StreamedExamples
 
 logger = logging.getLogger("hfrecipes")
@@ -91,14 +92,17 @@ class Plan:
         } | (self.stream.data_counts() if self.stream else {})
 
 
-def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Plan:
+def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any, *, resuming: bool = False) -> Plan:
     recipe, seed, device = subject.recipe, subject.seed, subject.device
     training = resolve_training(recipe.training, device)
-    build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
+    arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
+    if not resuming:  # A run goes on with whatever it was allowed to start with.
+        refuse_idle({key.partition(".")[0] for key in subject.settings}, {**training, **recipe.training}, arguments)
     _check_combination(recipe, training)
 
-    source = read_source(data, subject.file, recipe.data)
-    validation, test = (None if each is None else read_whole(each, subject) for each in (eval_data, test_data))
+    source = read_source(data, subject)
+    validation = None if eval_data is None else read_whole(eval_data, subject, VALIDATION_SPLITS)
+    test = None if test_data is None else read_whole(test_data, subject, TEST_SPLITS)
     hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
     train_table, held_out = training_tables(source, recipe.data, seed, hold_out=hold_out)
     scored_tables = [held_out] if held_out else []
@@ -123,6 +127,8 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any) -> Pl
         objective=recipe.objective.fit(train.tally.longest_label, round(train.tally.labels / len(train))),
         training={**recipe.training, **best, "learning_rate": _learning_rate(subject, model, len(train))},
     )
+    if training.get("dataloader_drop_last") and not source.stream and len(train) < global_batch(training):
+        raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
     scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]
 
     if not (training.get("fsdp") or training.get("deepspeed")):

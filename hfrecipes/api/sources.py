@@ -9,6 +9,7 @@ from typing import Any
 
 from hfrecipes.api.subject import Subject
 from hfrecipes.data.hub import HubUnreachable
+from hfrecipes.data.records import HubReading
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, split
 from hfrecipes.data.stream import RowStream
@@ -17,6 +18,9 @@ from hfrecipes.recipe.catalog import RecipeFile, find_sample
 from hfrecipes.runfolder import DataRecord
 
 logger = logging.getLogger("hfrecipes")
+
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+TEST_SPLITS = ("test", *VALIDATION_SPLITS[:-1])
 
 
 @dataclass(frozen=True)
@@ -33,23 +37,29 @@ class Source:
         return DataRecord(self.table.name, kind, self.table.fingerprint, self.location)
 
 
-def read_source(data: Any, file: RecipeFile, spec: Data) -> Source:
+def read_source(data: Any, subject: Subject) -> Source:
+    """Data to train on."""
+    spec = subject.recipe.data
+    return _read_given(data, subject.file, spec, HubReading(sample=spec.limit is not None and subject.samples_hub))
+
+
+def _read_given(data: Any, file: RecipeFile, spec: Data, hub: HubReading) -> Source:
     """Data that the user gave is never replaced by the sample."""
     if data is None and spec.hub:
         try:
-            return _read(spec.hub, spec)
+            return _read(spec.hub, spec, hub)
         except HubUnreachable:
             logger.warning(f"The Hub's data set {spec.hub} cannot be reached, so the recipe's sample is used.")
     if data is None or (isinstance(data, str) and data == "sample"):
         # The user's reading settings describe their own file.
         plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
-        return dataclasses.replace(_read(find_sample(file), plain), is_sample=True, location="sample")
-    return _read(data, spec)
+        return dataclasses.replace(_read(find_sample(file), plain, hub), is_sample=True, location="sample")
+    return _read(data, spec, hub)
 
 
-def _read(data: Any, spec: Data) -> Source:
+def _read(data: Any, spec: Data, hub: HubReading) -> Source:
     stream = RowStream(data, spec) if spec.streaming else None
-    table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec))
+    table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec), hub=hub)
     location = {"hub": data, "file": table.kind == "file" and str(Path(data).expanduser().absolute())}.get(table.kind)
     return Source(table, location=location, stream=stream)
 
@@ -61,11 +71,10 @@ def _rows_to_stream(spec: Data) -> int | None:
     return spec.limit + math.ceil(min(held_out, spec.eval_limit or held_out))
 
 
-def read_whole(data: Any, subject: Subject) -> Source:
-    """Data to score all of."""
-    source = read_source(
-        data, subject.file, dataclasses.replace(subject.recipe.data, limit=None, group_by=None, streaming=False)
-    )
+def read_whole(data: Any, subject: Subject, splits: tuple[str, ...]) -> Source:
+    """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
+    spec = dataclasses.replace(subject.recipe.data, limit=None, group_by=None, streaming=False)
+    source = _read_given(data, subject.file, spec, HubReading(splits) if subject.samples_hub else HubReading())
     return dataclasses.replace(source, table=within_eval_limit(source.table, subject))
 
 

@@ -41,6 +41,8 @@ class Subject:
     settings: Settings
     """What the user set for this command."""
     folder: RunFolder | None = None
+    samples_hub: bool = True
+    """See `RunRecord.samples_hub`."""
 
     @property
     def seed(self) -> int:

@@ -50,6 +50,14 @@ class File:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
+@dataclass(frozen=True)
+class HubReading:
+    splits: tuple[str, ...] = ("train",)
+    """The first of these that the data set has is read, unless its name gives one."""
+    sample: bool = False
+    """Whether a limited number of rows is drawn from the whole, and not taken from the start."""
+
+
 @dataclass
 class Request:
     """One reading of a source: what is wanted from it, and what the user has been told so far."""
@@ -57,6 +65,7 @@ class Request:
     spec: Data
     for_inputs: bool = False
     quiet: bool = False
+    hub: HubReading = field(default_factory=HubReading)
     notices: dict[str, int] = field(default_factory=dict)
     """Each message with its level, kept so that rows reused from the cache come with the same notices."""
 

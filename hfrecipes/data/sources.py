@@ -31,7 +31,7 @@ _UNREADABLE = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as xlsx or CSV"),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first"),
 }
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+-]+)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+-]+)?(@[\w.]+)?", re.ASCII)
 _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from hfrecipes.data import store
 from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
-from hfrecipes.data.records import Part, Record, Request, counted
+from hfrecipes.data.records import HubReading, Part, Record, Request, counted
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
@@ -46,9 +46,9 @@ class Table:
     """Each row is a document and nothing more, so a long one may be cut into passages."""
 
 
-def read_table(source: Source, spec: Data, *, max_rows: int | None = None) -> Table:
+def read_table(source: Source, spec: Data, *, max_rows: int | None = None, hub: HubReading | None = None) -> Table:
     """Reads every row of the source. `max_rows` caps a Hub stream, and nothing else."""
-    request = Request(spec)
+    request = Request(spec, hub=hub or HubReading())
     settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
     with file_errors():
         origin = locate(source, request, max_rows)

@@ -58,12 +58,12 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, base: ModelSp
         library_name="transformers",
         base_model=record.base_model,
         pipeline_tag=task if usage else None,
-        datasets=[record.data.name.partition(":")[0]] if record.data.kind == "hub" else None,
+        datasets=[_repository(record.data.name)] if record.data.kind == "hub" else None,
         tags=["hfrecipes", *(["lora"] if recipe.lora else [])],
         model_name=record.recipe,
         eval_results=[
             EvalResult(
-                task, data.name.partition(":")[0] if data.kind == "hub" else "custom", data.name, name, round(value, 4)
+                task, _repository(data.name) if data.kind == "hub" else "custom", data.name, name, round(value, 4)
             )
             for name, value in metrics["tuned"].items()
             if value is not None and not name.startswith(tuple(summary.RIVALS))
@@ -76,6 +76,7 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, base: ModelSp
     training = {
         **{name: record.settings[name] for name in _SHOWN if name in record.settings},
         **{name: metrics["train"][name] for name in ("steps", "tokens", "precision")},
+        **({"base revision": revision} if (revision := record.settings.get("model.revision")) else {}),
         "training rows": metrics["data"]["train_rows"],
     }
     header, *rows = summary.metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})
@@ -103,6 +104,10 @@ def write_card(folder: RunFolder, recipe: Recipe, spec: ModelSpec, base: ModelSp
         training="\n".join(table_row([name, str(value)]) for name, value in training.items()),
     )
     write_atomically(folder.model / "README.md", card)
+
+
+def _repository(name: str) -> str:
+    return name.partition("@")[0].partition(":")[0]
 
 
 def _usage(recipe: Recipe, spec: ModelSpec) -> Usage | None:

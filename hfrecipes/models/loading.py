@@ -17,6 +17,7 @@ from hfrecipes.models.reformer import ReformerModelWithLMHead
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.models.towers import has_tower
 from hfrecipes.recipe.spec import Pretrained
+from hfrecipes.training import compat
 
 logger = logging.getLogger("hfrecipes")
 
@@ -59,6 +60,7 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             _reset_classifier(model)
     if isinstance(model, ReformerModelWithLMHead):
         model.lm_head.bias.requires_grad_(False)  # Nothing uses it, and DDP would wait for its gradient.
+    _hold_unsaved_weights(model)
     _fuse_gelu(model)
     return model.eval()
 
@@ -91,6 +93,17 @@ def _check_report(model: Any, spec: ModelSpec, report: dict[str, Any], *, announ
 
 def _is_in_body(model: Any, name: str) -> bool:
     return (model.base_model is model or name.startswith(f"{model.base_model_prefix}.")) and "pooler" not in name
+
+
+def _hold_unsaved_weights(model: Any) -> None:
+    """Loading makes Marian's sinusoids trainable, and saving leaves them out, with whatever they had learned.
+
+    They are not frozen, since a checkpoint's optimizer has a place for each trainable weight.
+    """
+    for name in compat.unsaved_weights(model):
+        if name in dict(model.named_parameters()):
+            owner = model.get_submodule(name.rpartition(".")[0])
+            owner.register_forward_hook(lambda module, inputs, output: output.detach())
 
 
 def _reset_classifier(model: Any) -> None:

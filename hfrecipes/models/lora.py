@@ -79,7 +79,7 @@ def save_adapter(model: Any, spec: ModelSpec, folder: Path) -> None:
 
 def merge_adapters(base: Any, adapter: Path) -> Any:
     """`base` with the saved adapter merged in, once its logits are seen to equal the adapter's."""
-    inputs = few_tokens(base)
+    inputs, tied = few_tokens(base), getattr(base.config, "tie_word_embeddings", False)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         model = get_peft_model(base, stored_config(adapter)).eval()
         restore_adapter(model, load_file(adapter / ADAPTER_WEIGHTS), str(adapter))
@@ -88,4 +88,6 @@ def merge_adapters(base: Any, adapter: Path) -> Any:
         error = float((merged(**inputs).logits.float() - before).norm() / before.norm().clamp(min=1))
     if not error <= (1e-3 if merged.dtype == torch.float32 else 1e-1):
         raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
+    if tied:  # peft unties the config where the head shares its weight with a decoder's embeddings, as in T5Gemma.
+        merged.config.tie_word_embeddings = True
     return merged.requires_grad_()

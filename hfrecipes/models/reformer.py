@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GenerationMixin, ReformerConfig
+from transformers import ReformerConfig
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.reformer import modeling_reformer as library
 
 from hfrecipes.errors import UserError
+from hfrecipes.training import compat
 
 CHUNK = 64
 
@@ -39,23 +40,19 @@ def reformer_config(dropout: float, *, num_hidden_layers: int, **shared: Any) ->
     )
 
 
-class ReformerModelWithLMHead(library.ReformerModelWithLMHead):
+class ReformerModelWithLMHead(compat.PlainGeneration, library.ReformerModelWithLMHead):
     """It has the library's name, which is what `save_pretrained` writes into the config."""
-
-    prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
-    _prepare_position_ids_for_generation = GenerationMixin._prepare_position_ids_for_generation
 
     def __init__(self, config: ReformerConfig) -> None:
         super().__init__(config)
         for index, layer in enumerate(self.reformer.encoder.layers):
-            layer._init_attention_seed = partial(_seed_dropout, layer, "attention_seed", 2 * index)
-            layer._init_feed_forward_seed = partial(_seed_dropout, layer, "feed_forward_seed", 2 * index + 1)
+            compat.set_reformer_seeding(
+                layer,
+                partial(_seed_dropout, layer, "attention_seed", 2 * index),
+                partial(_seed_dropout, layer, "feed_forward_seed", 2 * index + 1),
+            )
             if isinstance(attention := layer.attention.self_attention, library.LSHSelfAttention):
-                attention._hash_vectors = partial(_hash_with_own_seed, attention, index)
-
-    @classmethod
-    def _supports_default_dynamic_cache(cls) -> bool:
-        return True
+                compat.wrap_reformer_hashing(attention, partial(_hash_with_own_seed, index))
 
     def forward(
         self,
@@ -98,7 +95,7 @@ def _attend(attention: Any, states: Tensor, new: Tensor, seen: Tensor, cache: An
     query_at, key_at = new[:, None, :, None], seen[:, None, None, :]
     if isinstance(attention, library.LSHSelfAttention):  # Keys are unit queries, and only a first token sees itself.
         queries = by_head(attention.query_key)
-        keys, visible = attention._len_norm(queries), (key_at < query_at) | (key_at == 0)
+        keys, visible = compat.reformer_unit_length(attention, queries), (key_at < query_at) | (key_at == 0)
     else:
         queries, keys = by_head(attention.query), by_head(attention.key)
         chunks_back = query_at // attention.chunk_length - key_at // attention.chunk_length
@@ -118,8 +115,8 @@ def _seed_dropout(layer: nn.Module, name: str, salt: int) -> None:
     torch.manual_seed(seed)
 
 
-def _hash_with_own_seed(attention: Any, seed: int, vectors: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _hash_with_own_seed(seed: int, hashing: Any, vectors: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The same rotations for every batch. The config's `hash_seed` would also reseed dropout and sampling."""
     with torch.random.fork_rng(devices=[vectors.device] if vectors.is_cuda else []):
         torch.manual_seed(seed)
-        return type(attention)._hash_vectors(attention, vectors, *args, **kwargs)
+        return hashing(vectors, *args, **kwargs)

@@ -12,9 +12,9 @@ from typing import Any
 from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from hfrecipes.errors import UserError
+from hfrecipes.training import compat
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CLASSIFIER_CONFIG = "classifier_config.json"
@@ -35,7 +35,7 @@ def restore_weights(model: Any, folder: Path) -> None:
         return
     stored, own = _under_own_names(model, folder), model.state_dict(keep_vars=True)
     covered = {id(own[name]) for name in stored.keys() & own.keys()}  # Tied weights are stored once.
-    computed = model._keys_to_ignore_on_save or ()
+    computed = compat.unsaved_weights(model)
     missing = [name for name, weight in own.items() if id(weight) not in covered and name not in computed]
     unexpected = [name for name, weight in stored.items() if name not in own or weight.shape != own[name].shape]
     _refuse_mismatch(str(folder), missing, unexpected)
@@ -55,7 +55,7 @@ def restore_adapter(model: PeftModel, stored: dict[str, Tensor], name: str) -> N
 def _under_own_names(model: Any, folder: Path) -> dict[str, Tensor]:
     own = {name: weight.to("meta") for name, weight in model.state_dict().items()}
     name_of = {id(weight): name for name, weight in own.items()}
-    saved_as = {name: name_of.get(id(weight)) for name, weight in revert_weight_conversion(model, dict(own)).items()}
+    saved_as = {name: name_of.get(id(weight)) for name, weight in compat.as_saved(model, dict(own)).items()}
     if all(saved_as.values()):
         files = sorted(folder.glob("model*.safetensors"))
         return {saved_as.get(name) or name: weight for file in files for name, weight in load_file(file).items()}

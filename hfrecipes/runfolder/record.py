@@ -38,6 +38,8 @@ class RunRecord:
     data: DataRecord
     eval_data: DataRecord | None = None
     test_data: DataRecord | None = None
+    samples_hub: bool = False
+    """Without it, the run read the first rows of a Hub data set's train split, also to score, and resumes so."""
     command: str = ""
     """The words after `hfrecipes` that repeat the run."""
     versions: dict[str, str] = field(default_factory=dict)

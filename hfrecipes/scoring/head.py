@@ -8,6 +8,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from hfrecipes.scoring.linear import linear
+from hfrecipes.training import compat
 
 # 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
 CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
@@ -28,7 +29,7 @@ class Head:
         layer = model.get_output_embeddings()
         # With a few rows in training, peft's wrapper gives the whole matrix as its `weight`.
         inner = layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer
-        if type(inner) is not nn.Linear or hasattr(inner, "_hf_hook"):
+        if type(inner) is not nn.Linear or compat.has_device_hook(inner):
             return None
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

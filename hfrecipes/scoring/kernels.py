@@ -13,13 +13,14 @@ from hfrecipes.scoring.attention import Tile, TiledAttention, plan_tiles
 from hfrecipes.scoring.dropout import dropout
 from hfrecipes.scoring.linear import linear
 from hfrecipes.scoring.probes import holds, is_mixture, logits_agree
+from hfrecipes.training import compat
 
 _TILED_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def _applies(model: Any) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
-    recomputes = model.training and (model.is_activation_checkpointing or model.config.model_type == "reformer")
+    recomputes = model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer")
     return bool(model.device.type == "cpu" and not recomputes)
 
 
@@ -50,7 +51,7 @@ def may_skip_positions(model: Any, needed: Tensor, run: Callable[[], Tensor]) ->
 
 def tiles_attention(model: Any) -> bool:
     """Whether attention will cost no more for examples that share one long row, which then needs no padding."""
-    return _applies(model) and model.dtype in _TILED_DTYPES and model.config._attn_implementation == "sdpa"
+    return _applies(model) and model.dtype in _TILED_DTYPES and compat.attention_implementation(model.config) == "sdpa"
 
 
 class Kernels(TorchFunctionMode):

@@ -14,11 +14,11 @@ from hfrecipes.scoring.head import position_figures
 from hfrecipes.scoring.kernels import may_skip_positions
 from hfrecipes.scoring.packing import padding_allowance, plan_passes
 from hfrecipes.scoring.probes import found_once, logits_agree, probe_batch
-from hfrecipes.scoring.redirect import without_autocast
 from hfrecipes.scoring.shapes import Shape
 from hfrecipes.scoring.statistics import class_metrics, correlations
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, divide, sum_by_example, take_rows
 from hfrecipes.scoring.tokens import bare_model, is_prompt_tuned
+from hfrecipes.training.compat import without_autocast
 
 _ALONG_TOKENS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
 

@@ -18,8 +18,3 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             del vars(module)["forward"]
         else:
             vars(module)["forward"] = previous
-
-
-def without_autocast(module: nn.Module) -> Callable[..., Any]:
-    """The module's `forward` as it was before accelerate wrapped it in autocast."""
-    return vars(module).get("_original_forward", module.forward)

@@ -6,9 +6,9 @@ import torch
 
 from hfrecipes.scoring.head import position_figures
 from hfrecipes.scoring.probes import holds, is_mixture, probe_batch
-from hfrecipes.scoring.redirect import without_autocast
 from hfrecipes.scoring.sums import UNSCORED, Batch, Sums, sum_by_example
 from hfrecipes.scoring.tokens import TokenScorer
+from hfrecipes.training.compat import without_autocast
 
 
 def has_router_loss(model: Any) -> bool:

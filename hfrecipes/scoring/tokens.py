@@ -13,9 +13,10 @@ from hfrecipes.scoring.head import Head, position_figures
 from hfrecipes.scoring.kernels import Kernels, cpu_kernels, may_skip_positions
 from hfrecipes.scoring.packing import padding_allowance, plan_passes
 from hfrecipes.scoring.probes import holds, logits_agree, probe_batch, probing
-from hfrecipes.scoring.redirect import replaced_forward, without_autocast
+from hfrecipes.scoring.redirect import replaced_forward
 from hfrecipes.scoring.shapes import Arranged, CausalShape, Shape
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, sum_by_example
+from hfrecipes.training.compat import without_autocast
 
 
 class TokenScorer(Scorer):

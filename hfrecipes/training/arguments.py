@@ -103,7 +103,10 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
     }
     if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
         logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
-    return defaults | dict(given) | _schedules(given) | ({"use_cpu": True} if device.type == "cpu" else {})
+    resolved = defaults | dict(given) | _schedules(given)
+    if device.type == "cpu":
+        resolved |= {"use_cpu": True} | ({"fp16": False} if given.get("fp16") else {})
+    return resolved
 
 
 def best_model_settings(given: Mapping[str, Any], watched: Sequence[str]) -> dict[str, Any]:
@@ -137,8 +140,7 @@ def _schedules(given: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {kind: strategy or shared for kind, strategy in chosen.items()}
         if shared == "steps":
             interval = given.get("eval_steps") or given.get("save_steps") or 500
-            # Any step that is evaluated may turn out to be the best, so each is saved.
-            extra = dict.fromkeys(("eval_steps", "save_steps"), interval)
+            extra = {name: given.get(name) or interval for name in ("eval_steps", "save_steps")}
     return {f"{kind}_strategy": strategy or "no" for kind, strategy in chosen.items()} | extra
 
 
@@ -148,10 +150,14 @@ def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArgume
     if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
         fields["lr_scheduler_type"] = "inverse_sqrt"
     _check_trackers(fields.get("report_to") or [])
+    # `Timetable` saves each new best, so the intervals need not fit each other as the Trainer demands.
+    keeps_best = fields.pop("load_best_model_at_end", False)
     try:
-        return TrainingArguments(**fields, **owned)
+        arguments = TrainingArguments(**fields, **owned)
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise UserError(f"These training settings do not work: {' '.join(str(error).split())}") from error
+    arguments.load_best_model_at_end = keeps_best
+    return arguments
 
 
 def _check_trackers(names: str | list[str]) -> None:

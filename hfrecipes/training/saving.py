@@ -25,9 +25,8 @@ def save_checkpoint(trainer: Any, checkpoints: Checkpoints, progress: dict[str, 
             # Left to itself, peft asks the Hub at every save whether the base's vocabulary has another size.
             ranks.on_main(lambda: trainer.model.save_pretrained(aside, save_embedding_layers=False))
         else:
-            trainer.save_model(str(aside), _internal_call=True)
-        trainer._save_optimizer_and_scheduler(str(aside))
-        trainer._save_scaler(str(aside))
+            trainer.write_weights(str(aside))
+        trainer.write_optimizer(str(aside))
         ranks.wait_for_all()
         if ranks.is_main():
             state.save_to_json(str(aside / "trainer_state.json"))

@@ -48,10 +48,18 @@ class Timetable(TrainerCallback):
         control.should_log |= epoch_ends if args.logging_strategy == "epoch" else last and args.logging_strategy != "no"
         control.should_evaluate |= epoch_ends and args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
         control.should_save |= epoch_ends and args.save_strategy == "epoch"
-        if self.watch and epoch_ends and not last:  # For the curve. The last point is the export's own score.
+        if self.watch and epoch_ends and not last and args.eval_delay <= state.epoch:
+            # For the curve. The last point is the export's own score.
             control.should_evaluate |= state.epoch % -(-state.num_train_epochs // 5) == 0
         if self.recovery:
             control.should_save |= last or any(ranks.from_all(time.monotonic() - self.saved > SAVE_EVERY_SECONDS))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        """A new best is saved whatever the interval, and so is any step at which patience may run out."""
+        if args.load_best_model_at_end and state.global_step:
+            value, best = metrics[f"eval_{args.metric_for_best_model}"], state.best_metric
+            is_best = best is None or (value > best if args.greater_is_better else value < best)
+            control.should_save |= is_best or bool(self.patience)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_log = control.should_evaluate = control.should_save = False

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
 
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.memory import token_budget
@@ -21,26 +20,25 @@ from hfrecipes.runfolder.checkpoints import Checkpoints
 from hfrecipes.scoring.infer import infer_scorer
 from hfrecipes.scoring.redirect import replaced_forward
 from hfrecipes.scoring.sums import UNSCORED, Batch, Scorer, Sums, take_rows
+from hfrecipes.training import compat
 from hfrecipes.training.gathering import Gathering, Measured
 from hfrecipes.training.ranks import from_all
 
 logger = logging.getLogger("hfrecipes")
 
 
-class RecipeTrainer(Trainer):
+class RecipeTrainer(compat.HookedTrainer):
     """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
 
     It takes the Trainer's arguments. Without an `objective`, it infers the loss from the model's class.
     """
-
-    loss_is_scaled_for_ga = True
 
     def __init__(
         self, model: Any = None, args: Any = None, *rest: Any, objective: Objective | None = None, **kwargs: Any
     ) -> None:
         if args is not None and args.n_gpu > 1:
             logger.warning("Using one GPU, since nn.DataParallel would multiply the batch. torchrun uses them all.")
-            args._n_gpu = 1
+            compat.use_one_gpu(args)
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)
         super().__init__(model, args, *rest, **kwargs)
         self._refuse_unsupported()
@@ -116,11 +114,8 @@ class RecipeTrainer(Trainer):
         return replace(found[0], loss=loss)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # An earlier `evaluate` marks the model as prepared, and accelerate would then leave DDP out in silence.
-        unwrapped = self.model_wrapped is self.model and not self._sharded
-        if unwrapped and getattr(self.model, "_is_accelerate_prepared", False):
-            self.model._is_accelerate_prepared = False
-            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        if self.model_wrapped is self.model and not self._sharded:
+            self.forget_preparation()
         return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -209,10 +204,10 @@ class RecipeTrainer(Trainer):
             self._since_log.clear()
         super().log(logs, start_time)
 
-    def _track_num_input_tokens(self, inputs: Batch) -> None:
+    def count_tokens(self, inputs: Batch) -> None:
         """Count the real tokens, a decoder's included, unless the user asked the Trainer for a count of its own."""
         if self.args.include_num_input_tokens_seen != "no" or "input_ids" not in inputs:
-            super()._track_num_input_tokens(inputs)
+            super().count_tokens(inputs)
             return
         mask = inputs.get("attention_mask")
         tokens = (mask if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"])).sum()
@@ -220,7 +215,7 @@ class RecipeTrainer(Trainer):
             tokens = tokens + self._scorer.count(inputs)
         self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+    def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # Saving would also rotate the last good checkpoint away.
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
@@ -228,19 +223,13 @@ class RecipeTrainer(Trainer):
         if self._save_instead:
             self._save_instead()
         else:
-            super()._save_checkpoint(model, trial)
+            super().write_checkpoint(model, trial)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._sharded or not can_restore(self.model, Path(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            restore_weights(self.model, Path(resume_from_checkpoint))
-
-    def _load_best_model(self) -> None:
-        if self._sharded or not can_restore(self.model, Path(self.state.best_model_checkpoint)):
-            super()._load_best_model()
-        else:
-            restore_weights(self.model, Path(self.state.best_model_checkpoint))
+    def restore_from(self, checkpoint: str) -> bool:
+        if self._sharded or not can_restore(self.model, Path(checkpoint)):
+            return False
+        restore_weights(self.model, Path(checkpoint))
+        return True
 
     def _hand_over(self, save: Callable[[], None], progress: dict[str, Any], checkpoints: Checkpoints) -> None:
         """Let a run save the checkpoints, and take up the `_progress` that its last one kept."""
@@ -253,28 +242,36 @@ class RecipeTrainer(Trainer):
     def _progress(self) -> dict[str, Any]:
         return {"token_budget": self._budget_cap, "since_log": from_all(dict(self._since_log))}
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        position = super()._init_training_state(*args, **kwargs)
+    def on_state_ready(self) -> None:
         if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.
             best = self._checkpoints.at(step)
             self.state.best_model_checkpoint = str(best.path)
             if damage := best.damage():
                 logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
                 self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
-        return position
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if not self.control.should_training_stop:  # Resumed at its end, the Trainer would take one step more.
-            super()._run_epoch(*args, **kwargs)
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        with self._keeping_last_batch():
+            return super().get_eval_dataloader(eval_dataset)
 
-    def _get_eval_sampler(self, eval_dataset: Any) -> None:
-        """Keep the rows in order, which length grouping would not."""
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        with self._keeping_last_batch():
+            return super().get_test_dataloader(test_dataset)
+
+    @contextmanager
+    def _keeping_last_batch(self) -> Iterator[None]:
+        """`dataloader_drop_last` is for training. A score is of all rows."""
+        asked, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
+        try:
+            yield
+        finally:
+            self.args.dataloader_drop_last = asked
 
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
         if "labels" in inputs:
-            batch = self._prepare_inputs(dict(inputs))
+            batch = self.prepared_inputs(dict(inputs))
             while True:
                 try:
                     passes = self._passes(batch)

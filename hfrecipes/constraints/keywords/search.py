@@ -13,6 +13,7 @@ from hfrecipes.constraints.keywords.processor import KeywordProcessor
 from hfrecipes.constraints.keywords.tracker import Move, Tracker
 from hfrecipes.errors import UserError
 from hfrecipes.language.keywords import covers
+from hfrecipes.training import compat
 
 TAKING_TOKENS_BACK = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing")
 # Fields that need the loop of `generate`, each with the value at which it does nothing.
@@ -58,7 +59,7 @@ def search(
     inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask")}
 
     needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
-    if needs_generate or not model._supports_default_dynamic_cache():
+    if needs_generate or not compat.takes_dynamic_cache(model):
         return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens)
     loop = _Loop(tokenizer, keywords, config, exact)
     # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
@@ -148,9 +149,7 @@ class _Loop:
             if not beams:
                 break
             parents, tokens = input_ids.new_tensor([(beam.parent, beam.tokens[-1]) for beam in beams]).T
-            model_kwargs = model._update_model_kwargs_for_generation(
-                outputs, model_kwargs, model.config.is_encoder_decoder
-            )
+            model_kwargs = compat.next_generation_inputs(model, outputs, model_kwargs)
             model_kwargs = {name: _select(name, value, parents) for name, value in model_kwargs.items()}
             input_ids = torch.cat([input_ids[parents], tokens[:, None]], dim=1)
         return [tokens for row in self._rows for tokens in row.best()]

@@ -19,6 +19,7 @@ from hfrecipes.constraints.verse.drafts import WIDTH, Draft, Forecast, LineSearc
 from hfrecipes.constraints.verse.processor import VerseProcessor, token_budget
 from hfrecipes.constraints.verse.request import VerseRequest, outline
 from hfrecipes.constraints.verse.tree import DraftTree, can_branch
+from hfrecipes.training import compat
 
 # The fields that this search reads itself, or that have no bearing on it.
 _HONOURED = frozenset(
@@ -59,7 +60,7 @@ def search(
 
 
 def _is_plain_sampling(config: GenerationConfig) -> bool:
-    defaults = GenerationConfig._get_default_generation_params()
+    defaults = compat.generation_defaults()
     settings = {name: value for name, value in config.to_diff_dict().items() if name not in _HONOURED}
     return bool(config.do_sample) and all(
         value in (None, defaults.get(name, False)) for name, value in settings.items()
@@ -114,7 +115,7 @@ def _forecast(
     """Apply the form, then temperature, top-k and top-p as `generate` does, and draw samples for each draft."""
     scores = logits.log_softmax(dim=1, dtype=torch.float32)
     kept = keep_allowed(scores, processor.mask([draft.cursor for draft in drafts], scores))
-    top_k = GenerationConfig._get_default_generation_params()["top_k"] if config.top_k is None else config.top_k
+    top_k = compat.generation_defaults()["top_k"] if config.top_k is None else config.top_k
     best, tokens = kept.log_softmax(dim=1).topk(min(top_k or kept.shape[1], kept.shape[1]))
     allowed = kept.gather(1, tokens[:, :1]) - best[:, :1]  # the log of their summed probability
     tempered = (best / (config.temperature or 1.0)).log_softmax(dim=1)

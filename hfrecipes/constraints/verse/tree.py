@@ -11,6 +11,8 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from hfrecipes.training import compat
+
 # A token is known by the order in which it was fed. A path is the tokens from the start of the line to one of them.
 Path = tuple[int, ...]
 _ATTENTION_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
@@ -22,9 +24,9 @@ def can_branch(model: PreTrainedModel, length: int) -> bool:
     config = model.config.get_text_config(decoder=True)
     return (
         not model.config.is_encoder_decoder
-        and model._supports_attention_backend
-        and model._supports_default_dynamic_cache()
-        and config._attn_implementation in ("sdpa", "eager")
+        and compat.takes_custom_masks(model)
+        and compat.takes_dynamic_cache(model)
+        and compat.attention_implementation(config) in ("sdpa", "eager")
         and {type(layer) for layer in DynamicCache(config=model.config).layers} <= _ATTENTION_LAYERS
         and length <= (getattr(config, "sliding_window", None) or length)
     )
