@@ -16,14 +16,16 @@ from hfrecipes.api.request import PathLike, RunRequest, gather_request
 from hfrecipes.api.runs import Run
 from hfrecipes.api.scores import Score, score
 from hfrecipes.api.subject import RecipeSource, load_for_use
-from hfrecipes.errors import UserError
+from hfrecipes.errors import UserError, own_failure
 from hfrecipes.hub.card import write_card
 from hfrecipes.models.hardware import describe_hardware
 from hfrecipes.models.opening import open_model
+from hfrecipes.objectives.decoding import prompt_inputs
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runfolder import RunFolder, RunRecord
 from hfrecipes.runfolder.checkpoints import Checkpoint
+from hfrecipes.scoring.probes import probing
 from hfrecipes.training import ranks
 from hfrecipes.training.runner import train_and_export
 
@@ -96,9 +98,13 @@ def _announce(plan: Plan) -> None:
 
 
 def _load_base(plan: Plan) -> Any:
-    """Building a scorer probes the model, and refuses one that cannot be trained."""
+    """Refuses a model that cannot be trained, which building a scorer finds out, or that cannot write."""
     model = load_for_use(plan.recipe, plan.spec, plan.device)
     plan.recipe.objective.scorer(model)
+    if plan.recipe.objective.writes_text and not plan.spec.has_own_vocabulary:
+        prompts = [[plan.spec.end_id, *plan.spec.tokenize("a b")], plan.spec.tokenize("a")]
+        with own_failure(model), probing(model):
+            model.generate(**prompt_inputs(model, plan.spec, prompts), max_new_tokens=2, min_new_tokens=2)
     return model
 
 

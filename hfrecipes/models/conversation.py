@@ -88,7 +88,7 @@ class ChatFormat:
             return "", self.spec.detokenize(ids)
         reasoning = text.partition(marker)[0]
         opening = self._before_answer(_REASONED).partition("Thoughts")[0].strip()
-        closing = self._before_answer(_REASONED).partition("Thoughts")[2].strip().removesuffix(marker)
+        closing = self._before_answer(_REASONED).partition("Thoughts")[2].strip().removesuffix(marker).strip()
         reasoning = reasoning.strip().removeprefix(opening).removesuffix(closing).strip()
         # As whole tokens, so that a special token in the answer is told from its spelling.
         start = bisect.bisect_left(range(len(ids)), True, key=lambda at: marker in self.spec.spell(ids[:at]))
@@ -117,7 +117,9 @@ class ChatFormat:
             if whole.startswith(start.rstrip()) and start.rstrip().endswith((">", "]")):
                 return whole[len(start.rstrip()) :].lstrip()
         reasoning, content = self._parts(answer)
-        return f"{reasoning}\n{self._open_block}\n\n{content}" if self._open_block else content
+        if self._open_block:
+            return f"{reasoning}\n{self._open_block}\n\n{content}"
+        return content if self._takes_reasoning or prompt.rstrip().endswith("</think>") else self._content(answer)
 
     @cached_property
     def _open_block(self) -> str | None:

@@ -11,7 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
-from hfrecipes.errors import RunFailed
+from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.lora_targets import few_tokens, find_targets
 from hfrecipes.models.spec import ModelSpec
 from hfrecipes.models.weights import ADAPTER_WEIGHTS, CLASSIFIER_CONFIG, restore_adapter
@@ -47,12 +47,19 @@ def stored_config(folder: Path) -> LoraConfig:
 
 
 def add_adapters(model: Any, config: LoraConfig) -> Any:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of tied weights, which merging checks.
-        adapted = get_peft_model(model, config, revision=config.revision)
-    for wrapper in adapted.modules():
-        if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
-            wrapper.modules_to_save.float()
-            wrapper.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+    inputs = few_tokens(model)
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of tied weights, which merging checks.
+            adapted = get_peft_model(model, config, revision=config.revision)
+        for wrapper in adapted.modules():
+            if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
+                wrapper.modules_to_save.float()
+                wrapper.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            adapted(**inputs)
+    except (AttributeError, TypeError, ValueError) as error:  # The model reads a layer in a way that peft's lacks.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"peft cannot adapt {type(model).__name__} ({cause}). Leave --lora out.") from error
     return adapted
 
 

@@ -93,6 +93,8 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> dict[str
     for name in ("fsdp", "deepspeed"):
         if given.get(name) and (device.type != "cuda" or "RANK" not in os.environ):
             raise UserError(f"{name} needs CUDA GPUs and torchrun or accelerate launch. It would do nothing here.")
+    if given.get("ddp_backend") and "RANK" not in os.environ:
+        raise UserError("ddp_backend needs torchrun or accelerate launch. Leave it out.")
     defaults: dict[str, Any] = {
         "use_cpu": device.type == "cpu",
         "bf16": has_native_bf16(device) and not given.get("fp16"),

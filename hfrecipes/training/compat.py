@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, Trainer
 from transformers.core_model_loading import revert_weight_conversion
 
+GENERATION_ORIGIN = "_from_model_config"
+"""The entry of a `GenerationConfig` that says where it came from, and sets nothing."""
+
 
 class HookedTrainer(Trainer):
     """Hands the Trainer's private steps to methods that a subclass may override."""

@@ -25,6 +25,8 @@ def refuse_idle(given: Collection[str], training: Mapping[str, Any], arguments: 
             raise UserError(f"{name} has no effect without {need}. Add that, or leave {name} out.")
     if "fp16" in given and training["fp16"] and not arguments.fp16:
         raise UserError("fp16 needs a GPU, and would do nothing on the CPU. Leave it out, or use bf16=true.")
+    if training.get("skip_memory_metrics") is False:
+        raise UserError("skip_memory_metrics=false cannot be set. A run's metrics.json always has its peak memory.")
     if "local_rank" in given:
         raise UserError("local_rank cannot be set. The launcher sets it.")
     if training.get("dataloader_in_order") is False:

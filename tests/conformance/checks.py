@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import hfrecipes
+from hfrecipes.api.finetune import _load_base
 from hfrecipes.scoring.routed import RoutedScorer
 from hfrecipes.scoring.sums import take_rows
 from hfrecipes.training.callbacks import Progress
@@ -69,7 +70,8 @@ class Trial:
         return model
 
     def path(self):
-        """How its examples share a pass."""
+        """How its examples share a pass. Any refusal of the family comes from here."""
+        _load_base(self.plan)
         scorer = self.plan.recipe.objective.scorer(self.model())
         if isinstance(scorer, RoutedScorer):
             return "one example a pass, with its router's loss"
@@ -138,12 +140,12 @@ def one_example_moves_no_other(trial):
 
 
 def division_does_not_change_a_step(trial):
-    start = trial.model().state_dict()
+    start = dict(trial.model().named_parameters())
     steps = []
     for size in (8, 2):
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
         weights, _ = one_step(trial.plan, trial.folder / "step", **settings)
-        steps.append({name: (weights[name] - start[name]).float() for name in start})
+        steps.append({name: weights[name] - start[name].detach() for name in start})
     _assert_near(*steps, 2e-3)
 
 
@@ -178,6 +180,8 @@ def lora_adapts_the_text_body_and_merges(trial):
     embeddings = {name for name, weight in base.state_dict(keep_vars=True).items() if id(weight) in vocabulary}
     changed, needed, allowed = (names - embeddings for names in (changed, *_adaptable(base)))
     assert needed <= changed <= allowed, (needed - changed, changed - allowed)
+    if not base.config.is_encoder_decoder:
+        del batch["labels"]
     with torch.no_grad():
         adapted = peft.PeftModel.from_pretrained(base, run / "adapter")(**batch).logits
         _assert_near({"logits": merged(**batch).logits}, {"logits": adapted}, 1e-4)

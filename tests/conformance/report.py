@@ -47,7 +47,10 @@ def try_family(family):
                 refusal = str(error).replace(str(trial.base), family.name)
                 if check is Trial.path:
                     return Outcome(family, f"refused: {refusal}")
-                outcome.failures.append(f"{check.__name__}: refused late: {refusal}")
+                if refusal.endswith("Leave --lora out."):
+                    outcome.summary += "; --lora is refused"
+                else:
+                    outcome.failures.append(f"{check.__name__}: refused late: {refusal}")
             except Exception:
                 outcome.failures.append(f"{check.__name__}: {traceback.format_exc(limit=-3)}")
     return outcome

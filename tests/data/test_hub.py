@@ -21,11 +21,14 @@ configs:
   data_files: [{split: train, path: en.parquet}]
 - config_name: 2023.de
   data_files: [{split: train, path: de.parquet}]
+- config_name: parts
+  data_files: [{split: train, path: [en.parquet, de.parquet]}, {split: test, path: de.parquet}]
 ---
 """
 CLIENT = """
 import json, sys, time
 from hfrecipes.data import hub
+from hfrecipes.data.records import HubReading
 from hfrecipes.data.spec import Data
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
@@ -35,8 +38,11 @@ for case, name, cap in json.loads(sys.argv[1]):
     hub.PROBE_SECONDS = 0.5 if case == "silent" else 30
     start = time.monotonic()
     try:
-        table = read_table(name, Data(columns={"text": str}), max_rows=cap)
+        hub.SCANNED_ROWS = 20 if "large" in case else 1000
+        reading = HubReading(("validation", "test") if "scored" in case else ("train",), "sample" in case)
+        table = read_table(name, Data(columns={"text": str}), max_rows=cap, hub=reading)
         results[case] = [table.kind, table.name, table.read, table.capped, table.rows[-1]["text"]]
+        results[case + " texts"] = list(table.rows["text"])
     except UserError as error:
         results[case] = [type(error).__name__, str(error), time.monotonic() - start]
 print(json.dumps(results))
@@ -103,6 +109,11 @@ def client(tmp_path_factory):
     cases = [
         ("capped", "acme/wiki:2023.en", 12),
         ("whole", "acme/wiki:2023.de", 50),
+        ("sample", "acme/wiki:parts", 12),
+        ("large sample", "acme/wiki:parts", 12),
+        ("scored", "acme/wiki:parts", None),
+        ("scored by name", "acme/wiki:parts@train", None),
+        ("no split", "acme/wiki:parts@dev", None),
         ("no config", "acme/wiki", 5),
         *((name, f"acme/{name}", 5) for name in ("typo", "gated", "mirrored", "busy", "hangs-up", "silent")),
     ]
@@ -130,6 +141,20 @@ def client(tmp_path_factory):
 def test_a_stream_stops_at_the_cap(client):
     assert client["capped"] == ["hub", "acme/wiki:2023.en", 12, True, "Article 11"]
     assert client["whole"] == ["hub", "acme/wiki:2023.de", 50, False, "Artikel 49"]
+
+
+def test_a_limit_samples_all_of_a_sorted_data_set_and_each_shard_of_a_large_one(client):
+    for case in ("sample", "large sample"):
+        assert client[case][2:4] == [12, True]
+        assert {text.split()[0] for text in client[f"{case} texts"]} == {"Article", "Artikel"}
+    assert max(int(text.split()[1]) for text in client["sample texts"]) > 30
+    assert client["stderr"].count("is large, so data.limit samples the 20 rows") == 1
+
+
+def test_rows_to_score_come_from_the_evaluation_split_unless_one_is_named(client):
+    assert client["scored texts"] == [f"Artikel {number}" for number in range(50)]
+    assert client["scored by name"][2] == 100
+    assert "has no split dev, only train" in client["no split"][1]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import base64
 import json
 import threading
 from contextlib import contextmanager
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TOKEN = "hf_testtoken"
@@ -17,6 +18,10 @@ class Hub(ThreadingHTTPServer):
         self.use_lfs = False
         self.refuse_with = None
         self.hiccups = []
+        self.account = {"name": "me"}
+        self.titles, self.requests, self.answers = {}, [], {}
+        self.models = {}
+        """Each model's commits, oldest first, as a folder for each commit's hash."""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def reply(self, body, status=200, **headers):
-        content = json.dumps(body).encode()
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content-Length": len(content), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
@@ -35,10 +40,44 @@ class Handler(BaseHTTPRequestHandler):
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
+    def is_scripted(self):
+        self.server.requests.append(f"{self.command} {self.path}")
+        for part, (status, body) in self.server.answers.items():
+            if part in self.path:
+                self.reply(body, status)
+                return True
+        return False
+
+    def serve_model(self, repo, revision, name):
+        commits = self.server.models[repo]
+        commit = list(commits)[-1] if revision == "main" else revision
+        if commit not in commits:
+            return self.reply({}, 404, X_Error_Code="RevisionNotFound")
+        if not (commits[commit] / name).is_file():
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        content = (commits[commit] / name).read_bytes()
+        return self.reply(content, X_Repo_Commit=commit, ETag=f'"{sha1(content).hexdigest()}"')
+
+    def tree(self):
+        def entry(path, content):
+            commit = {"id": "0" * 40, "title": self.server.titles.get(path), "date": "2025-03-01T00:00:00.000Z"}
+            known = {"lastCommit": commit} if commit["title"] else {}
+            return {"type": "file", "path": path, "size": len(content), "oid": "0" * 40, **known}
+
+        return [entry(path, content) for path, content in self.server.files.items()]
+
     def do_GET(self):
+        if self.is_scripted():
+            return None
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        if repo in self.server.models:
+            return self.serve_model(repo, *rest.split("/", 1))
+        if self.path.startswith("/api/models/") and "/tree/" in self.path:
+            pushed = "/".join(self.path.split("/")[3:5]) in self.server.repos
+            return self.reply(self.tree()) if pushed else self.reply({}, 404, X_Error_Code="EntryNotFound")
         if "whoami" in self.path:
             allowed = self.headers.get("Authorization") == f"Bearer {TOKEN}"
-            return self.reply({"name": "me"}, 200 if allowed else 401)
+            return self.reply(self.server.account, 200 if allowed else 401)
         gated = "/gated/" in self.path
         return self.reply({}, 403 if gated else 404, X_Error_Code="GatedRepo" if gated else "RepoNotFound")
 
@@ -50,6 +89,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body = self.server, self.body()
+        if self.is_scripted():
+            return None
         if hub.hiccups and "/commit/" in self.path:
             return self.reply({"error": "later"}, hub.hiccups.pop())
         if hub.refuse_with:
@@ -81,7 +122,13 @@ class Handler(BaseHTTPRequestHandler):
         if "/commit/" in self.path:
             for entry in map(json.loads, body.splitlines()):
                 value = entry["value"]
-                if entry["key"] == "file":
+                if entry["key"] == "header":
+                    title = value["summary"]
+                    continue
+                hub.titles[value["path"]] = title
+                if entry["key"] == "deletedFile":
+                    del hub.files[value["path"]]
+                elif entry["key"] == "file":
                     hub.files[value["path"]] = base64.b64decode(value["content"])
                 elif entry["key"] == "lfsFile":
                     hub.files[value["path"]] = hub.blobs[value["oid"]]

@@ -108,3 +108,50 @@ def test_a_push_retries_what_may_pass_can_be_repeated_and_quotes_data_only_when_
     for status, said in ((429, "limiting your requests"), (401, "rejected your token"), (403, "may not write")):
         hub.hiccups = [status] * 3
         assert said in cli("push", run.path, "me/model").err
+
+
+@pytest.mark.parametrize("tells_commits", [True, False])
+def test_a_repository_loads_as_the_second_run_and_keeps_its_owners_files(tells_commits, run, hub, tiny_model, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
+    model = tiny_model("llama", chat=True)
+    first = hfrecipes.run("chat", rows, eval_data=rows, model=model, output=tmp_path / "chat", max_steps=1, lora=True)
+    for name in ("adapter_config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json"):
+        (first.path / "model" / name).write_text("{}")
+    first.push("me/both")
+    own = {"notes.txt": b"mine", "gguf/model.gguf": b"mine", "LICENSE": b"mine"}
+    own |= {"vocab.txt": b"mine"} if tells_commits else {}
+    hub.files |= own
+    hub.titles = hub.titles | dict.fromkeys(own, "Add my files") if tells_commits else {}
+    assert "chat_template.jinja" in hub.files
+    run.push("me/both")
+    pushed = {path.name: path.read_bytes() for path in (run.path / "model").iterdir()}
+    assert hub.files | {"README.md": pushed["README.md"]} == pushed | own
+
+
+@pytest.mark.parametrize(
+    ("role", "repo", "said"),
+    [("read", "me/x", "can only read"), ("write", "them/x", "Use me/x"), ("write", "readers/x", "may not write")],
+)
+def test_a_token_that_may_not_write_there_is_found_before_training(role, repo, said, hub, cli, tmp_path):
+    orgs = [{"name": "readers", "roleInOrg": "read"}, {"name": "Writers", "roleInOrg": "write"}]
+    hub.account |= {"orgs": orgs, "auth": {"accessToken": {"role": role}}}
+    result = cli("run", "causal_lm", "--push", repo)
+    assert (result.code, said in result.err, (tmp_path / "runs").exists()) == (2, True, False)
+    if role == "write":
+        push.check_can_push("writers/x")
+
+
+@pytest.mark.parametrize(
+    ("route", "status", "body", "said"),
+    [
+        ("/commit/", 403, {"error": "Private repository storage limit reached"}, "storage on the Hub is full"),
+        ("validate-yaml", 400, {"errors": [{"message": '"license" must be one of'}]}, '"license" must be one of'),
+        ("validate-yaml", 503, b"<html>Down</html>", "error page"),
+        ("/repos/create", 503, b"<html>Down</html>", "failing (HTTP 503)"),
+    ],
+)
+def test_a_failed_push_names_its_cause(route, status, body, said, run, hub, cli, monkeypatch):
+    monkeypatch.setattr(push, "WAITS", (0,))
+    hub.answers[route] = status, body
+    result = cli("push", run.path, "me/model")
+    assert (result.code, said in result.err) == (2, True), result.err

@@ -25,8 +25,8 @@ from hfrecipes.training import compat
 _HONOURED = frozenset(
     [
         "do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "num_return_sequences",
-        "bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "transformers_version", "_from_model_config",
-        "cache_implementation",
+        "bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "transformers_version", "cache_implementation",
+        compat.GENERATION_ORIGIN,
     ]
 )  # fmt: skip
 
