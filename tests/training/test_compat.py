@@ -16,7 +16,7 @@ OWNERS = [tf.Trainer, tf.TrainingArguments, tf.PreTrainedModel, tf.PreTrainedCon
 OWNERS += [tf.GenerationConfig, accelerate.Accelerator, reformer.ReformerLayer, reformer.LSHSelfAttention]
 # How transformers asks a new model to describe itself.
 DECLARED = {"_init_weights", "_tied_weights_keys", "_supports_sdpa", "_no_split_modules"}
-ALSO_OURS = {"_inner", "_blank", "_sample"}
+ALSO_OURS = {"_inner", "_blank", "_sample", "_features"}
 
 
 def private_names(source):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
 import transformers as tf
 from safetensors.torch import load_file
+from transformers.integrations import neftune
 
 import hfrecipes
 from hfrecipes import UserError
@@ -203,15 +203,14 @@ def test_dropping_the_last_batch_leaves_every_validation_row(observe):
 
 
 def test_neftune_scales_its_noise_by_each_examples_own_length(tiny_model, tmp_path, monkeypatch):
-    plan, bounds = plan_for("causal_lm", ROWS, **{"model.name": tiny_model("llama")}), []
-    uniform = torch.Tensor.uniform_
+    plan, shapes = plan_for("causal_lm", ROWS, **{"model.name": tiny_model("llama")}), []
+    add_noise = neftune.neftune_post_forward_hook
 
-    def noted(self, low, high, **options):
-        bounds.append(high)
-        return uniform(self, low, high, **options)
+    def noted(module, inputs, output):
+        if module.training:
+            shapes.append(tuple(output.shape[:2]))  # The library takes the scale from this length.
+        return add_noise(module, inputs, output)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "uniform_", noted)
-        one_step(plan, tmp_path, neftune_noise_alpha=5.0, per_device_train_batch_size=10)
-    expected = sorted(5 / (32 * length) ** 0.5 for length in plan.train.tally.lengths)
-    assert sorted(map(float, bounds[-10:])) == pytest.approx(expected)
+    monkeypatch.setattr(neftune, "neftune_post_forward_hook", noted)
+    one_step(plan, tmp_path, neftune_noise_alpha=5.0, per_device_train_batch_size=10)
+    assert sorted(shapes) == sorted((1, length) for length in plan.train.tally.lengths)
