@@ -1,12 +1,15 @@
 """Renders conversations through a model's chat template: one way for training, scoring and generation."""
 
 import bisect
+import contextlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
+
+from jinja2 import UndefinedError
 
 from hfrecipes.data.messages import split_reasoning, with_reasoning
 from hfrecipes.errors import UserError
@@ -108,34 +111,50 @@ class ChatFormat:
         return self._continuation(self._render(_QUESTION, prompt=True), _QUESTION, answer).rpartition("Answer")[0]
 
     def _continuation(self, prompt: str, history: Sequence[Turn], answer: Turn) -> str:
-        """The text that follows `prompt`, as the template writes it wherever it writes that prompt too."""
+        """The text that follows `prompt`: the template's own, if it writes that prompt and the whole answer."""
+        reasoning, content = self._parts(answer)
+        if self._closes_block:
+            reasoning, answer = "", {"role": "assistant", "content": split_reasoning(answer["content"])[1]}
         # Some templates rewrite the earlier turns once there is an answer. A lone question shows their reply's form.
         for turns, start in ((history, prompt), (_QUESTION, self._render(_QUESTION, prompt=True))):
             whole = self._render([*turns, answer])
-            if whole.startswith(start):
+            if whole.startswith(start) and reasoning in whole[len(start) :]:
                 return whole[len(start) :]
-            if whole.startswith(start.rstrip()) and start.rstrip().endswith((">", "]")):
-                return whole[len(start.rstrip()) :].lstrip()
-        reasoning, content = self._parts(answer)
+            tagged = start.rstrip()
+            if tagged.endswith((">", "]")) and whole.startswith(tagged) and reasoning in whole[len(tagged) :]:
+                return whole[len(tagged) :].lstrip()
         if self._open_block:
             return f"{reasoning}\n{self._open_block}\n\n{content}"
-        return content if self._takes_reasoning or prompt.rstrip().endswith("</think>") else self._content(answer)
+        return with_reasoning(content, reasoning)
+
+    @cached_property
+    def _tags_of_prompt_only(self) -> list[str]:
+        """Those at the prompt's end that the template leaves out when it writes a plain answer."""
+        prompt = _TAG.split(self._render(_QUESTION, prompt=True).rpartition("Question")[2])
+        whole = _TAG.split(self._render([*_QUESTION, _ANSWER]).rpartition("Question")[2])
+        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))))
+        return [piece for piece in prompt[shared:] if _TAG.fullmatch(piece)]
+
+    @cached_property
+    def _closes_block(self) -> bool:
+        """Whether the prompt ends with an empty reasoning block, which is how templates switch reasoning off."""
+        tags = self._tags_of_prompt_only
+        if tags and (len(tags) % 2 == 0 or re.search("/|end", tags[-1], re.IGNORECASE)):
+            return True
+        return self._render(_QUESTION, prompt=True).rstrip().endswith("</think>")
 
     @cached_property
     def _open_block(self) -> str | None:
         """The closing tag, where the prompt opens a block that the template leaves out of a plain answer."""
-        prompt = _TAG.split(self._render(_QUESTION, prompt=True))
-        whole = _TAG.split(self._render([*_QUESTION, _ANSWER]))
-        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))))
-        tags = [piece for piece in prompt[shared:] if _TAG.fullmatch(piece)]
-        if len(tags) % 2 == 0 or re.search("/|end", tags[-1], re.IGNORECASE):
+        if self._closes_block or not self._tags_of_prompt_only:
             return None
-        if "|" in tags[-1]:
+        tag = self._tags_of_prompt_only[-1]
+        if "|" in tag:
             raise UserError(
-                f"The chat template of {self.spec.name} ends its prompt with {tags[-1]}, and never shows how that is "
+                f"The chat template of {self.spec.name} ends its prompt with {tag}, and never shows how that is "
                 "closed. Switch its reasoning off with model.template_options, or set another model.tokenizer."
             )
-        return f"{tags[-1][0]}/{tags[-1][1:]}"
+        return f"{tag[0]}/{tag[1:]}"
 
     @cached_property
     def _takes_reasoning(self) -> bool:
@@ -168,7 +187,21 @@ class ChatFormat:
             messages.append(message)
         return self._apply(messages, prompt=prompt)
 
+    @cached_property
+    def needs_parts(self) -> bool:
+        """The templates of some models that see images print a content only if it is a list of parts."""
+        for parts in (False, True):
+            with contextlib.suppress(UndefinedError, TypeError):
+                if "Question" in self._apply_as(_QUESTION, prompt=True, parts=parts):
+                    return parts
+        raise UserError(f"The chat template of {self.spec.name} does not print a question. Set model.tokenizer.")
+
     def _apply(self, messages: Sequence[Turn], *, prompt: bool) -> str:
+        return self._apply_as(messages, prompt=prompt, parts=self.needs_parts)
+
+    def _apply_as(self, messages: Sequence[Turn], *, prompt: bool, parts: bool) -> str:
+        if parts:
+            messages = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
 
     def _tokenize(self, text: str) -> list[int]:

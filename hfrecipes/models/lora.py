@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from hfrecipes.errors import RunFailed, UserError
@@ -46,21 +47,47 @@ def stored_config(folder: Path) -> LoraConfig:
     return config
 
 
+def checkpoint_config(folder: Path) -> LoraConfig:
+    """For the very layers that the checkpoint has weights for, also where peft has shortened their list."""
+    config = stored_config(folder)
+    if not config.target_parameters:
+        names = (name.removeprefix("base_model.model.") for name in load_file(folder / ADAPTER_WEIGHTS))
+        config.target_modules = {name.partition(".lora_A.")[0] for name in names if ".lora_A." in name}
+    return config
+
+
 def add_adapters(model: Any, config: LoraConfig) -> Any:
-    inputs = few_tokens(model)
+    inputs, paths = few_tokens(model), set(config.target_modules)
+    before = _logits(model, inputs)
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of tied weights, which merging checks.
             adapted = get_peft_model(model, config, revision=config.revision)
+        # peft shortens the list. On loading, it would take a bare `up_proj` for a mixture's experts as well.
+        config.target_modules = paths
         for wrapper in adapted.modules():
             if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
                 wrapper.modules_to_save.float()
                 wrapper.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            adapted(**inputs)
+        after = _logits(adapted, inputs)
     except (AttributeError, TypeError, ValueError) as error:  # The model reads a layer in a way that peft's lacks.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise UserError(f"peft cannot adapt {type(model).__name__} ({cause}). Leave --lora out.") from error
+    if _change(before, after) > _tolerance(model):  # As where an embedding does more than to look a row up.
+        raise UserError(f"peft changes what {type(model).__name__} computes before any training. Leave --lora out.")
     return adapted
+
+
+def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return model(**inputs).logits.float()
+
+
+def _change(before: Tensor, after: Tensor) -> float:
+    return float((after - before).norm() / before.norm().clamp(min=1))
+
+
+def _tolerance(model: Any) -> float:
+    return 1e-3 if model.dtype == torch.float32 else 1e-1
 
 
 def _trained_whole(model: Any) -> list[str]:
@@ -90,10 +117,10 @@ def merge_adapters(base: Any, adapter: Path) -> Any:
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         model = get_peft_model(base, stored_config(adapter)).eval()
         restore_adapter(model, load_file(adapter / ADAPTER_WEIGHTS), str(adapter))
-        before = model(**inputs).logits.float()
+        before = _logits(model, inputs)
         merged = model.merge_and_unload()
-        error = float((merged(**inputs).logits.float() - before).norm() / before.norm().clamp(min=1))
-    if not error <= (1e-3 if merged.dtype == torch.float32 else 1e-1):
+        error = _change(before, _logits(merged, inputs))
+    if not error <= _tolerance(merged):
         raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
     if tied:  # peft unties the config where the head shares its weight with a decoder's embeddings, as in T5Gemma.
         merged.config.tie_word_embeddings = True

@@ -1,5 +1,6 @@
 """Finds the layers of a model that LoRA should adapt."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,14 +23,18 @@ class Targets:
 def candidates(model: Any, name: str, lora: Lora) -> Targets:
     """What the model's structure and `lora.targets` allow, which a model without weights can tell.
 
-    The head is never a target: tied to the embeddings, it would merge wrongly. Nor is a mixture's router.
+    The head is never a target, nor any other weight that is tied and would merge wrongly. Nor is a mixture's router.
     """
     head, in_body = model.get_output_embeddings(), set(model.base_model.modules())
     body = {path: module for path, module in model.named_modules() if module in in_body and module is not head}
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     layers = {
         path: module
         for path, module in body.items()
-        if isinstance(module, nn.Linear | Conv1D) and "pooler" not in path and not _is_router(model, path)
+        if isinstance(module, nn.Linear | Conv1D)
+        and owners[id(module.weight)] == 1
+        and "pooler" not in path
+        and not _is_router(model, path)
     }
     experts = [
         f"{path}.{leaf}"
@@ -58,7 +63,13 @@ def candidates(model: Any, name: str, lora: Lora) -> Targets:
 def find_targets(model: Any, name: str, lora: Lora) -> Targets:
     """The candidates that a text passes through. That leaves out a vision tower, and layers read as bare weights."""
     found, called = candidates(model, name, lora), set()
-    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in model.modules()]
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        # A subclass that multiplies in groups has no place for an adapter's output.
+        if not isinstance(module, nn.Linear) or getattr(output, "shape", [0])[-1] == module.out_features:
+            called.add(module)
+
+    hooks = [module.register_forward_hook(note) for module in model.modules()]
     try:
         with own_failure(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
             model(**few_tokens(model))

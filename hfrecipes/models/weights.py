@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -43,6 +43,11 @@ def restore_weights(model: Any, folder: Path) -> None:
 
 
 def restore_adapter(model: PeftModel, stored: dict[str, Tensor], name: str) -> None:
+    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if {key: weight.shape for key, weight in own.items()} == {key: weight.shape for key, weight in stored.items()}:
+        for key, weight in own.items():  # peft would convert these names, though they are the model's already.
+            weight.copy_(stored[key])
+        return
     try:
         result = set_peft_model_state_dict(model, stored)
     except (KeyError, RuntimeError) as error:  # A head that it lacks, or a weight of another size.

@@ -14,11 +14,11 @@ model = {auto_class}.from_pretrained(name)
 """
 _PLAIN = 'inputs = tokenizer({source!r}, return_tensors="pt")\n'
 _CHAT = """\
-messages = [{{"role": "user", "content": {source!r}}}]
+messages = [{{"role": "user", "content": {content!r}}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 """
 _CHAT_WITH_LEAD = """\
-messages = [{{"role": "user", "content": {source!r}}}]
+messages = [{{"role": "user", "content": {content!r}}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
 lead = tokenizer.encode({lead!r}, add_special_tokens=False)
 inputs = tokenizer.pad({{"input_ids": [inputs["input_ids"] + lead]}}, padding=False, return_tensors="pt")
@@ -66,9 +66,10 @@ class Prompter:
         setup = _SETUP.format(auto_class=auto_class)
         if not self.chat:
             return setup + _PLAIN.format(source=self._plain(source))
+        content = [{"type": "text", "text": source}] if chat_format(self.spec).needs_parts else source
         if lead and self.lead():
-            return setup + _CHAT_WITH_LEAD.format(source=source, lead=self.spec.spell(self.lead()))
-        return setup + _CHAT.format(source=source)
+            return setup + _CHAT_WITH_LEAD.format(content=content, lead=self.spec.spell(self.lead()))
+        return setup + _CHAT.format(content=content)
 
     def output_code(self, arguments: str = "") -> str:
         new = "0" if self.spec.is_encoder_decoder else '0, inputs["input_ids"].shape[1] :'

@@ -15,7 +15,7 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.models.export import export_model
 from hfrecipes.models.hardware import peak_memory_mb
 from hfrecipes.models.loading import stored_dtype
-from hfrecipes.models.lora import add_adapters, lora_config, merge_adapters, save_adapter, stored_config
+from hfrecipes.models.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.runfolder import RunFolder, folder_written_aside
 from hfrecipes.runfolder.checkpoints import Checkpoint
 from hfrecipes.training import ranks
@@ -92,7 +92,7 @@ def load_for_training(examples: Examples, *, bf16: bool, checkpoint: Checkpoint 
         set_seed(examples.seed)
         return model
     if checkpoint:
-        config = stored_config(checkpoint.path)
+        config = checkpoint_config(checkpoint.path)
     else:
         config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
     set_seed(examples.seed)

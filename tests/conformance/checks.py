@@ -88,12 +88,18 @@ def _fast_losses(scorer, batch):
     return total, each
 
 
+def _own_logits(model, batch):
+    """An encoder-decoder makes its decoder's input from the labels."""
+    inputs = {name: values for name, values in batch.items() if name != "labels" or model.config.is_encoder_decoder}
+    return model(**inputs, **{"use_cache": False} if model.can_generate() else {}).logits
+
+
 def _own_loss(trial, model, batch, routed):
     labels = batch["labels"]
-    shifted = labels if trial.family.kind in ("encoder", "encoder-decoder") else labels[:, 1:]
+    shifted = labels if trial.family.kind == "encoder" or model.config.is_encoder_decoder else labels[:, 1:]
     if routed:
         return model(**batch, output_router_logits=True, use_cache=False).loss * (shifted != -100).sum()
-    logits = model(**batch).logits[0, : shifted.shape[1]]
+    logits = _own_logits(model, batch)[0, : shifted.shape[1]]
     return nn.functional.cross_entropy(logits, shifted[0], reduction="sum")
 
 
@@ -175,16 +181,14 @@ def lora_adapts_the_text_body_and_merges(trial):
     before, after = base.state_dict(), merged.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     batch = batch_of(trial.plan.train)
-    base(**batch).loss.backward()
+    _own_logits(base, batch).square().sum().backward()
     vocabulary = {id(layer.weight) for layer in (base.get_input_embeddings(), base.get_output_embeddings())}
     embeddings = {name for name, weight in base.state_dict(keep_vars=True).items() if id(weight) in vocabulary}
     changed, needed, allowed = (names - embeddings for names in (changed, *_adaptable(base)))
     assert needed <= changed <= allowed, (needed - changed, changed - allowed)
-    if not base.config.is_encoder_decoder:
-        del batch["labels"]
     with torch.no_grad():
-        adapted = peft.PeftModel.from_pretrained(base, run / "adapter")(**batch).logits
-        _assert_near({"logits": merged(**batch).logits}, {"logits": adapted}, 1e-4)
+        adapted = _own_logits(peft.PeftModel.from_pretrained(base, run / "adapter"), batch)
+        _assert_near({"logits": _own_logits(merged, batch)}, {"logits": adapted}, 1e-4)
     trial.load(run / "model")
 
 
@@ -195,7 +199,7 @@ def _adaptable(model):
     for path, module in model.base_model.named_modules(prefix=prefix):
         for leaf, weight in module.named_parameters(recurse=False):
             is_matrix = isinstance(module, nn.Linear | Conv1D) and leaf == "weight"
-            is_router = "router" in path or (path.endswith(".gate") and weight.shape[0] == 4)
+            is_router = "router" in path or (".gate." in f"{path}." and weight.shape[0] == 4)
             is_experts = weight.ndim == 3 and "expert" in f"{path} {type(module).__name__}".lower()
             reached = weight.grad is not None or ".expert" in path
             if reached and not is_router and (is_matrix or is_experts):

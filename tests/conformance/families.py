@@ -102,7 +102,8 @@ FAMILIES = [
     *_of_kind("causal", "olmo3", "granite", "cohere2", "opt", "bloom", "falcon", "smollm3"),
     *_of_kind("encoder", "bert", "distilbert", "roberta", "modernbert", "deberta-v2", "albert", "mpnet"),
     *_of_kind("encoder-decoder", "t5", "mt5", "bart", "mbart", "marian", "t5gemma"),
-    *_of_kind("mixture of experts", "mixtral", "qwen3_moe", "gpt_oss", "olmoe", "granitemoe", "deepseek_v3"),
+    *_of_kind("mixture of experts", "mixtral", "qwen3_moe", "gpt_oss", "olmoe", "granitemoe"),
+    *_of_kind("mixture of experts", "deepseek_v3", "glm_moe_dsa"),
     *_of_kind(
         "recurrent or hybrid",
         "mamba",

@@ -23,6 +23,8 @@ OPENS_BLOCK = _template(_LAST_REASONS, _SWITCH.replace("OPEN", "<think>\n"))
 DROPS_REASONING = _template("{{ m.content.split('</think>')[-1] | trim }}", "<think>\n")
 # The prompt opens a block, and answers are written as they are.
 KEEPS_CONTENT = _template("{{ m.content }}", "<think>")
+STRIPS_REASONING = _template("{{ m.content.split('</think>')[-1] | trim }}")
+ONLY_PARTS = _template("{{ m.content }}").replace("{{ m.content }}", "{{ m.content[0].text }}")
 UNKNOWN_BLOCK = _template("{{ m.content }}", "<|ponder|>")
 CHANNELS = _template(
     "{% if m.thinking and loop.last %}<mask>notes\n{{ m.thinking }}<pad><|turn|>assistant\n{% endif %}"

@@ -57,12 +57,19 @@ def last_reply(spec, messages):
         ("KEEPS_CONTENT", "\n</think>\n\n", "\nI saw it.\n</think>\n\n"),
         ("CHANNELS", "<mask>final\n", "<mask>notes\nI saw it.<pad><|turn|>assistant\n<mask>final\n"),
         *((name, "", "<think>\nI saw it.\n</think>\n\n") for name in ("DEFAULT_SYSTEM", "DATED", "MOVES_NOTE")),
+        ("STRIPS_REASONING", "", "<think>\nI saw it.\n</think>\n\n"),
     ],
 )
 def test_a_reply_follows_its_own_prompt_and_closes_what_that_opens(name, plain, reasoned, history, model_with):
     spec = open_model(Pretrained(model_with(getattr(templates, name))))
     for answer, lead in ((PLAIN, plain), (REASONED, reasoned), (INLINE, reasoned)):
         assert last_reply(spec, [*history, QUESTION, answer]) == (f"{lead}The dog is in.<|done|>", None)
+
+
+def test_a_template_that_prints_only_parts_gets_parts(model_with):
+    spec = open_model(Pretrained(model_with(templates.ONLY_PARTS)))
+    (example,) = Chat().encode({"messages": [QUESTION, PLAIN]}, spec, scoring=False).examples
+    assert spec.detokenize(example["input_ids"]) == "user\nIs the dog in?\nassistant\nThe dog is in."
 
 
 def test_reasoning_that_is_switched_off_is_named_as_not_learned(model_with):
