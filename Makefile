@@ -30,7 +30,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest -q $(ARGS)
+	$(OLDEST)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python -m tests.conformance.report $(ARGS)

@@ -15,6 +15,8 @@ CAUSAL = ["gpt2", "llama", "qwen2", "gemma2", "granite"]
 MASKED = ["bert", "distilbert", "roberta"]
 SEQ2SEQ = ["t5", "bart"]
 ALL = CAUSAL + MASKED + SEQ2SEQ
+_RENAMED = hasattr(tf.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>\n{% endfor %}"

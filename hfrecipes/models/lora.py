@@ -78,7 +78,8 @@ def add_adapters(model: Any, config: LoraConfig) -> Any:
 
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    mixed = torch.autocast("cpu", enabled=model.dtype == torch.bfloat16)  # A head that is trained whole is fp32.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), mixed:
         return model(**inputs).logits.float()
 
 

@@ -63,6 +63,7 @@ class ReformerModelWithLMHead(compat.PlainGeneration, library.ReformerModelWithL
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> Any:
+        cache = kwargs.pop(compat.CACHE, cache)
         if use_cache and input_ids is not None:
             return self._decode(input_ids, attention_mask, position_ids, DynamicCache() if cache is None else cache)
         # The reversible backward pass recomputes each layer outside autocast, and must get the same values.
@@ -85,7 +86,7 @@ class ReformerModelWithLMHead(compat.PlainGeneration, library.ReformerModelWithL
             first = first + block.output(mixed)
             second = second + layer.feed_forward(first)
         states = self.reformer.encoder.layer_norm(torch.cat([first, second], dim=-1))
-        return CausalLMOutputWithPast(logits=self.lm_head(states), cache=cache)
+        return CausalLMOutputWithPast(logits=self.lm_head(states), **{compat.CACHE: cache})
 
 
 def _attend(attention: Any, states: Tensor, new: Tensor, seen: Tensor, cache: Any, index: int) -> Tensor:

@@ -16,13 +16,15 @@ from transformers import (
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from hfrecipes.training import compat
+
 STREAM_SYMBOLS = 128
 """Segment and countdown symbols. Later lines, and the starts of longer ones, share the last."""
 
 
 class SongNetConfig(PreTrainedConfig):
     model_type = "songnet"
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = [compat.CACHE]
 
     vocab_size: int = 8000
     hidden_size: int = 256
@@ -142,7 +144,7 @@ class SongNetForCausalLM(PreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        blank = torch.ones_like(input_ids[:, :1])
+        cache, blank = kwargs.get(compat.CACHE, cache), torch.ones_like(input_ids[:, :1])
         format_ids, segment_ids, countdown_ids, tune_ids = (
             blank if ids is None else ids for ids in (format_ids, segment_ids, countdown_ids, tune_ids)
         )
@@ -168,7 +170,7 @@ class SongNetForCausalLM(PreTrainedModel, GenerationMixin):
             states = layer(states, mask, template, template_mask, cache)
         logits = self.lm_head(self.norm(states))
         loss = None if labels is None else functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{compat.CACHE: cache})
 
     def _streams(self, format_ids: Tensor, segment_ids: Tensor, countdown_ids: Tensor) -> Tensor:
         last = STREAM_SYMBOLS - 1

@@ -10,7 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, Trainer
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+"""What `forward` and its output call the keys and values so far."""
 GENERATION_ORIGIN = "_from_model_config"
 """The entry of a `GenerationConfig` that says where it came from, and sets nothing."""
 

@@ -87,7 +87,7 @@ def test_attention_dropout_has_the_gradient_of_what_it_computed():
 def test_dropout_under_activation_checkpointing_is_recomputed_with_the_same_masks():
     batch = tiny.collate(tiny.random_examples("gpt2", [9, 20]))
     model = tiny.model_for("gpt2", resid_pdrop=0.3, attn_pdrop=0.3).double().train()
-    model.activation_checkpointing_enable()
+    getattr(model, f"{tiny.CHECKPOINTING}_enable")()
     scorer, bias = infer_scorer(model)(), model.transformer.h[0].attn.c_attn.bias
 
     def loss(step):

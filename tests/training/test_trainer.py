@@ -57,7 +57,7 @@ def test_a_step_is_the_same_however_it_is_accumulated(family, batch, accumulatio
 def test_a_step_split_by_the_token_budget_is_the_same_step(family, checkpointing, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer_module, "token_budget", lambda *_: 30)
     rows, model = tiny.random_examples(family, LENGTHS), tiny.model_for(family)
-    build(model, rows, tmp_path, activation_checkpointing=checkpointing).train()
+    build(model, rows, tmp_path, **{tiny.CHECKPOINTING: checkpointing}).train()
     torch.testing.assert_close(model.state_dict(), naive_step(family, rows)[0], rtol=1e-4, atol=2e-5)
 
 

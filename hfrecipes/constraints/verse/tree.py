@@ -98,7 +98,7 @@ class DraftTree:
             input_ids=ids,
             attention_mask=mask,
             position_ids=positions,
-            cache=self._cache,
+            **{compat.CACHE: self._cache},
             use_cache=True,
             logits_to_keep=keep,
         ).logits[:, -keep:]
