@@ -32,9 +32,9 @@ from transformers import (
 )
 
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.subject import open_subject
-from hfrecipes.constraints.keywords.processor import KeywordProcessor, refusal
-from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.api.resolving import resolve
+from hfrecipes.generate.keywords.processor import KeywordProcessor, refusal
+from hfrecipes.generate.options import GenerationOptions
 
 Keywords = Sequence[Sequence[str]]
 LARGE_VOCABULARY = 150_000
@@ -105,7 +105,7 @@ def time_processor(
 
 def time_search(name: str, keywords: Keywords, tokens: int) -> None:
     """All of what `hfrecipes generate` does with a loaded model, with and without `--free`."""
-    generator = open_generator(open_subject("keywords2text", {}, name))
+    generator = open_generator(resolve("keywords2text", {}, name))
 
     def write(rows: Keywords, batch: int, free: bool) -> list:
         options = GenerationOptions(max_new_tokens=tokens, batch_size=batch, free=free)

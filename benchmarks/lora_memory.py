@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hfrecipes
-from hfrecipes.models.vocabulary import build_tokenizer
+from hfrecipes.modeling.vocabulary import build_tokenizer
 
 LIMIT = 24 * 10**9
 SHAPE = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
@@ -32,7 +32,7 @@ def main() -> None:
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_per_process_memory_fraction(LIMIT / torch.cuda.get_device_properties(0).total_memory)
         settings = {"max_steps": 4, "data.eval_limit": 2, "objective.generation.max_new_tokens": 8}
-        with mock.patch("hfrecipes.models.memory.total_memory", return_value=LIMIT):
+        with mock.patch("hfrecipes.modeling.memory.total_memory", return_value=LIMIT):
             run = hfrecipes.run("causal_lm", rows, model=folder, lora=True, output=Path(folder) / "run", **settings)
         print(run.metrics["train"], f"loss {run.metrics['base']['loss']:.3f} to {run.metrics['tuned']['loss']:.3f}")
 

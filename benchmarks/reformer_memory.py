@@ -15,9 +15,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config
 
-from hfrecipes.models.hardware import best_device, peak_memory_mb
-from hfrecipes.models.reformer import ReformerModelWithLMHead, reformer_config
-from hfrecipes.scoring.infer import infer_scorer
+from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.hardware import best_device, peak_memory_mb
+from hfrecipes.research.reformer.model import ReformerModelWithLMHead, reformer_config
 
 SIZE = {"hidden_size": 128, "num_hidden_layers": 12, "num_attention_heads": 2, "max_position_embeddings": 4096}
 MODELS = {"reformer": "Reformer", "eager": "Full attention, as a matrix", "sdpa": "Full attention, fused kernel"}
@@ -32,7 +32,7 @@ def step(kind: str) -> None:
         ends = {"bos_token_id": 0, "eos_token_id": 0}
         config = GPT2Config(vocab_size=8000, activation_function="gelu", **SIZE, **dropout, **ends)
         model = AutoModelForCausalLM.from_config(config, attn_implementation=kind)
-    scorer, optimizer = infer_scorer(model.to(device).train())(), torch.optim.AdamW(model.parameters())
+    scorer, optimizer = infer_loss(model.to(device).train())(), torch.optim.AdamW(model.parameters())
     ids = torch.randint(3, 8000, (1, 4096), device=device)
     before = (torch.cuda.memory_allocated() if device.type == "cuda" else psutil.Process().memory_info().rss) / 2**20
     for _ in range(2):

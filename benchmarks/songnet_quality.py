@@ -14,10 +14,9 @@ import sys
 from pathlib import Path
 
 import hfrecipes
-from hfrecipes.language.ci import LOST, MARKS, as_sentences, split_lines
-from hfrecipes.metrics import ci
-from hfrecipes.metrics.integrity import integrity
-from hfrecipes.models.loading import load_judge
+from hfrecipes.research.songnet import metrics as ci
+from hfrecipes.research.songnet.integrity import integrity, load_judge
+from hfrecipes.research.songnet.patterns import LOST, MARKS, as_sentences, split_lines
 
 
 def read_poems(path: Path) -> list[dict]:

@@ -16,7 +16,7 @@ from preparation import write_corpus
 SCRIPT = """
 import sys, torch, hfrecipes
 from hfrecipes.data.stream import RowStream
-from hfrecipes.models.hardware import peak_memory_mb
+from hfrecipes.modeling.hardware import peak_memory_mb
 settings = {"data.streaming": True, "data.eval_limit": 2, "max_steps": 20, "disable_tqdm": True}
 size = {"width": 32, "depth": 1, "context": 64}
 hfrecipes.run("pretrain_gpt", sys.argv[1], model=size, output=sys.argv[2], **settings)

@@ -17,12 +17,13 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse.processor import VerseRequest, token_budget
-from hfrecipes.constraints.verse.search import search
+from hfrecipes.generate.verse.processor import token_budget
+from hfrecipes.generate.verse.request import VerseRequest
+from hfrecipes.generate.verse.search import search
 from hfrecipes.language.forms import parse_form
 from hfrecipes.metrics.verse import distinct_2, form_valid
-from hfrecipes.models.hardware import best_device
-from hfrecipes.models.loading import load_judge
+from hfrecipes.modeling.hardware import best_device
+from hfrecipes.research.songnet.integrity import load_judge
 
 TITLES = [
     "The Harbour at Dusk", "Winter Morning", "To an Old Friend", "The Orchard", "A Letter Never Sent",

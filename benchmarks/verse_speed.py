@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hfrecipes.constraints.verse.processor import VerseProcessor, VerseRequest, refusal, token_budget
-from hfrecipes.constraints.verse.search import search
+from hfrecipes.generate.verse.processor import VerseProcessor, refusal, token_budget
+from hfrecipes.generate.verse.request import VerseRequest
+from hfrecipes.generate.verse.search import search
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

@@ -10,7 +10,7 @@ from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Scratch
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
     from hfrecipes.api.runs import Run, load
-    from hfrecipes.training.trainer import RecipeTrainer
+    from hfrecipes.train.trainer import RecipeTrainer
 
 __all__ = [
     "Data",
@@ -29,10 +29,11 @@ __all__ = [
 ]
 
 # These import torch, which `--help` and `list` must not wait for.
-_LAZY = {"run": "api.finetune", "Run": "api.runs", "load": "api.runs", "RecipeTrainer": "training.trainer"}
+_LAZY = {"run": "api.finetune", "Run": "api.runs", "load": "api.runs", "RecipeTrainer": "train.trainer"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'hfrecipes' has no attribute {name!r}")
+    import_module("hfrecipes.research.reformer")  # `RecipeTrainer` must know how to batch one.
     return getattr(import_module(f"hfrecipes.{_LAZY[name]}"), name)

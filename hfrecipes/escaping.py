@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hfrecipes.runfolder import to_json
+from hfrecipes.runs import to_json
 
 _HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -1,18 +1,18 @@
 """Compares two runs from their folders alone."""
 
 import dataclasses
-from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.metrics.paired import ExampleScores, paired_verdict
+from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.report.listing import differing_settings
-from hfrecipes.runfolder import RunFolder
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.writing import Json
 
 
-def compare_runs(first: RunFolder, second: RunFolder) -> dict[str, Any]:
+def compare_runs(first: RunFolder, second: RunFolder) -> Json:
     """The verdict is on the second against the first. Where there can be none, `refused` says why."""
     folders = first, second
-    found: dict[str, Any] = {
+    found: Json = {
         "runs": [str(folder.path) for folder in folders],
         "settings": differing_settings([folder.read_record() for folder in folders]),
         "tuned": [folder.read_metrics().get("tuned", {}) for folder in folders],

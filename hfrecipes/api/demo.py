@@ -5,25 +5,26 @@ import os
 from typing import Any
 
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.subject import Subject, configured
+from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.errors import UserError
-from hfrecipes.generation.batches import Generator
-from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.generate.batches import Generator
+from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import remark
+from hfrecipes.recipe.values import Settings
+from hfrecipes.report.summary import remark
+from hfrecipes.runs import RunFolder
 
 logger = logging.getLogger("hfrecipes")
 
 
-def serve(subject: Subject, folder: RunFolder, port: int | None) -> None:
+def serve(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> None:
     """On loopback alone, with no public link and no analytics, whatever Gradio's environment variables say."""
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     try:
         import gradio
     except ImportError as error:
         raise UserError("The demo needs Gradio: pip install 'hfrecipes[demo]'") from error
-    page = _page(gradio, subject, folder)
+    page = _page(gradio, resolved, folder)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # No web fonts.
     try:
         _, address, _ = page.launch(
@@ -36,19 +37,19 @@ def serve(subject: Subject, folder: RunFolder, port: int | None) -> None:
     page.block_thread()
 
 
-def _page(gradio: Any, subject: Subject, folder: RunFolder) -> Any:
-    generators = {"Tuned": open_generator(subject)}
-    if base := _base(subject, folder):
+def _page(gradio: Any, resolved: ResolvedRecipe, folder: RunFolder) -> Any:
+    generators = {"Tuned": open_generator(resolved)}
+    if base := _base(resolved):
         generators = {"Base": base} | generators
-    data, objective, spec = subject.recipe.data, subject.recipe.objective, generators["Tuned"].spec
+    data, spec = resolved.recipe.data, generators["Tuned"].spec
     columns = [name for name in data.typed_columns if name != "text_pair" or getattr(spec.config, "takes_pairs", False)]
-    options, samples = objective.demo_options(), folder.read_lines("samples.jsonl")
+    options, samples = generators["Tuned"].predictor.verse_options, folder.read_lines("samples.jsonl")
     first = samples[0]["input"] if samples and len(columns) == 1 and not data.prompt else ""
 
     def answer(*values: str) -> dict[Any, str]:
         given = dict(zip([*columns, *options], values, strict=True))
         cells = {name: given[name] for name in columns if given[name].strip()}
-        chosen: dict[str, Any] = {name: given[name] for name in options if given[name].strip()}
+        chosen: Settings = {name: given[name] for name in options if given[name].strip()}
         answers = (_answer(generator, cells, GenerationOptions(**chosen)) for generator in generators.values())
         return dict(zip(outputs, answers, strict=True))
 
@@ -67,11 +68,11 @@ def _page(gradio: Any, subject: Subject, folder: RunFolder) -> Any:
     return page
 
 
-def _base(subject: Subject, folder: RunFolder) -> Generator | None:
+def _base(resolved: ResolvedRecipe) -> Generator | None:
     """None where the run started from random weights, or from a model that is gone."""
-    model = configured(subject.file, folder.read_record().overrides).model
+    model = resolved.base
     try:
-        return open_generator(subject.with_model(model.name)) if isinstance(model, Pretrained) else None
+        return open_generator(resolved.with_model(model.name)) if isinstance(model, Pretrained) else None
     except UserError as error:
         logger.warning(f"The base model is left out: {error}")
         return None

@@ -5,51 +5,66 @@ from typing import Any
 
 from datasets import Dataset
 
-from hfrecipes.api.scores import SCORING_SETTINGS, Score, score
+from hfrecipes import ranks
+from hfrecipes.api.resolving import ResolvedRecipe, check_window, load_for_use
 from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, within_eval_limit
-from hfrecipes.api.subject import Subject, check_window, load_for_use
 from hfrecipes.data.split import split
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.models.opening import open_model
-from hfrecipes.runfolder import RunFolder
-from hfrecipes.training.examples import Examples
+from hfrecipes.evaluate.loop import SCORING_SETTINGS, with_reference
+from hfrecipes.evaluate.scores import Score, score
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.objective import open_task
+from hfrecipes.train.arguments import check_ranges
 
 logger = logging.getLogger("hfrecipes")
 
 
-def examples_to_score(subject: Subject, data: Any) -> Examples:
+def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
     """All of `data`, or the held-out rows."""
-    for key in subject.settings:
+    for key in resolved.settings:
         if key not in SCORING_SETTINGS and not key.startswith(("data.", "objective.", "model.")):
             raise UserError(f"{key} is a training setting, and this command does not train. Leave it out.")
-        if key == "data.limit" and (data is not None or subject.folder):
+        if key == "data.limit" and (data is not None or resolved.folder):
             raise UserError("data.limit counts training rows. To score fewer rows, set data.eval_limit.")
-    table = _table_to_score(subject, data)
-    spec = open_model(subject.recipe.model)
-    subject.recipe.objective.model_class(spec)
-    check_window(subject, spec)
-    return Examples(table, subject.recipe, spec, seed=subject.seed, scoring=True)
+    check_ranges(resolved.recipe.training)
+    ranks.join(cpu=resolved.device.type == "cpu")
+    table = _table_to_score(resolved, data)
+    task = open_task(resolved.recipe, open_model(resolved.recipe.model))
+    check_window(resolved, task.spec)
+    examples = Examples(table, resolved.recipe, task, seed=resolved.seed, scoring=True)
+    if not (task.needs_reference and resolved.base):
+        return examples
+    base = open_task(resolved.recipe, resolved.open_base())
+    if base.spec.tokenizer.get_vocab() != task.spec.tokenizer.get_vocab():
+        raise UserError(
+            f"This recipe scores a model against the one that it was tuned from, and {task.spec.name} has another "
+            f"vocabulary than {base.spec.name}. Name that one with model.name=NAME."
+        )
+    return with_reference(load_for_use(base, resolved.device), examples)
 
 
-def score_subject(subject: Subject, data: Any) -> tuple[Examples, Score]:
-    examples = examples_to_score(subject, data)
-    return examples, score(load_for_use(subject.recipe, examples.spec, subject.device), examples, "Scoring")
+def score_model(resolved: ResolvedRecipe, data: Any) -> tuple[Examples, Score]:
+    examples = examples_to_score(resolved, data)
+    return examples, score(load_for_use(examples.task, resolved.device), examples, "Scoring")
 
 
-def evaluate(subject: Subject, data: Any = None) -> dict[str, Any]:
+def evaluate(resolved: ResolvedRecipe, data: Any = None) -> Json:
     """The metrics, and under `scoring` how they were computed."""
-    examples, result = score_subject(subject, data)
+    examples, result = score_model(resolved, data)
     return {**result.metrics, "scoring": {"data": examples.table.name, **result.method}}
 
 
-def _table_to_score(subject: Subject, data: Any) -> Table:
-    spec, seed = subject.recipe.data, subject.seed
+def _table_to_score(resolved: ResolvedRecipe, data: Any) -> Table:
+    spec, seed = resolved.recipe.data, resolved.seed
     if data is not None:
-        return read_whole(data, subject, TEST_SPLITS).table
-    if subject.folder:
-        return within_eval_limit(_held_out_table(subject.folder), subject)
-    source = read_source(None, subject)
+        return read_whole(data, resolved, TEST_SPLITS).table
+    if resolved.folder:
+        return within_eval_limit(_held_out_table(resolved.folder), resolved)
+    source = read_source(None, resolved)
     if source.is_sample:
         logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")
     return split(source.table, spec, seed)[1]

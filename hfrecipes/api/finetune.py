@@ -8,26 +8,30 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from hfrecipes.api.findings import write_findings
+from transformers import PreTrainedModel
+
+from hfrecipes import ranks
 from hfrecipes.api.folders import choose_folder, has_work_left, resumed
 from hfrecipes.api.lifecycle import claimed
 from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import PathLike, RunRequest, gather_request
+from hfrecipes.api.resolving import RecipeSource, load_for_use
 from hfrecipes.api.runs import Run
-from hfrecipes.api.scores import Score, score
-from hfrecipes.api.subject import RecipeSource, load_for_use
+from hfrecipes.compute.probes import probing
 from hfrecipes.errors import UserError, own_failure
-from hfrecipes.hub.card import write_card
-from hfrecipes.models.hardware import describe_hardware
-from hfrecipes.models.opening import open_model
-from hfrecipes.objectives.decoding import prompt_inputs
+from hfrecipes.evaluate.findings import write_findings
+from hfrecipes.evaluate.scores import Score, score
+from hfrecipes.generate.engine import Engine
+from hfrecipes.modeling.hardware import describe_hardware
+from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.runfolder import RunFolder, RunRecord
-from hfrecipes.runfolder.checkpoints import Checkpoint
-from hfrecipes.scoring.probes import probing
-from hfrecipes.training import ranks
-from hfrecipes.training.runner import train_and_export
+from hfrecipes.recipe.values import Settings
+from hfrecipes.report.card import write_card
+from hfrecipes.runs import RunFolder, RunRecord
+from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.tasks.objective import open_task
+from hfrecipes.train.runner import Job, train_and_export
 
 logger = logging.getLogger("hfrecipes")
 
@@ -56,15 +60,15 @@ def run(
     A dotted setting is passed as `**{"data.limit": 100}`, or nested, as in `objective={"max_length": 128}`.
     """
     places = {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}
-    flags: dict[str, Any] = {"lora": lora, "trust_remote_code": trust_remote_code, "push": push, "public": public}
+    flags: Settings = {"lora": lora, "trust_remote_code": trust_remote_code, "push": push, "public": public}
     request = gather_request(recipe, settings, model=model, config=config, **flags, **places)
     folder = choose_folder(request.output, request.file.name, resume=resume)
     request = resumed(request, folder) if resume else request
     earlier = folder.read_record() if resume else None
-    subject = request.subject()
+    resolved = request.resolved()
     if earlier:
-        subject = dataclasses.replace(subject.pinned(earlier), samples_hub=earlier.samples_hub)
-    plan = make_plan(subject, request.data, request.eval_data, request.test_data, resuming=resume)
+        resolved = dataclasses.replace(resolved.pinned(earlier), samples_hub=earlier.samples_hub)
+    plan = make_plan(resolved, request.data, request.eval_data, request.test_data, resuming=resume)
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
@@ -87,29 +91,30 @@ def run(
 
 
 def _announce(plan: Plan) -> None:
-    if plan.spec.template_date and plan.recipe.objective.writes_text:
+    if plan.spec.template_date and plan.task.predictor.writes_text:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
-    examples = f"{len(plan.train):,} examples ({plan.train.tally.tokens:,} tokens)"
+    examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)"
+    data = f"the sample {plan.source.table.name}" if plan.source.is_sample else plan.source.table.name
     logger.info(
-        f"{plan.spec.name} on {'the sample ' * plan.source.is_sample}{plan.source.table.name}: "
+        f"{plan.spec.name} on {data}: "
         f"{'a stream' if plan.stream else examples} to train on and {len(plan.scored):,} to "
         f"score, on the {plan.device.type.upper()} in {'bf16' if plan.training['bf16'] else 'fp32'}."
     )
 
 
-def _load_base(plan: Plan) -> Any:
-    """Refuses a model that cannot be trained, which building a scorer finds out, or that cannot write."""
-    model = load_for_use(plan.recipe, plan.spec, plan.device)
-    plan.recipe.objective.scorer(model)
-    if plan.recipe.objective.writes_text and not plan.spec.has_own_vocabulary:
+def _load_base(plan: Plan) -> PreTrainedModel:
+    """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
+    model = load_for_use(plan.task, plan.device)
+    plan.task.loss(model)
+    if plan.task.predictor.writes_text and not plan.spec.has_own_vocabulary:
         prompts = [[plan.spec.end_id, *plan.spec.tokenize("a b")], plan.spec.tokenize("a")]
         with own_failure(model), probing(model):
-            model.generate(**prompt_inputs(model, plan.spec, prompts), max_new_tokens=2, min_new_tokens=2)
+            model.generate(**Engine(model, plan.spec).prompt_batch(prompts), max_new_tokens=2, min_new_tokens=2)
     return model
 
 
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-    """Leaves nothing in the folder that tells of steps after the checkpoint."""
+    """Write the held-out rows, and drop log entries after the checkpoint."""
     folder.write_lines(folder.held_out.name, plan.scored.table.rows)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
     step = checkpoint.step if checkpoint else 0
@@ -125,16 +130,18 @@ def _train_and_judge(
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
-    effort = train_and_export(plan.job, folder, checkpoint)
+    stats = train_and_export(Job(plan.train, plan.splits.validation, plan.training, plan.stream), folder, checkpoint)
     if ranks.is_main():
-        folder.update_metrics(train=dataclasses.asdict(effort), data=plan.data_counts())
+        folder.update_metrics(train=dataclasses.asdict(stats), data=plan.data_counts())
 
-    # The export is what gets scored, so the figures are those of the file that the user has.
+    # The export is what gets scored, so the metrics are those of the file that the user has.
     spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
-    tuned = score(load_for_use(plan.recipe, spec, plan.device), plan.scored, "Tuned model", samples=True)
+    exported = open_task(plan.recipe, spec)
+    scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
+    tuned = score(load_for_use(exported, plan.device), scored, "Tuned model", samples=True)
     if ranks.is_main():
-        write_findings(folder, plan, base, tuned, effort)
-        write_card(folder, plan.recipe, spec, plan.spec, request.file.source)
+        write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step)
+        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source)
 
 
 def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRecord:

@@ -1,18 +1,17 @@
 """Picks the folder that a run writes to, and checks that a resumed run is still the same run."""
 
 import dataclasses
-import itertools
 import logging
 import os
 from pathlib import Path
 
 from hfrecipes.api.request import RunRequest
-from hfrecipes.api.subject import configured, stored_recipe
+from hfrecipes.api.resolving import configured, stored_recipe
 from hfrecipes.errors import UserError
+from hfrecipes.ranks import is_main
 from hfrecipes.recipe.settings import settings_of
-from hfrecipes.runfolder import RunFolder, RunRecord
-from hfrecipes.runfolder.checkpoints import Checkpoint
-from hfrecipes.training.ranks import is_main
+from hfrecipes.runs import RunFolder, RunRecord
+from hfrecipes.runs.checkpoints import Checkpoint
 
 logger = logging.getLogger("hfrecipes")
 
@@ -45,8 +44,7 @@ def _default_folder(name: str, resume: bool) -> RunFolder:
     suffixes = (
         path.name.removeprefix(f"{name}-") for path in Path("runs").glob("*") if path.name.startswith(f"{name}-")
     )
-    taken = itertools.chain([1] * numbered(1).exists(), (int(suffix) for suffix in suffixes if suffix.isdecimal()))
-    last = max(taken, default=0)
+    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=1 if numbered(1).exists() else 0)
     return RunFolder(numbered(max(last, 1) if resume else last + 1))
 
 

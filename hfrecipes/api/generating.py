@@ -7,40 +7,42 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.subject import Subject, load_for_use
+from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.errors import UserError
-from hfrecipes.generation.batches import Generation, Generator
-from hfrecipes.generation.output_file import OutputFile
-from hfrecipes.models.opening import open_model
-from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.output_file import OutputFile
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.progress import progress_bar
 from hfrecipes.recipe.catalog import find_sample
-from hfrecipes.training.callbacks import progress_bar
+from hfrecipes.tasks.objective import open_task
 
 logger = logging.getLogger("hfrecipes")
 
 
-def open_generator(subject: Subject) -> Generator:
-    for key in subject.settings:
+def open_generator(resolved: ResolvedRecipe) -> Generator:
+    for key in resolved.settings:
         if key != "use_cpu" and not key.startswith(("data.", "objective.", "model.")):
             raise UserError(f"{key} is a training setting. `hfrecipes generate --help` shows how to steer generation.")
-    spec = open_model(subject.recipe.model)
-    subject.recipe.objective.model_class(spec)
-    return Generator(subject.recipe, spec, lambda: load_for_use(subject.recipe, spec, subject.device))
+    task = open_task(resolved.recipe, open_model(resolved.recipe.model))
+    return Generator(resolved.recipe, task.spec, task.predictor, lambda: load_for_use(task, resolved.device))
 
 
-def generate(subject: Subject, inputs: Sequence[str], data: Any, options: GenerationOptions) -> Iterator[Generation]:
-    generator = open_generator(subject)
-    for batch in generator.batches(_reader(subject, generator, inputs, data, options)(), options):
+def generate(
+    resolved: ResolvedRecipe, inputs: Sequence[str], data: Any, options: GenerationOptions
+) -> Iterator[Generation]:
+    generator = open_generator(resolved)
+    for batch in generator.batches(_reader(resolved, generator, inputs, data, options)(), options):
         yield from batch
 
 
 def generate_to_file(
-    subject: Subject, inputs: Sequence[str], data: Any, options: GenerationOptions, path: Path, *, resume: bool
+    resolved: ResolvedRecipe, inputs: Sequence[str], data: Any, options: GenerationOptions, path: Path, *, resume: bool
 ) -> Counter[str]:
     """Write each batch as it is done, and count the statuses in the whole file."""
-    generator = open_generator(subject)
-    read = _reader(subject, generator, inputs, data, options)
+    generator = open_generator(resolved)
+    read = _reader(resolved, generator, inputs, data, options)
     # Reading it all once finds a broken line before any work is done, and every column for the header.
     columns: dict[str, None] = {}
     rows = 0
@@ -59,15 +61,15 @@ def generate_to_file(
 
 
 def _reader(
-    subject: Subject, generator: Generator, inputs: Sequence[str], data: Any, options: GenerationOptions
+    resolved: ResolvedRecipe, generator: Generator, inputs: Sequence[str], data: Any, options: GenerationOptions
 ) -> Callable[[], Iterable[InputRow]]:
     if data is None:
         return lambda: generator.requests(inputs, options)
     if inputs:
         raise UserError("Give inputs on the command line or with --data, not both.")
-    source = find_sample(subject.file) if isinstance(data, str) and data == "sample" else data
-    limit = subject.recipe.data.limit if "data.limit" in subject.settings else None
-    return lambda: itertools.islice(read_inputs(source, subject.recipe.data), limit)
+    source = find_sample(resolved.file) if isinstance(data, str) and data == "sample" else data
+    limit = resolved.recipe.data.limit if "data.limit" in resolved.settings else None
+    return lambda: itertools.islice(read_inputs(source, resolved.recipe.data), limit)
 
 
 def _from_spreadsheet(data: Any) -> bool:

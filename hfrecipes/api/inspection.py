@@ -2,14 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hfrecipes.api.plan import Plan
 from hfrecipes.data.overlap import row_keys
 from hfrecipes.data.spec import Row
-from hfrecipes.training.examples import preview_rows
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import preview_rows
 
 SHOWN = 3
 MAPPED = 5
@@ -20,7 +20,7 @@ CUTS = 10
 @dataclass(frozen=True)
 class Inspection:
     name: str
-    data: dict[str, Any]
+    data: Json
     """As in `metrics.json`."""
     duplicates: int
     """Training rows that repeat an earlier one, up to case and spacing."""
@@ -37,14 +37,14 @@ class Inspection:
 
 def inspect_data(plan: Plan) -> Inspection:
     train, recipe, table = plan.train, plan.recipe, plan.source.table
-    keys, lengths = row_keys(train.table, recipe.data), np.array(train.tally.lengths)
+    keys, lengths = row_keys(train.table, recipe.data), np.array(train.stats.lengths)
     tokens = {
-        "total": train.tally.tokens,
+        "total": train.stats.tokens,
         "median": int(np.median(lengths)),
         "p95": int(np.percentile(lengths, 95, method="higher")),
-        "longest": train.tally.longest,
-        "max_length": recipe.objective.window(plan.spec),
-        "unknown_share": train.tally.unknown / train.tally.tokens,
+        "longest": train.stats.longest,
+        "max_length": plan.task.encoder.window,
+        "unknown_share": train.stats.unknown / train.stats.tokens,
     }
     first = list(itertools.islice(preview_rows(table, recipe, train.seed), CUTS))
     return Inspection(
@@ -52,9 +52,9 @@ def inspect_data(plan: Plan) -> Inspection:
         data=plan.data_counts(),
         duplicates=len(keys) - len(np.unique(keys)),
         tokens=tokens,
-        remarks=recipe.objective.describe(train.mapped_rows()),
+        remarks=plan.task.encoder.describe(train.mapped_rows()),
         examples=[_fields(row) for row in first[:MAPPED]],
-        encoded=[recipe.objective.show(train[at], plan.spec) for at in range(min(SHOWN, len(train)))],
+        encoded=[plan.task.encoder.show(train[at]) for at in range(min(SHOWN, len(train)))],
         cuts=[_cut(row) for row in first] if recipe.data.unit == "poem" else [],
     )
 
@@ -68,4 +68,5 @@ def _cut(row: Row) -> str:
     lines = [line.strip() for line in row.get("lines") or row.get("text", "").splitlines() if line.strip()]
     title = row.get("title") or row.get("tune")
     opening = "".join(lines[:1])[:50]
-    return f"{row['_place']}: " + f"{title}, " * bool(title) + f'{len(lines)} lines from "{opening}"'
+    titled = f"{title}, " if title else ""
+    return f'{row["_place"]}: {titled}{len(lines)} lines from "{opening}"'

@@ -5,18 +5,18 @@ import logging
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import torch
 
+from hfrecipes import ranks
 from hfrecipes.api.folders import choose_folder
 from hfrecipes.api.request import RunRequest
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.invocation import program
 from hfrecipes.report.page import write_report
-from hfrecipes.runfolder import FolderInUse, RunFolder, RunRecord, write_atomically
-from hfrecipes.training import ranks
-from hfrecipes.training.saving import is_disk_full
+from hfrecipes.runs import FolderInUse, RunFolder, RunRecord, write_atomically
+from hfrecipes.train.saving import is_disk_full
 
 logger = logging.getLogger("hfrecipes")
 
@@ -72,8 +72,11 @@ def _finish(folder: RunFolder, record: RunRecord) -> None:
     if not ranks.is_main():
         return
     (folder.path / ".reserve").unlink(missing_ok=True)
-    with suppress(*[OSError] * (record.status != "done")):  # The run's own error says more.
+    try:
         folder.write_record(record)
+    except OSError:
+        if record.status == "done":  # Otherwise the run's own error says more.
+            raise
     try:
         write_report(folder)
     except Exception as error:  # A report is never worth a run.

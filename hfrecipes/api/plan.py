@@ -6,34 +6,35 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
-from hfrecipes.api.sources import TEST_SPLITS, VALIDATION_SPLITS, Source, read_source, read_whole, training_tables
-from hfrecipes.api.subject import Subject, check_window
-from hfrecipes.data.overlap import leaked_rows
+from hfrecipes.api.resolving import ResolvedRecipe, check_window
+from hfrecipes.api.sources import TEST_SPLITS, VALIDATION_SPLITS, LoadedData, read_source, read_whole, training_tables
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.models.loading import skeleton
-from hfrecipes.models.lora_targets import candidates
-from hfrecipes.models.memory import check_training_fits
-from hfrecipes.models.opening import open_model
-from hfrecipes.models.scratch import build_scratch
-from hfrecipes.models.spec import ModelSpec
+from hfrecipes.evaluate.findings import Splits
+from hfrecipes.modeling.loading import skeleton
+from hfrecipes.modeling.lora_targets import candidates
+from hfrecipes.modeling.memory import check_training_fits
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.scratch import build_scratch
+from hfrecipes.modeling.sparsity import prunable_weights
+from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe, Scratch
-from hfrecipes.training.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
-from hfrecipes.training.examples import Examples, preview_rows
-from hfrecipes.training.idle import refuse_idle
-from hfrecipes.training.pruning import prunable_weights
-from hfrecipes.training.runner import Job, working_device
-from hfrecipes.training.schedule import global_batch, noam_peak, warmup_count
-from hfrecipes.training.streaming import StreamedExamples
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import Examples, preview_rows
+from hfrecipes.tasks.objective import objective_of, open_task
+from hfrecipes.tasks.task import Task
+from hfrecipes.train.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
+from hfrecipes.train.idle import refuse_idle
+from hfrecipes.train.runner import working_device
+from hfrecipes.train.schedule import global_batch, noam_peak, warmup_count
+from hfrecipes.train.streaming import StreamedExamples
 
 logger = logging.getLogger("hfrecipes")
 
@@ -45,39 +46,38 @@ class Plan:
     recipe: Recipe
     """With the defaults that follow the model and the data."""
     spec: ModelSpec
-    source: Source
-    eval_source: Source | None
-    test_source: Source | None
-    train: Examples
-    validation: Examples
-    """Evaluated during training, and picks the best checkpoint."""
-    scored: Examples
-    """Compares the tuned model with its base."""
-    training: dict[str, Any]
+    source: LoadedData
+    eval_source: LoadedData | None
+    test_source: LoadedData | None
+    splits: Splits
+    training: Settings
     device: torch.device
     stream: StreamedExamples | None
 
     @property
-    def scored_source(self) -> Source | None:
+    def train(self) -> Examples:
+        return self.splits.train
+
+    @property
+    def scored(self) -> Examples:
+        return self.splits.scored
+
+    @property
+    def task(self) -> Task:
+        return self.train.task
+
+    @property
+    def scored_source(self) -> LoadedData | None:
         """Where the scored rows come from, if not from `source`."""
         return self.test_source or self.eval_source
 
-    @property
-    def job(self) -> Job:
-        return Job(self.train, self.validation, self.training, self.stream)
-
-    @cached_property
-    def leaked(self) -> NDArray[np.bool_]:
-        """Which rows of the scored table are also training rows."""
-        return leaked_rows(self.train.table, self.scored.table, self.recipe.data)
-
-    def data_counts(self) -> dict[str, Any]:
+    def data_counts(self) -> Json:
         dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
-        rows, train_rows, eval_rows = self.source.table.read, len(self.train.tally.kept), len(self.scored.tally.kept)
+        rows, train_rows, eval_rows = self.source.table.read, len(self.train.stats.kept), len(self.scored.stats.kept)
         used = len(self.train.table.rows) + (0 if self.scored_source else len(self.scored.table.rows))
-        if self.validation is not self.scored and not self.eval_source:
-            dropped["held out to pick the checkpoint"] = len(self.validation.table.rows)
-            used += len(self.validation.table.rows)
+        if self.splits.validation is not self.scored and not self.eval_source:
+            dropped["held out to pick the checkpoint"] = len(self.splits.validation.table.rows)
+            used += len(self.splits.validation.table.rows)
         if (unused := len(self.source.table.rows) - used) > 0:
             dropped["beyond data.limit"] = unused
         if self.scored_source:
@@ -87,52 +87,58 @@ class Plan:
             "train_rows": train_rows,
             "eval_rows": eval_rows,
             "dropped": dict(dropped),
-            "truncated": self.train.tally.truncated + self.scored.tally.truncated,
-            "leaked": int(self.leaked.sum()),
+            "truncated": self.train.stats.truncated + self.scored.stats.truncated,
+            "leaked": int(self.splits.leaked.sum()),
         } | (self.stream.data_counts() if self.stream else {})
 
 
-def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any, *, resuming: bool = False) -> Plan:
-    recipe, seed, device = subject.recipe, subject.seed, subject.device
-    training = resolve_training(recipe.training, device)
+def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: Any, *, resuming: bool = False) -> Plan:
+    recipe, seed, device = resolved.recipe, resolved.seed, resolved.device
+    objective, training = objective_of(recipe), resolve_training(recipe.training, device)
     arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
     if not resuming:  # A run goes on with whatever it was allowed to start with.
-        refuse_idle({key.partition(".")[0] for key in subject.settings}, {**training, **recipe.training}, arguments)
+        refuse_idle({key.partition(".")[0] for key in resolved.settings}, {**training, **recipe.training}, arguments)
     _check_combination(recipe, training)
 
-    source = read_source(data, subject)
-    validation = None if eval_data is None else read_whole(eval_data, subject, VALIDATION_SPLITS)
-    test = None if test_data is None else read_whole(test_data, subject, TEST_SPLITS)
+    source = read_source(data, resolved)
+    validation = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
+    test = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
     hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
     train_table, held_out = training_tables(source, recipe.data, seed, hold_out=hold_out)
     scored_tables = [held_out] if held_out else []
     scored_tables += [each.table for each in (validation, test) if each]
 
-    spec = _open_base(subject, train_table)
-    recipe.objective.model_class(spec)
-    spec = recipe.objective.remember(spec, preview_rows(train_table, recipe, seed))
-    model = skeleton(recipe.objective.model_class(spec), spec)
-    best = best_model_settings(recipe.training, recipe.objective.watched(spec))
+    spec = _open_base(resolved, train_table)
+    objective.model_class(spec)
+    spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
+    task = open_task(recipe, spec)
+    model = skeleton(task.loader.auto_class, spec)
+    best = best_model_settings(recipe.training, task.metric.names)
+    if task.needs_reference and source.stream:
+        raise UserError(
+            "This recipe runs the base model over all rows first. Use data.limit in place of data.streaming."
+        )
     if recipe.pruning and not prunable_weights(model):
         raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
     if recipe.lora:
         candidates(model, spec.name, recipe.lora)
-    check_window(subject, spec)
+    check_window(resolved, spec)
 
-    train = Examples(train_table, recipe, spec, seed=seed, scoring=False)
-    if remark := recipe.objective.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
+    train = Examples(train_table, recipe, task, seed=seed, scoring=False)
+    if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
         logger.info(remark)
     train.recipe = recipe = dataclasses.replace(
         recipe,
-        objective=recipe.objective.fit(train.tally.longest_label, round(train.tally.labels / len(train))),
-        training={**recipe.training, **best, "learning_rate": _learning_rate(subject, model, len(train))},
+        objective=objective.fit(train.stats.longest_label, round(train.stats.labels / len(train))),
+        training={**recipe.training, **best, "learning_rate": _learning_rate(resolved, model, len(train))},
     )
+    train.task = task = open_task(recipe, spec)
     if training.get("dataloader_drop_last") and not source.stream and len(train) < global_batch(training):
         raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
-    scored = [Examples(table, recipe, spec, seed=seed, scoring=True) for table in scored_tables]
+    scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in scored_tables]
 
     if not (training.get("fsdp") or training.get("deepspeed")):
-        longest, lora = train.tally.longest, bool(recipe.lora)
+        longest, lora = train.stats.longest, bool(recipe.lora)
         check_training_fits(spec.name, model, longest, device, lora=lora, bf16=training["bf16"])
     device = working_device(train, device)
     training = resolve_training(recipe.training, device)
@@ -141,12 +147,13 @@ def make_plan(subject: Subject, data: Any, eval_data: Any, test_data: Any, *, re
         stream = StreamedExamples(source.stream, train, set(held_out.rows["_group"]) if held_out else set())
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    return Plan(recipe, spec, source, validation, test, train, scored[0], scored[-1], training, device, stream)
+    splits = Splits(train, scored[0], scored[-1], "test_data" if test else "eval_data" if validation else "held_out")
+    return Plan(recipe, spec, source, validation, test, splits, training, device, stream)
 
 
-def _check_combination(recipe: Recipe, training: dict[str, Any]) -> None:
-    if recipe.lora and recipe.objective.without_lora:
-        raise UserError(f"--lora does not suit this recipe: {recipe.objective.without_lora}. Leave it out.")
+def _check_combination(recipe: Recipe, training: Settings) -> None:
+    if recipe.lora and (reason := objective_of(recipe).without_lora):
+        raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if recipe.pruning and (training.get("fsdp") or training.get("deepspeed")):
@@ -159,25 +166,25 @@ def _check_combination(recipe: Recipe, training: dict[str, Any]) -> None:
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
 
 
-def _open_base(subject: Subject, train: Table) -> ModelSpec:
-    recipe = subject.recipe
+def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:
+    recipe = resolved.recipe
     if not isinstance(recipe.model, Scratch):
         return open_model(recipe.model)
     if recipe.lora:
         raise UserError("--lora would freeze a model that starts from random weights. Leave it out, or give --model.")
 
     def texts() -> Iterator[str]:
-        return map(recipe.objective.corpus_text, preview_rows(train, recipe, subject.seed))
+        return map(objective_of(recipe).corpus_text, preview_rows(train, recipe, resolved.seed))
 
-    return build_scratch(recipe.model, texts, recipe.objective.symbols, subject.seed)
+    return build_scratch(recipe.model, texts, objective_of(recipe).symbols, resolved.seed)
 
 
-def _learning_rate(subject: Subject, model: Any, examples: int) -> float:
+def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, examples: int) -> float:
     """The user's rate, or Noam's peak, or the preset's as it suits this model."""
-    recipe, preset = subject.recipe, subject.file.recipe
+    recipe, preset = resolved.recipe, resolved.file.recipe
     rate = recipe.training.get("learning_rate")
-    if "learning_rate" in subject.settings:
-        if "noam_factor" in subject.settings:
+    if "learning_rate" in resolved.settings:
+        if "noam_factor" in resolved.settings:
             raise UserError("learning_rate and noam_factor both set the peak rate. Give one of them.")
         return float(recipe.training["learning_rate"])
     if "noam_factor" in recipe.training or (rate is None and recipe.training.get("lr_scheduler_type") == "noam"):

@@ -4,31 +4,33 @@ import dataclasses
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hfrecipes.api.evaluation import examples_to_score
-from hfrecipes.api.scores import score
-from hfrecipes.api.subject import Subject, configured
+from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.errors import UserError
-from hfrecipes.models.loading import stored_dtype
-from hfrecipes.models.lora import merge_adapters
-from hfrecipes.models.opening import open_model
-from hfrecipes.models.spec import ModelSpec
-from hfrecipes.models.weights import restore_weights
+from hfrecipes.evaluate.scores import score
+from hfrecipes.modeling.loading import stored_dtype
+from hfrecipes.modeling.lora import merge_adapters
+from hfrecipes.modeling.weights import restore_weights
 from hfrecipes.report.page import write_report
-from hfrecipes.runfolder import RunFolder
-from hfrecipes.runfolder.checkpoints import Checkpoint
-from hfrecipes.scoring.linear import speed_up_inference
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.objective import open_task
+from hfrecipes.tasks.task import Task
 
 
-def replay(subject: Subject, folder: RunFolder, data: Any = None) -> list[dict[str, Any]]:
+def replay(resolved: ResolvedRecipe, folder: RunFolder, data: Any = None) -> list[Json]:
     """Each checkpoint's step and metrics, oldest first."""
     with folder.locked():
         if not (checkpoints := list(folder.checkpoints.whole())[::-1]):
             raise UserError(f"{folder.path} kept no checkpoint. Train with, say, save_steps=100 save_total_limit=10.")
-        examples, curve = examples_to_score(subject, data), []
+        examples, curve = examples_to_score(resolved, data), []
         for checkpoint in checkpoints:
-            model = _as_exported(subject, folder, examples.spec, checkpoint)
-            speed_up_inference(model.to(subject.device))
+            model = _as_exported(resolved, examples.task, checkpoint)
+            speed_up_inference(model.to(resolved.device))
             curve.append({"step": checkpoint.step, **score(model, examples, f"Step {checkpoint.step:,}").metrics})
             del model
         name, steps = examples.table.name, {each["step"] for each in curve}
@@ -36,7 +38,7 @@ def replay(subject: Subject, folder: RunFolder, data: Any = None) -> list[dict[s
             each for each in folder.read_lines("log.jsonl") if each.get("replay") != name or each["step"] not in steps
         ]
         added = [
-            {"replay": name, **{"eval_" * (key != "step") + key: value for key, value in each.items()}}
+            {"replay": name, **{key if key == "step" else f"eval_{key}": value for key, value in each.items()}}
             for each in curve
         ]
         folder.write_lines("log.jsonl", kept + added)
@@ -44,21 +46,17 @@ def replay(subject: Subject, folder: RunFolder, data: Any = None) -> list[dict[s
     return curve
 
 
-def _as_exported(subject: Subject, folder: RunFolder, spec: ModelSpec, checkpoint: Checkpoint) -> Any:
+def _as_exported(resolved: ResolvedRecipe, task: Task, checkpoint: Checkpoint) -> PreTrainedModel:
     """The checkpoint with LoRA merged in and its weights rounded, as an export of it would be."""
-    objective = subject.recipe.objective
-    if subject.recipe.lora:
-        record = folder.read_record()
-        trusted = {"model.trust_remote_code": spec.trust_remote_code}
-        started_as = Subject(subject.file, configured(subject.file, record.overrides | trusted), {})
-        base = open_model(started_as.pinned(record).recipe.model)
+    spec = task.spec
+    if resolved.recipe.lora:
+        base = resolved.open_base()
         if base.config.model_type == spec.config.model_type:  # The export's config has the run's labels.
             base = dataclasses.replace(base, config=spec.config, new_head=hasattr(spec.config, "usual_label"))
-        model = merge_adapters(objective.load(base, stored_dtype(spec)), checkpoint.path)
+        model = merge_adapters(open_task(resolved.recipe, base).loader.load(stored_dtype(spec)), checkpoint.path)
     else:
-        model = objective.load(spec, torch.float32)
+        model = task.loader.load(torch.float32)
         restore_weights(model, checkpoint.path)
     for weight in model.parameters():
         weight.data = weight.data.to(stored_dtype(spec)).float()
-    objective.configure(model, spec)
     return model

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.subject import RecipeSource, Subject, configured, open_recipe
+from hfrecipes.api.resolving import RecipeSource, ResolvedRecipe, configured, open_recipe
 from hfrecipes.errors import UserError
-from hfrecipes.hub.push import check_can_push
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder
 from hfrecipes.recipe.spec import Lora
 from hfrecipes.recipe.values import Settings, flatten, read_config
-from hfrecipes.runfolder import to_json
+from hfrecipes.report.push import check_can_push
+from hfrecipes.runs import to_json
 
 PathLike = str | os.PathLike[str]
 
@@ -39,8 +39,8 @@ class RunRequest:
         words += [f"{key}={value if isinstance(value, str) else to_json(value)}" for key, value in settings.items()]
         return shlex.join(words)
 
-    def subject(self) -> Subject:
-        return Subject(self.file, configured(self.file, self.settings), self.settings)
+    def resolved(self) -> ResolvedRecipe:
+        return ResolvedRecipe(self.file, configured(self.file, self.settings), self.settings)
 
 
 def gather_request(

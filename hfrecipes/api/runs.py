@@ -8,12 +8,13 @@ from typing import Any
 
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.subject import open_subject
-from hfrecipes.generation.batches import Generation, Generator
-from hfrecipes.hub.push import push_run
-from hfrecipes.objectives.options import GenerationOptions
+from hfrecipes.api.resolving import resolve
+from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.values import flatten
-from hfrecipes.runfolder import RunFolder
+from hfrecipes.report.push import push_run
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.writing import Json
 
 
 class Run:
@@ -29,13 +30,13 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Json:
         """The content of `metrics.json`."""
         return self._folder.read_metrics()
 
     @cached_property
     def _generator(self) -> Generator:
-        return open_generator(open_subject(self._folder.path, self._trust))
+        return open_generator(resolve(self._folder.path, self._trust))
 
     def generate(
         self, inputs: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]] = (), **options: Any
@@ -50,9 +51,9 @@ class Run:
         requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
         return [each for batch in self._generator.batches(requests, chosen) for each in batch]
 
-    def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> dict[str, Any]:
+    def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> Json:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
-        return evaluate(open_subject(self._folder.path, self._trust | flatten(settings), model), data)
+        return evaluate(resolve(self._folder.path, self._trust | flatten(settings), model), data)
 
     def push(self, repo: str, *, public: bool = False, samples: bool = False) -> str:
         """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""

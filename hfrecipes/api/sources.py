@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.subject import Subject
+from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.data.hub import HubUnreachable
 from hfrecipes.data.records import HubReading
 from hfrecipes.data.spec import Data
@@ -15,7 +15,7 @@ from hfrecipes.data.split import limit_rows, split
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.recipe.catalog import RecipeFile, find_sample
-from hfrecipes.runfolder import DataRecord
+from hfrecipes.runs import DataRecord
 
 logger = logging.getLogger("hfrecipes")
 
@@ -24,7 +24,7 @@ TEST_SPLITS = ("test", *VALIDATION_SPLITS[:-1])
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedData:
     table: Table
     is_sample: bool = False
     location: str | None = None
@@ -37,13 +37,13 @@ class Source:
         return DataRecord(self.table.name, kind, self.table.fingerprint, self.location)
 
 
-def read_source(data: Any, subject: Subject) -> Source:
+def read_source(data: Any, resolved: ResolvedRecipe) -> LoadedData:
     """Data to train on."""
-    spec = subject.recipe.data
-    return _read_given(data, subject.file, spec, HubReading(sample=spec.limit is not None and subject.samples_hub))
+    spec = resolved.recipe.data
+    return _read_given(data, resolved.file, spec, HubReading(sample=spec.limit is not None and resolved.samples_hub))
 
 
-def _read_given(data: Any, file: RecipeFile, spec: Data, hub: HubReading) -> Source:
+def _read_given(data: Any, file: RecipeFile, spec: Data, hub: HubReading) -> LoadedData:
     """Data that the user gave is never replaced by the sample."""
     if data is None and spec.hub:
         try:
@@ -57,11 +57,11 @@ def _read_given(data: Any, file: RecipeFile, spec: Data, hub: HubReading) -> Sou
     return _read(data, spec, hub)
 
 
-def _read(data: Any, spec: Data, hub: HubReading) -> Source:
+def _read(data: Any, spec: Data, hub: HubReading) -> LoadedData:
     stream = RowStream(data, spec) if spec.streaming else None
     table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec), hub=hub)
     location = {"hub": data, "file": table.kind == "file" and str(Path(data).expanduser().absolute())}.get(table.kind)
-    return Source(table, location=location, stream=stream)
+    return LoadedData(table, location=location, stream=stream)
 
 
 def _rows_to_stream(spec: Data) -> int | None:
@@ -71,20 +71,20 @@ def _rows_to_stream(spec: Data) -> int | None:
     return spec.limit + math.ceil(min(held_out, spec.eval_limit or held_out))
 
 
-def read_whole(data: Any, subject: Subject, splits: tuple[str, ...]) -> Source:
+def read_whole(data: Any, resolved: ResolvedRecipe, splits: tuple[str, ...]) -> LoadedData:
     """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
-    spec = dataclasses.replace(subject.recipe.data, limit=None, group_by=None, streaming=False)
-    source = _read_given(data, subject.file, spec, HubReading(splits) if subject.samples_hub else HubReading())
-    return dataclasses.replace(source, table=within_eval_limit(source.table, subject))
+    spec = dataclasses.replace(resolved.recipe.data, limit=None, group_by=None, streaming=False)
+    source = _read_given(data, resolved.file, spec, HubReading(splits) if resolved.samples_hub else HubReading())
+    return dataclasses.replace(source, table=within_eval_limit(source.table, resolved))
 
 
-def within_eval_limit(table: Table, subject: Subject) -> Table:
+def within_eval_limit(table: Table, resolved: ResolvedRecipe) -> Table:
     """A recipe's own `eval_limit` is for what it holds out. Only the user's applies to rows that they chose."""
-    limit = subject.recipe.data.eval_limit if "data.eval_limit" in subject.settings else None
-    return limit_rows(table, limit, subject.seed, whole_groups=True)
+    limit = resolved.recipe.data.eval_limit if "data.eval_limit" in resolved.settings else None
+    return limit_rows(table, limit, resolved.seed, whole_groups=True)
 
 
-def training_tables(source: Source, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:
+def training_tables(source: LoadedData, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:
     if hold_out and source.stream:  # Whole rows, by whose groups the stream then knows them.
         return split(dataclasses.replace(source.table, running_text=False), spec, seed)
     if hold_out:

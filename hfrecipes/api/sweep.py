@@ -11,11 +11,11 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from hfrecipes.errors import UserError
 from hfrecipes.report.listing import describe_run
-from hfrecipes.runfolder import RunFolder, to_json, write_atomically
+from hfrecipes.runs import RunFolder, to_json, write_atomically
+from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
 
@@ -36,9 +36,7 @@ def choices(key: str, value: str) -> list[str]:
     return [value] if whole else list(dict.fromkeys(each.strip() for each in value.split(",")))
 
 
-def sweep(
-    recipe: str, settings: Mapping[str, str], flags: Sequence[str], folder: Path, *, resume: bool
-) -> list[dict[str, Any]]:
+def sweep(recipe: str, settings: Mapping[str, str], flags: Sequence[str], folder: Path, *, resume: bool) -> list[Json]:
     """A description of each run, as `hfrecipes runs` gives it. `flags` are those of `run`, for all of them."""
     grid = {key: choices(key, value) for key, value in settings.items()}
     varied = [key for key, values in grid.items() if len(values) > 1]
@@ -52,7 +50,7 @@ def sweep(
         member = RunFolder(folder / _folder_name(label))
         logger.info(f"Run {number} of {size}: {label}")
         words = [recipe, *flags, *(f"{key}={value}" for key, value in chosen.items()), "--output", str(member.path)]
-        status = _run([*words, *["--resume"] * member.exists()])
+        status = _run([*words, "--resume"] if member.exists() else words)
         if status in (130, 143):
             logger.warning("Stopped. To go on, repeat the command with --resume.")
             raise SystemExit(status)
@@ -62,7 +60,7 @@ def sweep(
     return found
 
 
-def _claim(folder: Path, order: dict[str, Any], *, resume: bool) -> None:
+def _claim(folder: Path, order: Json, *, resume: bool) -> None:
     path = folder / "sweep.json"
     if path.exists() and not resume:
         raise UserError(f"{folder} already holds a sweep. Add --resume to go on with it, or choose another --output.")

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from hfrecipes import ranks
 from hfrecipes.cli import commands, process
 from hfrecipes.cli.parser import parse
 from hfrecipes.errors import RunFailed, UserError
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with process.prepared(verbose=arguments.verbose):
             return commands.COMMANDS[arguments.command](arguments) or 0
     except (UserError, RunFailed) as error:
-        if not process.is_first_rank():  # If the first has the same error, the launcher ends this one before it speaks.
+        if not ranks.is_main():  # If the first has the same error, the launcher ends this one before it speaks.
             time.sleep(10)
         print(f"{'Error' if isinstance(error, UserError) else 'The run failed'}: {plain(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -1,38 +1,41 @@
 """What `check` prints."""
 
 import textwrap
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
-from hfrecipes.summary import duration
+from hfrecipes.report.summary import duration
+
+if TYPE_CHECKING:
+    from hfrecipes.api.rehearsal import Check
 
 LONGEST_EXAMPLE = 600
 
 
-def check_summary(found: Mapping[str, Any]) -> str:
-    data, tokens, estimate = found["data"], found["tokens"], found["estimate"]
+def check_summary(check: "Check") -> str:
+    found, estimate = check.data, check.estimate
+    data, tokens = found.data, found.tokens
     facts = [
-        f"{found['name']}: {data['rows']:,} rows read, {data['train_rows']:,} to train on and "
+        f"{found.name}: {data['rows']:,} rows read, {data['train_rows']:,} to train on and "
         f"{data['eval_rows']:,} to score.",
         *(f"Dropped {count:,}: {reason}." for reason, count in data["dropped"].items()),
         f"Tokens in an example: {tokens['median']:,} at the median, {tokens['p95']:,} at the 95th percentile and "
         f"{tokens['longest']:,} at most.",
         f"Rows cut at objective.max_length={tokens['max_length']}: {data['truncated']:,}.",
         f"Unknown tokens: {tokens['unknown_share']:.2%}.",
-        f"Training rows that repeat another: {found['duplicates']:,}.",
+        f"Training rows that repeat another: {found.duplicates:,}.",
         f"Scored rows that are also training rows: {data['leaked']:,}.",
-        *found["remarks"],
+        *found.remarks,
     ]
     parts = ["\n".join(facts)]
-    if found["cuts"]:
-        parts.append("The first poems:\n" + textwrap.indent("\n".join(found["cuts"]), "  "))
+    if found.cuts:
+        parts.append("The first poems:\n" + textwrap.indent("\n".join(found.cuts), "  "))
     parts.append("As the model sees them, with what is scored between ⟦ and ⟧:")
-    parts += [textwrap.indent(_shortened(text), "  ") for text in found["encoded"]]
+    parts += [textwrap.indent(_shortened(text), "  ") for text in found.encoded]
     parts.append(
         "A few steps, an evaluation, saving, reloading and generating all worked.\n"
-        f"The run should take about {duration(estimate['seconds'])}, of which {duration(estimate['training_seconds'])} "
-        f"are its {estimate['steps']:,} steps. It needs about {estimate['memory_mb'] / 1024:.1f} GB of memory and "
-        f"{estimate['disk_mb'] / 1024:.1f} GB of disk."
+        f"The run should take about {duration(estimate.seconds)}, of which {duration(estimate.training_seconds)} "
+        f"are its {estimate.steps:,} steps. It needs about {estimate.memory_mb / 1024:.1f} GB of memory and "
+        f"{estimate.disk_mb / 1024:.1f} GB of disk."
     )
     return "\n\n".join(parts)
 

@@ -6,22 +6,23 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hfrecipes import ranks
 from hfrecipes.cli import display, experiments
 from hfrecipes.cli.check_display import check_summary
 from hfrecipes.cli.display import show
-from hfrecipes.cli.process import is_first_rank, quiet_libraries
+from hfrecipes.cli.process import quiet_libraries
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import plain
 from hfrecipes.invocation import program
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
-from hfrecipes.runfolder import RunFolder, to_json
-from hfrecipes.summary import remark
+from hfrecipes.report.summary import remark
+from hfrecipes.runs import RunFolder, to_json
 
 if TYPE_CHECKING:
-    from hfrecipes.generation.batches import Generation
+    from hfrecipes.generate.batches import Generation
 
 _GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
 
@@ -40,7 +41,7 @@ def _copy(arguments: Namespace) -> None:
     show(f"Wrote {path}. Edit it, then: {program()} run {path}")
 
 
-def _run_options(arguments: Namespace) -> tuple[dict[str, Any], Settings]:
+def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     """The flags that `run` and `check` share, less `--resume`, and the settings."""
     settings = parse_pairs(arguments.settings)
     catalog.find_recipe(arguments.recipe)
@@ -60,7 +61,7 @@ def _check(arguments: Namespace) -> None:
     from hfrecipes.api.request import gather_request
 
     found = check(gather_request(arguments.recipe, settings, **options))
-    show(to_json(found) if arguments.json else check_summary(found))
+    show(to_json(found.as_json()) if arguments.json else check_summary(found))
 
 
 def _run(arguments: Namespace) -> None:
@@ -69,7 +70,7 @@ def _run(arguments: Namespace) -> None:
 
     gc.freeze()  # The Trainer collects garbage several times, and need not walk the libraries for it.
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
-    if not is_first_rank():
+    if not ranks.is_main():
         return
     if arguments.json:
         show(to_json(result.metrics))
@@ -82,15 +83,16 @@ def _eval(arguments: Namespace) -> None:
     _check_target(arguments.target)
     quiet_libraries()
     from hfrecipes.api.ranking import rank
-    from hfrecipes.api.subject import open_subject
+    from hfrecipes.api.resolving import resolve
 
     settings |= experiments.trust(arguments) | ({"objective.constrained": False} if arguments.free else {})
-    subjects = [open_subject(arguments.target, settings, model) for model in arguments.model or [None]]
-    models = rank(subjects, arguments.data, arguments.output)
+    candidates = [resolve(arguments.target, settings, model) for model in arguments.model or [None]]
+    models = rank(candidates, arguments.data, arguments.output)
     if len(models) > 1:
-        show(to_json({"models": models}) if arguments.json else display.ranking(models))
+        found = [each.as_json() for each in models]
+        show(to_json({"models": found}) if arguments.json else display.ranking(found))
     else:
-        metrics = {name: value for name, value in models[0].items() if name not in ("model", "ranked_by", "verdict")}
+        metrics = {**models[0].metrics, "scoring": models[0].method}
         show(to_json(metrics) if arguments.json else display.scores(metrics))
 
 
@@ -103,45 +105,49 @@ def _generate(arguments: Namespace) -> int:
         raise UserError("--resume goes on with a file. Name it with --output FILE.")
     quiet_libraries()
     from hfrecipes.api.generating import generate, generate_to_file
-    from hfrecipes.api.subject import open_subject
-    from hfrecipes.objectives.options import GenerationOptions
+    from hfrecipes.api.resolving import resolve
+    from hfrecipes.generate.options import GenerationOptions
 
     names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
-    subject = open_subject(arguments.target, settings | experiments.trust(arguments), arguments.model)
+    resolved = resolve(arguments.target, settings | experiments.trust(arguments), arguments.model)
     if arguments.output:
-        statuses = generate_to_file(subject, inputs, arguments.data, options, arguments.output, resume=arguments.resume)
+        statuses = generate_to_file(
+            resolved, inputs, arguments.data, options, arguments.output, resume=arguments.resume
+        )
         show(
             f"Wrote {arguments.output}: " + ", ".join(f"{count:,} {status}" for status, count in statuses.items()) + "."
         )
         return 0
     alone = arguments.data is None and len(inputs) <= 1
-    refusals = _print_generations(generate(subject, inputs, arguments.data, options), arguments.json, alone)
+    refusals = _print_generations(generate(resolved, inputs, arguments.data, options), arguments.json, alone)
     if refusals and arguments.data is None:  # In a bulk job, a refused row is a row with that status.
         raise UserError(f"Refused: {refusals[0].rstrip('.')}.")
     return 0
 
 
 def _print_generations(generations: Iterable["Generation"], as_json: bool, alone: bool) -> list[str]:
-    from hfrecipes.generation.output_file import ADDED, as_record, column_names
+    from hfrecipes.generate.output_file import ADDED, as_record, column_names
 
     refusals = []
     for number, each in enumerate(generations):
-        refusals += [each.note] * (each.status == "refused")
+        gap = "\n" if number else ""
+        if each.status == "refused":
+            refusals.append(each.note)
         if as_json:
             record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *ADDED)))}
             show(to_json(record))
         elif not alone:
-            show("\n" * bool(number) + display.sample(each.input, each.output, each.status, each.note))
+            show(gap + display.sample(each.input, each.output, each.status, each.note))
         elif each.status != "refused":
-            show("\n" * bool(number) + each.output)
+            show(gap + each.output)
             if said := remark(each.status, each.note):
                 print(plain(f"[{said}]"), file=sys.stderr)
     return refusals
 
 
 def _push(arguments: Namespace) -> None:
-    from hfrecipes.hub.push import push_run
+    from hfrecipes.report.push import push_run
 
     address = push_run(RunFolder(arguments.run), arguments.repo, public=arguments.public, samples=arguments.samples)
     show(f"Pushed to {address}")

@@ -2,15 +2,14 @@
 
 import shlex
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from hfrecipes.cli.process import is_first_rank
+from hfrecipes import ranks
 from hfrecipes.escaping import plain
 from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
-from hfrecipes.runfolder import RunFolder
-from hfrecipes.summary import (
+from hfrecipes.report.summary import (
     data_phrase,
     duration,
     findings,
@@ -19,12 +18,15 @@ from hfrecipes.summary import (
     metric_table,
     paired_sentence,
     remark,
+    run_table,
     table_notes,
 )
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.writing import Json
 
 
 def show(text: str) -> None:
-    if is_first_rank():
+    if ranks.is_main():
         print(plain(text), flush=True)
 
 
@@ -52,7 +54,7 @@ def recipe_list(summaries: Sequence[Summary]) -> str:
     return f"{listing}\n\nA [column] may be left out. Try one on its sample with: hfrecipes run {summaries[0].name}"
 
 
-def scores(metrics: Mapping[str, Any]) -> str:
+def scores(metrics: Json) -> str:
     method = method_sentence(metrics["scoring"], metrics["scoring"]["data"])
     rows = metric_table({"model": metrics})
     return f"{table(rows if len(rows[0]) > 2 else rows[1:])}\n\n{textwrap.fill(method, 100)}"
@@ -64,7 +66,7 @@ def sample(given: str, output: str, status: str, note: str) -> str:
     return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note)) else lines)
 
 
-def ranking(models: Sequence[Mapping[str, Any]]) -> str:
+def ranking(models: Sequence[Json]) -> str:
     metric, best = models[0]["ranked_by"], models[0]["model"]
     others = [name for name in ("word_perplexity", "perplexity", "accuracy") if name in models[0] and name != metric]
     rows = [[each["model"], *(format_value(name, each[name]) for name in (metric, *others))] for each in models]
@@ -72,7 +74,7 @@ def ranking(models: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join([table([["", metric, *others], *rows]), "", *lines])
 
 
-def runs_table(rows: Sequence[Mapping[str, Any]]) -> str:
+def runs_table(rows: Sequence[Json]) -> str:
     def cell(name: str, value: Any) -> str:
         if name in measured and value is not None:
             return duration(value) if name == "seconds" else format_value(name, value)
@@ -87,11 +89,11 @@ def runs_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> str:
     record, metrics = folder.read_record(), folder.read_metrics()
-    effort, path = metrics["train"], shlex.quote(str(folder.path))
+    stats, path = metrics["train"], shlex.quote(str(folder.path))
     samples = folder.read_lines("samples.jsonl")[:3]
     parts = [
-        f"Trained on {data_phrase(record.data)}: {effort['steps']:,} steps in {duration(effort['seconds'])}.",
-        "\n".join([table(metric_table({"base": metrics["base"], "tuned": metrics["tuned"]})), *table_notes(metrics)]),
+        f"Trained on {data_phrase(record.data)}: {stats['steps']:,} steps in {duration(stats['seconds'])}.",
+        "\n".join([table(run_table(metrics)), *table_notes(metrics)]),
         "\n".join(findings(metrics)),
     ]
     parts += [
@@ -101,11 +103,14 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     example = (
         quoted(samples[0]["input"]) if samples[0]["input"] and not record.settings["data.prompt"] else "--data FILE"
     )
-    commands = [f"generate {path} {example}"] + [f"push {path} YOUR_NAME/MODEL_NAME"] * (not pushed)
+    commands = [f"generate {path} {example}"]
+    if not pushed:
+        commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
     if record.data.kind == "sample":
         recipe = shlex.quote(recipe)
         commands.append(f"run {recipe} --data YOUR_FILE")
-        commands += [f"run {recipe} {public}" for public in [record.settings["data.public"]] if public]
+        if public := record.settings["data.public"]:
+            commands.append(f"run {recipe} {public}")
     parts.append(
         f"The model is in {folder.model}, and the report in {folder.report}. Next:\n"
         + "\n".join(f"  {program} {line}" for line in commands)

@@ -5,7 +5,6 @@ import io
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hfrecipes.cli import display
 from hfrecipes.cli.display import show
@@ -16,15 +15,16 @@ from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, parse_pairs
 from hfrecipes.report.comparison import comparison_sentence, comparison_tables, write_comparison
 from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
-from hfrecipes.runfolder import RunFolder, to_json
-from hfrecipes.summary import metric_table
+from hfrecipes.report.summary import metric_table
+from hfrecipes.runs import RunFolder, to_json
+from hfrecipes.runs.writing import Json
 
 
 def trust(arguments: Namespace) -> Settings:
     return {"model.trust_remote_code": True} if arguments.trust_remote_code else {}
 
 
-def _show_runs(found: Sequence[dict[str, Any]], arguments: Namespace) -> None:
+def _show_runs(found: Sequence[Json], arguments: Namespace) -> None:
     found = sorted_runs(found, arguments.sort, reverse=arguments.reverse) if arguments.sort else found
     if arguments.json:
         show(to_json(found))
@@ -81,9 +81,9 @@ def replay(arguments: Namespace) -> None:
     folder.read_record()
     quiet_libraries()
     from hfrecipes.api.replay import replay
-    from hfrecipes.api.subject import open_subject
+    from hfrecipes.api.resolving import resolve
 
-    curve = replay(open_subject(folder.path, settings | trust(arguments)), folder, arguments.data)
+    curve = replay(resolve(folder.path, settings | trust(arguments)), folder, arguments.data)
     if arguments.json:
         show(to_json(curve))
     else:
@@ -96,6 +96,6 @@ def demo(arguments: Namespace) -> None:
     folder.read_record()
     quiet_libraries()
     from hfrecipes.api.demo import serve
-    from hfrecipes.api.subject import open_subject
+    from hfrecipes.api.resolving import resolve
 
-    serve(open_subject(folder.path, trust(arguments)), folder, arguments.port)
+    serve(resolve(folder.path, trust(arguments)), folder, arguments.port)

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from hfrecipes import ranks
 from hfrecipes.escaping import plain
 
 _QUIET = {
@@ -24,11 +25,6 @@ _QUIET = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def is_first_rank() -> bool:
-    """Under a launcher, only one process prints."""
-    return os.environ.get("RANK", "0") == "0"
 
 
 class _Notices(logging.Handler):
@@ -52,7 +48,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger, handler = logging.getLogger("hfrecipes"), _Notices()
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    logger.setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
     tune_allocator()
     linger_at_exit()
     for stream in (sys.stdout, sys.stderr):

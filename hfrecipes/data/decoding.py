@@ -21,13 +21,8 @@ FREE_EXPANSION_BYTES = 100_000_000
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
-_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Given every encoding that it knows, charset_normalizer misreads Western text.
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030", "cp932", "cp1251"]
 
 
 def check_expansion(file: File, size: int) -> None:
@@ -113,28 +108,21 @@ def _not_text(file: File) -> UserError:
 
 
 def _find_encoding(file: File, request: Request) -> str:
-    head = next(_byte_chunks(file), b"")
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    stated = marked or request.spec.encoding
-    encoding = stated or _wide_encoding(head) or "utf-8"
+    encoding = request.spec.encoding or "utf-8"
     line = _first_undecodable_line(file, encoding)
-    if line and not stated and b"\0" in head[:4096]:
-        raise _not_text(file)
-    example = ""
-    if line and not stated and encoding == "utf-8":
-        sample = _non_ascii_sample(file)
-        guess = _legacy_encoding(sample)
-        if guess and not _first_undecodable_line(file, guess):
-            encoding, line = guess, None
-            word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", sample.decode(guess, "ignore"))
-            example = f' (as in "{word[0]}")' if word else ""
+    if line and not request.spec.encoding:
+        content = b"".join(_byte_chunks(file))
+        if match := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best():
+            if not match.bom:
+                request.warn(
+                    f"{file.name} is not UTF-8; read as {match.encoding}. If that is wrong, set data.encoding."
+                )
+            return match.encoding
     if line:
         raise UserError(
             f"{file.name}, line {line} is not valid {encoding}. "
             "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
         )
-    if not stated and encoding != "utf-8":
-        request.warn(f"{file.name} is not UTF-8; read as {encoding}{example}. If that is wrong, set data.encoding.")
     return encoding
 
 
@@ -150,49 +138,3 @@ def _first_undecodable_line(file: File, encoding: str) -> int | None:
     except UnicodeError:
         return line
     return None
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 without a mark shows as zero bytes on one side of each pair."""
-    head = head[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if min(even, odd) >= max(even, odd) / 2:
-        return None
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    # A few stray NULs in UTF-8 look the same, but leave most line ends without the zero that UTF-16 gives them.
-    line_ends = head.decode(encoding, "ignore").count("\n")
-    is_wide = max(even, odd) > len(head) / 4 or (line_ends > 1 and line_ends > head.count(b"\n") / 2)
-    return encoding if is_wide else None
-
-
-def _non_ascii_sample(file: File) -> bytes:
-    sample = b""
-    for chunk in _byte_chunks(file):
-        if not chunk.isascii():
-            sample += b"\n".join(line for line in chunk.splitlines() if not line.isascii()) + b"\n"
-        if len(sample) > 65_536:
-            break
-    return sample[: sample.rfind(b"\n", 0, 65_536) + 1] or sample
-
-
-def _legacy_encoding(sample: bytes) -> str | None:
-    """The likeliest older encoding, or None for UTF-8 with some damage, which any other encoding would garble."""
-    as_utf8 = sample.decode("utf-8", "replace")
-    damaged = as_utf8.count("\ufffd")
-    if len(re.findall(r"[^\x00-\x7f]", as_utf8)) - damaged >= damaged:
-        return None
-    # Statistical detectors are unreliable on a few accents, so the two commonest cases are settled by their shape:
-    # Western accents stand alone among ASCII letters, and Chinese uses GB2312's 3,755 common characters.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
-    if runs.count(1) > len(runs) * 0.6 and sum(runs) < len(sample) * 0.3:
-        return "cp1252"
-    best = charset_normalizer.from_bytes(sample).best()
-    if best and best.coherence > 0.2 and best.language in ("Korean", "Japanese", "Russian", "Greek"):
-        return best.encoding
-    wide = re.findall(r"[^\x00-\x7f]", sample.decode("gb18030", "replace"))
-    first_bytes = [character.encode("gb2312", "replace")[0] for character in wide]
-    if sum(byte in (0xA1, 0xA3) or 0xB0 <= byte <= 0xD7 for byte in first_bytes) >= len(wide) * 0.7:
-        return "gb18030"
-    if max(runs) <= 3:
-        return "cp1252"
-    return best.encoding if best else None

@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 
 from hfrecipes.data.json_files import keyed_part
 from hfrecipes.data.records import File, Part, Record, Request, listing
+from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 
 MEMORY_NAME = "in-memory rows"
 _BATCH_ROWS = 256
 
 
-def labelled(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
+def labelled(rows: Iterable[Row], features: Any) -> Iterator[Row]:
     """Rows with each class number replaced by its name. The number -1 means that the label is withheld."""
     classes = {key: kind.names for key, kind in (features or {}).items() if isinstance(kind, datasets.ClassLabel)}
     for row in rows:
@@ -28,7 +29,7 @@ def labelled(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str
         yield row
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+def _numbered(name: str, rows: Iterable[Row]) -> Iterator[Record]:
     return (Record(cells, f"{name}, row {number}") for number, cells in enumerate(rows, 1))
 
 
@@ -45,7 +46,7 @@ def read_parquet(file: File) -> Part:
         if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
     }
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[Row]:
         try:
             with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
                 for batch in parquet.iter_batches(_BATCH_ROWS):
@@ -77,7 +78,7 @@ def read_dataset(dataset: Any, name: str, request: Request) -> Part:
         request.tell(f"{name}: reading the split {split}.")
         dataset = dataset[split]
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[Row]:
         for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
             yield from batch.to_pylist()
 
@@ -108,7 +109,7 @@ def read_memory(source: Any, request: Request) -> Part:
     return keyed_part(MEMORY_NAME, records)
 
 
-def python_cells(cells: Mapping[Any, Any]) -> dict[str, Any]:
+def python_cells(cells: Mapping[Any, Any]) -> Row:
     return {str(key): _python_value(value) for key, value in cells.items()}
 
 
@@ -125,7 +126,7 @@ def _read_frame(frame: Any) -> Part:
     if len(set(columns)) < len(columns):
         raise UserError(f"The frame has several columns of the same name: {listing(columns)}. Rename them.")
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[Row]:
         for values in frame.itertuples(index=False, name=None):
             yield python_cells(dict(zip(columns, values, strict=True)))
 

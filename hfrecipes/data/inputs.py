@@ -15,7 +15,7 @@ from hfrecipes.errors import UserError
 
 @dataclass(frozen=True)
 class InputRow:
-    cells: dict[str, Any]
+    cells: Row
     """Every one of the user's columns, untouched. A key that this record lacks is None."""
     row: Row
     """The recipe's columns that are present, and `prompt` if one is set."""
@@ -65,7 +65,7 @@ def row_from_cells(cells: Mapping[str, Any], spec: Data) -> Row:
     return _single_row(python_cells(cells), spec, plain=False)
 
 
-def _single_row(cells: dict[str, Any], spec: Data, *, plain: bool) -> Row:
+def _single_row(cells: Row, spec: Data, *, plain: bool) -> Row:
     part = Part("The input", list(cells), lambda: iter([Record(cells, "The input")]), plain)
     maker = RowMaker(part, Request(spec, for_inputs=True, quiet=True))
     row = maker.row(cells)

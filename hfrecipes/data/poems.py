@@ -28,7 +28,7 @@ _MOST_STANZAS = 15
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Paragraph:
     """Lines with no blank line among them."""
 
     kind: Literal["verse", "title", "rule"]
@@ -110,7 +110,7 @@ def _book_lines(text: TextFile) -> Iterator[tuple[int, str]]:
             yield number, line.rstrip()
 
 
-def _runs(text: TextFile) -> Iterator[_Block]:
+def _runs(text: TextFile) -> Iterator[_Paragraph]:
     """Blocks before any is known to be a title, unless it is marked as one."""
     lines: list[str] = []
     first = gap = 0
@@ -123,22 +123,22 @@ def _runs(text: TextFile) -> Iterator[_Block]:
             lines.append(line)
             continue
         if rule and len(lines) == 1 and set(bare) in ({"-"}, {"="}) and abs(len(bare) - len(lines[0])) < 40:
-            yield _Block("title", first, lines.pop().strip(), gap)  # An underlined title.
+            yield _Paragraph("title", first, lines.pop().strip(), gap)  # An underlined title.
             gap = 0
             continue
         if lines:
-            yield _Block("verse", first, "\n".join(lines), gap)
+            yield _Paragraph("verse", first, "\n".join(lines), gap)
             lines, gap = [], 0
         if rule:
-            yield _Block("rule", number, bare, gap)
+            yield _Paragraph("rule", number, bare, gap)
         elif heading:
-            yield _Block("title", number, heading[heading.lastindex or 0], gap)
+            yield _Paragraph("title", number, heading[heading.lastindex or 0], gap)
         gap = 0 if bare else gap + 1
     if lines:
-        yield _Block("verse", first, "\n".join(lines), gap)
+        yield _Paragraph("verse", first, "\n".join(lines), gap)
 
 
-def _blocks(text: TextFile) -> Iterator[_Block]:
+def _blocks(text: TextFile) -> Iterator[_Paragraph]:
     # Where most blocks are one line long, as with double spacing or a poem a line, standing alone marks no title.
     lengths = Counter("\n" in block.text for block in _runs(text) if block.kind == "verse")
     lone_lines_are_titles = lengths[False] <= 3 * lengths[True]
@@ -161,12 +161,12 @@ def _blocks(text: TextFile) -> Iterator[_Block]:
                 block = replace(block, kind="title", text=first)
             elif rest and marked and previous != "title":
                 yield replace(block, kind="title", text=first)
-                block = _Block("verse", block.line + 1, rest, 0)
+                block = _Paragraph("verse", block.line + 1, rest, 0)
         previous = block.kind
         yield block
 
 
-def _starts_with_title(block: _Block) -> bool:
+def _starts_with_title(block: _Paragraph) -> bool:
     first, *rest = (line.strip() for line in block.text.split("\n"))
     if len(rest) < 2 or not first[-1].isalnum():
         return False
@@ -203,9 +203,9 @@ def _choose_cut(text: TextFile, request: Request) -> str:
     return "blank lines"
 
 
-def _poems(text: TextFile, cut: str) -> Iterator[tuple[str | None, list[_Block]]]:
+def _poems(text: TextFile, cut: str) -> Iterator[tuple[str | None, list[_Paragraph]]]:
     title: str | None = None
-    stanzas: list[_Block] = []
+    stanzas: list[_Paragraph] = []
     for block in _blocks(text):
         at_gap = cut == "blank lines" or (cut == "double blank lines" and block.blank_lines_above > 1)
         if stanzas and (block.kind != "verse" or at_gap):

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hfrecipes.data.spec import Data
+from hfrecipes.data.spec import Data, Row
 
 logger = logging.getLogger("hfrecipes")
 
@@ -18,7 +18,7 @@ MAX_NESTING = 64
 class Record(NamedTuple):
     """One line, item or poem, as the file has it."""
 
-    cells: dict[str, Any]
+    cells: Row
     place: str
     broken: str | None = None
     """Why it does not parse."""

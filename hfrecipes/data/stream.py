@@ -12,7 +12,7 @@ from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Record, Request
 from hfrecipes.data.sources import Source, file_errors, locate, read_file
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.data.table import Table, Tally, schema_of, usable_rows
+from hfrecipes.data.table import RowCounts, Table, schema_of, usable_rows
 
 BLOCK_CHARACTERS = 2_000_000
 BLOCK_ROWS = 10_000
@@ -36,17 +36,17 @@ class RowStream:
 
     def blocks(self, shuffle: str | None = None) -> Iterator[Block]:
         """`shuffle` seeds the order of the files."""
-        tally, block, size = Tally(), Block(), 0
+        counts, block, size = RowCounts(), Block(), 0
         with file_errors():
             for part in self._parts(shuffle):
-                maker = RowMaker(part, self._request, tally.labels) if part.columns else None
-                for row in usable_rows(replace(part, records=partial(self._records, part)), maker, self.spec, tally):
+                maker = RowMaker(part, self._request, counts.labels) if part.columns else None
+                for row in usable_rows(replace(part, records=partial(self._records, part)), maker, self.spec, counts):
                     block.rows.append(row)
                     size += sum(len(as_text(value)) for value in row.values())
                     if size >= BLOCK_CHARACTERS or len(block.rows) >= BLOCK_ROWS:
-                        yield Block(block.rows, tally.read, tally.dropped.copy())
+                        yield Block(block.rows, counts.read, counts.dropped.copy())
                         block, size = Block(), 0
-        yield Block(block.rows, tally.read, tally.dropped)
+        yield Block(block.rows, counts.read, counts.dropped)
 
     def _parts(self, shuffle: str | None) -> Iterator[Part]:
         if shuffle is None or not (files := list(self._origin.files)):
@@ -77,7 +77,7 @@ class RowStream:
                 writer.add(row)
             sizes = [(file.name, file.path.stat().st_size) for file in origin.files]
             fingerprint, rows = store.digest(writer.content_digest, sizes), writer.keep(None, {})
-        Tally(block.read, block.dropped).report(origin.name, self._request)
+        RowCounts(block.read, block.dropped).report(origin.name, self._request)
         absent = [name for name in self.spec.columns if not any(name in row for row in block.rows)]
         rows = rows.remove_columns(absent, new_fingerprint=store.digest(rows._fingerprint, absent)) if absent else rows
         return Table(

@@ -79,7 +79,7 @@ def _code_digest() -> str:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -113,29 +113,30 @@ class Tally:
 
 def schema_of(spec: Data) -> pa.Schema:
     kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
-    return pa.schema(kinds | dict.fromkeys(["prompt"] * bool(spec.prompt) + ["_place", "_group"], pa.string()))
+    texts = ("prompt", "_place", "_group") if spec.prompt else ("_place", "_group")
+    return pa.schema(kinds | dict.fromkeys(texts, pa.string()))
 
 
 def _prepare(
     origin: Origin, request: Request, key: str | None, max_rows: int | None
 ) -> tuple[datasets.Dataset, dict[str, Any]]:
     spec = request.spec
-    tally = Tally()
+    counts = RowCounts()
     with store.writing(schema_of(spec)) as writer:
         for part in origin.parts():
-            before = tally.read
-            maker = RowMaker(part, request, tally.labels) if part.columns else None
-            tally.present.update(maker.columns if maker else ())
-            for row in usable_rows(part, maker, spec, tally, max_rows):
+            before = counts.read
+            maker = RowMaker(part, request, counts.labels) if part.columns else None
+            counts.present.update(maker.columns if maker else ())
+            for row in usable_rows(part, maker, spec, counts, max_rows):
                 writer.add(row)
-            if tally.read == before and len(origin.files) > 1:
+            if counts.read == before and len(origin.files) > 1:
                 request.warn(f"{part.name} is empty.")
-        tally.report(origin.name, request)
+        counts.report(origin.name, request)
         facts = {
-            "read": tally.read,
-            "dropped": dict(tally.dropped),
-            "capped": tally.capped,
-            "absent": [name for name in spec.columns if name not in tally.present],
+            "read": counts.read,
+            "dropped": dict(counts.dropped),
+            "capped": counts.capped,
+            "absent": [name for name in spec.columns if name not in counts.present],
             "content": writer.content_digest,
             "notices": request.notices,
         }
@@ -143,16 +144,16 @@ def _prepare(
 
 
 def usable_rows(
-    part: Part, maker: RowMaker | None, spec: Data, tally: Tally, max_rows: int | None = None
+    part: Part, maker: RowMaker | None, spec: Data, counts: RowCounts, max_rows: int | None = None
 ) -> Iterator[Row]:
-    """The part's rows, each with its place and its group. The others are counted in `tally`."""
+    """The part's rows, each with its place and its group. The others are counted in `counts`."""
     for index, record in enumerate(part.records()):
         if index == max_rows:
-            tally.capped = True
+            counts.capped = True
             return
         if not record.broken and all(map(is_empty, record.cells.values())):
             continue
-        tally.read += 1
+        counts.read += 1
         reason = record.unwanted
         if record.broken or maker is None:
             reason = _skip_or_stop(record, spec)
@@ -164,7 +165,7 @@ def usable_rows(
             if not reason:
                 yield {**row, "_place": record.place, "_group": maker.group(row, record.cells)}
         if reason:
-            tally.drop(reason, record.place)
+            counts.drop(reason, record.place)
 
 
 def _skip_or_stop(record: Record, spec: Data) -> str:

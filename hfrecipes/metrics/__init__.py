@@ -1,1 +1,1 @@
-"""Task metrics: pure functions of text, and their `evaluate` wrappers."""
+"""Outputs and references to figures."""

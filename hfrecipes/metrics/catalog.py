@@ -15,15 +15,15 @@ class Outputs:
     """What each text had to satisfy: its keywords, or its form alone."""
 
 
-Metric = Callable[[Outputs, bool], float | None]
+TextMetricFunction = Callable[[Outputs, bool], float | None]
 """Takes the outputs and whether keywords must appear as written. None where nothing was asked of them."""
 
 
-def _of_forms(metric: Callable[..., float | None]) -> Metric:
+def _of_forms(metric: Callable[..., float | None]) -> TextMetricFunction:
     return lambda outputs, _: metric(outputs.texts, [parse_form((asked or ["free"])[0]) for asked in outputs.demands])
 
 
-TEXT_METRICS: dict[str, Metric] = {
+TEXT_METRICS: dict[str, TextMetricFunction] = {
     "coverage": lambda outputs, exact: overlap.coverage(outputs.texts, outputs.demands, exact=exact),
     "all_covered": lambda outputs, exact: overlap.all_covered(outputs.texts, outputs.demands, exact=exact),
     "bleu": lambda outputs, _: overlap.bleu(outputs.texts, outputs.references),

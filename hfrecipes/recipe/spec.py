@@ -3,13 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
-
-if TYPE_CHECKING:
-    from hfrecipes.objectives.base import Objective
 
 
 @dataclass(frozen=True)
@@ -100,12 +97,21 @@ class Pruning:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ObjectiveSettings:
+    """The settings that every objective has."""
+
+    max_length: int | None = None
+    """The most tokens in an example. By default the model's own limit, up to 2,048."""
+    metrics: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """What to train: a mapper over rows and a preset of `TrainingArguments` fields."""
 
     model: Pretrained | Scratch
     data: Data
-    objective: "Objective"
+    objective: ObjectiveSettings
     mapper: Callable[[Row], Row] | None = None
     """Returns the text fields that the objective reads, which are added to the row."""
     training: Mapping[str, Any] = field(default_factory=dict)

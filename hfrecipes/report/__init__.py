@@ -1,1 +1,1 @@
-"""Renders a run folder as a page or a table, and computes nothing."""
+"""Renders a run folder as a page, a card or a table, and uploads it. It computes nothing."""

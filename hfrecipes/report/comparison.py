@@ -1,18 +1,18 @@
 """A page for two runs: their verdict, what differs, and their curves over one another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from hfrecipes import summary
 from hfrecipes.errors import UserError
-from hfrecipes.report.charts import figure, loss_series
-from hfrecipes.report.markup import document, table, tag
-from hfrecipes.runfolder import RunFolder, to_json, write_atomically
+from hfrecipes.report import summary
+from hfrecipes.report.charts import chart, loss_series
+from hfrecipes.report.rendering import render
+from hfrecipes.runs import RunFolder, to_json, write_atomically
+from hfrecipes.runs.writing import Json
 
 
-def comparison_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
+def comparison_tables(found: Json) -> list[list[list[str]]]:
     """The settings that differ, and the tuned metrics."""
     settings = [
         [key, *(each if isinstance(each, str) else to_json(each) for each in values)]
@@ -22,26 +22,19 @@ def comparison_tables(found: Mapping[str, Any]) -> list[list[list[str]]]:
     return [[["setting", "A", "B"], *settings], [row[:3] for row in metrics]]
 
 
-def comparison_sentence(found: Mapping[str, Any]) -> str:
+def comparison_sentence(found: Json) -> str:
     return summary.paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
 
 
-def write_comparison(found: Mapping[str, Any], folders: Sequence[RunFolder], path: Path) -> None:
+def write_comparison(found: Json, folders: Sequence[RunFolder], path: Path) -> None:
     series = [
         replace(each, name=f"{letter}, {each.name}", colour=number)
         for number, (letter, folder) in enumerate(zip("AB", folders, strict=True))
         for each in loss_series(folder.read_lines("log.jsonl"), folder.read_metrics())[:2]
     ]
     settings, metrics = comparison_tables(found)
-    page = document(
-        "Two runs compared",
-        tag("h1", "Two runs compared"),
-        *(tag("p", f"{letter}: {name}", class_="soft") for letter, name in zip("AB", found["runs"], strict=True)),
-        tag("div", tag("p", comparison_sentence(found)), class_="verdict"),
-        tag("div", tag("div", table(metrics)), figure("Loss", series), class_="pair"),
-        tag("h2", "Settings that differ"),
-        table(settings, numbers=False),
-    )
+    values = {"runs": found["runs"], "sentence": comparison_sentence(found), "metrics": metrics, "settings": settings}
+    page = render("comparison.html", title="Two runs compared", loss=chart(series), **values)
     try:
         write_atomically(path, page)
     except OSError as error:

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.runfolder import RunFolder, RunRecord
-from hfrecipes.summary import RIVALS
+from hfrecipes.runs import RunFolder, RunRecord
+from hfrecipes.runs.record import BASELINES
+from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
-
-Description = dict[str, Any]
 
 _DERIVED = ("objective.generation.max_new_tokens", "disable_tqdm", "data.public", "data.sample")
 
 
-def describe_run(folder: RunFolder) -> Description:
+def describe_run(folder: RunFolder) -> Json:
     record, metrics = folder.read_record(), folder.read_metrics()
     return {
         "run": str(folder.path),
@@ -33,7 +32,7 @@ def describe_run(folder: RunFolder) -> Description:
     }
 
 
-def find_runs(root: Path) -> list[Description]:
+def find_runs(root: Path) -> list[Json]:
     """Those in the folder, and in a sweep inside it. One that cannot be read is still a row."""
     if not root.is_dir():
         raise UserError(f"There is no folder {root}. Name the one that holds your runs.")
@@ -48,7 +47,7 @@ def find_runs(root: Path) -> list[Description]:
 
 
 def differing_settings(records: Sequence[RunRecord]) -> dict[str, list[Any]]:
-    def flat(record: RunRecord) -> dict[str, Any]:
+    def flat(record: RunRecord) -> Json:
         sources = {"--data": record.data, "--eval-data": record.eval_data, "--test-data": record.test_data}
         names = {flag: f"{source.name} ({source.fingerprint[:6]})" for flag, source in sources.items() if source}
         return {"recipe": record.recipe, **names, **record.settings}
@@ -60,7 +59,7 @@ def differing_settings(records: Sequence[RunRecord]) -> dict[str, list[Any]]:
     }
 
 
-def flat_rows(runs: Sequence[Description], *, every_metric: bool) -> list[dict[str, Any]]:
+def flat_rows(runs: Sequence[Json], *, every_metric: bool) -> list[Json]:
     """Of the settings, those that someone set and that differ. Of the metrics, all, or those that every run has."""
     asked = dict.fromkeys(
         key for run in runs for key in (run["overrides"] if "overrides" in run else run.get("settings", {}))
@@ -68,7 +67,9 @@ def flat_rows(runs: Sequence[Description], *, every_metric: bool) -> list[dict[s
     varied = [key for key in asked if len({str(run.get("settings", {}).get(key)) for run in runs}) > 1]
     scored = [run["tuned"] for run in runs if run.get("tuned")]
     names = [
-        name for name in dict.fromkeys(name for each in scored for name in each) if not name.startswith(tuple(RIVALS))
+        name
+        for name in dict.fromkeys(name for each in scored for name in each)
+        if not name.startswith(tuple(BASELINES))
     ]
     if not every_metric:
         names = [name for name in names if name != "nll" and all(name in each for each in scored)][:6]
@@ -82,7 +83,7 @@ def flat_rows(runs: Sequence[Description], *, every_metric: bool) -> list[dict[s
     ]
 
 
-def sorted_runs(runs: Sequence[Description], column: str, *, reverse: bool) -> list[Description]:
+def sorted_runs(runs: Sequence[Json], column: str, *, reverse: bool) -> list[Json]:
     """By any metric, setting or column of the table. Runs that lack it come last."""
     tables = zip(runs, flat_rows(runs, every_metric=True), strict=True)
     rows = [{**run.get("settings", {}), "started": run.get("started"), **flat} for run, flat in tables]

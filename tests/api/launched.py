@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from hfrecipes.cli import main
-from hfrecipes.training import runner
+from hfrecipes.train import runner
 
 load = runner.load_for_training
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from hfrecipes.training import runner
+from hfrecipes.train import runner
 from tests import tiny
 from tests.api import launched
 from tests.api.test_faults import assert_same_run, weights

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 import hfrecipes
 from hfrecipes.api import finetune, lifecycle
-from hfrecipes.runfolder import RunFolder
-from hfrecipes.training.callbacks import Progress
-from hfrecipes.training.trainer import RecipeTrainer
+from hfrecipes.runs import RunFolder
+from hfrecipes.train.callbacks import ProgressBar
+from hfrecipes.train.trainer import RecipeTrainer
 from tests import tiny
 
 NOTES = tiny.sample_rows("notes.jsonl")[:27]
@@ -51,7 +51,7 @@ def at_step(monkeypatch, step, action):
         if state.global_step + 1 == step:
             action()
 
-    monkeypatch.setattr(Progress, "on_step_begin", on_step_begin, raising=False)
+    monkeypatch.setattr(ProgressBar, "on_step_begin", on_step_begin, raising=False)
 
 
 @pytest.mark.parametrize(

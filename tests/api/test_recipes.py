@@ -13,9 +13,9 @@ from peft import PeftModel
 
 import hfrecipes
 from hfrecipes.api.replay import replay
-from hfrecipes.api.subject import open_subject
+from hfrecipes.api.resolving import resolve
 from hfrecipes.recipe.catalog import bundled_names
-from hfrecipes.runfolder import RunFolder
+from hfrecipes.runs import RunFolder
 from tests import tiny
 
 SCRATCH = {"width": 32, "depth": 1, "heads": 2}
@@ -110,7 +110,7 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     assert again.pop("scoring")["rows"] == counts["eval_rows"]
     assert again == pytest.approx(metrics["tuned"])
     if "bleu" not in again and "distinct_1" not in again:  # Writing it all once more would take long.
-        curve = {each.pop("step"): each for each in replay(open_subject(run.path, {}), RunFolder(run.path))}
+        curve = {each.pop("step"): each for each in replay(resolve(run.path, {}), RunFolder(run.path))}
         assert curve[metrics["train"]["best_step"] or 12] == pytest.approx(metrics["tuned"], rel=1e-4)
     count = 1 if case[0] in ("electra", "coherence") else 2
     samples = run.generate(INPUTS.get(case[0], "The"), samples=count, form="haiku" if case[0] == "poetry" else None)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import hfrecipes
 from hfrecipes import Data, Pretrained, Recipe, UserError
 from hfrecipes.objectives import CausalLM
-from hfrecipes.training.callbacks import Progress
+from hfrecipes.train.callbacks import ProgressBar
 from tests import tiny
 
 NOTES = tiny.sample_rows("notes.jsonl")[:24]
@@ -146,7 +146,7 @@ def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(stop, lora, cli
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Progress, "on_step_end", interrupt)
+        patch.setattr(ProgressBar, "on_step_end", interrupt)
         assert cli(*words, "--output", "broken").code == 130
     assert record(tmp_path / "broken")["status"] == "stopped"
     changed = cli(*words, "--output", "broken", "--resume", "learning_rate=1")

@@ -26,7 +26,7 @@ def test_a_lap_has_each_training_row_once_shuffled_and_no_held_out_one(tiny_mode
     request = gather_request("causal_lm", {"data.streaming": True, "max_steps": 9}, model=tiny_model("gpt2"))
     plan = make_plan(request.subject(), file, None, None)
     held_out = set(plan.scored.table.rows["text"])
-    texts = [plan.spec.detokenize(each["input_ids"]) for each in itertools.islice(plan.stream, 2 * 112)]
+    texts = [plan.spec.detokenize(each.input_ids) for each in itertools.islice(plan.stream, 2 * 112)]
     expected = [row["text"] for row in ROWS + ROWS[:20] if row["text"] not in held_out]
     assert len(held_out) == 4
     assert sorted(texts[:112]) == sorted(texts[112:]) == sorted(expected)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hfrecipes.cli.display import plain
+from hfrecipes.escaping import plain
 from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import bundled_names
 from tests import tiny

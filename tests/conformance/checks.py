@@ -13,12 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 import hfrecipes
 from hfrecipes.api.finetune import _load_base
-from hfrecipes.scoring.routed import RoutedScorer
-from hfrecipes.scoring.sums import take_rows
-from hfrecipes.training.callbacks import Progress
-from hfrecipes.training.runner import load_for_training
+from hfrecipes.compute.batch import take_rows
+from hfrecipes.losses.likelihood import RoutedLikelihood
+from hfrecipes.train.callbacks import ProgressBar
+from hfrecipes.train.runner import load_for_training
 from tests import tiny
-from tests.objectives.helpers import batch_of, one_step, plan_for
+from tests.tasks.helpers import batch_of, one_step, plan_for
 
 TEXTS = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:40:5]]
 ROWS = [{"source": " ".join(text.split()[: 1 + at % 4]), "target": text, "text": text} for at, text in enumerate(TEXTS)]
@@ -53,7 +53,7 @@ class Trial:
                     signal.raise_signal(signal.SIGTERM)
 
             try:
-                with mock.patch.object(Progress, "on_step_begin", on_step_begin, create=True):
+                with mock.patch.object(ProgressBar, "on_step_begin", on_step_begin, create=True):
                     hfrecipes.run(recipe, rows, **arguments)
             except SystemExit:
                 arguments["resume"] = True
@@ -72,11 +72,11 @@ class Trial:
     def path(self):
         """How its examples share a pass. Any refusal of the family comes from here."""
         _load_base(self.plan)
-        scorer = self.plan.recipe.objective.scorer(self.model())
-        if isinstance(scorer, RoutedScorer):
+        scorer = self.plan.task.loss(self.model())
+        if isinstance(scorer, RoutedLikelihood):
             return "one example a pass, with its router's loss"
-        sharing = "packed" if scorer.packs else "padded" if scorer.batching.pads else "one example a pass"
-        return sharing if scorer.head else f"{sharing}, head not chunked"
+        sharing = "packed" if scorer.tokens.packs else "padded" if scorer.tokens.batching.pads else "one example a pass"
+        return sharing if scorer.tokens.head else f"{sharing}, head not chunked"
 
 
 def _fast_losses(scorer, batch):
@@ -119,18 +119,18 @@ def _assert_near(found, expected, share):
 
 def fast_path_equals_own_forward(trial):
     model, examples = trial.model(), trial.plan.train
-    scorer = trial.plan.recipe.objective.scorer(model)
+    scorer = trial.plan.task.loss(model)
     loss = _fast_losses(scorer, batch_of(examples))[0]
     found = _gradients(model, loss)
-    routed = isinstance(scorer, RoutedScorer)
-    own = sum(_own_loss(trial, model, examples.collate([examples[at]]), routed) for at in range(len(examples)))
+    routed = isinstance(scorer, RoutedLikelihood)
+    own = sum(_own_loss(trial, model, batch_of(examples, [at]), routed) for at in range(len(examples)))
     torch.testing.assert_close(loss.detach(), own.detach(), rtol=1e-5, atol=0)
     _assert_near(found, _gradients(model, own), 1e-3)
 
 
 def one_example_moves_no_other(trial):
     model, batch = trial.model(), batch_of(trial.plan.train)
-    scorer = trial.plan.recipe.objective.scorer(model)
+    scorer = trial.plan.task.loss(model)
     changed = {name: values.clone() for name, values in batch.items()}
     real = batch["attention_mask"][2].bool()
     changed["input_ids"][2, real] = (batch["input_ids"][2, real] + 7) % 500 + 10
@@ -169,14 +169,14 @@ def best_checkpoint_is_restored_whole(trial):
     best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss", "eval_steps": 2}
     run = trial.run("best", **best)
     assert hfrecipes.load(run).metrics["train"]["best_step"] == 2
-    trained_as = trial.plan.recipe.objective.model_class(trial.plan.spec)
+    trained_as = trial.plan.task.loader.auto_class
     exported, stored = (trained_as.from_pretrained(run / name) for name in ("model", "checkpoints/checkpoint-2"))
     torch.testing.assert_close(exported.state_dict(), stored.state_dict(), rtol=0, atol=0)
 
 
 def lora_adapts_the_text_body_and_merges(trial):
     run = trial.run("lora", lora=True, stop_at=2)
-    trained_as = trial.plan.recipe.objective.model_class(trial.plan.spec)
+    trained_as = trial.plan.task.loader.auto_class
     base, merged = trained_as.from_pretrained(trial.base), trained_as.from_pretrained(run / "model")
     before, after = base.state_dict(), merged.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}

@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import hfrecipes
-from hfrecipes.hub import push
-from hfrecipes.hub.markdown import escape
+from hfrecipes.report import push
+from hfrecipes.report.markdown import escape
 from tests import tiny
 from tests.hub.server import TOKEN
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hfrecipes.metrics.verdict import compare
+from hfrecipes.evaluate.verdict import compare
 
 
 def verdict(shift, documents, windows=1):

@@ -17,7 +17,8 @@ def test_the_report_has_the_verdict_first_then_curves_and_marked_outputs(page, k
     page.goto((keyword_run.path / "report.html").as_uri())
     assert page.locator(".verdict").bounding_box()["y"] < 250
     assert page.locator(".verdict").inner_text().startswith("Unclear")
-    assert [len(each.get_attribute("points").split()) for each in page.locator("polyline").all()] == [6, 3, 6]
+    lines = [each.get_attribute("d") for each in page.locator("path[clip-path][style*='stroke-width: 1.5']").all()]
+    assert [len(re.findall("[ML]", line)) for line in lines] == [6, 3, 6]
     sample = page.locator(".sample").first
     keywords = sample.locator("p").inner_text().split(", ")
     for output in sample.locator(".output").all():

@@ -1,0 +1,138 @@
+"""Resolves what a command names, a run or a recipe, to a recipe with its settings and its model."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.linear import speed_up_inference
+from hfrecipes.errors import UserError
+from hfrecipes.modeling.hardware import best_device
+from hfrecipes.modeling.loading import skeleton
+from hfrecipes.modeling.memory import scoring_dtype
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.catalog import RecipeFile, find_recipe, load_recipe
+from hfrecipes.recipe.settings import apply_settings
+from hfrecipes.recipe.source import as_file
+from hfrecipes.recipe.spec import Pretrained, Recipe, Scratch
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runs import RunFolder, RunRecord
+from hfrecipes.tasks.task import Task
+from hfrecipes.train.arguments import TRAINING_TYPES, refuse_owned
+
+logger = logging.getLogger("hfrecipes")
+
+RecipeSource = str | os.PathLike[str] | Recipe
+
+# These follow the training data, so a run keeps them.
+_FITTED = ("objective.generation.", "objective.constraint.usual_tokens")
+# How the training file was saved says nothing about the next file.
+_ABOUT_ONE_FILE = ("data.encoding", "data.separator", "data.sheet", "data.quoted", "data.cut_at")
+
+
+@dataclass(frozen=True)
+class ResolvedRecipe:
+    file: RecipeFile
+    recipe: Recipe
+    """With the settings applied."""
+    settings: Settings
+    """What the user set for this command."""
+    folder: RunFolder | None = None
+    samples_hub: bool = True
+    """See `RunRecord.samples_hub`."""
+    base: Pretrained | Scratch | None = None
+    """The model that a run starts from, where the recipe now has another in its place."""
+
+    @property
+    def seed(self) -> int:
+        return int(self.recipe.training.get("seed", 42))
+
+    @property
+    def device(self) -> torch.device:
+        return best_device(bool(self.recipe.training.get("use_cpu")))
+
+    def with_model(self, name: str | os.PathLike[str]) -> "ResolvedRecipe":
+        """Another model under the same recipe, prompted in the same way.
+
+        A run's export already has its tokenizer and new tokens. Only this command can allow a model's code to run.
+        """
+        own = self.recipe.model if isinstance(self.recipe.model, Pretrained) else Pretrained("")
+        keeps_revision = str(name) == own.name or "model.revision" in self.settings
+        model = dataclasses.replace(own, name=str(name), revision=own.revision if keeps_revision else None)
+        if self.folder:
+            trusted = bool(self.settings.get("model.trust_remote_code"))
+            model = dataclasses.replace(model, tokenizer=None, new_tokens=(), trust_remote_code=trusted)
+        recipe = dataclasses.replace(self.recipe, model=model)
+        return dataclasses.replace(self, recipe=recipe, base=self.base or self.recipe.model)
+
+    def open_base(self) -> ModelSpec:
+        model = self.base or self.recipe.model
+        if self.folder and isinstance(model, Pretrained):
+            model = dataclasses.replace(model, trust_remote_code=bool(self.settings.get("model.trust_remote_code")))
+        return open_model(model)
+
+    def pinned(self, record: RunRecord) -> "ResolvedRecipe":
+        """With the commit of the base and the template's date that the run got when it started."""
+        model = self.recipe.model
+        if not isinstance(model, Pretrained):
+            return self
+        revision = record.settings.get("model.revision") or model.revision
+        day = model.template_date or record.settings.get("model.template_date") or record.started[:10]
+        model = dataclasses.replace(model, revision=revision, template_date=day)
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
+
+
+def open_recipe(source: RecipeSource) -> RecipeFile:
+    return as_file(source) if isinstance(source, Recipe) else load_recipe(find_recipe(Path(source)))
+
+
+def configured(file: RecipeFile, settings: Settings) -> Recipe:
+    refuse_owned({**file.recipe.training, **settings})
+    return apply_settings(file.recipe, settings, TRAINING_TYPES)
+
+
+def stored_recipe(folder: RunFolder) -> RecipeFile:
+    record = folder.read_record()
+    if not folder.recipe.is_file():
+        raise UserError(f"{folder.recipe} is missing. Put the recipe {record.recipe} back under that name.")
+    return load_recipe(folder.recipe, record.recipe, Path(record.recipe_folder))
+
+
+def resolve(target: RecipeSource, settings: Settings, model: str | None = None) -> ResolvedRecipe:
+    """A run stands for its own recipe, settings and tuned model."""
+    if isinstance(target, Recipe) or not RunFolder(Path(target)).exists():
+        file = open_recipe(target)
+        resolved = ResolvedRecipe(file, configured(file, settings), settings)
+        return resolved.with_model(model) if model else resolved
+    folder = RunFolder(Path(target))
+    record, file = folder.read_record(), stored_recipe(folder)
+    fitted = {key: value for key, value in record.settings.items() if key.startswith(_FITTED)}
+    stored = {key: value for key, value in record.overrides.items() if key not in _ABOUT_ONE_FILE}
+    resolved = ResolvedRecipe(file, configured(file, stored | fitted | settings), settings, folder)
+    if "model.revision" not in settings:
+        resolved = resolved.pinned(record)
+    return resolved.with_model(model or folder.finished_model())
+
+
+def check_window(resolved: ResolvedRecipe, spec: ModelSpec) -> None:
+    """A preset's window shrinks to fit the model, but one that the user asked for is honoured or refused."""
+    wanted = resolved.recipe.objective.max_length
+    if wanted and spec.positions and wanted > spec.positions:
+        if "objective.max_length" in resolved.settings:
+            raise UserError(
+                f"objective.max_length={wanted} is more than {spec.name} takes. Use at most {spec.positions}."
+            )
+        logger.info(f"{spec.name} takes {spec.positions} tokens, so that is the window.")
+
+
+def load_for_use(task: Task, device: torch.device, *, announce: bool = True) -> PreTrainedModel:
+    """The model on its device, to score or to generate with."""
+    dtype = scoring_dtype(task.spec.name, skeleton(task.loader.auto_class, task.spec).num_parameters(), device)
+    model = task.loader.load(dtype, announce=announce)
+    speed_up_inference(model.to(device))
+    return model

@@ -1,0 +1,26 @@
+"""A batch: tensors by the name of the model's argument, with one example in each row."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Batch = dict[str, Tensor]
+
+UNSCORED = -100
+"""The label of a position that is not scored, as in transformers."""
+
+
+def pad(sequences: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Tensor:
+    tensors = [torch.tensor(ids, dtype=torch.long) for ids in sequences]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, "left" if left else "right")
+
+
+def take_rows(batch: Batch, rows: list[int]) -> Batch:
+    if rows == list(range(len(next(iter(batch.values()))))):
+        return batch
+    return {name: values[rows] for name, values in batch.items()}
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {name: values.to(device) for name, values in batch.items()}

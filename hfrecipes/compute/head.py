@@ -1,0 +1,175 @@
+"""The output head and its cross-entropy, a chunk of positions at a time."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.linear import linear
+from hfrecipes.modeling import compat
+
+# 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
+CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear output layer, and what the model does to its logits afterwards."""
+
+    linear: nn.Linear
+    extra_bias: Tensor | None
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Head | None":
+        """The model's head, or None if it is adapted, quantised or placed by a device map."""
+        layer = model.get_output_embeddings()
+        # With a few rows in training, peft's wrapper gives the whole matrix as its `weight`.
+        inner = layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer
+        if type(inner) is not nn.Linear or compat.has_device_hook(inner):
+            return None
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(layer, getattr(model, "final_logits_bias", None), scale, cap)
+
+    def finish(self, raw: Tensor) -> Tensor:
+        """The linear layer's output as the model's fp32 logits. May overwrite `raw`."""
+        logits = raw.float()
+        if self.extra_bias is not None:
+            logits += self.extra_bias.to(logits)
+        if self.scale != 1.0:
+            logits *= self.scale
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, smoothing: float, top_k: int | None, *, summed: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss at each of (positions, width) states, or its sum, and each position's metrics."""
+        job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(hidden, self.linear.weight, self.linear.bias, job), job.metrics
+
+
+def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k: int | None) -> dict[str, Tensor]:
+    """Loss, negative log-likelihood and hits for each row of (positions, classes) log-probabilities."""
+    nll = -log_probs.gather(1, targets[:, None])[:, 0]
+    loss = (1 - smoothing) * nll - smoothing * log_probs.mean(1) if smoothing else nll
+    with torch.no_grad():
+        # `argmax` is many times slower than `amax` on a CPU, so it only settles the rows that can be hits.
+        hits = log_probs.amax(1) == -nll
+        if not targets.is_cpu:
+            hits = log_probs.argmax(1) == targets
+        elif hits.any():
+            hits[hits.clone()] = torch.from_numpy(log_probs.detach()[hits].numpy().argmax(1)) == targets[hits]
+        metrics = {"loss": loss, "nll": nll, "accuracy": hits}
+        if top_k:
+            best = log_probs.topk(min(top_k, log_probs.shape[1])).indices
+            metrics[f"top{top_k}_accuracy"] = (best == targets[:, None]).any(1)
+    return metrics
+
+
+@dataclass
+class _Job:
+    head: Head
+    targets: Tensor
+    smoothing: float
+    top_k: int | None
+    summed: bool
+    needs_grad: bool
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that they are never kept.
+
+    The gradient of the head's own weights mixes the positions. Unless the loss is their plain sum, it has to wait
+    for the backward pass, which computes the logits again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
+        device = hidden.device.type
+        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        ctx.job, ctx.wanted = job, [job.needs_grad and wanted for wanted in ctx.needs_input_grad[:3]]
+        ctx.waits = not job.summed and any(ctx.wanted[1:])
+        if ctx.waits:
+            ctx.save_for_backward(hidden, weight, bias)
+        job.metrics, ctx.grads = _run_chunks(
+            job, hidden, weight, bias, ctx.dtype, [False] * 3 if ctx.waits else ctx.wanted
+        )
+        return job.metrics["loss"].sum() if job.summed else job.metrics["loss"].clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        scale = grad_outputs[0] if ctx.job.summed else grad_outputs[0][:, None]
+        if ctx.waits:
+            hidden, weight, bias = ctx.saved_tensors
+            return *_run_chunks(ctx.job, hidden, weight, bias, ctx.dtype, ctx.wanted, scale)[1], None
+        # Handed over and not copied, so there can be no second backward pass.
+        return *(None if grad is None else grad.mul_(scale) for grad in vars(ctx).pop("grads")), None
+
+
+def _run_chunks(
+    job: _Job,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    scale: Tensor | None = None,
+) -> tuple[dict[str, Tensor], list[Tensor | None]]:
+    """Each position's metrics, and the `wanted` gradients of the three inputs. `scale` weighs the positions."""
+    wants_hidden, wants_weight, wants_bias = wanted
+    grad_hidden = torch.empty_like(hidden) if wants_hidden else None
+    grad_weight: Tensor | None = None
+    grad_bias = torch.zeros(len(weight), device=weight.device) if wants_bias else None
+    cast_weight, cast_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    chunks = max(1, math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS.get(hidden.device.type, 2**25)))
+    parts, start = [], 0
+    for states, targets in zip(hidden.to(dtype).tensor_split(chunks), job.targets.tensor_split(chunks), strict=True):
+        logits = job.head.finish(linear(states, cast_weight, cast_bias))
+        log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
+        parts.append(position_metrics(log_probs, targets, job.smoothing, job.top_k))
+        if not any(wanted):
+            continue
+        grad = _logit_gradient(job.head, logits, log_probs, targets, job.smoothing)
+        if scale is not None:
+            grad *= scale[start : start + len(states)]
+        if grad_bias is not None:
+            grad_bias += grad.sum(0)
+        grad = grad.to(dtype)
+        if grad_hidden is not None:
+            grad_hidden[start : start + len(states)] = grad @ cast_weight
+        if wants_weight:
+            grad_weight = _add_product(grad_weight, grad.T, states)
+        start += len(states)
+        del logits, log_probs, grad  # Or they would live on beside the next chunk's.
+    metrics = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return metrics, [grad_hidden, grad_weight, grad_bias]
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In fp32, and where it can, without a second matrix of the head's size."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+
+
+def _logit_gradient(head: Head, logits: Tensor, log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """The summed loss's gradient at the linear layer's output. Overwrites `logits` and `log_probs`."""
+    grad = log_probs.exp_()
+    grad[torch.arange(len(targets), device=targets.device), targets] -= 1 - smoothing
+    if smoothing:
+        grad -= smoothing / grad.shape[1]
+    if head.cap:
+        grad *= logits.div_(head.cap).square_().neg_().add_(1)
+    if head.scale != 1.0:
+        grad *= head.scale
+    return grad

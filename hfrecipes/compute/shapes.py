@@ -1,0 +1,169 @@
+"""How causal, masked and encoder-decoder models take a batch, padded or packed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.kernels import tiles_attention
+from hfrecipes.compute.packing import Layout, plan_rows
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """A batch as the model will see it."""
+
+    inputs: dict[str, Any]
+    targets: Tensor
+    """The token to predict at each output position, or UNSCORED."""
+    example: Tensor
+    """The batch row that each output position belongs to."""
+
+
+def rows_for(model: PreTrainedModel, lengths: list[list[int]]) -> list[list[int]]:
+    """Which examples share each packed row. T5 spends more on one long row's position biases than it saves."""
+    if len(lengths) == 1 and tiles_attention(model):
+        return [list(range(len(lengths[0])))]
+    return plan_rows(lengths, model.config.get_text_config().hidden_size, balance=model.device.type == "cpu")
+
+
+class Shape:
+    """A model that predicts each position's own label."""
+
+    is_probed = True
+    """False for a model of our own, which is known to be causal, to ignore padding and to take no packed rows."""
+    packs_by_mask = True
+    """Whether a packed row comes with a mask of ours, or the model makes its own from the positions."""
+    columns = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})
+    untrimmed: frozenset[str] = frozenset()
+    """Columns that do not run alongside the tokens."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    def positions(self) -> int | None:
+        """The most tokens in an example, if there is a limit."""
+        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return most - self._first_position() if most and most > 0 else None
+
+    def _first_position(self) -> int:
+        """RoBERTa numbers its positions from just past the padding token's id."""
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        return 0 if padding is None else int(padding) + 1
+
+    def targets(self, batch: Batch) -> Tensor:
+        return batch["labels"]
+
+    def lengths(self, batch: Batch) -> list[list[int]] | None:
+        """Each side's real lengths, or None unless the batch is plain text with unscored padding on the right."""
+        if "input_ids" not in batch or not batch.keys() <= self.columns:
+            return None
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+        if mask.ndim != 2 or not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
+            return None
+        return self._lengths(batch, mask.bool())
+
+    def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
+        return [mask.sum(1).tolist()] if (batch["labels"][~mask] == UNSCORED).all() else None
+
+    def passes(self, lengths: list[list[int]], token_budget: int) -> list[list[int]] | None:
+        """Which rows share a forward pass, if the model has a rule of its own for that."""
+        return None
+
+    def padded(self, batch: Batch) -> Arranged:
+        """The batch as it is, less the columns that hold only padding."""
+        if lengths := self.lengths(batch):
+            sides = {name: -1 if name in ("labels", "decoder_input_ids") else 0 for name in batch}
+            batch = batch | {
+                name: batch[name][:, : max(lengths[sides[name]])] for name in batch.keys() - self.untrimmed
+            }
+        targets = self.targets(batch)
+        example = torch.arange(len(targets), device=targets.device)[:, None].expand_as(targets)
+        return Arranged(self._inputs(batch), targets, example)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return {name: _dense(values) for name, values in batch.items() if name != "labels"}
+
+    def packed(self, batch: Batch, lengths: list[list[int]], rows: list[list[int]] | None = None) -> Arranged:
+        rows = rows or rows_for(self.model, lengths)
+        layouts = [Layout.of(rows, side, batch["input_ids"].device) for side in lengths]
+        targets = layouts[-1].gather(self.targets(batch), UNSCORED)
+        return Arranged(self.packed_inputs(batch, layouts), targets, layouts[-1].example)
+
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        (layout,) = layouts
+        positions, mask = layout.position + self._first_position(), layout.mask(layout, self.model.dtype)
+        return _gather_tokens(batch, layout) | {"position_ids": positions, "attention_mask": mask}
+
+
+class CausalShape(Shape):
+    """A model that predicts the next position's label."""
+
+    packs_by_mask = False
+
+    def targets(self, batch: Batch) -> Tensor:
+        return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=UNSCORED)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return super()._inputs(batch) | {"use_cache": False}
+
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        # transformers isolates documents whose positions restart, but only with no mask and no cache.
+        (layout,) = layouts
+        return _gather_tokens(batch, layout) | {"position_ids": layout.position, "use_cache": False}
+
+
+class EncoderDecoderShape(Shape):
+    """A model whose decoder predicts the labels from an encoded input."""
+
+    columns = frozenset({"input_ids", "attention_mask", "labels", "decoder_input_ids"})
+
+    def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
+        labels = batch["labels"]
+        ends = torch.arange(1, labels.shape[1] + 1, device=labels.device) * (labels != UNSCORED)
+        return [mask.sum(1).tolist(), ends.amax(1).clamp(min=1).tolist()]
+
+    def _decoder_ids(self, batch: Batch) -> Tensor:
+        if "decoder_input_ids" in batch:
+            return batch["decoder_input_ids"]
+        labels, config = _dense(batch["labels"]), self.model.config
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == UNSCORED, config.pad_token_id)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return super()._inputs(batch) | {"decoder_input_ids": _dense(self._decoder_ids(batch)), "use_cache": False}
+
+    def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
+        # The model has one argument for the encoder's mask and the cross-attention's, so the encoder runs first.
+        (source, target), dtype = layouts, self.model.dtype
+        encoder = self.model.get_encoder()
+        encoded = encoder(input_ids=source.gather(batch["input_ids"]), attention_mask=source.mask(source, dtype))
+        return {
+            "encoder_outputs": encoded,
+            "attention_mask": target.mask(source, dtype),
+            "decoder_input_ids": target.gather(self._decoder_ids(batch)),
+            "decoder_attention_mask": target.mask(target, dtype, causal=True),
+            "use_cache": False,
+        }
+
+
+CAUSAL_SHAPES: dict[str, type[CausalShape]] = {}
+"""By model type, for a research model that takes its batches in a way of its own."""
+
+
+def causal_shape(model: PreTrainedModel) -> type[CausalShape]:
+    return CAUSAL_SHAPES.get(model.config.model_type, CausalShape)
+
+
+def _gather_tokens(batch: Batch, layout: Layout) -> dict[str, Any]:
+    return {name: layout.gather(batch[name]) for name in ("input_ids", "token_type_ids") if name in batch}
+
+
+def _dense(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value

@@ -1,0 +1,187 @@
+"""The log-probability of each labelled token, by the fast path wherever that gives the model's own logits."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batching import Batching, Rows
+from hfrecipes.compute.head import Head, position_metrics
+from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions
+from hfrecipes.compute.packing import padding_allowance, plan_passes
+from hfrecipes.compute.probes import holds, logits_agree, probe_batch, probing
+from hfrecipes.compute.redirect import replaced_forward
+from hfrecipes.compute.shapes import Arranged, CausalShape, Shape
+from hfrecipes.errors import UserError, own_failure
+from hfrecipes.modeling.compat import without_autocast
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    logprobs: Tensor
+    """One for each labelled position, or their sum. It has the gradient."""
+    metrics: dict[str, Tensor]
+    """`loss`, `nll` and `accuracy` at each labelled position."""
+    row: Tensor
+    """The batch row of each labelled position."""
+
+
+class TokenModel:
+    """A model that predicts tokens.
+
+    Each shortcut is tried on a few tokens, and kept if it matches the model's own `forward`: the chunked head,
+    packing, and the CPU's kernels. Sharded weights cannot be read directly, so `sharded` turns them all off.
+    """
+
+    def __init__(self, model: PreTrainedModel, shape: type[Shape], *, sharded: bool = False) -> None:
+        self.model = model
+        self.shape = shape(bare_model(model))
+        self.head: Head | None = None
+        self._plain = sharded or is_prompt_tuned(model)
+        if not self._plain:
+            self._check_own_forward()
+            head = Head.of(self.shape.model)
+            self.head = head if head and holds(model, lambda: self._head_matches(head)) else None
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.shape, self._each_example)
+
+    @property
+    def packs(self) -> bool:
+        return not self._plain and self.batching.packs
+
+    def remarks(self) -> list[str]:
+        if self._plain:
+            return []
+        remarks = self.batching.remarks()
+        if not self.head:
+            remarks.append("its output head cannot be run in chunks, which takes more memory")
+        return remarks
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        lengths = self.shape.lengths(batch)
+        if lengths is None:
+            return [list(range(len(batch["labels"])))]
+        if passes := self.shape.passes(lengths, token_budget):
+            return passes
+        if not self._plain:
+            return self.batching.passes(lengths, token_budget)
+        sizes = [sum(sides) for sides in zip(*lengths, strict=True)]
+        return plan_passes(sizes, token_budget, padding_allowance(batch["labels"].device))
+
+    def token_logprobs(
+        self, batch: Batch, *, summed: bool = False, smoothing: float = 0.0, top_k: int | None = None
+    ) -> TokenLogprobs:
+        """`summed` saves the backward pass a second run of the head, where that is trained."""
+        lengths = None if self._plain else self.shape.lengths(batch)
+        rows = self.batching.rows(lengths) if lengths else None
+        with self._kernels():  # Packing runs an encoder-decoder's encoder.
+            arranged = self._arranged(batch, rows)
+        scored = arranged.targets != UNSCORED
+        with self._kernels(scored):
+            output = self._output(arranged)
+        targets = arranged.targets[scored]
+        if self.head:
+            loss, metrics = self.head.cross_entropy(output[scored], targets, smoothing, top_k, summed=summed)
+        else:
+            metrics = position_metrics(output[scored].float().log_softmax(1), targets, smoothing, top_k)
+            loss = metrics["loss"].sum() if summed else metrics["loss"]
+        return TokenLogprobs(-loss, metrics, arranged.example[scored])
+
+    def _arranged(self, batch: Batch, rows: Rows | None) -> Arranged:
+        return self.shape.packed(batch, self.shape.lengths(batch) or [], rows) if rows else self.shape.padded(batch)
+
+    def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+        if not self._plain and not self._kernels_match:
+            return nullcontext()
+        tied = self.head.linear.weight if self.head and type(self.head.linear) is torch.nn.Linear else None
+        return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)
+
+    def _logits(self, arranged: Arranged) -> Tensor:
+        # Prompt tuning puts virtual tokens in front.
+        return without_autocast(self.model)(**arranged.inputs).logits[:, -arranged.targets.shape[1] :]
+
+    def _output(self, arranged: Arranged) -> Tensor:
+        """The logits, or where the head is chunked its input, from a `forward` whose head computes nothing."""
+        if not (head := self.head):
+            return self._logits(arranged)
+        seen = []
+
+        def capture(hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return hidden.new_empty(len(hidden), 0, head.linear.out_features)
+
+        with replaced_forward(head.linear, capture):
+            without_autocast(self.model)(**arranged.inputs)
+        (hidden,) = seen
+        return hidden
+
+    def _each_example(self, batch: Batch, rows: Rows | None) -> list[Tensor]:
+        arranged = self._arranged(batch, rows)
+        output, scored = self._output(arranged), arranged.targets != UNSCORED
+        return [output[scored & (arranged.example == at)] for at in range(len(batch["labels"]))]
+
+    def _check_own_forward(self) -> None:
+        model, name = self.shape.model, type(self.shape.model).__name__
+        batch, changed = probe_batch(model, [6]), probe_batch(model, [6], seed=1)
+        changed["input_ids"][:, :3] = batch["input_ids"][:, :3]
+        with probing(self.model), own_failure(model):
+            logits = self._logits(self.shape.padded(batch))
+            if isinstance(self.shape, CausalShape) and self.shape.is_probed and logits.isfinite().all():
+                earlier = self._logits(self.shape.padded(changed))[:, :3]
+                if not logits_agree(earlier, logits[:, :3], model.dtype):
+                    raise UserError(
+                        f"{name} sees the tokens that it is to predict, so its loss would mean nothing. "
+                        "Choose a model that reads from left to right."
+                    )
+
+    def _head_matches(self, head: Head) -> bool:
+        """With logits far larger than the model's own, on which any cap or scale shows."""
+        padded, raw = self.shape.padded(probe_batch(self.shape.model)), []
+
+        def loud(hidden: Tensor) -> Tensor:
+            noise = torch.randn(head.linear.out_features, generator=torch.Generator().manual_seed(0))
+            raw.append((own_forward(hidden) + 30 * noise.to(hidden)).to(hidden.dtype))
+            return raw[-1].clone()
+
+        own_forward = head.linear.forward
+        with replaced_forward(head.linear, loud):
+            expected = self._logits(padded)
+        if len(raw) != 1 or not logits_agree(head.finish(raw[0]), expected, self.shape.model.dtype):
+            return False
+        self.head = head
+        return self._output(padded).shape[:2] == padded.targets.shape
+
+    @cached_property
+    def _kernels_match(self) -> bool:
+        def probe() -> bool:
+            padded = self.shape.padded(probe_batch(self.shape.model))
+            with Kernels():
+                found = self._output(padded)
+            scored = padded.targets != UNSCORED
+            return logits_agree(found[scored], self._output(padded)[scored], self.shape.model.dtype)
+
+        return self.shape.model.device.type == "cpu" and holds(self.model, probe)
+
+    @cached_property
+    def _may_skip(self) -> bool:
+        padded = self.shape.padded(probe_batch(self.shape.model))
+        needed = (padded.targets != UNSCORED) & (torch.arange(padded.targets.shape[1]) % 2 == 1)
+        return self.shape.is_probed and may_skip_positions(
+            self.shape.model, needed, lambda: self._output(padded)[needed]
+        )
+
+
+def bare_model(model: PreTrainedModel) -> Any:
+    """The transformers model inside a `PeftModel`, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_prompt_tuned(model: PreTrainedModel) -> bool:
+    return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)

@@ -1,0 +1,10 @@
+"""Guarantees for a recipe, and the logits processors that give them with plain `generate`."""
+
+from hfrecipes.generate.keywords.guarantee import Keywords
+from hfrecipes.generate.keywords.processor import KeywordProcessor
+from hfrecipes.generate.verse.guarantee import Verse, measure_form
+from hfrecipes.generate.verse.processor import VerseProcessor
+from hfrecipes.generate.verse.request import VerseRequest
+from hfrecipes.research.songnet.processor import CiProcessor
+
+__all__ = ["CiProcessor", "KeywordProcessor", "Keywords", "Verse", "VerseProcessor", "VerseRequest", "measure_form"]

@@ -1,0 +1,179 @@
+"""Works out from the two scores whether the run helped, and what a careful reader would ask next."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hfrecipes.data.overlap import leaked_rows
+from hfrecipes.evaluate.scores import Score, example_scores
+from hfrecipes.evaluate.unigram import unigram_sums
+from hfrecipes.evaluate.verdict import compare
+from hfrecipes.generate.batches import describe_input
+from hfrecipes.losses.base import safe_exp
+from hfrecipes.metrics.copying import RUN, copied_share
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.record import BASELINES
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import Examples, without_gaps
+from hfrecipes.tasks.objective import objective_of
+
+UNIGRAM_TOKENS = 2_000_000
+WORST_ROWS = 8
+SMALL = 30
+"""With fewer units than this, a bootstrap's interval is too narrow."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Examples
+    validation: Examples
+    """Evaluated during training, and picks the best checkpoint."""
+    scored: Examples
+    """Compares the tuned model with its base."""
+    scored_on: Literal["held_out", "eval_data", "test_data"]
+
+    @cached_property
+    def leaked(self) -> NDArray[np.bool_]:
+        """Which rows of the scored table are also training rows."""
+        return leaked_rows(self.train.table, self.scored.table, self.train.recipe.data)
+
+
+def write_findings(
+    folder: RunFolder, splits: Splits, base: Score, tuned: Score, steps: int, best_step: int | None
+) -> None:
+    predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
+    verdict, warnings = _verdict(splits.scored, base, tuned), []
+    if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
+        warnings.append(
+            f"Not ready to use: {tuned.cut_off:,} of {len(tuned.outputs):,} outputs ran to the limit of tokens without "
+            "stopping. Train for longer."
+        )
+    same_rows = splits.validation is splits.scored
+    if best_step and same_rows:
+        warnings.append("The scored rows also picked the checkpoint, which flatters it. --test-data scores others.")
+    if not best_step:
+        warnings += _overfitting(folder.read_lines("log.jsonl"), tuned.metrics["loss"], steps if same_rows else None)
+    if verdict["interval"] and verdict["units"] < SMALL:
+        warnings.append(f"{verdict['units']} held-out pieces are few, so the interval is rough. Raise data.eval_size.")
+    sections = {"base": base.metrics, "tuned": tuned.metrics, "scoring": base.method}
+    sections["verdict"] = verdict | {"scored_on": splits.scored_on, "warnings": warnings}
+    if clean := _without_leaked(splits, base, tuned):
+        sections["without_leaked"] = clean
+    if predictor.writes_text and tuned.outputs:
+        objective = objective_of(splits.train.recipe)
+        texts = (str(row.get("target") or objective.corpus_text(row)) for row in splits.train.mapped_rows())
+        sections["copying"] = {"share": copied_share(tuned.outputs, texts), "run": RUN, "outputs": len(tuned.outputs)}
+    folder.update_metrics(**sections)
+    logged = {f"eval_{name}": value for name, value in tuned.metrics.items()}
+    folder.append_log({"step": best_step or steps, "export": True, **logged})
+    pairs = zip(tuned.samples, base.samples, strict=True)
+    folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
+    folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
+    analysis = {"worst": _worst_rows(splits.scored, tuned), "confusion": _confusion(splits.scored, tuned)}
+    folder.write_json("analysis.json", analysis)
+
+
+def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
+    documents = scored.documents()
+
+    def against(metric: str, other: list[float]) -> Json:
+        return dataclasses.asdict(
+            compare(metric, other, tuned.sums[metric], base.sums["count"], documents, scored.seed)
+        )
+
+    # Where training moves a baseline, as it does by changing an encoder, the harder one counts.
+    baselines = [
+        {"against": kind, **against(metric, max(base.sums[key], tuned.sums.get(key, base.sums[key]), key=sum))}
+        for metric in tuned.sums
+        for kind in BASELINES
+        if (key := f"{kind}_{metric}") in base.sums
+    ]
+    headline = scored.task.metric.names[0]
+    return against(headline, base.sums[headline]) | {"rivals": baselines}
+
+
+def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
+    if "nll" not in base.sums:
+        return base
+
+    def labels(examples: Examples, count: int) -> Iterator[list[int]]:
+        order = np.linspace(0, len(examples) - 1, count).round().astype(int).tolist()
+        return (examples.predicted_tokens(at) for at in order)
+
+    read = math.ceil(len(splits.train) * min(1, UNIGRAM_TOKENS / splits.train.stats.tokens))
+    sums = unigram_sums(
+        labels(splits.train, read), labels(splits.scored, len(splits.scored)), len(splits.train.spec.tokenizer)
+    )
+    nll, accuracy = (sum(sums[name]) / sum(base.sums["count"]) for name in ("nll", "accuracy"))
+    metrics = {"baseline_perplexity": safe_exp(nll), "baseline_accuracy": accuracy, "baseline_nll": nll}
+    name = "; ".join(filter(None, ["each token at its frequency in training", base.method.get("baseline")]))
+    return dataclasses.replace(
+        base,
+        metrics=base.metrics | metrics,
+        sums=base.sums | {"baseline_nll": sums["nll"]},
+        method=base.method | {"baseline": name},
+    )
+
+
+def _overfitting(log: list[Json], loss: float, last_step: int | None) -> list[str]:
+    """With `last_step`, the export's loss is the last point of the validation curve."""
+    curve = {entry["step"]: entry["eval_loss"] for entry in log if entry.get("eval_loss") and "replay" not in entry}
+    if last_step is not None:
+        curve[last_step] = loss
+    if curve and curve[max(curve)] > 1.02 * curve[lowest := min(curve, key=curve.__getitem__)]:
+        return [
+            f"Overfitting: held-out loss was {curve[lowest]:.3f} at step {lowest:,}, and rose to "
+            f"{curve[max(curve)]:.3f}. Train for less long, or set load_best_model_at_end=true."
+        ]
+    training = [entry["loss"] for entry in log if entry.get("loss") is not None]
+    if training and training[-1] < loss / 2:
+        return [f"Overfitting: the training loss, {training[-1]:.3f}, is far below the held-out one. More data helps."]
+    return []
+
+
+def _without_leaked(splits: Splits, base: Score, tuned: Score) -> Json | None:
+    """The metrics that are means over examples, on the rows that training did not see."""
+    clean = ~splits.leaked[splits.scored.row_numbers()]
+    if clean.all() or not clean.any():
+        return None
+
+    def means(score: Score) -> dict[str, float]:
+        count = np.array(score.sums["count"])[clean].sum()
+        names = (
+            name for name in tuned.sums if name in tuned.metrics and not name.startswith(("generator", *BASELINES))
+        )
+        found = {name: float(np.array(score.sums[name])[clean].sum() / count) for name in names}
+        return found | ({"perplexity": safe_exp(found["nll"])} if "nll" in found else {})
+
+    return {"base": means(base), "tuned": means(tuned)}
+
+
+def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
+    metric = "loss" if "loss" in tuned.sums else scored.task.metric.names[0]
+    rows = scored.row_numbers()
+    sums, counts = (np.bincount(rows, tuned.sums[name]) for name in (metric, "count"))
+    worst = sorted(set(rows), key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]
+    found = []
+    for number in worst if len(set(rows)) > 1 else []:
+        row, data = without_gaps(scored.table.rows[number]), scored.recipe.data
+        others = (name for name in data.columns if name not in data.input_columns and isinstance(row.get(name), str))
+        text = " → ".join(filter(None, [describe_input(row, data)[:300], *(row[name][:300] for name in others)]))
+        found.append({"place": row["_place"], "text": text, "loss": float(sums[number] / counts[number])})
+    return found
+
+
+def _confusion(scored: Examples, tuned: Score) -> Json | None:
+    if "mcc" not in tuned.metrics:
+        return None
+    names = scored.spec.config.id2label
+    pairs = Counter(zip(tuned.details["label"], tuned.details["predicted"], strict=True))
+    shown = sorted(label for label, _ in Counter(map(int, itertools.chain(*pairs.elements()))).most_common(20))
+    return {"labels": [names[at] for at in shown], "counts": [[pairs[true, said] for said in shown] for true in shown]}

@@ -1,0 +1,55 @@
+"""Compares any two models that were scored on the same rows, also where their tokenizers differ."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hfrecipes.errors import UserError
+from hfrecipes.evaluate.verdict import FEWEST_DOCUMENTS, Verdict, compare
+
+
+@dataclass(frozen=True)
+class ExampleScores:
+    """One metric as a sum and a count for each example, in order."""
+
+    metric: str
+    fingerprint: str
+    """Of the rows."""
+    rows: list[int]
+    documents: list[int]
+    sums: list[float]
+    counts: list[float]
+
+    @property
+    def value(self) -> float:
+        return sum(self.sums) / sum(self.counts)
+
+    def by_row(self) -> dict[int, tuple[float, float]]:
+        sums, counts = (np.bincount(self.rows, values) for values in (self.sums, self.counts))
+        return {row: (float(sums[row]), float(counts[row])) for row in dict.fromkeys(self.rows)}
+
+
+def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -> Verdict:
+    """Whether the second is better than the first."""
+    if first.fingerprint != second.fingerprint:
+        raise UserError("They were scored on different data, so they cannot be ranked.")
+    if first.metric != second.metric:
+        raise UserError(f"One is judged by {first.metric} and the other by {second.metric}, so they cannot be ranked.")
+    if first.rows == second.rows and np.allclose(first.counts, second.counts):
+        return compare(first.metric, first.sums, second.sums, first.counts, first.documents, seed)
+    rows = first.by_row(), second.by_row()
+    counts = [[count for _, count in each.values()] for each in rows]
+    if rows[0].keys() != rows[1].keys() or not np.allclose(counts[0], counts[1]):
+        raise UserError(f"They scored different tokens of the same rows, so their {first.metric} cannot be ranked.")
+    if len(set(first.documents)) >= FEWEST_DOCUMENTS:
+        sums = [[total for total, _ in each.values()] for each in rows]
+        documents = list(dict(zip(first.rows, first.documents, strict=True)).values())
+        return compare(first.metric, sums[0], sums[1], counts[0], documents, seed)
+    # The windows do not line up, so both are shared out over the same stretches of the text.
+    blocks = min(len(first.sums), len(second.sums), 2 * FEWEST_DOCUMENTS)
+    edges = np.linspace(0, sum(first.counts), blocks + 1)
+    sums = [
+        np.diff(np.interp(edges, np.cumsum([0, *each.counts]), np.cumsum([0, *each.sums]))).tolist()
+        for each in (first, second)
+    ]
+    return compare(first.metric, sums[0], sums[1], np.diff(edges).tolist(), range(blocks), seed)

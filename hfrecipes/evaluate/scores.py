@@ -1,0 +1,119 @@
+"""Scores a loaded model on examples: the sums, the metrics of what it writes, and samples."""
+
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes import ranks
+from hfrecipes.data.overlap import content_fingerprint
+from hfrecipes.data.spec import Row
+from hfrecipes.evaluate.loop import batch_size, measure
+from hfrecipes.evaluate.paired import ExampleScores
+from hfrecipes.generate.batches import describe_input, predict_batch
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction
+from hfrecipes.modeling.sparsity import sparsity
+from hfrecipes.progress import progress_bar
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.task import Evaluation
+
+logger = logging.getLogger("hfrecipes")
+
+SAMPLES = 6
+_KEPT_DETAILS = ("label", "predicted", "reference")
+
+
+@dataclass(frozen=True)
+class Score:
+    """The base model's is stored, as `base.json`."""
+
+    metrics: dict[str, float]
+    method: Json
+    """The window, the precision and whatever else the metrics depend on."""
+    sums: dict[str, list[float]]
+    """Each example's summed metrics, and under `count` what they were summed over."""
+    details: dict[str, list[float]]
+    """A classifier's `label` and `predicted` for each example, or the loss's `reference`."""
+    outputs: list[str]
+    """All that the model wrote, for its metrics or as samples."""
+    samples: list[Json]
+    cut_off: int = 0
+    """How many of the outputs reached their limit without an end token."""
+
+
+def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
+    recipe, task, measured = examples.recipe, examples.task, measure(model, examples, label)
+    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
+    metrics = measured.metrics | ({"sparsity": sparsity(model)} if recipe.pruning else {})
+    written: list[tuple[Row, Prediction]] = []
+
+    def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
+        predictions = _predict_all(Engine(model, task.spec), examples, rows, f"{label}, writing", free=free)
+        if not free:
+            written.extend(zip(rows, predictions, strict=True))
+        return predictions
+
+    if math.isfinite(metrics["loss"]):
+        metrics |= task.metric.compute(Evaluation(examples.mapped_rows, totals, predict))
+    if samples and not written:
+        different: dict[str, Row] = {}
+        for row in map(task.predictor.sample_input, itertools.islice(examples.mapped_rows(), 100)):
+            different.setdefault(describe_input(row, recipe.data), row)
+        predict(list(different.values())[:3], False)
+    method = {
+        "window": task.encoder.window,
+        **task.metric.method,
+        "precision": "bf16" if model.dtype == torch.bfloat16 else "fp32",
+        "rows": len(examples.stats.kept),
+        "scored": int(totals["count"]),
+    }
+    return Score(
+        metrics,
+        method,
+        sums={name: values.tolist() for name, values in measured.sums.items()},
+        details={name: values.tolist() for name, values in measured.details.items() if name in _KEPT_DETAILS},
+        outputs=[each.output for _, each in written],
+        samples=[{"input": describe_input(row, recipe.data), **asdict(each)} for row, each in written[:SAMPLES]],
+        cut_off=sum(each.status == "cut_off" for _, each in written),
+    )
+
+
+def _predict_all(
+    engine: Engine, examples: Examples, rows: Sequence[Row], label: str, *, free: bool
+) -> list[Prediction]:
+    size = batch_size(examples)
+    options = GenerationOptions(seed=examples.seed, batch_size=size, free=free)
+
+    def one_batch(first: int) -> list[Prediction]:
+        batch = predict_batch(examples.task.predictor, engine, rows[first : first + size], options, first)
+        bar.update(min(len(batch) * ranks.world_size(), len(rows) - bar.n))
+        return [samples[0] for samples in batch]
+
+    with progress_bar(label, len(rows), hidden=bool(examples.recipe.training.get("disable_tqdm"))) as bar:
+        predictions = list(itertools.chain(*ranks.in_turns(range(0, len(rows), size), one_batch)))
+    if notes := [each.note for each in predictions if each.status == "refused"]:
+        logger.warning(f"{len(notes)} of {len(rows)} inputs were refused and score as empty: {notes[0].rstrip('.')}.")
+    return predictions
+
+
+def example_scores(examples: Examples, found: Score) -> ExampleScores:
+    """Bits per byte where the recipe has it, since that compares across tokenizers, and else the verdict's metric."""
+    spec, rows, metric = examples.spec, examples.row_numbers(), examples.task.metric.names[0]
+    sums, counts = found.sums[metric], found.sums["count"]
+    if "bits_per_byte" in found.metrics:
+        metric, sums = "bits_per_byte", [nll / math.log(2) for nll in found.sums["nll"]]
+        whole = dict(
+            zip(examples.stats.kept, (len(row["text"].encode()) for row in examples.mapped_rows()), strict=True)
+        )
+        spelled = [len(spec.spell(examples.predicted_tokens(at)).encode()) or 1 for at in range(len(rows))]
+        in_row = np.bincount(rows, spelled)
+        counts = [size * whole[row] / float(in_row[row]) for size, row in zip(spelled, rows, strict=True)]
+    return ExampleScores(metric, content_fingerprint(examples.table), rows, examples.documents(), sums, counts)

@@ -1,0 +1,1 @@
+"""The engine, constraints, and bulk jobs."""

@@ -1,0 +1,141 @@
+"""Takes inputs through the recipe's mapper and the predictor, a batch at a time and in order."""
+
+import dataclasses
+import itertools
+import os
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
+from hfrecipes.data.records import File, Request
+from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, refused
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One sample for one input."""
+
+    input: str
+    output: str
+    status: str
+    """`ok`, `cut_off` or `refused`."""
+    note: str = ""
+    """Why it was refused, or what to check in it."""
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The input's row, as the user gave it."""
+
+
+def describe_input(row: Row, data: Data) -> str:
+    if data.prompt and row.get("prompt"):
+        return str(row["prompt"])
+    values = [row[name] for name in data.input_columns if row.get(name)]
+    values = values or [row[name] for name in ("template",) if row.get(name)]
+    return " | ".join(map(_as_typed, values))
+
+
+def _as_typed(value: Any) -> str:
+    """A list as its items, and a conversation as its last turn."""
+    if not isinstance(value, list):
+        return str(value)
+    return str(value[-1]["content"]) if isinstance(value[-1], dict) else ", ".join(value)
+
+
+def predict_batch(
+    predictor: Predictor, engine: Engine, rows: Sequence[Row], options: GenerationOptions, first: int = 0
+) -> list[list[Prediction]]:
+    """A batch is seeded by the place of its first row, so that a resumed job samples what an unbroken one would."""
+    seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
+    device = engine.model.device
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
+        torch.manual_seed(random.Random(f"{seed}/{first}").getrandbits(63))
+        return list(predictor.predict(engine, rows, options))
+
+
+class Generator:
+    """Loads its model when the first batch needs it, after everything that could be refused."""
+
+    def __init__(
+        self, recipe: Recipe, spec: ModelSpec, predictor: Predictor, load: Callable[[], PreTrainedModel]
+    ) -> None:
+        self.recipe, self.spec, self.predictor, self._load = recipe, spec, predictor, load
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self._load(), self.spec)
+
+    def requests(self, inputs: Sequence[str | Mapping[str, Any]], options: GenerationOptions) -> list[InputRow]:
+        """Inputs that were typed, or passed from Python."""
+        data = self.recipe.data
+        if not inputs:
+            if not (implied := self.predictor.implied_inputs(_with_template_read(options))):
+                raise UserError(f"Give the {data.input_columns[0]} to generate from, in quotes, or a file with --data.")
+            return [InputRow({}, row, "the input", None) for row in implied]
+        requests = []
+        for number, given in enumerate(inputs, 1):
+            if isinstance(given, str):
+                cells, row = {data.input_columns[0]: given}, parse_input(given, data)
+            else:
+                cells, row = dict(given), row_from_cells(given, data)
+            requests.append(InputRow(cells, row, f"input {number}", None))
+        return requests
+
+    def batches(
+        self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
+    ) -> Iterator[list[Generation]]:
+        options = _with_template_read(options)
+        asked = self.predictor.option_fields(options)
+        for batch in _batched(requests, options.batch_size):
+            problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
+            rows = {}
+            for at, request in enumerate(batch):
+                try:
+                    if at not in problems:
+                        rows[at] = self.recipe.map({**request.row, **asked, "_place": request.place})
+                except UserError as error:
+                    problems[at] = str(error)
+            results = {at: refused(problem, options) for at, problem in problems.items()}
+            if rows:
+                predicted = predict_batch(self.predictor, self.engine, list(rows.values()), options, first)
+                results |= dict(zip(rows, predicted, strict=True))
+            yield [
+                Generation(
+                    describe_input(request.row, self.recipe.data), each.output, each.status, each.note, request.cells
+                )
+                for at, request in enumerate(batch)
+                for each in results[at]
+            ]
+            first += len(batch)
+
+
+def _with_template_read(options: GenerationOptions) -> GenerationOptions:
+    """A template is its own text, or the name of a file."""
+    name = str(options.template or "")
+    if os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a text too long for a file name.
+        text = TextFile(File(Path(name), Path(name).name), Request(Data(columns={"text": str}))).chunks()
+        return dataclasses.replace(options, template="".join(text))
+    if re.fullmatch(r"\S+\.(txt|md)", name):
+        raise UserError(f"There is no template file {name}. Check the path after --template.")
+    return options
+
+
+def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

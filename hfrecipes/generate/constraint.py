@@ -1,0 +1,68 @@
+"""A constraint on decoding: a state for each output, which every token advances, and the tokens that a state allows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from hfrecipes.errors import UserError
+
+State = TypeVar("State")
+
+# For tokens that the form needs and an earlier processor banned: possible, but no bargain for a beam.
+_OVERRULED_SCORE = -20.0
+
+
+class Constraint(LogitsProcessor, ABC, Generic[State]):
+    """`starts` has the first state of each row of the batch. The state of a finished output is None."""
+
+    supports_continuous_batching = False
+
+    def __init__(self, starts: Sequence[State], end_tokens: Collection[int]) -> None:
+        self.starts, self.end_tokens = starts, list(end_tokens)
+        self.step = 0
+        self._states: dict[tuple[int, bytes], State | None] = {}
+
+    @abstractmethod
+    def advance(self, row: int, state: State, token: int) -> State | None:
+        """The state after one more token, which is no end token."""
+
+    @abstractmethod
+    def restrict(self, rows: Sequence[int], states: Sequence[State | None], scores: Tensor) -> Tensor:
+        """The (outputs, vocabulary) scores, less the tokens that each output's state does not allow."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.starts or len(input_ids) % len(self.starts):
+            raise UserError(
+                f"{type(self).__name__} was built for {len(self.starts)} rows, and got {len(input_ids)} sequences. "
+                "Give it one request for each row of the batch."
+            )
+        copies = len(input_ids) // len(self.starts)
+        rows, sequences = [at // copies for at in range(len(input_ids))], input_ids.cpu().numpy()
+        # Beams change places, so a sequence finds its parent by its tokens.
+        parents = [(row, ids[:-1].tobytes()) for row, ids in zip(rows, sequences, strict=True)]
+        states: list[State | None] = []
+        if all(parent in self._states for parent in parents):
+            for parent, token in zip(parents, sequences[:, -1].tolist(), strict=True):
+                state = self._states[parent]
+                states.append(
+                    None if state is None or token in self.end_tokens else self.advance(parent[0], state, token)
+                )
+        if any(state is not None for state in states):
+            self.step += 1
+        else:  # Nothing is being continued, so this is a new call to `generate`.
+            self.step, states = 0, [self.starts[row] for row in rows]
+        self._states = {(row, ids.tobytes()): state for row, ids, state in zip(rows, sequences, states, strict=True)}
+        return self.restrict(rows, states, scores)
+
+
+def keep_allowed(scores: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    """Rule out the other tokens. Where every allowed token was banned already, the form wins."""
+    kept = torch.where(allowed, scores, -torch.inf)
+    stuck = ~(kept.amax(dim=1) > torch.finfo(kept.dtype).min)
+    if stuck.any():
+        kept[stuck] = torch.where(allowed[stuck], _OVERRULED_SCORE, -torch.inf).to(kept.dtype)
+    return kept

@@ -1,0 +1,69 @@
+"""Runs a model for a predictor."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from hfrecipes.compute.batch import Batch, pad, to_device
+from hfrecipes.compute.classifier import Classifier
+from hfrecipes.generate.decoding import decode
+from hfrecipes.modeling.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A torch model, with the tokenizer and the limits of `spec`."""
+
+    model: PreTrainedModel
+    spec: ModelSpec
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self.model.generation_config
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Tensor:
+        return self.model(**to_device(batch, self.model.device)).logits
+
+    @torch.no_grad()
+    def class_logits(self, batch: Batch) -> Tensor:
+        return Classifier(self.model).logits(to_device(batch, self.model.device)).cpu()
+
+    def generate(self, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+        """The new tokens of `config.num_return_sequences` outputs for each prompt."""
+        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config)
+
+    def prompt_batch(self, prompts: Sequence[list[int]]) -> Batch:
+        left = not self.spec.is_encoder_decoder
+        masks = [[1] * len(prompt) for prompt in prompts]
+        batch = {"input_ids": pad(prompts, self.spec.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
+        return to_device(batch, self.model.device)
+
+    def room_for_output(self, prompt: Sequence[int], wanted: int) -> int:
+        """How many of `wanted` new tokens fit in the model's window after this prompt."""
+        if (positions := self.spec.positions) is None:
+            return wanted
+        if self.spec.is_encoder_decoder:
+            return min(wanted, positions - 1) if len(prompt) <= positions else 0
+        return max(0, min(wanted, positions - len(prompt)))
+
+    def too_long(self, prompt: Sequence[int]) -> str:
+        return f"the input has {len(prompt):,} tokens, and the model takes {self.spec.positions:,} with its output"
+
+
+def with_budget(config: GenerationConfig, budget: int) -> GenerationConfig:
+    config = copy.deepcopy(config)
+    config.max_new_tokens = budget
+    return config
+
+
+def by_budget(budgets: Mapping[int, int]) -> dict[int, list[int]]:
+    """Row numbers, grouped by their token budget: `generate` takes one for a whole batch."""
+    groups: dict[int, list[int]] = {}
+    for index, budget in budgets.items():
+        groups.setdefault(budget, []).append(index)
+    return groups

@@ -1,0 +1,111 @@
+"""The constraint that an output uses every keyword of its row."""
+
+import itertools
+import random
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from statistics import fmean
+
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.guarantee import Guarantee
+from hfrecipes.generate.keywords import processor, search
+from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
+
+_USAGE = """\
+from hfrecipes.constraints import KeywordProcessor
+
+budget = model.generation_config.max_new_tokens
+processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{options})
+"""
+
+
+@dataclass(frozen=True)
+class Keywords(Guarantee):
+    """`column` holds each row's keywords. A training row with none gets some drawn from its `text`."""
+
+    column: str = "keywords"
+    _: KW_ONLY
+    exact: bool = False
+    """Every keyword must appear as written, and no inflection counts."""
+    usual_tokens: int | None = None
+    """The length over which sampling spreads the keywords. By default, the training texts' mean."""
+
+    def fit(self, usual_tokens: int) -> "Keywords":
+        return replace(self, usual_tokens=self.usual_tokens or usual_tokens)
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        if row.get(self.column) or "text" not in row:
+            return None
+        return {**row, self.column: draw_keywords(row["text"], rng)}
+
+    def useless(self, row: Row) -> str | None:
+        return None if self.demands(row) else "no keywords, and none to draw from the text"
+
+    def _used(self, rows: Iterable[Row]) -> list[bool]:
+        return [covers(row["target"], word, exact=self.exact) for row in rows for word in self.demands(row)]
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        used = self._used(itertools.islice(rows, 10_000))
+        return [f"Keywords that occur in their text: {sum(used):,} of {len(used):,} checked ({fmean(used):.1%})."]
+
+    def review(self, rows: Sequence[Row]) -> str | None:
+        if (share := fmean(self._used(rows))) < 0.8:
+            return f"Only {share:.0%} of the keywords occur in their texts, so the model will not learn to use them."
+        return None
+
+    def reference_key(self, row: Row) -> Hashable:
+        return frozenset(word.casefold() for word in self.demands(row))
+
+    def demands(self, row: Row) -> list[str]:
+        if not isinstance(keywords := row.get(self.column), list):
+            raise UserError(f"Keywords({self.column!r}) needs a list in that field. Declare the column as `list`.")
+        return keywords
+
+    def refusal(self, tokenizer: PreTrainedTokenizerBase, row: Row, budget: int) -> str | None:
+        return processor.refusal(tokenizer, self.demands(row), budget, exact=self.exact)
+
+    def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
+        """Room for the keywords, and for a few words between each two."""
+        return sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row))
+
+    def search(
+        self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
+    ) -> list[list[int]]:
+        keywords = [self.demands(row) for row in rows]
+        return search.search(
+            engine.model,
+            engine.spec.tokenizer,
+            engine.prompt_batch(prompts),
+            keywords,
+            config,
+            exact=self.exact,
+            usual_tokens=self.usual_tokens,
+        )
+
+    def tries_free_first(self, config: GenerationConfig) -> bool:
+        return not config.do_sample and not any(getattr(config, name, None) for name in search.TAKING_TOKENS_BACK)
+
+    def faults(self, output: str, row: Row) -> list[str]:
+        return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
+
+    def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
+        # Character by character, so that each stays in its place.
+        same = "".join(each if len(each := tidy(character)) == 1 else character for character in output)
+        texts = {True: same, False: "".join(each[0] for each in map(str.lower, same))}
+        spellings = ((is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.demands(row))
+        return [span for literal, each in spellings for span in occurrences(texts[literal], each)]
+
+    def note(self, output: str, row: Row) -> str:
+        numbers = invented_numbers(output, " ".join([row["source"], *self.demands(row)]))
+        return f"not in the input: {', '.join(numbers)}" if numbers else ""
+
+    def usage(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> tuple[str, str]:
+        options = ", exact=True" if self.exact else ""
+        if self.usual_tokens:
+            options += f", usual_tokens={self.usual_tokens}"
+        code = _USAGE.format(keywords=self.demands(row), options=options)
+        return "On its own the model may skip a keyword. With the hfrecipes package, every one is guaranteed:", code

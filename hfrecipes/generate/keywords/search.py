@@ -1,0 +1,205 @@
+"""The default search for keywords: beams at every level of coverage, ranked by the model's own likelihood."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+
+from hfrecipes.errors import UserError
+from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.keywords.beams import Beam, Extension, RowBeams
+from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
+from hfrecipes.generate.keywords.processor import KeywordProcessor
+from hfrecipes.generate.keywords.tracker import Move, Tracker
+from hfrecipes.language.keywords import covers
+from hfrecipes.modeling import compat
+
+TAKING_TOKENS_BACK = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing")
+# Fields that need the loop of `generate`, each with the value at which it does nothing.
+_LEFT_TO_GENERATE = {
+    "do_sample": False,
+    "use_cache": True,
+    "stop_strings": None,
+    "max_time": None,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "watermarking_config": None,
+    "cache_implementation": "dynamic",
+    "prefill_chunk_size": None,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "num_beam_groups": 1,
+}
+
+
+def search(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    inputs: Mapping[str, torch.Tensor],
+    keywords: Sequence[Sequence[str]],
+    config: GenerationConfig,
+    *,
+    exact: bool = False,
+    usual_tokens: int | None = None,
+) -> list[list[int]]:
+    """New tokens that cover each row's keywords: `num_return_sequences` lists for each row, in row order.
+
+    `inputs` has `input_ids` and `attention_mask`, padded on the left for a causal model. A list holds the end token
+    if one was written. Fields that `config` leaves unset come from the model's own generation config.
+    """
+    config = copy.deepcopy(config)
+    config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
+    _check(config, len(keywords), len(inputs["input_ids"]))
+    config.max_length = None
+    config.return_dict_in_generate = False
+    if config.eos_token_id is None:
+        config.eos_token_id = tokenizer.eos_token_id
+    inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask")}
+
+    needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
+    if needs_generate or not compat.takes_dynamic_cache(model):
+        return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens)
+    loop = _Loop(tokenizer, keywords, config, exact)
+    # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
+    single = copy.deepcopy(config)
+    single.update(
+        num_beams=1,
+        num_return_sequences=1,
+        length_penalty=1.0,
+        early_stopping=False,
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
+    )
+    return model.generate(**inputs, generation_config=single, custom_generate=loop.run)
+
+
+def _check(config: GenerationConfig, lists: int, rows: int) -> None:
+    if config.max_new_tokens is None:
+        raise UserError("The keyword search needs a token budget. Set max_new_tokens.")
+    if lists != rows:
+        raise UserError(f"There are {lists} keyword lists for {rows} rows. Give one list for each row.")
+    for name in TAKING_TOKENS_BACK:
+        if getattr(config, name, None):
+            raise UserError(f"Keywords cannot be guaranteed with {name}, which takes tokens back. Leave it unset.")
+
+
+def _generate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    inputs: Mapping[str, torch.Tensor],
+    keywords: Sequence[Sequence[str]],
+    config: GenerationConfig,
+    exact: bool,
+    usual_tokens: int | None,
+) -> list[list[int]]:
+    ends = end_tokens(tokenizer, config.eos_token_id)
+    processor = KeywordProcessor(
+        tokenizer, keywords, config.max_new_tokens, exact=exact, eos_token_id=sorted(ends), usual_tokens=usual_tokens
+    )
+    outputs = decode(model, tokenizer, inputs, config, processor)
+    if config.do_sample and (config.num_beams or 1) > 1:
+        # Sampled beams that find too few outputs fill up with dead ones. The row's best takes their place.
+        copies = len(outputs) // len(keywords)
+        for index, text in enumerate(tokenizer.batch_decode(outputs, skip_special_tokens=True)):
+            if not all(covers(text, word, exact=exact) for word in keywords[index // copies] if word.strip()):
+                outputs[index] = outputs[index - index % copies]
+    return outputs
+
+
+class _Loop:
+    """Runs the model on the live beams of all rows. A finished row leaves the batch, and costs nothing more."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        keywords: Sequence[Sequence[str]],
+        config: GenerationConfig,
+        exact: bool,
+    ) -> None:
+        self._config = config
+        self._gate = Gate(tokenizer, config.max_new_tokens, config.eos_token_id)
+        self._stops: list[bool] = []
+        trackers = [Tracker(tokenizer, row, config.max_new_tokens, exact, self._gate.ends) for row in keywords]
+        self._rows = [RowBeams(tracker, i, config) for i, tracker in enumerate(trackers)]
+
+    def run(
+        self,
+        model: PreTrainedModel,
+        input_ids: torch.Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: object,
+        generation_config: GenerationConfig,
+        **model_kwargs: Any,
+    ) -> list[list[int]]:
+        beams = [beam for row in self._rows for beam in row.beams]
+        for step in range(self._config.max_new_tokens):
+            model_inputs = model.prepare_inputs_for_generation(
+                input_ids, next_sequence_length=1 if step else None, is_first_iteration=not step, **model_kwargs
+            )
+            outputs = model(**model_inputs, return_dict=True)
+            scores = logits_processor(input_ids, outputs.logits[:, -1].float().log_softmax(dim=-1))
+            self._discourage_repeats(scores, beams)
+            self._extend(scores, step)
+            beams = [beam for row in self._rows for beam in row.beams]
+            if not beams:
+                break
+            parents, tokens = input_ids.new_tensor([(beam.parent, beam.tokens[-1]) for beam in beams]).T
+            model_kwargs = compat.next_generation_inputs(model, outputs, model_kwargs)
+            model_kwargs = {name: _select(name, value, parents) for name, value in model_kwargs.items()}
+            input_ids = torch.cat([input_ids[parents], tokens[:, None]], dim=1)
+        return [tokens for row in self._rows for tokens in row.best()]
+
+    def _discourage_repeats(self, scores: torch.Tensor, beams: list[Beam]) -> None:
+        """The library's own versions count the prompt, which holds the keywords, and its padding too."""
+        written = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=scores.device)
+        if (penalty := self._config.repetition_penalty or 1.0) != 1.0:
+            scores.scatter_(1, written, scores.gather(1, written) * penalty)
+        if 0 < (size := self._config.no_repeat_ngram_size or 0) <= written.shape[1]:
+            grams = written.unfold(1, size, 1)  # [beams, n-grams, size]
+            rows, places = (grams[:, :, :-1] == grams[:, -1:, 1:]).all(dim=2).nonzero(as_tuple=True)
+            scores[rows, grams[rows, places, -1]] = -torch.inf
+
+    def _extend(self, scores: torch.Tensor, step: int) -> None:
+        moves = self._gate.apply(
+            scores, [(row.tracker, beam.coverage) for row in self._rows for beam in row.beams], step
+        )
+        top = scores.topk(min(self._rows[0].width, scores.shape[1]), dim=1)
+        tokens, values = top.indices.tolist(), top.values.tolist()
+        if step == 0:
+            self._stops = fit(self._gate.kinds.stops, scores).tolist()
+        first = 0
+        for row in self._rows:
+            extensions = []
+            for place, beam in enumerate(row.beams, first):
+                choices = dict(zip(tokens[place], values[place], strict=True)) | _best_moves(moves[place])
+                extensions += [
+                    Extension(beam, place, token, beam.score + value)
+                    for token, value in choices.items()
+                    if value > BANNED_BELOW
+                ]
+            first += len(row.beams)
+            row.extend(extensions, self._gate.ends, self._stops, is_last=step + 1 == self._config.max_new_tokens)
+
+
+def _best_moves(moves: list[tuple[Move, float]]) -> dict[int, float]:
+    """For each keyword, its likeliest start and its likeliest continuation, however unlikely they are."""
+    best: dict[tuple[int, bool], tuple[int, float]] = {}
+    for move, score in moves:
+        key = (move.keyword, move.continues)
+        if key not in best or score > best[key][1]:
+            best[key] = move.token, score
+    return dict(best.values())
+
+
+def _select(name: str, value: Any, parents: torch.Tensor) -> Any:
+    """One of the model's arguments, with a row for each new beam."""
+    if isinstance(value, torch.Tensor):
+        return value[parents]
+    if name == "encoder_outputs":
+        return type(value)(last_hidden_state=value.last_hidden_state[parents])
+    if hasattr(value, "reorder_cache"):
+        value.reorder_cache(parents)
+    return value

@@ -1,0 +1,108 @@
+"""The options of one call of `generate`, and the `GenerationConfig` that they come to."""
+
+import copy
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import GenerationConfig
+
+from hfrecipes.errors import UserError
+
+DEFAULT_NEW_TOKENS = 128
+_OWNED = ("num_return_sequences", "return_dict_in_generate", "max_length")
+_TOKEN_FIELDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    samples: int = 1
+    seed: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    beams: int | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Any other `GenerationConfig` field."""
+    batch_size: int = 16
+    form: str | None = None
+    template: str | None = None
+    start: str | None = None
+    free: bool = False
+
+    def __post_init__(self) -> None:
+        least = {"samples": 1, "max_new_tokens": 1, "beams": 1, "batch_size": 1, "temperature": 0, "top_k": 0}
+        for name, bound in least.items():
+            if (value := getattr(self, name)) is not None and not value >= bound:
+                raise UserError(f"--{name.replace('_', '-')} must be at least {bound}, not {value}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        check_generation_fields(self.config, "--set ")
+
+    def refuse_search(self, model: str, *, samples: bool = True) -> None:
+        """For a model that writes no text. `samples` is whether it can give a second-best answer."""
+        allowed = GenerationOptions(samples=self.samples if samples else 1, seed=self.seed, batch_size=self.batch_size)
+        if self != allowed:
+            takes = "--samples and --batch-size" if samples else "--batch-size"
+            raise UserError(f"{model} does not search or sample. It takes only {takes}.")
+
+    def resolve(self, defaults: GenerationConfig) -> GenerationConfig:
+        """The model's defaults under these options. Asking for a way of sampling, or for several samples, samples."""
+        sampling = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p")}
+        given: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
+        if self.temperature == 0:
+            given = {"do_sample": False, "num_beams": self.beams or 1}
+        elif given or self.beams or self.samples > 1:
+            given |= {"do_sample": bool(given) or not self.beams, "num_beams": self.beams or 1}
+        given |= {"max_new_tokens": self.max_new_tokens or defaults.max_new_tokens or DEFAULT_NEW_TOKENS}
+        config = copy.deepcopy(defaults)
+        for name, value in {**given, **self.config}.items():
+            setattr(config, name, value)
+        config.num_beams = config.num_beams or 1
+        if self.samples > config.num_beams and (config.num_beams > 1 or not config.do_sample):
+            raise UserError(f"--samples {self.samples} needs as many --beams, or a --temperature above 0 and no beams.")
+        config.num_return_sequences = self.samples
+        try:
+            config.validate()
+        except ValueError as error:
+            raise UserError(f"These generation settings do not work: {error}") from error
+        return config
+
+
+def output_budget(longest_label: int) -> int:
+    """A `max_new_tokens` that is a quarter more than the longest training target."""
+    return longest_label + longest_label // 4 + 8
+
+
+def check_generation_fields(fields: Mapping[str, Any], prefix: str) -> None:
+    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+    for name, value in fields.items():
+        if name in _OWNED:
+            raise UserError(
+                f"{prefix}{name} cannot be set. Use --samples for more outputs, --max-new-tokens for length."
+            )
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise UserError(f"{prefix}{name} is not a GenerationConfig field. Did you mean {nearest}?")
+        if isinstance(value, str) and name not in ("cache_implementation", "early_stopping", "stop_strings"):
+            raise UserError(f"{prefix}{name}={value} is not valid: it takes a number, true, false or a JSON list.")
+
+
+def task_generation_config(
+    current: GenerationConfig, end_ids: list[int], pad_id: int, preset: Mapping[str, Any]
+) -> GenerationConfig:
+    """The base model's special tokens and length, and none of the search that its own task wanted."""
+    known = current.eos_token_id if isinstance(current.eos_token_id, list) else [current.eos_token_id]
+    ends = list(dict.fromkeys([*end_ids, *(token for token in known if token is not None)]))
+    kept = {name: getattr(current, name, None) for name in _TOKEN_FIELDS}
+    fields = {"max_new_tokens": current.max_new_tokens or DEFAULT_NEW_TOKENS, **kept, **preset}
+    # Saving refuses a config with settings that its kind of search would not use.
+    unused = []
+    if not fields.get("do_sample"):
+        unused += ["temperature", "top_k", "top_p", "min_p", "typical_p"]
+    if fields.get("num_beams", 1) == 1:
+        unused += ["length_penalty", "early_stopping"]
+    fields = {"eos_token_id": ends, "pad_token_id": pad_id} | {k: v for k, v in fields.items() if k not in unused}
+    return GenerationConfig(**fields)

@@ -1,0 +1,97 @@
+"""The part of a task that turns mapped rows into outputs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.decoding import split_end
+from hfrecipes.generate.engine import Engine, by_budget, with_budget
+from hfrecipes.generate.options import GenerationOptions
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    output: str
+    status: Literal["ok", "cut_off", "refused"] = "ok"
+    note: str = ""
+    """Why it was refused, or what to check in it."""
+    marks: Sequence[Span] = field(default=(), compare=False, repr=False)
+    """The stretches of the output that a report highlights, such as its keywords."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How to use an export, for its card."""
+
+    pipeline_tag: str
+    code: str
+    """Python that needs only transformers, with the model's name in the variable `name`."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Further code, each piece under the sentence that introduces it."""
+
+
+class Predictor:
+    """Only `predict` has to be written."""
+
+    writes_text: ClassVar[bool] = False
+    """Whether its outputs are new text, which could be copied from the training text."""
+    must_stop: ClassVar[bool] = False
+    """Whether an output that reaches the limit of tokens has failed."""
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
+        """`options.samples` predictions for each mapped row of one batch."""
+        raise NotImplementedError
+
+    def sample_input(self, row: Row) -> Row:
+        """A held-out row as something to try the model on."""
+        return row
+
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        """The rows to generate for when no input is given. There are none if it needs one."""
+        return []
+
+    @property
+    def verse_options(self) -> Mapping[str, str]:
+        """Those of `form`, `template` and `start` that the demo offers, each with a hint."""
+        return {}
+
+    def option_fields(self, options: GenerationOptions) -> Row:
+        """The fields that `--form`, `--template` and `--start` add to every input, ahead of the mapper."""
+        for name in ("form", "template", "start"):
+            if getattr(options, name):
+                raise UserError(f"--{name} is for verse, and does not apply to this recipe.")
+        return {}
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage | None:
+        """`made_up_row` gives a mapped input, with any fields that it is handed."""
+        return None
+
+
+def refused(reason: str, options: GenerationOptions) -> list[Prediction]:
+    return [Prediction("", "refused", reason)] * options.samples
+
+
+def continue_prompts(
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    options: GenerationOptions,
+    read: Callable[[list[int], list[int]], Prediction],
+) -> list[list[Prediction]]:
+    """A causal model's free continuations of each prompt. `read` takes the tokens of a prompt and of a continuation."""
+    config = options.resolve(engine.generation_config)
+    budgets = {at: engine.room_for_output(ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
+    results: list[list[Prediction]] = [[] for _ in prompts]
+    for budget, group in by_budget(budgets).items():
+        if not budget:
+            for at in group:
+                results[at] = refused(engine.too_long(prompts[at]), options)
+            continue
+        for number, ids in enumerate(engine.generate([prompts[at] for at in group], with_budget(config, budget))):
+            at = group[number // options.samples]
+            ids, ended = split_end(ids, config)
+            results[at].append(replace(read(prompts[at], ids), status="ok" if ended else "cut_off"))
+    return results

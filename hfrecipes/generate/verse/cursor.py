@@ -1,0 +1,215 @@
+"""Follows a poem through its plan token by token, and says which tokens keep it possible to finish.
+
+An option is offered only if the tokens left after it cover a known way to the end, so there is no dead end. Matters of
+taste (no repeats, common rhymes) narrow the options further, and give way whenever they would leave none.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from math import inf
+from typing import Protocol
+
+import numpy as np
+
+from hfrecipes.generate.verse.choice import WordChoice
+from hfrecipes.generate.verse.ending import Ending, word_numbers
+from hfrecipes.generate.verse.line import END, START, Gap, Text
+from hfrecipes.generate.verse.plan import PoemPlan
+from hfrecipes.generate.verse.spelling import diction
+from hfrecipes.language.diction import FUNCTION_WORDS
+
+_NOTHING = np.zeros(0, dtype=int)
+# Any word of one syllable may take a beat, but a reader does not hear an iamb when one of these does.
+_NEVER_STRESSED = ("the", "a", "an", "my", "thy", "your", "his", "its", "their")
+_ECHO = 16  # words, about two lines, within which a content word is not used again
+
+
+class Cursor(Protocol):
+    """A poem so far. It never changes, so beams can share one."""
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the end token may come next."""
+
+    def allowed(self) -> list[np.ndarray]:
+        """Arrays of the other tokens that may come next."""
+
+    def after(self, token: int) -> "Cursor":
+        """The poem with one more token."""
+
+
+@dataclass(frozen=True)
+class _PartialLine:
+    """A poem up to the end of a word or of a fixed text."""
+
+    line: int
+    ending: Ending
+    rhymes: Mapping[int, int]  # group → rhyme class
+    endings: tuple[str, ...]  # each line's last word, where it is known
+    reserve: float  # the tokens set aside for later lines
+    words: tuple[str, ...] = ()
+    node: int = START
+    position: int = 0
+
+    @property
+    def syllables_left(self) -> float:
+        """Until the line is long enough."""
+        length = self.ending.graph.request.length
+        return length.fewest - self.position if length else inf
+
+
+@dataclass(frozen=True)
+class _InText:
+    draft: _PartialLine
+    edge: Text
+    position: int  # after the text
+    written: int = 0
+
+
+@dataclass(frozen=True)
+class _InWord:
+    draft: _PartialLine
+    edge: Gap
+    choice: WordChoice
+    avoided: np.ndarray
+    tokens: np.ndarray
+
+
+# The same tokens can have several readings: " sun" may be a word, a line's last word, or half of " sun|lit".
+# A bare draft is a finished poem.
+_Reading = _InText | _InWord | _PartialLine
+
+
+@dataclass(frozen=True)
+class FormCursor:
+    """The cursor of a poem with a form or a template."""
+
+    plan: PoemPlan
+    left: int  # tokens, not counting the end token
+    readings: tuple[_Reading, ...] = ()
+
+    @classmethod
+    def begin(cls, plan: PoemPlan, left: int) -> "FormCursor":
+        ending = plan.ending(0, plan.settled, plan.fixed_endings)
+        draft = _PartialLine(0, ending, plan.settled, plan.fixed_endings, plan.reserve(1, plan.settled))
+        return cls(plan, left, tuple(cls(plan, left)._options(draft)))
+
+    @cached_property
+    def _drafts(self) -> list[_PartialLine]:
+        return [reading if isinstance(reading, _PartialLine) else reading.draft for reading in self.readings]
+
+    @cached_property
+    def line(self) -> int:
+        """The index of the line being written. The last line goes on until the end token."""
+        return max((draft.line for draft in self._drafts), default=0)
+
+    @cached_property
+    def near_end(self) -> bool:
+        """Whether the line lacks at most one syllable."""
+        return any(draft.syllables_left <= 1 for draft in self._drafts)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return max((draft.words for draft in self._drafts), key=len, default=())
+
+    @property
+    def may_end(self) -> bool:
+        return any(isinstance(reading, _PartialLine) for reading in self.readings)
+
+    def allowed(self) -> list[np.ndarray]:
+        fixed = [reading.edge.spelling[reading.written] for reading in self.readings if isinstance(reading, _InText)]
+        return [np.array(fixed, dtype=int), *(one.tokens for one in self.readings if isinstance(one, _InWord))]
+
+    def after(self, token: int) -> "FormCursor":
+        later = FormCursor(self.plan, self.left - 1)
+        readings = [reading for earlier in self.readings for reading in later._read(earlier, token)]
+        return FormCursor(self.plan, later.left, tuple(readings))
+
+    def _read(self, reading: _Reading, token: int) -> Iterator[_Reading]:
+        if isinstance(reading, _InText) and token == reading.edge.spelling[reading.written]:
+            if reading.written + 1 < len(reading.edge.spelling):
+                yield replace(reading, written=reading.written + 1)
+            else:
+                yield from self._after_text(reading)
+        elif isinstance(reading, _InWord) and _holds(reading.tokens, token):
+            word, longer = reading.choice.after(token, reading.avoided)
+            if word is not None:
+                yield from self._options(self._after_word(reading.draft, reading.edge, word))
+            if longer is not None:
+                yield _InWord(reading.draft, reading.edge, longer, reading.avoided, longer.tokens(_NOTHING))
+
+    def _after_text(self, text: _InText) -> list[_Reading]:
+        words = text.draft.words + text.edge.words
+        return self._options(replace(text.draft, node=text.edge.target, position=text.position, words=words))
+
+    def _after_word(self, draft: _PartialLine, gap: Gap, word: int) -> _PartialLine:
+        text, line = diction().texts[word].lower(), draft.line
+        position = draft.position + (int(diction().syllables[word]) if draft.ending.graph.request.length else 0)
+        draft = replace(draft, node=gap.target, position=position, words=(*draft.words, text))
+        if gap.last:
+            draft = replace(draft, endings=(*draft.endings[:line], text, *draft.endings[line + 1 :]))
+            if self._opens_rhyme(draft):
+                rhymes = {**draft.rhymes, line: int(diction().rhyme_class[word])}
+                draft = replace(draft, rhymes=rhymes, reserve=self.plan.reserve(line + 1, rhymes))
+        return draft
+
+    def _opens_rhyme(self, draft: _PartialLine) -> bool:
+        return draft.line in self.plan.groups and self.plan.groups[draft.line][0] not in draft.rhymes
+
+    def _options(self, draft: _PartialLine) -> list[_Reading]:
+        if draft.node == END:
+            line = draft.line + 1
+            if line == len(self.plan.graphs):
+                return [draft]
+            ending = self.plan.ending(line, draft.rhymes, draft.endings)
+            reserve = self.plan.reserve(line + 1, draft.rhymes)
+            draft = _PartialLine(line, ending, draft.rhymes, draft.endings, reserve, draft.words)
+        return list(self._edges(draft, tasteful=True)) or list(self._edges(draft, tasteful=False))
+
+    def _edges(self, draft: _PartialLine, tasteful: bool) -> Iterator[_Reading]:
+        ending, graph, left = draft.ending, draft.ending.graph, self.left - draft.reserve
+        repeats = _repeats(draft.words) if tasteful else _NOTHING
+        on_beat = tasteful and graph.request.iambic and draft.position % 2
+        for edge in graph.edges[draft.node]:
+            if isinstance(edge, Text):
+                if tasteful and edge.pause and draft.syllables_left < edge.pause:
+                    continue
+                for position in graph.positions_after(edge, draft.position):
+                    if len(edge.spelling) + ending.need(edge.target, position) <= left:
+                        text = _InText(draft, edge, position)
+                        yield from [text] if edge.spelling else self._after_text(text)
+                continue
+            if edge.last:
+                choice = ending.last_words(edge, draft.position, left, tasteful)
+            else:
+                slot = graph.slot(edge, draft.position)
+                limits = {count: left - ending.need(edge.target, draft.position + count) for count in slot.cheapest}
+                choice = slot.within(limits, tasteful)
+            if choice is not None:
+                avoided = self._stale_endings(draft, repeats) if edge.last and tasteful else repeats
+                avoided = np.concatenate([avoided, word_numbers(_NEVER_STRESSED)]) if on_beat else avoided
+                if len(tokens := choice.tokens(avoided)):
+                    yield _InWord(draft, edge, choice, avoided, tokens)
+
+    def _stale_endings(self, draft: _PartialLine, repeats: np.ndarray) -> np.ndarray:
+        """No word ends two lines, which also rules out a repeated line, and a new rhyme takes a new sound."""
+        taken = draft.rhymes.values() if self._opens_rhyme(draft) else ()
+        return np.concatenate([repeats, word_numbers(draft.endings), *map(_members, taken)])
+
+
+def _repeats(words: tuple[str, ...]) -> np.ndarray:
+    """The last word, recent content words, and any word that would repeat a run of three."""
+    recent = [word for word in words[-_ECHO:] if word not in FUNCTION_WORDS]
+    runs = [words[i + 2] for i in range(len(words) - 2) if words[i + 1] == words[-1] and words[i] == words[-2]]
+    return word_numbers([*words[-1:], *recent, *runs])
+
+
+@cache
+def _members(rhyme_class: int) -> np.ndarray:
+    return np.flatnonzero(diction().rhyme_class == rhyme_class) if rhyme_class >= 0 else _NOTHING
+
+
+def _holds(tokens: np.ndarray, token: int) -> bool:
+    index = tokens.searchsorted(token)
+    return bool(index < len(tokens) and tokens[index] == token)

@@ -1,0 +1,145 @@
+"""Lays a request out as lines, settles the rhymes that its fixed words decide, and refuses what cannot be written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import inf
+
+from hfrecipes.errors import UserError
+from hfrecipes.generate.verse.ending import Ending, answer_costs, answering, opening, unrhymed
+from hfrecipes.generate.verse.line import START, LineGraph, LineRequest
+from hfrecipes.generate.verse.request import BLANK, Outline
+from hfrecipes.generate.verse.spelling import VerseSpeller, diction
+from hfrecipes.language.lexicon import pronunciations, words
+from hfrecipes.language.scansion import readings
+
+_graph = lru_cache(maxsize=256)(LineGraph)
+
+
+class PoemPlan:
+    """The lines of one poem. A rhyme group is known by the index of its first line."""
+
+    def __init__(self, speller: VerseSpeller, asked: Outline, finish_start: bool = False) -> None:
+        self._speller = speller
+        self._requests = _line_requests(asked, finish_start)
+        for index, request in enumerate(self._requests):
+            if unrhymed(_graph(speller, request)).need(START, 0) == inf:
+                raise UserError(_why_not(index, request))
+        self.fixed_endings = tuple(request.fixed_ending or "" for request in self._requests)
+        self.groups = {index: group for group in asked.form.rhyme_groups for index in group}
+        self.settled: dict[int, int] = {}  # group → rhyme class
+        for group in asked.form.rhyme_groups:
+            if any(self.fixed_endings[index] for index in group):
+                self._settle(group)
+        self.graphs = [_graph(speller, request) for request in self._requests]
+        for group in asked.form.rhyme_groups:
+            if group[0] not in self.settled and self.ending(group[0], {}, self.fixed_endings).need(START, 0) == inf:
+                raise UserError(f"No rhyming words fit the blanks that end {_name(group)}. Change their number.")
+        self.need = int(self.reserve(0, self.settled))
+
+    def ending(self, line: int, rhymes: Mapping[int, int], endings: Sequence[str]) -> Ending:
+        """How a line may end, given the rhyme classes and the last words that are known when it begins."""
+        graph, group = self.graphs[line], self.groups.get(line)
+        if group is None or self.fixed_endings[line]:
+            return unrhymed(graph)
+        if group[0] in rhymes:
+            return answering(graph, rhymes[group[0]], tuple(endings[index] for index in group if endings[index]))
+        return opening(graph, tuple(self.graphs[index] for index in group[1:]))
+
+    def reserve(self, first: int, rhymes: Mapping[int, int]) -> float:
+        """The tokens that are sure to write the lines from `first` on. An unopened rhyme counts at its first line."""
+        total = 0.0
+        for line in range(first, len(self.graphs)):
+            group = self.groups.get(line)
+            if group is None or self.fixed_endings[line] or (line == group[0] and line not in rhymes):
+                total += self.ending(line, {}, self.fixed_endings).need(START, 0)
+            elif group[0] in rhymes:
+                total += self._answer_cost(line, rhymes[group[0]])
+        return total
+
+    def _answer_cost(self, line: int, rhyme_class: int) -> float:
+        group = self.groups[line]
+        fixed = tuple(self.fixed_endings[index] for index in group if self.fixed_endings[index])
+        graph = _graph(self._speller, self._requests[line])
+        return answer_costs(graph, len(group) - len(fixed), fixed)[rhyme_class] if rhyme_class >= 0 else inf
+
+    def _settle(self, group: Sequence[int]) -> None:
+        """Give a group with fixed last words the sound that they share and that its other lines can answer."""
+        fixed = {index: self.fixed_endings[index] for index in group if self.fixed_endings[index]}
+        listed = " and ".join(map(repr, fixed.values()))
+        if len(set(fixed.values())) < len(fixed):
+            raise UserError(f"A word does not rhyme with itself, but {_name(list(fixed))} end in {listed}.")
+
+        def fixed_cost(sound: str) -> float:
+            graphs = (_graph(self._speller, replace(self._requests[index], rhyme=sound)) for index in fixed)
+            return sum(unrhymed(graph).need(START, 0) for graph in graphs)
+
+        def answer_cost(sound: str) -> float:
+            rhyme_class = diction().rhyme_classes.get(sound, -1)
+            return sum(self._answer_cost(index, rhyme_class) for index in group if index not in fixed)
+
+        ways = pronunciations(next(iter(fixed.values())))
+        sounds = [way.rhyme for way in ways if way.rhyme and fixed_cost(way.rhyme) < inf]
+        if not sounds and len(fixed) > 1:
+            raise UserError(f"The form rhymes {_name(list(fixed))}, but {listed} do not rhyme. Change one of them.")
+        sound = next((sound for sound in sounds if answer_cost(sound) < inf), None)
+        if sound is None:
+            others = _name([index for index in group if index not in fixed])
+            raise UserError(f"Too few words rhyme with {listed} and fit {others}. End on another word.")
+        self.settled[group[0]] = diction().rhyme_classes.get(sound, -1)
+        for index in fixed:
+            self._requests[index] = replace(self._requests[index], rhyme=sound)
+
+
+@lru_cache(maxsize=256)
+def plan(speller: VerseSpeller, asked: Outline) -> PoemPlan:
+    """Plan a poem. A start whose last line is long enough ends that line, unless only writing on can keep the form."""
+    if asked.unfinished:
+        length = asked.form.lines[len(asked.lines) - 1]
+        counts = [count for count, _ in readings(asked.lines[-1][0])]
+        if max(counts) >= length.fewest:
+            try:
+                return PoemPlan(speller, asked, finish_start=True)
+            except UserError:
+                if min(counts) >= length.most:
+                    raise
+    return PoemPlan(speller, asked)
+
+
+def _line_requests(asked: Outline, finish_start: bool) -> list[LineRequest]:
+    form, requests = asked.form, []
+    count = form.line_count or len(asked.lines)
+    for index in range(count):
+        # Without its letter, a line shares its graph and masks with every other of its length.
+        length = replace(form.lines[index], rhyme="") if form.lines else None
+        given = index < len(asked.lines)
+        request = LineRequest(asked.lines[index] if given else ("",), length, form.iambic, index == count - 1)
+        if not given:
+            request = replace(request, more_words=True)
+        elif asked.unfinished and index == len(asked.lines) - 1:
+            more_marks = finish_start and request.parts[0][-1].isalnum()
+            request = replace(request, more_words=not finish_start, more_marks=more_marks)
+        requests.append(request)
+    return requests
+
+
+def _why_not(index: int, request: LineRequest) -> str:
+    length, text = request.length, BLANK.join(request.parts).strip()
+    fixed = " ".join(request.parts)
+    counts = sorted({count for count, _ in readings(fixed)})
+    blanks = len(request.parts) - 1
+    if length is None or not (words(fixed) or blanks):
+        return f"The model's tokenizer cannot write enough English words for line {index + 1}."
+    line = f"Line {index + 1}, {text!r},"
+    if request.fixed_ending and not blanks and not any(length.fewest <= count <= length.most for count in counts):
+        found = f"{' or '.join(map(str, counts))} syllable{'s' * (counts != [1])}"
+        return f"{line} has {found}, but the form asks for {length.length}."
+    if counts[0] + blanks > length.most:
+        return f"{line} has at least {counts[0] + blanks} syllables, but the form asks for {length.length}."
+    if not blanks:
+        return f'{line} is not iambic. Reword it, or write the form out without metre, as in "10A 10B 10A 10B".'
+    return f"{line} cannot be filled to {length.length}{' iambic' * request.iambic} syllables. Add or move a _."
+
+
+def _name(lines: Sequence[int]) -> str:
+    return f"line{'s' * (len(lines) > 1)} {' and '.join(str(index + 1) for index in lines)}"

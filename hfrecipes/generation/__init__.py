@@ -1,1 +1,0 @@
-"""Uses a model on inputs, in batches."""

@@ -1,1 +1,0 @@
-"""The model card, and uploads to the Hub."""

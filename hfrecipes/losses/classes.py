@@ -1,0 +1,66 @@
+"""The loss of a model that predicts a label or a number, for a text or for each of its tokens."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.head import position_metrics
+from hfrecipes.losses.base import Loss, Sums, divide, sum_by_example
+from hfrecipes.metrics.statistics import class_metrics, correlations
+
+
+class ClassLoss(Loss):
+    """The losses that transformers' classification heads use, as sums."""
+
+    def __init__(self, model: PreTrainedModel, *, sharded: bool = False) -> None:
+        self.model, self.config = model, model.config
+        self.classifier = Classifier(model, sharded=sharded)
+
+    @property
+    def _is_regression(self) -> bool:
+        return self.config.num_labels == 1 or self.config.problem_type == "regression"
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        return self.classifier.passes(batch, token_budget)
+
+    def remarks(self) -> list[str]:
+        return self.classifier.remarks()
+
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        labels, logits = batch["labels"], self.classifier.logits(batch)
+        scored = (labels != UNSCORED).reshape(len(labels), -1)
+        targets = labels.reshape(scored.shape)[scored]
+        predicted = None
+        if self._is_regression:
+            predicted = logits.reshape(scored.shape)
+            metrics = {"loss": (predicted[scored] - targets).square()}
+        elif labels.is_floating_point():
+            logits = logits.reshape(scored.shape)[scored]
+            loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none")
+            metrics = {"loss": loss, "accuracy": (logits > 0) == (targets > 0.5)}
+        else:
+            logits = logits.reshape(*scored.shape, -1)
+            predicted = logits.argmax(-1)
+            metrics = position_metrics(logits[scored].log_softmax(1), targets.long(), label_smoothing, top_k=None)
+            del metrics["nll"]  # Perplexity is for tokens.
+        if not self.model.training and (usual := getattr(self.config, "usual_label", None)) is not None:
+            baseline = {"loss": (targets - usual).square()} if self._is_regression else {"accuracy": targets == usual}
+            metrics |= {f"baseline_{name}": values for name, values in baseline.items()}
+        details = {}
+        if predicted is not None and scored.shape[1] == 1:
+            pairs = {"predicted": predicted, "label": labels.reshape(scored.shape)}
+            details = {name: values.float().masked_fill(~scored, torch.nan) for name, values in pairs.items()}
+        return Sums(metrics["loss"].sum(), sum_by_example(metrics, torch.nonzero(scored)[:, 0], len(labels)), details)
+
+    def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
+        if not details or not 0 < len(details["predicted"]) == len(details["label"]):  # A NaN is no prediction.
+            return divide(totals)
+        pairs = details["predicted"].numpy(), details["label"].numpy()
+        return divide(totals) | (
+            correlations(*pairs) if self._is_regression else class_metrics(*pairs, self.config.num_labels)
+        )

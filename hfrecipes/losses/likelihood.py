@@ -1,0 +1,69 @@
+"""Cross-entropy on the labelled tokens."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.head import position_metrics
+from hfrecipes.compute.probes import holds, is_mixture, probe_batch
+from hfrecipes.compute.tokens import TokenModel
+from hfrecipes.losses.base import Loss, Sums, sum_by_example
+from hfrecipes.modeling.compat import without_autocast
+
+
+class Likelihood(Loss):
+    def __init__(self, tokens: TokenModel, *, top_k: int | None = None) -> None:
+        self.tokens, self.top_k = tokens, top_k
+
+    def count(self, batch: Batch) -> Tensor:
+        return (self.tokens.shape.targets(batch) != UNSCORED).sum()
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        return self.tokens.passes(batch, token_budget)
+
+    def remarks(self) -> list[str]:
+        return self.tokens.remarks()
+
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        top_k = None if self.tokens.model.training else self.top_k
+        found = self.tokens.token_logprobs(batch, summed=True, smoothing=label_smoothing, top_k=top_k)
+        return Sums(-found.logprobs, sum_by_example(found.metrics, found.row, len(batch["labels"])))
+
+
+def has_router_loss(model: PreTrainedModel) -> bool:
+    def probe() -> bool:
+        forward, batch = without_autocast(model), probe_batch(model, [6])
+        added, plain = (forward(**batch, output_router_logits=asked, use_cache=False).loss for asked in (True, False))
+        return bool(added > plain)
+
+    return is_mixture(model) and holds(model, probe)
+
+
+class RoutedLikelihood(Likelihood):
+    """For a mixture of experts. In training each example has a pass to itself, and is weighted by its labels.
+
+    The router's loss is no sum over tokens: taken over a pass, it would depend on how the batch was divided.
+    The figures that are logged leave it out.
+    """
+
+    def remarks(self) -> list[str]:
+        return ["its router's loss is added for each example, so each has a forward pass to itself"]
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        if self.tokens.model.training:
+            return [[at] for at in range(len(batch["labels"]))]
+        return super().passes(batch, token_budget)
+
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        if not self.tokens.model.training or not self.count(batch):
+            return super().sums(batch, label_smoothing)
+        arranged = self.tokens.shape.padded(batch)
+        labels = batch["labels"][:, : arranged.targets.shape[1]].contiguous()
+        output = without_autocast(self.tokens.model)(**arranged.inputs, labels=labels, output_router_logits=True)
+        scored = arranged.targets != UNSCORED
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(label_smoothing)):
+            logits = output.logits[:, -scored.shape[1] :][scored]
+            metrics = position_metrics(logits.float().log_softmax(1), arranged.targets[scored], label_smoothing, None)
+        loss = output.loss * scored.sum() + (metrics["loss"] - metrics["nll"]).sum()
+        return Sums(loss, sum_by_example(metrics, arranged.example[scored], len(labels)))

@@ -1,0 +1,1 @@
+"""Loads, adapts, prompts and saves models, under one policy for every command."""

@@ -1,0 +1,62 @@
+"""Which device and precision this machine is best at, and how much memory it has."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from hfrecipes.ranks import world_size
+from hfrecipes.runs.writing import Json
+
+
+def best_device(use_cpu: bool = False) -> torch.device:
+    if not use_cpu and torch.cuda.is_available():
+        return torch.device("cuda")
+    if not use_cpu and torch.backends.mps.is_available() and world_size() == 1:
+        return torch.device("mps")
+    return torch.device("cpu")
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """torch also accepts bf16 where it is emulated, and several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return False
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes on the device, or within a container's limit on a CPU."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "mps" and torch.backends.mps.is_available():
+        return int(torch.mps.recommended_max_memory())
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else ""
+    return min(int(psutil.virtual_memory().total), int(limit) if limit.isdigit() else sys.maxsize)
+
+
+def peak_memory_mb(device: torch.device) -> int:
+    """The most that this process has held, on the GPU if it uses a CUDA one."""
+    if device.type == "cuda":
+        return round(torch.cuda.max_memory_allocated(device) / 2**20)
+    if sys.platform == "win32":
+        return round(psutil.Process().memory_info().peak_wset / 2**20)
+    import resource
+
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def describe_hardware(device: torch.device) -> Json:
+    return {
+        "device": device.type,
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "processes": world_size(),
+        "cores": os.cpu_count(),
+        "memory_mb": total_memory(device) // 2**20,
+    }

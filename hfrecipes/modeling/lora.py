@@ -1,0 +1,129 @@
+"""Adds LoRA adapters to a model through peft, saves them, and merges them back."""
+
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.utils import ModulesToSaveWrapper
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.modeling.lora_targets import few_tokens, find_targets
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.modeling.weights import ADAPTER_WEIGHTS, CLASSIFIER_CONFIG, restore_adapter
+from hfrecipes.recipe.spec import Lora
+
+
+def lora_config(model: PreTrainedModel, spec: ModelSpec, lora: Lora, token_ids: Collection[int] = ()) -> LoraConfig:
+    """`token_ids` get their own rows trained, as the user's new tokens do."""
+    targets, rows = find_targets(model, spec.name, lora), sorted({*spec.new_token_ids, *token_ids})
+    trained_rows: dict[str, list[int]] | None = None
+    if rows:
+        # A head with weights of its own must learn the tokens too, or it could never write them.
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+        layers = layers[:1] if layers[1] is None or layers[0].weight is layers[1].weight else layers
+        trained_rows = {name: rows for name, module in model.named_modules() if module in layers}
+    return LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=list(targets.layers),
+        target_parameters=targets.experts or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.layers.values()),
+        trainable_token_indices=trained_rows,
+        modules_to_save=_trained_whole(model) or None,
+        revision=spec.revision,
+    )
+
+
+def stored_config(folder: Path) -> LoraConfig:
+    config = LoraConfig.from_pretrained(str(folder))
+    config.inference_mode, config.base_model_name_or_path = False, None
+    return config
+
+
+def checkpoint_config(folder: Path) -> LoraConfig:
+    """For the very layers that the checkpoint has weights for, also where peft has shortened their list."""
+    config = stored_config(folder)
+    if not config.target_parameters:
+        names = (name.removeprefix("base_model.model.") for name in load_file(folder / ADAPTER_WEIGHTS))
+        config.target_modules = {name.partition(".lora_A.")[0] for name in names if ".lora_A." in name}
+    return config
+
+
+def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
+    inputs, paths = few_tokens(model), set(config.target_modules)
+    before = _logits(model, inputs)
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of tied weights, which merging checks.
+            adapted = get_peft_model(model, config, revision=config.revision)
+        # peft shortens the list. On loading, it would take a bare `up_proj` for a mixture's experts as well.
+        config.target_modules = paths
+        for wrapper in adapted.modules():
+            if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
+                wrapper.modules_to_save.float()
+                wrapper.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+        after = _logits(adapted, inputs)
+    except (AttributeError, TypeError, ValueError) as error:  # The model reads a layer in a way that peft's lacks.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"peft cannot adapt {type(model).__name__} ({cause}). Leave --lora out.") from error
+    if _change(before, after) > _tolerance(model):  # As where an embedding does more than to look a row up.
+        raise UserError(f"peft changes what {type(model).__name__} computes before any training. Leave --lora out.")
+    return adapted
+
+
+def _logits(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
+    mixed = torch.autocast("cpu", enabled=model.dtype == torch.bfloat16)  # A head that is trained whole is fp32.
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), mixed:
+        return model(**inputs).logits.float()
+
+
+def _change(before: Tensor, after: Tensor) -> float:
+    return float((after - before).norm() / before.norm().clamp(min=1))
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    return 1e-3 if model.dtype == torch.float32 else 1e-1
+
+
+def _trained_whole(model: PreTrainedModel) -> list[str]:
+    """A head that predicts no tokens is small and usually new, so it is trained itself, with BERT's pooler."""
+    if model.get_output_embeddings() is not None:
+        return []
+    heads = [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
+    if getattr(model.base_model, "pooler", None) is not None:
+        heads.append("pooler")
+    return heads
+
+
+def save_adapter(model: PreTrainedModel, spec: ModelSpec, folder: Path) -> None:
+    if spec.adapter:  # Its base is another with an adapter merged in, which has no name.
+        model.active_peft_config.base_model_name_or_path = ""
+    model.save_pretrained(folder, save_embedding_layers=False)
+    spec.tokenizer.save_pretrained(folder)
+    if type(base := model.get_base_model()).__name__.endswith("ForSequenceClassification"):
+        # Under the name config.json, it would make transformers look for the base's weights in this folder.
+        base.config.architectures = [type(base).__name__]
+        base.config.to_json_file(folder / CLASSIFIER_CONFIG)
+
+
+def merge_adapters(base: PreTrainedModel, adapter: Path) -> Any:
+    """`base` with the saved adapter merged in, once its logits are seen to equal the adapter's."""
+    inputs, tied = few_tokens(base), getattr(base.config, "tie_word_embeddings", False)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(base, stored_config(adapter)).eval()
+        restore_adapter(model, load_file(adapter / ADAPTER_WEIGHTS), str(adapter))
+        before = _logits(model, inputs)
+        merged = model.merge_and_unload()
+        error = _change(before, _logits(merged, inputs))
+    if not error <= _tolerance(merged):
+        raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
+    if tied:  # peft unties the config where the head shares its weight with a decoder's embeddings, as in T5Gemma.
+        merged.config.tie_word_embeddings = True
+    return merged.requires_grad_()

@@ -1,0 +1,117 @@
+"""What is known of a model before its weights are loaded: its config and its tokenizer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hfrecipes.errors import UserError
+from hfrecipes.modeling.positions import most_tokens
+from hfrecipes.modeling.tokenizer import literal_copy, special_tokens
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    """As the user gave it."""
+    location: str
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    new_token_ids: tuple[int, ...] = ()
+    scratch_folder: TemporaryDirectory[str] | None = None
+    """Holds a model with random weights for as long as it is needed."""
+    trust_remote_code: bool = False
+    new_head: bool = False
+    """Whether the config has other labels than the stored classifier, which then starts afresh."""
+    revision: str | None = None
+    """The commit on the Hub that every file is taken from."""
+    template_date: str | None = None
+    """The date that its chat template prints, if it prints one."""
+    processor_files: tuple[Path, ...] = ()
+    adapter: Path | None = None
+    """The folder of an adapter to merge into the weights at `location`."""
+    adapter_revision: str | None = None
+
+    @property
+    def hub_id(self) -> str | None:
+        return None if Path(self.location).is_dir() else self.location
+
+    @property
+    def has_own_vocabulary(self) -> bool:
+        """Whether the tokenizer was built from a recipe's training text."""
+        return bool(getattr(self.config, "vocabulary_from_corpus", False))
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model takes, or None if it has relative positions and no limit."""
+        return most_tokens(self.config)
+
+    @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        return _around(self.tokenizer("a", return_special_tokens_mask=True))
+
+    @cached_property
+    def target_wrapping(self) -> tuple[list[int], list[int]]:
+        """The same for a decoder's target, which may be in another language."""
+        return _around(self.tokenizer(text_target="a", return_special_tokens_mask=True))
+
+    @cached_property
+    def chat_formats(self) -> dict[str, Any]:
+        """Where `chat_format` keeps what it has found out."""
+        return {}
+
+    @cached_property
+    def special_token(self) -> re.Pattern[str]:
+        """Matches any special token's spelling. Tokens that the user added are not special."""
+        spellings = sorted(special_tokens(self.tokenizer), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @cached_property
+    def _literal_tokenizer(self) -> Any:
+        return literal_copy(self.tokenizer)
+
+    def tokenizer_for(self, *texts: str) -> Any:
+        """The tokenizer for a user's texts, in which the spelling of a special token stays text."""
+        return self._literal_tokenizer if any(map(self.special_token.search, texts)) else self.tokenizer
+
+    @property
+    def end_id(self) -> int:
+        for candidate in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id):
+            if candidate is not None:
+                return int(candidate)
+        raise UserError(f"The tokenizer of {self.name} has no end token, so it cannot stop. Set model.tokenizer.")
+
+    @property
+    def pad_id(self) -> int:
+        """Padding is told apart by the mask, so any id will do."""
+        return int(self.end_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id)
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def tokenize_target(self, text: str) -> list[int]:
+        """Marian has a second vocabulary for these."""
+        return list(self.tokenizer_for(text)(text_target=text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text with its special tokens."""
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def detokenize(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _around(encoded: Any) -> tuple[list[int], list[int]]:
+    special = encoded["special_tokens_mask"]
+    first, last = special.index(0), len(special) - special[::-1].index(0)
+    return encoded["input_ids"][:first], encoded["input_ids"][last:]

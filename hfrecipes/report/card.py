@@ -1,0 +1,78 @@
+"""Fills the model card from a run folder. No training text and no local path goes into it."""
+
+import ast
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.predictor import Predictor, Usage
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.report.charts import chart, loss_series
+from hfrecipes.report.licence import base_licence
+from hfrecipes.report.markdown import PLACEHOLDER
+from hfrecipes.report.rendering import render
+from hfrecipes.runs import RunFolder, write_atomically
+from hfrecipes.runs.record import BASELINES
+
+_SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "lora.r", "lora.alpha")
+
+
+def write_card(folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str) -> None:
+    record, metrics = folder.read_record(), folder.read_metrics()
+    usage = _usage(recipe, predictor)
+    task, data = usage.pipeline_tag if usage else "other", record.scored_data or record.data
+    metadata = ModelCardData(
+        library_name="transformers",
+        base_model=record.base_model,
+        pipeline_tag=task if usage else None,
+        datasets=[_repository(record.data.name)] if record.data.kind == "hub" else None,
+        tags=["hfrecipes", "lora"] if recipe.lora else ["hfrecipes"],
+        model_name=record.recipe,
+        eval_results=[
+            EvalResult(
+                task, _repository(data.name) if data.kind == "hub" else "custom", data.name, name, round(value, 4)
+            )
+            for name, value in metrics["tuned"].items()
+            if value is not None and not name.startswith(tuple(BASELINES))
+        ]
+        or None,
+        **base_licence(base),
+    )
+    if plot := chart(loss_series(folder.read_lines("log.jsonl"), metrics)):
+        write_atomically(folder.model / "loss.svg", plot)
+    training = {
+        **{name: record.settings[name] for name in _SHOWN if name in record.settings},
+        **{name: metrics["train"][name] for name in ("steps", "tokens", "precision")},
+        **({"base revision": revision} if (revision := record.settings.get("model.revision")) else {}),
+        "training rows": metrics["data"]["train_rows"],
+    }
+    card = render(
+        "card.md",
+        metadata=metadata.to_yaml(),
+        record=record,
+        metrics=metrics,
+        purpose=(ast.get_docstring(ast.parse(source)) or "").partition("\n")[0],
+        usage=usage,
+        placeholder=PLACEHOLDER,
+        has_plot=bool(plot),
+        training=training,
+    )
+    write_atomically(folder.model / "README.md", card)
+
+
+def _repository(name: str) -> str:
+    return name.partition("@")[0].partition(":")[0]
+
+
+def _usage(recipe: Recipe, predictor: Predictor) -> Usage | None:
+    """The prompt format, shown on a made-up input. None if the mapper cannot take one."""
+    data = recipe.data
+    row: Row = {name: ["dog", "river"] if data.columns[name] is list else "The morning" for name in data.input_columns}
+    if data.prompt:
+        row["prompt"] = data.prompt
+    try:
+        return predictor.usage(lambda fields: recipe.map(row | fields))
+    except UserError:
+        return None

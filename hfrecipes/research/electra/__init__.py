@@ -1,0 +1,1 @@
+"""ELECTRA: pre-training by telling replaced tokens from the original ones."""

@@ -1,0 +1,144 @@
+"""Tell which tokens of a document were replaced (Clark, Luong, Le and Manning, ICLR 2020)."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForPreTraining, PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.losses.base import Loss
+from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
+from hfrecipes.modeling.kinds import require_kind, unfitting
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.research.electra.loss import NOISE_STEPS, ReplacedTokenLoss
+from hfrecipes.research.electra.model import load_pair
+from hfrecipes.research.electra.scratch import new_discriminator
+from hfrecipes.tasks.encoder import Draw, text_field
+from hfrecipes.tasks.example import Example
+from hfrecipes.tasks.masked import MaskedLM, MaskEncoder
+from hfrecipes.tasks.task import Loader, Metric, Task
+
+_USAGE = """\
+from transformers import AutoModelForPreTraining, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForPreTraining.from_pretrained(name)
+inputs = tokenizer("The cook ate the table.", return_tensors="pt")
+replaced = model(**inputs).logits[0].sigmoid().tolist()
+print(" ".join(f"{token}={share:.2f}" for token, share in zip(inputs.tokens(), replaced)))
+"""
+
+
+ARCHITECTURES["electra"] = Architecture(new_discriminator)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplacedTokens(MaskedLM):
+    """Reads the field `text`. The model is the discriminator."""
+
+    generator_weight: float = 1.0
+    discriminator_weight: float = 50.0
+    temperature: float = 1.0
+    """Of the generator's sampling. 0 takes its likeliest token."""
+    share_embeddings: bool | None = None
+    """By default a new pair shares its word embeddings, and a stored pair goes on as it was."""
+    generator: str | None = None
+    """By default, the run's `generator/`, or a Hub id with `generator` in place of `discriminator`."""
+
+    known_metrics = ()
+    without_lora = "it pre-trains two models whole"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("generator_weight", "discriminator_weight", "temperature"):
+            if getattr(self, name) < 0:
+                raise UserError(f"objective.{name} cannot be negative.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "electra")
+        if "ElectraForPreTraining" not in (spec.config.architectures or ()):
+            raise unfitting(spec, "needs its discriminator, with the head that it was pre-trained with", None)
+        return AutoModelForPreTraining
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        return ReplacedTokenLoss(model, (self.generator_weight, self.discriminator_weight), self.temperature)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        of_discriminator = (f"discriminator_{name}" for name in ("loss", "auc", "accuracy", "precision", "recall"))
+        names = (*of_discriminator, "generator_loss", "generator_accuracy", "loss", "perplexity", "accuracy")
+        return Task(
+            _PairLoader(spec, self.model_class(spec), self.generator, self.share_embeddings),
+            _NoiseEncoder(spec, self.window(spec), self.mask_share, self.whole_word),
+            self.build_loss,
+            _Spotter(),
+            Metric(names=names, method={"temperature": self.temperature, "baseline": 'always answering "original"'}),
+        )
+
+
+@dataclass(frozen=True)
+class _PairLoader(Loader):
+    generator: str | None
+    share_embeddings: bool | None
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        # A run's own export comes with its own generator, whichever the run started from.
+        exported = getattr(self.spec.config, "exported_with_generator", False) and not self.spec.hub_id
+        return load_pair(self.spec, dtype, None if exported else self.generator, self.share_embeddings)
+
+    def exports(self, model: PreTrainedModel) -> dict[str, PreTrainedModel]:
+        model.discriminator.config.exported_with_generator = True
+        return {"model": model.discriminator, "generator": model.generator}
+
+
+class _NoiseEncoder(MaskEncoder):
+    def sampler(self, examples: Iterable[Example]) -> Draw:
+        return self._draw
+
+    def _draw(self, example: Example, rng: random.Random) -> Example:
+        """As in the paper, 85% of the chosen tokens become the mask token, and the rest stay."""
+        noise = [rng.randrange(NOISE_STEPS) if unit >= 0 else UNSCORED for unit in example.features["units"]]
+        masked = self.masked(example, rng, swap_share=0, keep_share=0.15)
+        return Example.of(masked.input_ids, masked.labels, noise=noise)
+
+
+class _Spotter(Predictor):
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        """The text, with brackets around each token that is more likely replaced than not."""
+        options.refuse_search("A discriminator", samples=False)
+        results = []
+        for row in rows:
+            text = text_field(row, "text")
+            encoded = engine.spec.tokenizer_for(text)(text, return_offsets_mapping=True, verbose=False)
+            if len(encoded["input_ids"]) > (engine.spec.positions or 0):
+                results.append(refused(engine.too_long(encoded["input_ids"]), options))
+                continue
+            shares = engine.logits({"input_ids": torch.tensor([encoded["input_ids"]])})[0].sigmoid()
+            results.append([_marked(text, list(zip(encoded["offset_mapping"], shares.tolist(), strict=True)))])
+        return results
+
+    def sample_input(self, row: Row) -> Row:
+        return {"text": " ".join(row["text"].split()[:20])[:140]}
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        return Usage("feature-extraction", _USAGE)
+
+
+def _marked(text: str, tokens: list[tuple[tuple[int, int], float]]) -> Prediction:
+    spans = [
+        (end - len(text[start:end].lstrip()), end, share) for (start, end), share in tokens if text[start:end].strip()
+    ]
+    pieces, done = [], 0
+    for start, end, share in spans:
+        if share > 0.5 and start >= done:  # The bytes of one character can be several tokens.
+            pieces.append(f"{text[done:start]}[{text[start:end]}]")
+            done = end
+    start, end, share = max(spans, key=lambda span: span[2], default=(0, 0, 0.0))
+    return Prediction("".join(pieces) + text[done:], note=f'likeliest to be replaced: "{text[start:end]}", {share:.2f}')

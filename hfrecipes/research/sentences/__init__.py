@@ -1,0 +1,1 @@
+"""Models that predict the next sentence from sentence vectors."""

@@ -1,0 +1,1 @@
+"""SongNet: Chinese ci in rigid forms."""

@@ -1,0 +1,118 @@
+"""The files of a run, by name."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from hfrecipes.errors import UserError
+from hfrecipes.runs.checkpoints import Checkpoints
+from hfrecipes.runs.record import FORMAT_VERSION, DataRecord, RunRecord
+from hfrecipes.runs.writing import Json, to_json, write_atomically
+
+
+class FolderInUse(UserError):
+    pass
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.py"
+        self.held_out = path / "held_out.jsonl"
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.report = path / "report.html"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def read_record(self) -> RunRecord:
+        if not self.exists():
+            raise UserError(f"{self.path} is not a run: it has no run.json. Give a folder that `hfrecipes run` wrote.")
+        stored = self._read_json("run.json")
+        if stored.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has run format {stored['format_version']}, and this hfrecipes reads up to "
+                f"{FORMAT_VERSION}. Upgrade hfrecipes."
+            )
+        try:
+            stored |= {key: DataRecord(**stored[key]) for key in ("data", "eval_data", "test_data") if stored.get(key)}
+            return RunRecord(**{each.name: stored[each.name] for each in fields(RunRecord) if each.name in stored})
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.path / 'run.json'} is incomplete ({error}). Restore it from a copy.") from error
+
+    def write_record(self, record: RunRecord) -> None:
+        write_atomically(self.path / "run.json", to_json(asdict(record), indent=2) + "\n")
+
+    def read_optional(self, name: str) -> Json:
+        """One of the JSON files that a run writes as it goes, or nothing if it has not come so far."""
+        return self._read_json(name) if (self.path / name).exists() else {}
+
+    def write_json(self, name: str, content: Json) -> None:
+        write_atomically(self.path / name, to_json(content) + "\n")
+
+    def read_metrics(self) -> Json:
+        return self.read_optional("metrics.json")
+
+    def update_metrics(self, **sections: Any) -> None:
+        write_atomically(self.path / "metrics.json", to_json(self.read_metrics() | sections, indent=2) + "\n")
+
+    def read_lines(self, name: str) -> list[Json]:
+        """The objects of one of the run's JSON Lines files, less a last line that a kill cut short."""
+        path = self.path / name
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+    def write_lines(self, name: str, entries: Iterable[Json]) -> None:
+        write_atomically(self.path / name, "".join(to_json(entry) + "\n" for entry in entries))
+
+    def append_log(self, entry: Json) -> None:
+        with (self.path / "log.jsonl").open("a", encoding="utf-8") as log:
+            log.write(to_json(entry) + "\n")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held for as long as a process writes the run. The system lets go of it if that process is killed."""
+        lock = FileLock(self.path / ".lock", timeout=0.5)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise FolderInUse(
+                f"Another process is writing {self.path}. Wait for it, or choose another --output."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def status(self) -> str:
+        """As in `run.json`, or `killed` where that says `running` and no process is."""
+        status = self.read_record().status
+        with suppress(OSError, FolderInUse):
+            if status == "running":
+                with self.locked():
+                    return "killed"
+        return status
+
+    def finished_model(self) -> Path:
+        if not self.model.is_dir():
+            raise UserError(
+                f"{self.path} has no model: its status is '{self.status()}'. "
+                f"To go on with it, repeat its command with --output {self.path} --resume."
+            )
+        return self.model
+
+    def _read_json(self, name: str) -> Json:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{self.path / name} is damaged ({error}). Restore it from a copy.") from error

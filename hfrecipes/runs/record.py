@@ -1,0 +1,56 @@
+"""What `run.json` says of a run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hfrecipes.runs.writing import Json
+
+FORMAT_VERSION = 1
+
+BASELINES = {"baseline": "the baseline", "chance": "chance"}
+"""Prefixes of a metric's name, for what that metric comes to without learning."""
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """Which data a run used."""
+
+    name: str
+    kind: str
+    """`sample`, `file`, `hub` or `memory`."""
+    fingerprint: str
+    location: str | None = None
+    """Its full path or Hub id, by which a resumed run finds it. Rows from Python have none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """The content of `run.json`."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "done", "failed", "stopped"] = "running"
+    error: str | None = None
+    recipe: str
+    recipe_folder: str
+    """Where the modules that the recipe imports are."""
+    started: str
+    base_model: str | None
+    """The Hub id of the model that the run started from, if it has one."""
+    overrides: Json
+    """What was set on top of `recipe.py`."""
+    settings: Json
+    """Every setting, as resolved."""
+    data: DataRecord
+    eval_data: DataRecord | None = None
+    test_data: DataRecord | None = None
+    samples_hub: bool = False
+    """Without it, the run read the first rows of a Hub data set's train split, also to score, and resumes so."""
+    command: str = ""
+    """The words after `hfrecipes` that repeat the run."""
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: Json = field(default_factory=dict)
+
+    @property
+    def scored_data(self) -> DataRecord | None:
+        """Where the scored rows come from, if they were not held out of `data`."""
+        return self.test_data or self.eval_data

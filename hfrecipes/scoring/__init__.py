@@ -1,1 +1,0 @@
-"""Turns a model and a batch into per-example sums, computing only what is scored."""

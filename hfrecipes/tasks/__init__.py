@@ -1,0 +1,1 @@
+"""One file for each kind of task, and the parts that they are made of."""

@@ -1,0 +1,161 @@
+"""Answer as the assistant of a conversation."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinja2 import TemplateError
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.messages import split_reasoning
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts, refused
+from hfrecipes.modeling.conversation import Exchange, chat_format
+from hfrecipes.modeling.kinds import causal_class, require_kind
+from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer
+from hfrecipes.tasks.example import Encoded, Example, Flaw
+from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.task import GenerativeLoader, Metric, Task
+
+logger = logging.getLogger("hfrecipes")
+
+Messages = list[dict[str, str]]
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+_LOST_REASONING = Flaw("the reasoning is not learned, since the template's prompt has switched reasoning off")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(BundledObjective):
+    """Reads the field `messages`, and scores only the assistant's turns."""
+
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M-Instruct")
+        if not spec.tokenizer.chat_template:
+            logger.info(f"{spec.name} has no chat template, so it gets a plain one.")
+            spec.tokenizer.chat_template = ("{{ bos_token }}" if spec.wrapping[0] else "") + PLAIN_TEMPLATE
+        return causal_class(spec)
+
+    def corpus_text(self, row: Row) -> str:
+        return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in _messages(row))
+
+    def fit(self, longest_label: int, usual_label: int) -> "Chat":
+        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
+        return dataclasses.replace(self, generation=generation)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
+        return Task(loader, ChatEncoder(spec, self.window(spec)), self.build_loss, ChatPredictor(spec), Metric())
+
+
+class ChatEncoder(Encoder):
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """Each reply follows the very tokens that would prompt it, so a template needs no generation markers.
+
+        Replies share an example while one's tokens begin the next one's. A template that rewrites earlier turns
+        breaks that, and so does a conversation that outgrows the window.
+        """
+        messages, chat, window = _messages(row), chat_format(self.spec), self.window
+        examples: list[Example] = []
+        truncated, flaw = False, None
+        try:
+            for at in (at for at, turn in enumerate(messages) if at and turn["role"] == "assistant"):
+                for history in shorter_histories(messages[:at]):
+                    exchange = chat.exchange(history, messages[at])
+                    prompt, reply = exchange.prompt, exchange.reply
+                    if len(prompt) + len(reply) <= window:
+                        break
+                truncated |= len(history) < at or len(prompt) + len(reply) > window
+                if not (scoring or flaw):
+                    flaw = reply_flaw(self.spec, messages[at], exchange)
+                if len(prompt) < window:
+                    _append(examples, prompt, reply[: window - len(prompt)])
+        except TemplateError as error:
+            return Encoded([], dropped=f"the model's chat template refuses it ({error})")
+        reason = "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply"
+        return Encoded(examples, truncated, reason, flaw)
+
+
+@dataclass(frozen=True)
+class ChatPredictor(Predictor):
+    spec: ModelSpec
+
+    writes_text = True
+    must_stop = True
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        chat, prompts, results = chat_format(self.spec), {}, {}
+        for at, row in enumerate(rows):
+            try:
+                prompts[at] = chat.prompt(self.history(row))
+            except (TemplateError, ValueError) as error:
+                results[at] = refused(f"the chat template refuses it ({error})", options)
+
+        def read(prompt: list[int], ids: list[int]) -> Prediction:
+            reasoning, answer = chat.split_output(ids)
+            return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
+
+        results |= dict(zip(prompts, continue_prompts(engine, list(prompts.values()), options, read), strict=True))
+        return [results[at] for at in range(len(rows))]
+
+    def history(self, row: Row) -> Messages:
+        """A conversation that ends with the assistant gets another answer in place of that one."""
+        messages = _messages(row)
+        return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+    def sample_input(self, row: Row) -> Row:
+        return {"messages": self.history(row)}
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        prompter = Prompter(self.spec, True)
+        return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
+
+
+def _messages(row: Row) -> Messages:
+    if not isinstance(messages := row.get("messages"), list) or not all(isinstance(turn, dict) for turn in messages):
+        raise UserError(
+            f"The objective reads `messages`, a list of dicts with a role and a content, and "
+            f"{row.get('_place', 'the input')} has none. Declare it as list[dict], or have the mapper return it."
+        )
+    return messages
+
+
+def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange) -> Flaw | None:
+    """The template may add to an answer, and neither it nor the tokenizer may alter it."""
+    if exchange.lost_reasoning:
+        return _LOST_REASONING
+    content, ids = split_reasoning(answer["content"])[1].strip(), exchange.reply[:-1]
+    if content in spec.detokenize(ids):
+        return None
+    return changed_by_tokenizer(content, chat_format(spec).split_output(ids)[1])
+
+
+def shorter_histories(history: Messages) -> list[Messages]:
+    """The history, then without its oldest exchange, and so on. A system message stays."""
+    system = history[:1] if history[0]["role"] == "system" else []
+    starts = [at for at, turn in enumerate(history) if at > len(system) and turn["role"] == "user"]
+    return [history, *(system + history[at:] for at in starts)]
+
+
+def _append(examples: list[Example], prompt: list[int], reply: list[int]) -> None:
+    continues = bool(examples) and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids
+    labels = examples.pop().labels if continues else []
+    examples.append(Example.of(prompt + reply, labels + [UNSCORED] * (len(prompt) - len(labels)) + reply))

@@ -1,0 +1,184 @@
+"""Give a text, or a pair of texts, a label or a number."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers.models.auto import modeling_auto as auto
+
+from hfrecipes.data.records import listing
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.modeling.kinds import unfitting
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks import label_map
+from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.example import Encoded, Example, collate
+from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.task import Loader, Metric, Task
+
+NO_LABEL = "-"
+"""What SNLI and OCNLI give a pair that their annotators did not agree on."""
+
+_USAGE = """\
+from transformers import pipeline
+
+classify = pipeline("text-classification", model=name{options})
+print(classify([{given!r}])[0][{field!r}])
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(BundledObjective):
+    """Reads the fields `text` and `label`, and `text_pair` if it is there."""
+
+    task: Literal["auto", "classification", "regression"] = "auto"
+    """`auto` is regression where the labels are numbers and some are not whole."""
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        kind = spec.config.model_type
+        if kind not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or kind == "reformer":
+            raise unfitting(spec, "needs one that takes a classification head", "distilbert/distilbert-base-uncased")
+        return AutoModelForSequenceClassification
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        labels: Counter[str] = Counter()
+        pairs = False
+        for row in rows:
+            labels[_label(row)] += 1
+            pairs |= bool(row.get("text_pair"))
+        del labels[NO_LABEL]
+        spec.config.takes_pairs = pairs
+        return dataclasses.replace(spec, new_head=label_map.fit_labels(spec.config, labels, self.task))
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader, encoder = _ClassifierLoader(spec, self.model_class(spec)), _LabelEncoder(spec, self.window(spec))
+        names: tuple[str, ...]
+        if label_map.is_regression(spec.config):
+            names, baseline = ("loss", "pearson", "spearman"), "the mean training label"
+        else:
+            names, baseline = ("accuracy", "loss", "f1", "mcc"), "the commonest training label"
+        method = {"unit": "labels", "baseline": baseline if hasattr(spec.config, "usual_label") else None}
+        return Task(loader, encoder, self.build_loss, _Labeller(encoder), Metric(names=names, method=method))
+
+
+class _ClassifierLoader(Loader):
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        model, spec = super().load(dtype, announce=announce), self.spec
+        if spec.new_head and label_map.is_regression(spec.config):  # Start at the mean, which may be far from 0.
+            bias = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1].bias
+            if bias is not None:
+                bias.data.fill_(spec.config.usual_label)
+        # A causal model finds a row's last token by the padding after it.
+        model.config.get_text_config().pad_token_id = spec.pad_id
+        if spec.tokenizer.pad_token is None:
+            spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
+        return model
+
+
+class _LabelEncoder(Encoder):
+    def tokens(self, text: str, pair: str | None) -> tuple[Example, bool]:
+        """The model's inputs, and whether they were cut."""
+        tokenizer = self.spec.tokenizer_for(text, pair or "")
+        inputs = tokenizer(text, pair or None, verbose=False, return_attention_mask=False)
+        if cut := len(inputs["input_ids"]) > self.window:
+            inputs = tokenizer(text, pair or None, truncation=True, max_length=self.window, return_attention_mask=False)
+        return Example.of(**inputs), cut
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        _require_head(self.spec)
+        config, label = self.spec.config, _label(row)
+        if label == NO_LABEL:
+            return Encoded([], dropped=f'the label is "{NO_LABEL}"')
+        if label_map.is_regression(config):
+            target = label_map.as_number(label)
+            reason = "the label is not a number"
+        else:
+            target = label_map.find_label(label, label_map.label_ids(config))
+            known = listing(config.id2label.values(), 6)
+            reason = f'the label "{listing([label])}" is not among those that the model is trained on ({known})'
+        if target is None:
+            return Encoded([], dropped=reason)
+        example, cut = self.tokens(text_field(row, "text"), row.get("text_pair"))
+        return Encoded([replace(example, label=target)] if example.input_ids else [], cut, "no tokens")
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        labels = Counter(map(_label, rows))
+        numbers = [number for label in labels if (number := label_map.as_number(label)) is not None]
+        if len(numbers) == len(labels) > 12:
+            return [f"Labels: {len(labels):,} different numbers, from {min(numbers):g} to {max(numbers):g}."]
+        shares = (f"{label} {count:,} ({count / labels.total():.0%})" for label, count in labels.most_common())
+        return [f"Labels: {listing(shares, 20)}."]
+
+    def show(self, example: Example) -> str:
+        config = self.spec.config
+        label = example.label if label_map.is_regression(config) else config.id2label[example.label]
+        return f"{self.spec.spell(example.input_ids)} → ⟦{label}⟧"
+
+
+@dataclass(frozen=True)
+class _Labeller(Predictor):
+    encoder: _LabelEncoder
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        """The first sample is the likeliest label, the second the next, and so on."""
+        spec = self.encoder.spec
+        _require_head(spec)
+        options.refuse_search("A classifier")
+        if options.samples > spec.config.num_labels:
+            raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
+        results = [refused('it takes two texts: type "first | second"', options)] * len(rows)
+        encoded = {at: self.encoder.tokens(*texts) for at, row in enumerate(rows) if (texts := _texts(row, spec))}
+        if not encoded:
+            return results
+        logits = engine.class_logits(collate([example for example, _ in encoded.values()], spec.pad_id))
+        for (at, (_, cut)), scores in zip(encoded.items(), logits, strict=True):
+            remarks = [f"only its first {self.encoder.window} tokens were read"] if cut else []
+            if label_map.is_regression(spec.config):
+                results[at] = [Prediction(f"{float(scores):.4f}", note="".join(remarks))]
+                continue
+            best = scores.softmax(0).topk(options.samples)
+            results[at] = [
+                Prediction(spec.config.id2label[index], note="; ".join([f"probability {share:.3f}", *remarks]))
+                for share, index in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+            ]
+        return results
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        config = self.encoder.spec.config
+        pairs = getattr(config, "takes_pairs", False)
+        given = {"text": "It rained.", "text_pair": "The street is wet."} if pairs else "It has not arrived."
+        if label_map.is_regression(config):
+            code = _USAGE.format(options=', function_to_apply="none"', given=given, field="score")
+        else:
+            code = _USAGE.format(options="", given=given, field="label")
+        return Usage("text-classification", code)
+
+
+def _label(row: Row) -> str:
+    """A mapper may return a number."""
+    return str(row["label"]) if isinstance(row.get("label"), int | float) else text_field(row, "label")
+
+
+def _texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:
+    """None if the model was trained on pairs, and the row has one text."""
+    text, pair = text_field(row, "text"), row.get("text_pair")
+    if pair or not getattr(spec.config, "takes_pairs", False):
+        return text, pair
+    text, _, pair = text.partition(" | ")
+    return (text, pair) if pair else None
+
+
+def _require_head(spec: ModelSpec) -> None:
+    if not (spec.new_head or label_map.has_head(spec.config)):
+        raise UserError(
+            f"{spec.name} has no classification head yet. Train one with `hfrecipes run classify`, or name a "
+            "classifier, as in --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        )

@@ -1,0 +1,221 @@
+"""Maps and encodes rows into examples, and serves them with their own randomness."""
+
+import copy
+import logging
+import pickle
+import random
+import tempfile
+import uuid
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from hfrecipes.compute.batch import UNSCORED, Batch, to_device
+from hfrecipes.data.spec import Row
+from hfrecipes.data.table import Table
+from hfrecipes.errors import UserError
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks.example import Encoded, Example, Flaw
+from hfrecipes.tasks.objective import objective_of
+from hfrecipes.tasks.task import Task
+
+logger = logging.getLogger("hfrecipes")
+
+MOST_UNKNOWN = 0.05
+"""The share of unknown tokens above which a model is refused."""
+_BYTES_A_BATCH = 500_000  # As Python lists, a text's tokens take some twenty times its size.
+
+
+def without_gaps(row: Row) -> Row:
+    """A mapper finds no key for an empty cell, as for a column that the file lacks."""
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _size(table: Table) -> int:
+    """Its bytes, judged by a few rows."""
+    few = table.rows.with_format("arrow")[:: max(1, len(table.rows) // 8)]
+    return max(1, int(few.nbytes) * len(table.rows) // len(few))
+
+
+def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
+    """The mapped rows, for what must be known before they can be encoded: a vocabulary, or the labels."""
+    for row in map(without_gaps, table.rows):
+        yield recipe.map(objective_of(recipe).complete(row, random.Random(f"{seed}/0/row/{row['_group']}")) or row)
+
+
+@dataclass
+class EncodingStats:
+    """What encoding did to the rows."""
+
+    kept: MutableSequence[int] = field(default_factory=lambda: array("q"))
+    lengths: MutableSequence[int] = field(default_factory=lambda: array("i"))
+    """Each example's tokens."""
+    dropped: dict[str, list[str]] = field(default_factory=dict)
+    """The places of the rows dropped for each reason."""
+    flawed: Counter[str] = field(default_factory=Counter)
+    first_flawed: dict[str, str] = field(default_factory=dict)
+    """For each kind of flaw, the place of the first row with it and what it looks like there."""
+    truncated: int = 0
+    tokens: int = 0
+    labels: int = 0
+    unknown: int = 0
+    longest: int = 0
+    longest_label: int = 0
+    varies: bool = False
+    """Whether rows get a column drawn afresh each epoch."""
+
+
+class Examples(torch.utils.data.Dataset[Example]):
+    """A table's rows as the model sees them, in an Arrow file that lasts as long as this object."""
+
+    def __init__(self, table: Table, recipe: Recipe, task: Task, *, seed: int, scoring: bool) -> None:
+        self.table, self.recipe, self.task, self.seed, self.scoring = table, recipe, task, seed, scoring
+        self.spec, self.epoch, self.stats = task.spec, 0, EncodingStats()
+        self._reference: NDArray[np.float64] | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
+        # A fresh fingerprint and file: `datasets` would reuse a cache after a function that the mapper calls changed.
+        self._encoded = table.rows.map(
+            self._encode_batch,
+            batched=True,
+            batch_size=max(1, min(256, _BYTES_A_BATCH * len(table.rows) // _size(table))),
+            with_indices=True,
+            remove_columns=table.rows.column_names,
+            new_fingerprint=uuid.uuid4().hex,
+            cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
+        )
+        self._report()
+        self.draw = task.encoder.sampler(pickle.loads(each["example"]) for each in self._encoded)
+
+    def _encode_batch(self, columns: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
+        examples, rows = [], []
+        for at, index in enumerate(indices):
+            row = {name: values[at] for name, values in columns.items()}
+            result = self.task.encoder.encode(self._mapped(row), scoring=self.scoring)
+            self._count(index, row, result)
+            examples += [pickle.dumps(example) for example in result.examples]
+            rows += [index] * len(result.examples)
+        return {"example": examples, "row": rows} if rows else {}
+
+    def _mapped(self, row: Row) -> Row:
+        row = without_gaps(row)
+        drawn = objective_of(self.recipe).complete(row, self._rng("row", row["_group"]))
+        self.stats.varies |= drawn is not None
+        return self.recipe.map(drawn or row)
+
+    def _rng(self, purpose: str, identity: object) -> random.Random:
+        return random.Random(f"{self.seed}/{self.epoch}/{purpose}/{identity}")
+
+    def _count(self, index: int, row: Row, result: Encoded[Example]) -> None:
+        stats = self.stats
+        if not result.examples:
+            stats.dropped.setdefault(result.dropped or "nothing to score", []).append(row["_place"])
+            return
+        stats.kept.append(index)
+        stats.truncated += result.truncated
+        for flaw in filter(None, (result.flaw, self._spelled_special(row))):
+            stats.flawed[flaw.what] += 1
+            stats.first_flawed.setdefault(flaw.what, f"{row['_place']}: {flaw.instance}".removesuffix(": "))
+        unknown_id = self.spec.tokenizer.unk_token_id
+        for example in result.examples:
+            targets = [[label for label in each.labels or () if label != UNSCORED] for each in example.sequences]
+            ids = example.input_ids + (targets[0] if self.spec.is_encoder_decoder else [])
+            stats.tokens += len(ids)
+            stats.labels += sum(map(len, targets))
+            stats.lengths.append(len(ids))
+            if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
+                stats.unknown += ids.count(unknown_id)
+            stats.longest = max(stats.longest, len(ids))
+            stats.longest_label = max(stats.longest_label, *map(len, targets))
+
+    def _spelled_special(self, row: Row) -> Flaw | None:
+        texts = (value for name, value in row.items() if isinstance(value, str) and not name.startswith("_"))
+        if found := next(filter(None, map(self.spec.special_token.search, texts)), None):
+            return Flaw("a special token is spelled out, and stays text unless model.new_tokens names it", found[0])
+        return None
+
+    def _report(self) -> None:
+        stats, rows = self.stats, len(self.table.rows)
+        which = f"{'scored' if self.scoring else 'training'} rows of {self.table.name}"
+        notices = [
+            f"Dropped {len(places):,} of the {rows:,} {which}: {reason}. First: {'; '.join(places[:3])}."
+            for reason, places in stats.dropped.items()
+        ]
+        if not stats.kept or len(stats.kept) < rows * (1 - self.recipe.data.max_dropped):
+            raise UserError(" ".join([*notices, "That leaves too few."]))
+        for notice in notices:
+            logger.warning(notice)
+        if not self.scoring:
+            for what, count in stats.flawed.items():
+                logger.warning(f"In {count:,} of the {rows:,} {which}, {what}. First: {stats.first_flawed[what]}.")
+        if stats.truncated:
+            window = self.task.encoder.window
+            logger.warning(f"Cut {stats.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")
+        share = stats.unknown / stats.tokens
+        unknown = f"{share:.2%} of the tokens in the {which} are unknown to the tokenizer of {self.spec.name}"
+        # A vocabulary that was built from the training text is as good as that text and the settings allow.
+        if share > MOST_UNKNOWN and not (self.spec.scratch_folder or (self.scoring and self.spec.has_own_vocabulary)):
+            raise UserError(
+                f"{unknown}, and the limit is {MOST_UNKNOWN:.0%}. Choose a --model that can read the text: "
+                "Qwen/Qwen2.5-0.5B reads any script, and so does the encoder FacebookAI/xlm-roberta-base."
+            )
+        if share >= 1e-4:
+            logger.warning(f"{unknown}.")
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return Counter({reason: len(places) for reason, places in self.stats.dropped.items()})
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __getitem__(self, index: int) -> Example:
+        stored = self._encoded[index]
+        example = pickle.loads(stored["example"])
+        if self.stats.varies and self.epoch:
+            again = self.task.encoder.encode(
+                self._mapped(self.table.rows[stored["row"]]), scoring=self.scoring
+            ).examples
+            example = again[0] if len(again) == 1 else example
+        # A scored example is known by its content, so that its masks do not depend on the rows around it.
+        identity = zlib.crc32(repr(example.input_ids).encode()) if self.scoring else index
+        example = self.draw(example, self._rng("example", identity))
+        return (
+            example if self._reference is None else replace(example, reference=tuple(self._reference[index].tolist()))
+        )
+
+    def batch(self, numbers: Iterable[int], device: torch.device) -> Batch:
+        return to_device(self.task.encoder.collate([self[at] for at in numbers]), device)
+
+    def with_reference(self, values: ArrayLike) -> "Examples":
+        """The same examples, each with its share of a loss's `reference` detail."""
+        examples = copy.copy(self)
+        examples._reference = np.reshape(values, (len(self), -1))
+        return examples
+
+    def predicted_tokens(self, index: int) -> list[int]:
+        labels = self[index].labels
+        if not self.spec.is_encoder_decoder:  # Only a decoder that follows an encoder predicts its first token.
+            labels = labels[1:]
+        return [label for label in labels if label != UNSCORED]
+
+    def row_numbers(self) -> list[int]:
+        """The table row that each example came from."""
+        return list(self._encoded["row"])
+
+    def documents(self) -> list[int]:
+        """For each example, a number for the document, poem or keyword set that it came from."""
+        numbers: dict[str, int] = {}
+        groups = [numbers.setdefault(group, len(numbers)) for group in self.table.rows["_group"]]
+        return [groups[row] for row in self.row_numbers()]
+
+    def mapped_rows(self) -> Iterator[Row]:
+        """The rows that gave examples, with the mapper's fields."""
+        return (self._mapped(row) for row in self.table.rows.select(np.array(self.stats.kept)))

@@ -1,0 +1,89 @@
+"""What a row becomes: examples of one or more token sequences, and their batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from hfrecipes.compute.batch import UNSCORED, Batch, pad
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    input_ids: list[int]
+    labels: list[int] | None = None
+    """One for each token, or else a decoder's target."""
+    features: Mapping[str, list[int]] = field(default_factory=dict)
+    """The model's other inputs, such as `token_type_ids`."""
+
+
+@dataclass(frozen=True)
+class Example:
+    sequences: tuple[TokenSequence, ...]
+    label: float | None = None
+    """A class or a number, for the example as a whole."""
+    reference: tuple[float, ...] = ()
+    """What the loss noted of this example under the model that the run started from."""
+
+    @classmethod
+    def of(cls, input_ids: list[int], labels: list[int] | None = None, **features: list[int]) -> "Example":
+        return cls((TokenSequence(input_ids, labels, features),))
+
+    @property
+    def input_ids(self) -> list[int]:
+        """Of all its sequences, end to end. So are `labels`."""
+        return [token for sequence in self.sequences for token in sequence.input_ids]
+
+    @property
+    def labels(self) -> list[int]:
+        return [label for sequence in self.sequences for label in sequence.labels or ()]
+
+    @property
+    def features(self) -> Mapping[str, list[int]]:
+        return self.sequences[0].features
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """Something in a row that the model will not learn as it is written."""
+
+    what: str
+    """Follows "In 3 of the 100 training rows,"."""
+    instance: str = ""
+
+
+@dataclass(frozen=True)
+class Encoded(Generic[T]):
+    """What became of a row."""
+
+    examples: list[T]
+    truncated: bool = False
+    dropped: str | None = None
+    """Why there are no examples."""
+    flaw: Flaw | None = None
+
+
+def collate(examples: Sequence[Example], pad_id: int) -> Batch:
+    """(examples, tokens), padded on the right. With several sequences in an example, (examples, sequences, tokens)."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    columns = {"input_ids": [each.input_ids for each in sequences]}
+    if sequences[0].labels is not None:
+        columns["labels"] = [each.labels or [] for each in sequences]
+    columns |= {name: [each.features[name] for each in sequences] for name in sequences[0].features}
+    columns["attention_mask"] = [[1] * len(each.input_ids) for each in sequences]
+    padding = {"input_ids": pad_id, "labels": UNSCORED}
+    batch = {name: pad(values, padding.get(name, 0)) for name, values in columns.items()}
+    if len(sequences) > len(examples):
+        sizes = [len(example.sequences) for example in examples]
+        batch = {
+            name: pad_sequence(list(rows.split(sizes)), True, padding.get(name, 0)) for name, rows in batch.items()
+        }
+    if examples[0].label is not None:
+        batch["labels"] = torch.tensor([example.label for example in examples])
+    if examples[0].reference:
+        batch["reference"] = torch.tensor([example.reference for example in examples])
+    return batch

@@ -1,0 +1,90 @@
+"""A task is an encoder, a loss, a predictor and a metric, around one way to load the model."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes.data.spec import Row
+from hfrecipes.generate.options import task_generation_config
+from hfrecipes.generate.predictor import Prediction, Predictor
+from hfrecipes.losses.base import Loss
+from hfrecipes.modeling.loading import load_model
+from hfrecipes.modeling.prompts import Prompter, language_start
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class Loader:
+    spec: ModelSpec
+    auto_class: Any
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        """The model on the CPU, set up for the task. With `announce`, say which of its weights start at random."""
+        return load_model(self.auto_class, self.spec, dtype, announce=announce)
+
+    def exports(self, model: PreTrainedModel) -> dict[str, PreTrainedModel]:
+        """What to save, by the name of its folder in the run."""
+        return {"model": model}
+
+
+@dataclass(frozen=True)
+class GenerativeLoader(Loader):
+    """Gives the model the task's way of generating, which its export then keeps."""
+
+    generation: Mapping[str, Any]
+    allow_chat: bool = False
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        model, end_id = super().load(dtype, announce=announce), Prompter(self.spec, self.allow_chat).end_id()
+        preset = {**language_start(model, self.spec), **self.generation}
+        model.generation_config = task_generation_config(model.generation_config, [end_id], self.spec.pad_id, preset)
+        return model
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What a `Metric` is computed from."""
+
+    rows: Callable[[], Iterable[Row]]
+    """The mapped rows that were scored."""
+    totals: Mapping[str, float]
+    """The sums over all examples."""
+    predict: Callable[[Sequence[Row], bool], list[Prediction]]
+    """Predicts once for each row; with the constraint off if the second argument is true."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """What a model is judged by."""
+
+    names: tuple[str, ...] = ("loss", "nll", "perplexity", "accuracy")
+    """Those that come with the loss. The first, a mean over examples, gives the verdict and the best checkpoint."""
+    method: Mapping[str, object] = field(default_factory=dict)
+    """What a score depends on. `unit` is what it counts, if not tokens, and `baseline` explains `baseline_*`."""
+
+    def compute(self, evaluation: Evaluation) -> dict[str, float]:
+        """The metrics that need more than the loss's sums, such as those of what the model writes."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Task:
+    loader: Loader
+    encoder: Encoder
+    loss: Callable[[PreTrainedModel], Loss]
+    predictor: Predictor
+    metric: Metric
+    needs_reference: bool = False
+    """Whether the loss compares with the model that the run started from.
+
+    That model then goes over the examples once. What the loss gives there as its `reference` detail comes back in
+    each later batch, under the same name.
+    """
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.loader.spec

@@ -1,0 +1,175 @@
+"""Builds `TrainingArguments` from a recipe's preset: every field is honoured or refused."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import SchedulerType, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
+
+from hfrecipes.errors import UserError
+from hfrecipes.evaluate.loop import DEFAULT_BATCH_SIZE
+from hfrecipes.evaluate.verdict import lower_is_better
+from hfrecipes.modeling.hardware import has_native_bf16
+from hfrecipes.recipe.values import Settings
+
+logger = logging.getLogger("hfrecipes")
+
+TRAINING_TYPES: Settings = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
+TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
+TRAINING_TYPES |= {"early_stopping_patience": int | None}
+_OUR_OWN = ("noam_factor", "early_stopping_patience")
+
+_NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
+_REFUSED = {
+    "output_dir": "Use --output DIR.",
+    "resume_from_checkpoint": "Use --resume.",
+    "push_to_hub": "Use --push REPO.",
+    "hub_token": "Run `hf auth login` or set HF_TOKEN, and use --push REPO.",
+    "hub_private_repo": "Use --push REPO, with --public if it is not to be private.",
+    **dict.fromkeys(["hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"], "Use --push REPO."),
+    **dict.fromkeys(["do_train", "do_eval", "do_predict"], "Use the commands run, eval and generate."),
+    **dict.fromkeys(["remove_unused_columns", "label_names", "length_column_name"], "The objective makes the batches."),
+    **dict.fromkeys(
+        ["prediction_loss_only", "eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"],
+        _NO_LOGITS,
+    ),
+    **dict.fromkeys(["include_for_metrics", "batch_eval_metrics"], _NO_LOGITS),
+    **dict.fromkeys(["bf16_full_eval", "fp16_full_eval"], "Scores are computed in fp32 wherever the model fits."),
+    **dict.fromkeys(
+        ["use_liger_kernel", "liger_kernel_config", "torch_compile", "torch_compile_backend", "torch_compile_mode"],
+        "The Trainer computes the loss with its own chunked head.",
+    ),
+    "parallelism_config": "A run splits examples over processes, and no more. Use fsdp or deepspeed to shard weights.",
+    **dict.fromkeys(
+        ["save_only_model", "ignore_data_skip", "restore_callback_states_from_checkpoint", "enable_jit_checkpoint"],
+        "A run's checkpoints always resume exactly, and a signal always saves one.",
+    ),
+    "save_on_each_node": "The machines of a run share its folder.",
+    "use_cache": "The cache is off in training and on in the export.",
+    "logging_nan_inf_filter": "A loss that is not finite always stops the run.",
+    "auto_find_batch_size": "A step that is too large for memory is already split, with the same result.",
+    "dataloader_persistent_workers": "Workers that outlive an epoch would repeat its masks.",
+}
+
+# Presets suit models up to about this size.
+LARGE_MODEL = 400_000_000
+
+
+def refuse_owned(settings: Mapping[str, Any]) -> None:
+    for key in settings:
+        if reason := _REFUSED.get(key.partition(".")[0]):
+            raise UserError(f"{key} cannot be set. {reason}")
+
+
+def suited_rate(preset: float, parameters: int, *, lora: bool) -> float:
+    """The preset's learning rate, moved for adapters, which need a higher one, or for a large model."""
+    if lora:
+        return 2e-4 if parameters > LARGE_MODEL else float(f"{min(max(5 * preset, 2e-4), 1e-3):.1g}")
+    if parameters > LARGE_MODEL:
+        return min(preset, float(f"{1e-4 * math.sqrt(LARGE_MODEL / parameters):.1g}"))
+    return preset
+
+
+def check_ranges(given: Mapping[str, Any]) -> None:
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        if given.get(name, 1) < 1:
+            raise UserError(f"{name} must be at least 1, not {given[name]}.")
+    for name in ("learning_rate", "weight_decay", "label_smoothing_factor"):
+        if given.get(name, 0) < 0:
+            raise UserError(f"{name} cannot be negative.")
+    if given.get("max_steps", -1) == 0 or given.get("num_train_epochs", 1) <= 0:
+        raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
+    if not 0 <= given.get("seed", 0) < 2**32:
+        raise UserError("seed must be from 0 to 4294967295.")
+
+
+def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings:
+    """The preset and settings, with the defaults that follow from them and from the hardware."""
+    check_ranges(given)
+    if (patience := given.get("early_stopping_patience")) is not None:
+        if patience < 1:
+            raise UserError("early_stopping_patience counts evaluations with no new best, and must be at least 1.")
+        given = {**given, "load_best_model_at_end": True}
+    for name in ("fsdp", "deepspeed"):
+        if given.get(name) and (device.type != "cuda" or "RANK" not in os.environ):
+            raise UserError(f"{name} needs CUDA GPUs and torchrun or accelerate launch. It would do nothing here.")
+    if given.get("ddp_backend") and "RANK" not in os.environ:
+        raise UserError("ddp_backend needs torchrun or accelerate launch. Leave it out.")
+    defaults: Settings = {
+        "use_cpu": device.type == "cpu",
+        "bf16": has_native_bf16(device) and not given.get("fp16"),
+        "logging_steps": 10,
+        "per_device_eval_batch_size": DEFAULT_BATCH_SIZE,
+        "save_total_limit": 2,
+        "dataloader_pin_memory": device.type == "cuda",
+    }
+    if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
+        logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
+    resolved = defaults | dict(given) | _schedules(given)
+    if device.type == "cpu":
+        resolved |= {"use_cpu": True} | ({"fp16": False} if given.get("fp16") else {})
+    return resolved
+
+
+def best_model_settings(given: Mapping[str, Any], names: Sequence[str]) -> Settings:
+    """Which of the metrics in `names` picks the best checkpoint, and in which direction."""
+    named = given.get("metric_for_best_model")
+    if not (named or given.get("load_best_model_at_end") or given.get("early_stopping_patience")):
+        return {}
+    best = str(named or names[0]).removeprefix("eval_")
+    if best not in names:
+        raise UserError(f"metric_for_best_model={best} is not computed in training. Use one of {', '.join(names)}.")
+    return {
+        "metric_for_best_model": best,
+        "greater_is_better": given.get("greater_is_better", not lower_is_better(best)),
+    }
+
+
+def _schedules(given: Mapping[str, Any]) -> Settings:
+    """When to evaluate and save. An interval implies its strategy, and keeping the best model implies both."""
+    chosen = {
+        kind: given.get(f"{kind}_strategy", "steps" if f"{kind}_steps" in given else None) for kind in ("eval", "save")
+    }
+    extra = {}
+    if chosen["save"] == "best":
+        raise UserError("save_strategy=best cannot be set. Use load_best_model_at_end=true, which keeps the best.")
+    if given.get("load_best_model_at_end"):
+        if chosen["save"] == "no":
+            raise UserError("save_strategy=no leaves no best model to keep. Add load_best_model_at_end=false.")
+        if chosen["eval"] == "no":
+            raise UserError("eval_strategy=no leaves no best model to keep. Add load_best_model_at_end=false.")
+        shared = chosen["eval"] or chosen["save"] or "epoch"
+        chosen = {kind: strategy or shared for kind, strategy in chosen.items()}
+        if shared == "steps":
+            interval = given.get("eval_steps") or given.get("save_steps") or 500
+            extra = {name: given.get(name) or interval for name in ("eval_steps", "save_steps")}
+    return {f"{kind}_strategy": strategy or "no" for kind, strategy in chosen.items()} | extra
+
+
+def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArguments:
+    owned = {"output_dir": str(output), "remove_unused_columns": False, "logging_nan_inf_filter": False}
+    fields = {name: value for name, value in training.items() if name not in _OUR_OWN}
+    if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
+        fields["lr_scheduler_type"] = "inverse_sqrt"
+    _check_trackers(fields.get("report_to") or [])
+    # `Timetable` saves each new best, so the intervals need not fit each other as the Trainer demands.
+    keeps_best = fields.pop("load_best_model_at_end", False)
+    try:
+        arguments = TrainingArguments(**fields, **owned)
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise UserError(f"These training settings do not work: {' '.join(str(error).split())}") from error
+    arguments.load_best_model_at_end = keeps_best
+    return arguments
+
+
+def _check_trackers(names: str | list[str]) -> None:
+    """The Trainer would find this out only after the base model has been scored."""
+    for name in [names] if isinstance(names, str) else names:
+        if name not in ("none", "all") and name not in get_available_reporting_integrations():
+            raise UserError(f"report_to={name} is not an installed tracker. Check the name, or: pip install {name}")

@@ -1,0 +1,77 @@
+"""Every use of a private name of the Trainer or of accelerate, and what differs between their supported versions."""
+
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+
+class HookedTrainer(Trainer):
+    """Hands the Trainer's private steps to methods that a subclass may override."""
+
+    # The loss is already divided by the count of the whole step.
+    loss_is_scaled_for_ga = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not hasattr(Trainer, "loss_is_scaled_for_ga"):  # Older versions go by this instead.
+            self.model_accepts_loss_kwargs = True
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        self.count_tokens(inputs)
+
+    def count_tokens(self, inputs: Any) -> None:
+        super()._track_num_input_tokens(inputs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.write_checkpoint(model, trial)
+
+    def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+
+    def write_weights(self, folder: str) -> None:
+        self.save_model(folder, _internal_call=True)
+
+    def write_optimizer(self, folder: str) -> None:
+        self._save_optimizer_and_scheduler(folder)
+        self._save_scaler(folder)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self.restore_from(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self.restore_from(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def restore_from(self, checkpoint: str) -> bool:
+        """False leaves the weights to the Trainer."""
+        return False
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(*args, **kwargs)
+        self.on_state_ready()
+        return position
+
+    def on_state_ready(self) -> None:
+        """`state` has been made, or read from a checkpoint."""
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if not self.control.should_training_stop:  # Resumed at its end, the Trainer would take one step more.
+            super()._run_epoch(*args, **kwargs)
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> None:
+        """Keeps the rows in order, which length grouping would not."""
+
+    def prepared_inputs(self, inputs: Any) -> Any:
+        return self._prepare_inputs(inputs)
+
+    def forget_preparation(self) -> None:
+        """`evaluate` marks the model as prepared, and accelerate would then leave DDP out of `train` in silence."""
+        if getattr(self.model, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+
+
+def use_one_gpu(arguments: Any) -> None:
+    arguments._n_gpu = 1

@@ -1,0 +1,241 @@
+"""Trains a recipe's model with the Trainer, and exports it."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+
+from hfrecipes import ranks
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.evaluate.loop import with_reference
+from hfrecipes.modeling.export import export_model
+from hfrecipes.modeling.hardware import peak_memory_mb
+from hfrecipes.modeling.loading import stored_dtype
+from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runs import RunFolder, folder_written_aside
+from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.objective import objective_of
+from hfrecipes.train.arguments import build_arguments
+from hfrecipes.train.callbacks import EpochSetter, LogFile, ProgressBar
+from hfrecipes.train.interruption import Interruption
+from hfrecipes.train.pruning import Pruner
+from hfrecipes.train.saving import save_checkpoint
+from hfrecipes.train.schedule import global_batch, noam_schedule, warmup_count
+from hfrecipes.train.streaming import StreamedExamples
+from hfrecipes.train.timetable import StepSeeds, Timetable
+from hfrecipes.train.trainer import RecipeTrainer
+from hfrecipes.train.unlearned import unlearned_tokens
+
+logger = logging.getLogger("hfrecipes")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train on, and how."""
+
+    train: Examples
+    validation: Examples
+    """Evaluated during training, and picks the best checkpoint."""
+    training: Settings
+    stream: StreamedExamples | None = None
+    """Trained on in place of `train`, which is then its first block."""
+    is_rehearsal: bool = False
+    """Then the model is its own reference, which saves a pass over all examples."""
+
+
+@dataclass(frozen=True)
+class TrainingStats:
+    steps: int
+    best_step: int | None
+    """The checkpoint that was exported, if one was chosen."""
+    tokens: int
+    seconds: float
+    peak_memory_mb: int
+    precision: str
+    processes: int
+
+
+@contextmanager
+def build_trainer(
+    model: PreTrainedModel, arguments: TrainingArguments, train: Dataset, validation: Examples, *, hidden: bool
+) -> Iterator[RecipeTrainer]:
+    """The Trainer with our progress bar in place of its own output."""
+    trainer = RecipeTrainer(
+        model,
+        arguments,
+        data_collator=validation.task.encoder.collate,
+        train_dataset=train,
+        eval_dataset=validation,
+        objective=objective_of(validation.recipe),
+    )
+    for callback in list(trainer.callback_handler.callbacks):
+        if isinstance(callback, PrinterCallback | ProgressCallback) or "Notebook" in type(callback).__name__:
+            trainer.remove_callback(callback)
+    progress = ProgressBar(hidden)
+    trainer.add_callback(progress)
+    try:
+        yield trainer
+    finally:
+        progress.bar.close()
+
+
+def load_for_training(examples: Examples, *, bf16: bool, checkpoint: Checkpoint | None = None) -> PreTrainedModel:
+    """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is."""
+    recipe, spec = examples.recipe, examples.spec
+    model = examples.task.loader.load(torch.bfloat16 if recipe.lora and bf16 else torch.float32)
+    if not recipe.lora:
+        set_seed(examples.seed)
+        return model
+    if checkpoint:
+        config = checkpoint_config(checkpoint.path)
+    else:
+        config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
+    set_seed(examples.seed)
+    return add_adapters(model, config)
+
+
+def working_device(examples: Examples, device: torch.device) -> torch.device:
+    """The device, or the CPU if it is an Apple GPU that lacks something which a step needs."""
+    if device.type != "mps":
+        return device
+    model = load_for_training(examples, bf16=False)
+    try:
+        model.to(device).train()
+        examples.task.loss(model).sums(examples.batch([0], device)).loss.sum().backward()
+        torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True).step()
+    except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        logger.warning(f"A first step failed on the Apple GPU ({reason}), so the run goes on with the CPU.")
+        return torch.device("cpu")
+    return device
+
+
+def train_and_export(
+    job: Job, folder: RunFolder, checkpoint: Checkpoint | None, *, callbacks: Sequence[TrainerCallback] = ()
+) -> TrainingStats:
+    models, stats = _train(job, folder, checkpoint, callbacks)
+    ranks.on_main(partial(_export, models, job.train, folder))
+    return stats
+
+
+def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
+    """The model comes in a list so that it can be let go of before its base is loaded again."""
+    recipe, spec, model = train.recipe, train.spec, models.pop()
+    if recipe.lora:
+        with folder_written_aside(folder.adapter) as aside:
+            save_adapter(model, spec, aside)
+        del model
+        # Into the weights as they were published, which training may have rounded to bf16.
+        model = merge_adapters(train.task.loader.load(stored_dtype(spec)), folder.adapter)
+    # `model/` marks a run as usable, so it comes last.
+    for name, part in sorted(train.task.loader.exports(model).items(), key=lambda item: item[0] == folder.model.name):
+        with folder_written_aside(folder.path / name) as aside:
+            export_model(part, spec, stored_dtype(spec), aside)
+
+
+def _train(
+    job: Job, folder: RunFolder, checkpoint: Checkpoint | None, callbacks: Sequence[TrainerCallback]
+) -> tuple[list[Any], TrainingStats]:
+    arguments = build_arguments(job.training, folder.checkpoints.path)
+    model = load_for_training(job.train, bf16=arguments.bf16, checkpoint=checkpoint)
+    if job.train.task.needs_reference and not job.is_rehearsal:
+        job = _with_reference(job, model, arguments)
+    train, training = job.train, job.training
+    kept: Json = checkpoint.progress() if checkpoint else {"seconds": 0.0}
+    if job.stream and checkpoint:
+        job.stream.go_to(kept["stream"])
+    hidden = bool(training.get("disable_tqdm"))
+    with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
+        for remark in trainer._loss.remarks():
+            logger.info(f"{train.spec.name}: {remark}.")
+        if training.get("lr_scheduler_type") == "noam":
+            trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
+        interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
+        for callback in (*_callbacks(job, model, folder), *callbacks, interruption):
+            trainer.add_callback(callback)
+
+        def save() -> None:
+            progress = trainer._progress() | {"seconds": time.perf_counter() - began}
+            if job.stream:
+                progress["stream"] = job.stream.place(trainer.state.global_step * global_batch(training))
+            save_checkpoint(trainer, folder.checkpoints, progress)
+
+        trainer._hand_over(save, kept, folder.checkpoints)
+        try:
+            with interruption.listening():
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.path))
+        except ImportError as error:  # An optimizer from another package.
+            raise UserError(" ".join(str(error).split())) from error
+        state = trainer.state
+        keeps_best = arguments.load_best_model_at_end and state.best_model_checkpoint
+        stats = TrainingStats(
+            steps=state.global_step,
+            best_step=state.best_global_step if keeps_best else None,
+            tokens=state.num_input_tokens_seen,
+            seconds=round(time.perf_counter() - began, 1),
+            peak_memory_mb=peak_memory_mb(arguments.device),
+            precision="bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32",
+            processes=arguments.world_size,
+        )
+        model = _whole_model(trainer, train)
+        trainer.accelerator.free_memory()
+    _check_last_step(model, train)
+    return [model], stats
+
+
+def _with_reference(job: Job, model: PreTrainedModel, arguments: TrainingArguments) -> Job:
+    """The model has not been trained or restored yet. Each set is run in the precision that it will be run in later."""
+    if not (arguments.fsdp or arguments.deepspeed):
+        model.to(arguments.device)
+    dtype = torch.float16 if arguments.fp16 else torch.bfloat16
+    with torch.autocast(model.device.type, dtype, enabled=arguments.bf16 or arguments.fp16):
+        train = with_reference(model, job.train)
+    return replace(job, train=train, validation=with_reference(model, job.validation))
+
+
+def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[TrainerCallback]:
+    recipe = job.train.recipe
+    timetable = Timetable(
+        recovery=recipe.training.get("save_strategy") != "no",
+        for_curve="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
+        patience=job.training.get("early_stopping_patience"),
+    )
+    pruner = [Pruner(model, recipe.pruning)] if recipe.pruning else []
+    log = LogFile(folder, None if job.stream else len(job.train), global_batch(job.training))
+    return [StepSeeds(), EpochSetter(job.train), *pruner, log, timetable]
+
+
+def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
+    """Sharded weights are gathered into a fresh copy on the CPU."""
+    if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    model = load_for_training(train, bf16=False)
+    if ranks.is_main():
+        model.load_state_dict(weights)
+    return model
+
+
+def _check_last_step(model: PreTrainedModel, train: Examples) -> None:
+    """No loss has yet been computed with the weights that the last step left."""
+    with torch.no_grad():
+        loss = train.task.loss(model.eval()).sums(train.batch([0], model.device)).loss
+    if not torch.isfinite(loss).all():
+        raise RunFailed("The loss is not finite after the last step. Lower learning_rate and run again.")

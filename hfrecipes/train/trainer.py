@@ -1,0 +1,327 @@
+"""The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, Batch, take_rows
+from hfrecipes.compute.redirect import replaced_forward
+from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.evaluate.loop import Measurement
+from hfrecipes.losses.base import Loss, Sums, in_batch_order
+from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.memory import token_budget
+from hfrecipes.modeling.weights import can_restore, restore_weights
+from hfrecipes.ranks import from_all
+from hfrecipes.runs.checkpoints import Checkpoints
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.objective import Objective
+from hfrecipes.train import compat
+
+logger = logging.getLogger("hfrecipes")
+
+
+class RecipeTrainer(compat.HookedTrainer):
+    """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
+
+    It takes the Trainer's arguments. Without an `objective`, it infers the loss from the model's class.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel = None,
+        args: Any = None,
+        *rest: Any,
+        objective: Objective | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if args is not None and args.n_gpu > 1:
+            logger.warning("Using one GPU, since nn.DataParallel would multiply the batch. torchrun uses them all.")
+            compat.use_one_gpu(args)
+        use_cache = getattr(getattr(model, "config", None), "use_cache", True)
+        super().__init__(model, args, *rest, **kwargs)
+        self._refuse_unsupported()
+        self._objective = objective
+        self._save_instead: Callable[[], None] | None = None
+        self._checkpoints: Checkpoints | None = None
+        self._budget_cap: int | None = None
+        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        self._choose_loss()
+        # The Trainer has just switched the cache off, which would be saved and make generation slow.
+        self.model.config.use_cache = use_cache
+        self._since_log: Counter[str] = Counter()
+        self._step_so_far: list[Batch] = []
+        self._evaluated: list[Sums] = []
+        if self.args.fp16 and "t5" in self.model.config.model_type:
+            logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
+
+    def _refuse_unsupported(self) -> None:
+        args = self.args
+        unsupported = {
+            "compute_loss_func": self.compute_loss_func,
+            "an overridden compute_loss": type(self).compute_loss is not RecipeTrainer.compute_loss,
+            "label_names": args.label_names not in (None, ["labels"]),
+            "use_liger_kernel": args.use_liger_kernel,
+            "torch_compile": args.torch_compile,
+            "parallelism_config": args.parallelism_config,
+            "predict_with_generate": getattr(args, "predict_with_generate", False),
+            "average_tokens_across_devices=False": args.world_size > 1 and not args.average_tokens_across_devices,
+        }
+        for name, used in unsupported.items():
+            if used:
+                raise UserError(f"RecipeTrainer computes the loss itself and cannot honour {name}. Leave it out.")
+
+    def _choose_loss(self) -> None:
+        self._build_loss: Callable[[], Loss] = (
+            partial(self._objective.build_loss, self.model, sharded=self._sharded)
+            if self._objective
+            else infer_loss(self.model, sharded=self._sharded)
+        )
+        self._built_loss: Loss | None = None
+
+    @property
+    def _loss(self) -> Loss:
+        if self._built_loss is None:
+            self._built_loss = self._build_loss()
+            self._token_budget = token_budget(self.model, self.args.device)
+        return self._built_loss
+
+    def _passes(self, batch: Batch) -> list[list[int]]:
+        if "labels" not in batch:
+            raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
+        if self._sharded:  # Every rank must then run the same number of passes.
+            return [list(range(len(batch["labels"])))]
+        if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
+            return self._loss.passes(batch, 1)
+        return self._loss.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
+
+    def _sums(self, model: nn.Module, batch: Batch) -> Sums:
+        """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
+        own_loss, module = self._loss, self.accelerator.unwrap_model(model)
+        own_forward = module.forward
+        found = []
+
+        def forward(**inputs: Tensor) -> Tensor:
+            # Only training is autocast: a score must not depend on the hardware.
+            precision = self.accelerator.autocast() if module.training else nullcontext()
+            with replaced_forward(module, own_forward), precision:
+                found.append(own_loss.sums(inputs, self.args.label_smoothing_factor))
+            return found[0].loss
+
+        with replaced_forward(module, forward):
+            loss = model(**batch)
+        return replace(found[0], loss=loss)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model_wrapped is self.model and not self._sharded:
+            self.forget_preparation()
+        return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        self._choose_loss()  # `model_init` makes a new model for each call of `train`.
+        if self._checkpoints is None:
+            self._since_log.clear()
+        return super().get_train_dataloader()
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        batches = []
+        for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
+            self._passes(batch)
+            batches.append(self._without_repeats(dict(batch)))
+        self._step_so_far, self._logged_before_step = [], self._since_log.copy()
+        count = sum((self._loss.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
+        return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
+
+    def _without_repeats(self, batch: Batch) -> Batch:
+        """accelerate fills an epoch's last batch with repeated rows, to keep ranks in step. Unlabel them."""
+        state = self.accelerator.gradient_state
+        if self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0:
+            labels = batch["labels"].clone()
+            labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = UNSCORED
+            return batch | {"labels": labels}
+        return batch
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        model.train()  # The passes depend on it.
+        batches = [inputs]
+        self._step_so_far.append(inputs)
+        while True:
+            try:
+                loss = [self._accumulate(model, batch, num_items_in_batch) for batch in batches][-1]
+                break
+            except torch.OutOfMemoryError:
+                if not self._halve_budget(self._step_so_far):
+                    raise
+            # A backward pass that broke off has left a part of its gradient, so the whole step starts again.
+            model.zero_grad()
+            batches, self._since_log = self._step_so_far, self._logged_before_step.copy()
+            torch.cuda.empty_cache()
+        if not torch.isfinite(self.accelerator.reduce(loss, "sum")):
+            raise RunFailed(self._diverged(f"The loss is not finite at step {self.state.global_step + 1}"))
+        return loss
+
+    def _halve_budget(self, batches: list[Batch]) -> bool:
+        """False where that cannot help: no pass can be split further, or other ranks are waiting for this one."""
+        before = [self._passes(batch) for batch in batches]
+        while self.args.world_size == 1 and (cap := self._budget_cap or self._token_budget) > 1:
+            self._budget_cap = cap // 2
+            if [self._passes(batch) for batch in batches] != before:
+                logger.warning(f"Out of memory. Going on with the same examples, {cap // 2:,} tokens at a time.")
+                return True
+        return False
+
+    def _accumulate(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
+        *early, last = self._passes(inputs)
+        loss = torch.zeros((), device=self.args.device)
+        for rows in early:
+            with self.accelerator.no_sync(model):
+                loss += super().training_step(model, take_rows(inputs, rows), num_items_in_batch)
+        return loss + super().training_step(model, take_rows(inputs, last), num_items_in_batch)
+
+    def _diverged(self, what: str) -> str:
+        fix = "Use bf16=true in place of fp16" if self.args.fp16 else "Lower it"
+        return f"{what}, with learning_rate={self.args.learning_rate:g}. {fix} and run again."
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if return_outputs:  # Someone wants the logits, which only the model's own `forward` keeps.
+            return super().compute_loss(model, inputs, True, num_items_in_batch)
+        sums = self._sums(model, inputs)
+        if model.training:
+            self._since_log.update({name: float(values.sum()) for name, values in sums.examples.items()})
+        if num_items_in_batch is None:
+            return (sums.loss / self._loss.count(inputs).clamp(min=1)).sum()
+        # DDP averages the ranks' gradients, and the count is already that of all ranks.
+        return (sums.loss * self.args.world_size / num_items_in_batch).sum()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._since_log:
+            totals = torch.tensor(list(self._since_log.values()), device=self.args.device)
+            reduced = self.accelerator.reduce(totals, "sum").tolist()
+            logs |= self._loss.metrics(dict(zip(self._since_log, reduced, strict=True)), {})
+            self._since_log.clear()
+        super().log(logs, start_time)
+
+    def count_tokens(self, inputs: Batch) -> None:
+        """Count the real tokens, a decoder's included, unless the user asked the Trainer for a count of its own."""
+        if self.args.include_num_input_tokens_seen != "no" or "input_ids" not in inputs:
+            super().count_tokens(inputs)
+            return
+        mask = inputs.get("attention_mask")
+        tokens = (
+            mask
+            if mask is not None and mask.shape == inputs["input_ids"].shape
+            else torch.ones_like(inputs["input_ids"])
+        ).sum()
+        if self.model.config.is_encoder_decoder and inputs["labels"].ndim == 2:
+            tokens = tokens + self._loss.count(inputs)
+        self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
+
+    def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # Saving would also rotate the last good checkpoint away.
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
+            raise RunFailed(self._diverged(f"The weights are not finite after step {self.state.global_step}"))
+        if self._save_instead:
+            self._save_instead()
+        else:
+            super().write_checkpoint(model, trial)
+
+    def restore_from(self, checkpoint: str) -> bool:
+        if self._sharded or not can_restore(self.model, Path(checkpoint)):
+            return False
+        restore_weights(self.model, Path(checkpoint))
+        return True
+
+    def _hand_over(self, save: Callable[[], None], progress: Json, checkpoints: Checkpoints) -> None:
+        """Let a run save the checkpoints, and take up the `_progress` that its last one kept."""
+        self._save_instead, self._checkpoints = save, checkpoints
+        self._budget_cap = progress.get("token_budget")
+        logged = progress.get("since_log", [])
+        # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
+        self._since_log = Counter(logged[self.args.process_index] if len(logged) == self.args.world_size else {})
+
+    def _progress(self) -> Json:
+        return {"token_budget": self._budget_cap, "since_log": from_all(dict(self._since_log))}
+
+    def on_state_ready(self) -> None:
+        if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.
+            best = self._checkpoints.at(step)
+            self.state.best_model_checkpoint = str(best.path)
+            if damage := best.damage():
+                logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
+                self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        with self._keeping_last_batch():
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        with self._keeping_last_batch():
+            return super().get_test_dataloader(test_dataset)
+
+    @contextmanager
+    def _keeping_last_batch(self) -> Iterator[None]:
+        """`dataloader_drop_last` is for training. A score is of all rows."""
+        asked, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
+        try:
+            yield
+        finally:
+            self.args.dataloader_drop_last = asked
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Any, Any, Any]:
+        if "labels" in inputs:
+            batch = self.prepared_inputs(dict(inputs))
+            while True:
+                try:
+                    passes = self._passes(batch)
+                    with torch.no_grad():
+                        parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
+                    break
+                except torch.OutOfMemoryError:
+                    if not self._halve_budget([batch]):
+                        raise
+            self._evaluated.append(self._from_all_ranks(in_batch_order(passes, parts)))
+        if prediction_loss_only:
+            return None, None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _from_all_ranks(self, sums: Sums) -> Sums:
+        """Less the rows that accelerate repeats to fill the last batch."""
+
+        def gather(values: Tensor) -> Tensor:
+            values = self.accelerator.pad_across_processes(values.to(self.args.device), dim=1, pad_index=math.nan)
+            return self.accelerator.gather_for_metrics(values).cpu()
+
+        if self.args.world_size == 1:
+            return sums
+        examples = {name: gather(values) for name, values in sums.examples.items()}
+        return Sums(sums.loss, examples, {name: gather(values) for name, values in sums.details.items()})
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._evaluated = []
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        for name, value in Measurement.of(self._evaluated, self._loss).metrics.items():
+            if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
+                output.metrics[f"{metric_key_prefix}_{name}"] = value
+        return output

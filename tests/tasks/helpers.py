@@ -1,0 +1,47 @@
+"""Takes an objective from rows to a Trainer, as a run does."""
+
+import torch
+
+from hfrecipes.api.plan import make_plan
+from hfrecipes.api.resolving import ResolvedRecipe, configured, open_recipe
+from hfrecipes.train.arguments import build_arguments
+from hfrecipes.train.runner import build_trainer, load_for_training
+
+SCRATCH = {"model.width": 32, "model.depth": 2, "model.heads": 2, "model.dropout": 0}
+
+
+def plan_for(recipe, rows, **settings):
+    file = open_recipe(recipe)
+    settings = {"use_cpu": True, "bf16": False, **settings}
+    return make_plan(ResolvedRecipe(file, configured(file, settings), settings), rows, rows, None)
+
+
+def model_for(plan):
+    """With no dropout, and with no layer left at zero, where a wrong gradient would not show."""
+    model = load_for_training(plan.train, bf16=False)
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad and not weight.any():
+            weight.data.normal_(0, 0.05)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(module, torch.nn.MultiheadAttention):
+            module.dropout = 0.0
+    return model
+
+
+def one_step(plan, folder, **settings):
+    """The weights after one step of plain SGD, and the metrics before it."""
+    training = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1, "use_cpu": True}
+    training |= {"lr_scheduler_type": "constant", "save_strategy": "no"}
+    arguments = build_arguments(training | settings, folder)
+    model = model_for(plan)
+    with build_trainer(model, arguments, plan.train, plan.scored, hidden=True) as trainer:
+        metrics = {name[5:]: value for name, value in trainer.evaluate().items() if name[5:] in plan.task.metric.names}
+        trainer.train()
+    return model.state_dict(), metrics
+
+
+def batch_of(examples, numbers=None):
+    return examples.batch(numbers or range(len(examples)), "cpu")
