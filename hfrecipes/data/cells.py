@@ -15,7 +15,7 @@ from hfrecipes.data.json_files import WrittenNumber
 from hfrecipes.data.messages import Unusable, read_messages
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Request, listing
-from hfrecipes.data.spec import Row
+from hfrecipes.data.spec import PROMPT_COLUMNS, TEXT_OR_TURNS, Row
 from hfrecipes.errors import UserError
 
 _MARK = re.compile(r"[,，、;；\n]")
@@ -124,7 +124,7 @@ class RowMaker:
 
     def group(self, row: Row, cells: Mapping[str, Any]) -> str:
         value = self._get(self._group_by, row, cells) if self._group_by else None
-        if is_empty(value) and "source" in self._spec.columns:
+        if is_empty(value) and self._spec.columns.keys() & PROMPT_COLUMNS:
             value = row.get("prompt")
         if is_empty(value):
             value = next(row[name] for name in self.columns if row[name] is not None)
@@ -181,7 +181,9 @@ class RowMaker:
         if is_empty(value):
             return None
         if self._spec.columns[name] == list[dict]:
-            return read_messages(value, typed=self._request.for_inputs)
+            return read_messages(value, text_role="user" if self._request.for_inputs else None)
+        if self._spec.columns[name] == TEXT_OR_TURNS:
+            return read_messages(value, text_role="user" if name in self._spec.input_columns else "assistant")
         if name in self._splitters:
             items = value if isinstance(value, list | tuple) else self._splitters[name].split(as_text(value))
             texts = (as_text(item) for item in items if not is_empty(item))

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from hfrecipes.data.records import Part, Request, listing
-from hfrecipes.data.spec import Data
+from hfrecipes.data.spec import PROMPT_COLUMNS, Data
 from hfrecipes.errors import UserError
 
 _USUAL_NAMES = {
@@ -82,8 +82,8 @@ def choose_columns(part: Part, request: Request) -> dict[str, str]:
     if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
         chosen.update(text=pair[0], text_pair=pair[1])
     _add_matches(chosen, {name: usual_names(name, spec) for name in spec.columns}, part, request)
-    if spec.prompt and "source" not in spec.names:
-        chosen.pop("source", None)
+    if spec.prompt:
+        chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
     if len(part.columns) == len(request.needed) == 1 and not chosen:
         chosen[request.needed[0]] = part.columns[0]
 

@@ -29,11 +29,13 @@ class Unusable:
     reason: str
 
 
-def read_messages(value: Any, *, typed: bool) -> list[dict[str, str]] | Unusable:
-    """OpenAI's and ShareGPT's layouts, also written out in a table's cell. If `typed`, other text is a user's turn."""
+def read_messages(value: Any, *, text_role: str | None) -> list[dict[str, str]] | Unusable:
+    """OpenAI's and ShareGPT's layouts, also written out in a table's cell. Other text is a turn of `text_role`."""
     turns = _parsed(value) if isinstance(value, str) else value
-    if typed and isinstance(value, str) and not _is_turns(turns):
-        return [{"role": "user", "content": value.strip()}]
+    # A reply may itself be a JSON list of objects, which have no roles.
+    has_roles = _is_turns(turns) and any("role" in turn or "from" in turn for turn in turns)
+    if text_role and not has_roles and (text := value if isinstance(value, str) else _text(value)) is not None:
+        return [{"role": text_role, "content": text.strip().replace("\r\n", "\n")}]
     if not _is_turns(turns):
         return Unusable('the conversation is not a list of {"role": …, "content": …} objects')
     messages = []

@@ -4,11 +4,16 @@ import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any, Literal
 
 from hfrecipes.errors import UserError
 
 Row = dict[str, Any]
+
+TEXT_OR_TURNS: Any = str | list[dict]
+PROMPT_COLUMNS = ("source", "prompt")
+"""`data.prompt` takes their place."""
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
@@ -17,8 +22,11 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "p
 class Data:
     """The columns that a recipe reads, and how rows are picked and split."""
 
-    columns: Mapping[str, type]
-    """Each column's name and kind: `str`, `list` for a list of strings, or `list[dict]` for a conversation."""
+    columns: Mapping[str, type | UnionType]
+    """Each column's name and kind: `str`, `list` for a list of strings, or `list[dict]` for a conversation.
+
+    `str | list[dict]` also takes text, as one turn: the user's in an input column, and else the assistant's.
+    """
     optional: tuple[str, ...] = ()
     """Columns that a file may lack. The mapper then finds no such key in the row."""
     inputs: tuple[str, ...] = ()
@@ -93,15 +101,15 @@ class Data:
         """Those that a person fills in to try the model: the inputs, and the fields of `prompt`."""
         fields = [field.strip() for field in re.findall(r"\{\{|\{([^{}]+)\}", self.prompt or "") if field]
         return tuple(
-            dict.fromkeys([*(name for name in self.input_columns if not (fields and name == "source")), *fields])
+            dict.fromkeys([*(name for name in self.input_columns if not (fields and name in PROMPT_COLUMNS)), *fields])
         )
 
     def needed(self, *, for_inputs: bool) -> tuple[str, ...]:
-        """The columns that a row must have. `data.prompt` takes the place of a `source`."""
+        """The columns that a row must have."""
         names = self.required
         if for_inputs:
             names = tuple(name for name in self.input_columns if name in names) or self.input_columns
-        return tuple(name for name in names if not (self.prompt and name == "source"))
+        return tuple(name for name in names if not (self.prompt and name in PROMPT_COLUMNS))
 
     @property
     def is_running_text(self) -> bool:
@@ -113,7 +121,9 @@ class Data:
             raise UserError(f"data.{key} is {getattr(self, key)!r}; give one of {', '.join(choices)}.")
 
     def _check_columns(self) -> None:
-        if not self.columns or any(kind not in (str, list, list[dict]) for kind in self.columns.values()):
+        if not self.columns or any(
+            kind not in (str, list, list[dict], TEXT_OR_TURNS) for kind in self.columns.values()
+        ):
             raise UserError(
                 'Data(columns=…) takes names, each with `str`, `list` or `list[dict]`, as in {"text": str}.'
             )

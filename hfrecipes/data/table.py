@@ -14,7 +14,7 @@ from hfrecipes.data import store
 from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
 from hfrecipes.data.records import HubReading, Part, Record, Request, counted
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
-from hfrecipes.data.spec import Data, Row
+from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
 from hfrecipes.errors import UserError
 
 __all__ = ["Source", "Table", "read_table"]
@@ -24,7 +24,7 @@ _NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", 
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     list: pa.list_(pa.string()),
-    list[dict]: pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+    **dict.fromkeys([list[dict], TEXT_OR_TURNS], pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))),
 }
 
 

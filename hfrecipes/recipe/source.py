@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType, GenericAlias, ModuleType
+from types import FunctionType, GenericAlias, ModuleType, UnionType
 from typing import Any
 
 from hfrecipes.errors import UserError
@@ -31,7 +31,7 @@ class _Writer:
         self._defined: set[str] = set()
 
     def expression(self, value: Any) -> str:
-        if isinstance(value, GenericAlias):
+        if isinstance(value, GenericAlias | UnionType):
             return repr(value)
         if isinstance(value, type | FunctionType):
             return self._named(value)
