@@ -11,6 +11,7 @@ from hfrecipes.tasks.classify import Classify
 from hfrecipes.tasks.example import Encoded
 from hfrecipes.tasks.masked import MaskedLM
 from hfrecipes.tasks.objective import Objective
+from hfrecipes.tasks.prefer import Prefer
 from hfrecipes.tasks.text_to_text import TextToText
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "NextSentence",
     "Objective",
     "Prediction",
+    "Prefer",
     "ReplacedTokens",
     "RigidFormat",
     "TextToText",

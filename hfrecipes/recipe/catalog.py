@@ -16,7 +16,18 @@ from hfrecipes.recipe.spec import Recipe
 logger = logging.getLogger("hfrecipes")
 
 # Listed first, in this order. The others are for research, and follow by name.
-EVERYDAY = ("keywords2text", "text2text", "chat", "causal_lm", "wiki_ppl", "poetry", "classify", "mlm", "prune")
+EVERYDAY = (
+    "keywords2text",
+    "text2text",
+    "chat",
+    "prefer",
+    "causal_lm",
+    "wiki_ppl",
+    "poetry",
+    "classify",
+    "mlm",
+    "prune",
+)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,119 @@
+"""Prefer the better of two replies."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jinja2 import TemplateError
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.compute.shapes import causal_shape
+from hfrecipes.compute.tokens import TokenModel
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.losses.base import Loss
+from hfrecipes.losses.preference import PreferenceLoss
+from hfrecipes.modeling.conversation import chat_format
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks.chat import Chat, ChatPredictor, Messages, reply_flaw, shorter_histories
+from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.example import Encoded, Example, TokenSequence
+from hfrecipes.tasks.task import GenerativeLoader, Metric, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prefer(Chat):
+    """Reads the fields `prompt`, `chosen` and `rejected`, each as text or as turns."""
+
+    beta: float = 0.1
+    """The higher it is, the closer the model stays to the one that it started from."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beta <= 0:
+            raise UserError(f"objective.beta must be above 0, not {self.beta}.")
+
+    def corpus_text(self, row: Row) -> str:
+        return _turns(row, "chosen")[-1]["content"]
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        return PreferenceLoss(TokenModel(model, causal_shape(model), sharded=sharded), self.beta)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        method = {"beta": self.beta, "unit": "pairs", "baseline": "always preferring the longer reply"}
+        return Task(
+            _LoaderWithoutDropout(spec, self.model_class(spec), self.generation, allow_chat=True),
+            _PreferenceEncoder(spec, self.window(spec)),
+            self.build_loss,
+            _Replier(spec),
+            Metric(names=("reward_accuracy", "loss", "reward_margin", "perplexity"), method=method),
+            needs_reference=True,
+        )
+
+
+class _LoaderWithoutDropout(GenerativeLoader):
+    """Dropout would set the model apart from its reference before it has learned anything."""
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        model = super().load(dtype, announce=announce)
+        for module in model.modules():
+            for name in ("p",) if isinstance(module, torch.nn.Dropout) else ("dropout", "attention_dropout"):
+                if isinstance(getattr(module, name, None), float):
+                    setattr(module, name, 0.0)
+        return model
+
+
+class _PreferenceEncoder(Encoder):
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """Both replies follow the same prompt, which loses its oldest exchanges before a reply is cut."""
+        chosen, rejected = _conversation(row, "chosen"), _conversation(row, "rejected")
+        if chosen[-1]["role"] != "assistant" or rejected[-1]["role"] != "assistant":
+            return Encoded([], dropped="chosen or rejected does not end with the assistant's turn")
+        if chosen[:-1] != rejected[:-1]:
+            return Encoded([], dropped="chosen and rejected differ before their last turn")
+        try:
+            for history in shorter_histories(chosen[:-1]):
+                pair = [chat_format(self.spec).exchange(history, turns[-1]) for turns in (chosen, rejected)]
+                prompt, room = pair[0].prompt, self.window - len(pair[0].prompt)
+                if fits := all(len(each.reply) <= room for each in pair):
+                    break
+        except TemplateError as error:
+            return Encoded([], dropped=f"the model's chat template refuses it ({error})")
+        if pair[0].reply == pair[1].reply:
+            return Encoded([], dropped="the two replies are the same")
+        replies = [each.reply[: max(room, 0)] for each in pair]
+        if replies[0] == replies[1]:
+            return Encoded([], dropped="the window ends before the replies differ (raise objective.max_length)")
+        sequences = tuple(TokenSequence(prompt + reply, [UNSCORED] * len(prompt) + reply) for reply in replies)
+        flaw = None if scoring else reply_flaw(self.spec, chosen[-1], pair[0])
+        return Encoded([Example(sequences)], not fits or len(history) < len(chosen) - 1, flaw=flaw)
+
+    def show(self, example: Example) -> str:
+        chosen, rejected = example.sequences
+        reply = [label for label in rejected.labels or () if label != UNSCORED]
+        return f"{super().show(replace(example, sequences=(chosen,)))}\nand not ⟦{self.spec.spell(reply)}⟧"
+
+
+class _Replier(ChatPredictor):
+    def history(self, row: Row) -> Messages:
+        return _conversation(row, "chosen")[:-1] if row.get("chosen") else _turns(row, "prompt")
+
+    def sample_input(self, row: Row) -> Row:
+        return {"prompt": self.history(row)}
+
+
+def _turns(row: Row, name: str) -> Messages:
+    """A mapper may return text."""
+    if isinstance(turns := row.get(name), list) and turns:
+        return turns
+    return [{"role": "user" if name == "prompt" else "assistant", "content": text_field(row, name)}]
+
+
+def _conversation(row: Row, name: str) -> Messages:
+    """The prompt and a reply. Many data sets repeat the prompt at the start of each reply's turns."""
+    prompt, turns = _turns(row, "prompt"), _turns(row, name)
+    if turns[0]["role"] == "assistant":
+        return prompt + turns
+    system = prompt[:1] if prompt[0]["role"] == "system" and turns[0]["role"] != "system" else []
+    asked = prompt[-1]["content"].strip()
+    return system + turns if any(turn["content"].strip() == asked for turn in turns[:-1]) else prompt + turns
