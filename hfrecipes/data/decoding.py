@@ -22,7 +22,7 @@ FREE_EXPANSION_BYTES = 100_000_000
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 # Given every encoding that it knows, charset_normalizer misreads Western text.
-_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030", "cp932", "cp1251"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030", "cp932", "cp1251", "cp1253"]
 
 
 def check_expansion(file: File, size: int) -> None:
@@ -108,19 +108,23 @@ def _not_text(file: File) -> UserError:
 
 
 def _find_encoding(file: File, request: Request) -> str:
+    """UTF-8 is checked as a stream, so only a file in another encoding is ever held whole."""
     encoding = request.spec.encoding or "utf-8"
     line = _first_undecodable_line(file, encoding)
-    if line and not request.spec.encoding:
+    if not request.spec.encoding and (line or b"\0" in next(_byte_chunks(file), b"")):  # As UTF-16 has in plain text.
         content = b"".join(_byte_chunks(file))
-        if match := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best():
+        match = charset_normalizer.from_bytes(content, steps=1, chunk_size=CHUNK, cp_isolation=_ENCODINGS).best()
+        if match and match.encoding != "utf_8":
+            word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", str(match)[:CHUNK])
+            example = f' (as in "{word[0]}")' if word else ""
             if not match.bom:
                 request.warn(
-                    f"{file.name} is not UTF-8; read as {match.encoding}. If that is wrong, set data.encoding."
+                    f"{file.name} is not UTF-8; read as {match.encoding}{example}. If that is wrong, set data.encoding."
                 )
             return match.encoding
     if line:
         raise UserError(
-            f"{file.name}, line {line} is not valid {encoding}. "
+            f"{file.name}, line {line} is not valid {encoding}, or it is not a text file. "
             "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
         )
     return encoding

@@ -121,7 +121,7 @@ def _prepare(
     origin: Origin, request: Request, key: str | None, max_rows: int | None
 ) -> tuple[datasets.Dataset, dict[str, Any]]:
     spec = request.spec
-    counts = RowCounts()
+    counts = RowCounts(present={"prompt"} if spec.prompt else set())
     with store.writing(schema_of(spec)) as writer:
         for part in origin.parts():
             before = counts.read

@@ -163,7 +163,7 @@ def _train(
         job.stream.go_to(kept["stream"])
     hidden = bool(training.get("disable_tqdm"))
     with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
-        for remark in trainer._loss.remarks():
+        for remark in trainer._model_loss.remarks():
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))

@@ -90,7 +90,7 @@ class RecipeTrainer(compat.HookedTrainer):
         self._built_loss: Loss | None = None
 
     @property
-    def _loss(self) -> Loss:
+    def _model_loss(self) -> Loss:
         if self._built_loss is None:
             self._built_loss = self._build_loss()
             self._token_budget = token_budget(self.model, self.args.device)
@@ -102,12 +102,12 @@ class RecipeTrainer(compat.HookedTrainer):
         if self._sharded:  # Every rank must then run the same number of passes.
             return [list(range(len(batch["labels"])))]
         if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
-            return self._loss.passes(batch, 1)
-        return self._loss.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
+            return self._model_loss.passes(batch, 1)
+        return self._model_loss.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
 
     def _sums(self, model: nn.Module, batch: Batch) -> Sums:
         """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
-        own_loss, module = self._loss, self.accelerator.unwrap_model(model)
+        own_loss, module = self._model_loss, self.accelerator.unwrap_model(model)
         own_forward = module.forward
         found = []
 
@@ -139,7 +139,7 @@ class RecipeTrainer(compat.HookedTrainer):
             self._passes(batch)
             batches.append(self._without_repeats(dict(batch)))
         self._step_so_far, self._logged_before_step = [], self._since_log.copy()
-        count = sum((self._loss.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
+        count = sum((self._model_loss.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
         return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
 
     def _without_repeats(self, batch: Batch) -> Batch:
@@ -201,7 +201,7 @@ class RecipeTrainer(compat.HookedTrainer):
         if model.training:
             self._since_log.update({name: float(values.sum()) for name, values in sums.examples.items()})
         if num_items_in_batch is None:
-            return (sums.loss / self._loss.count(inputs).clamp(min=1)).sum()
+            return (sums.loss / self._model_loss.count(inputs).clamp(min=1)).sum()
         # DDP averages the ranks' gradients, and the count is already that of all ranks.
         return (sums.loss * self.args.world_size / num_items_in_batch).sum()
 
@@ -209,7 +209,7 @@ class RecipeTrainer(compat.HookedTrainer):
         if "loss" in logs and self._since_log:
             totals = torch.tensor(list(self._since_log.values()), device=self.args.device)
             reduced = self.accelerator.reduce(totals, "sum").tolist()
-            logs |= self._loss.metrics(dict(zip(self._since_log, reduced, strict=True)), {})
+            logs |= self._model_loss.metrics(dict(zip(self._since_log, reduced, strict=True)), {})
             self._since_log.clear()
         super().log(logs, start_time)
 
@@ -225,7 +225,7 @@ class RecipeTrainer(compat.HookedTrainer):
             else torch.ones_like(inputs["input_ids"])
         ).sum()
         if self.model.config.is_encoder_decoder and inputs["labels"].ndim == 2:
-            tokens = tokens + self._loss.count(inputs)
+            tokens = tokens + self._model_loss.count(inputs)
         self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
 
     def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
@@ -321,7 +321,7 @@ class RecipeTrainer(compat.HookedTrainer):
     ) -> Any:
         self._evaluated = []
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        for name, value in Measurement.of(self._evaluated, self._loss).metrics.items():
+        for name, value in Measurement.of(self._evaluated, self._model_loss).metrics.items():
             if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output

@@ -26,6 +26,7 @@ CASES = {
     "mlm": ("bert", ["--lora"]),
     "keywords2text": ("t5", SHORT),
     "chat": ("llama", SHORT),
+    "prefer": ("llama", SHORT),
     "prune": ("distilbert", ["load_best_model_at_end=false"]),
     "electra": (None, []),
     "songnet": (None, []),

@@ -78,7 +78,7 @@ def test_compare_ranks_runs_on_the_same_rows_and_no_others(runs, cli):
     assert found["verdict"]["difference"] == pytest.approx(
         found["tuned"][1]["bits_per_byte"] - found["tuned"][0]["bits_per_byte"]
     )
-    assert Path("c.html").read_text().count("<polyline") == 4
+    assert Path("c.html").read_text().count("stroke-width: 1.5") == 2 * 4  # Each line, and its key.
     refused = cli("compare", runs / "moved", runs / "leaky")
     assert (refused.code, "different data" in refused.err, "--eval-data" in refused.out) == (2, True, True)
 

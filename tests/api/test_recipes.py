@@ -46,6 +46,8 @@ CASES = [
     ("coherence", "bert", False),
     ("coherence", "distilbert", True),
     ("next_sentence", "bert", False),
+    ("prefer", "llama", False),
+    ("prefer", "gpt2", True),
 ]
 OWN_ARCHITECTURE = ("songnet", "coherence", "next_sentence")
 NO_TOKENS = ("classify", "prune", "coherence", "next_sentence")
@@ -99,7 +101,7 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     metrics, record = run.metrics, json.loads((run.path / "run.json").read_text())
     assert (record["status"], record["data"]["kind"]) == ("done", "memory" if case[0] in NO_TOKENS else "sample")
     assert metrics["tuned"]["loss"] < metrics["base"]["loss"]
-    assert {"loss", "accuracy"} <= metrics["base"].keys()
+    assert {"loss", "reward_accuracy" if case[0] == "prefer" else "accuracy"} <= metrics["base"].keys()
     assert ("perplexity" in metrics["base"]) == (case[0] not in NO_TOKENS)
     counts = metrics["data"]
     held_out = 0 if record["eval_data"] else counts["eval_rows"]

@@ -308,7 +308,7 @@ def test_misuse_is_named():
     model = tiny_model("gpt2", tokenizer)
     with pytest.raises(UserError, match="not one string"):
         KeywordProcessor(tokenizer, ["cat", "ball"], 20)
-    with pytest.raises(UserError, match="2 keyword lists for 3"):
+    with pytest.raises(UserError, match="built for 2 rows, and got 3"):
         generate(model, tokenizer, PROMPTS, KeywordProcessor(tokenizer, [["cat"], ["ball"]], 9), max_new_tokens=9)
     with pytest.raises(UserError, match="max_new_tokens"):
         searched(model, tokenizer, ["I"], [["cat"]])

@@ -182,7 +182,7 @@ def test_an_impossible_request_is_refused_with_the_reason(asked, reason):
 
 def test_a_batch_of_the_wrong_size_is_refused():
     tokenizer = tokenizer_of("characters")
-    with pytest.raises(UserError, match="2 forms for 3 rows"):
+    with pytest.raises(UserError, match="built for 2 rows, and got 3"):
         VerseProcessor(tokenizer, ["haiku"] * 2, 100)(torch.zeros(3, 1, dtype=torch.long), torch.zeros(3, 200))
 
 

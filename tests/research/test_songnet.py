@@ -72,7 +72,7 @@ def test_training_reveals_a_fifth_of_the_characters_and_scoring_none(spec):
         encoder = objective.build_task(spec).encoder
         (example,) = encoder.encode(POEMS[0], scoring=scoring).examples
         drawn = [encoder.sampler([])(example, random.Random(seed)).features["format_ids"] for seed in range(1000)]
-        changed = sum(a != b for ids in drawn for a, b in zip(ids, example["format_ids"], strict=True))
+        changed = sum(a != b for ids in drawn for a, b in zip(ids, example.features["format_ids"], strict=True))
         return changed / 1000 / sum(len(line) - 1 for line in POEMS[0]["lines"])
 
     assert (share(False), share(True)) == (pytest.approx(0.2, abs=0.02), 0)

@@ -1,9 +1,13 @@
 """Takes an objective from rows to a Trainer, as a run does."""
 
+import copy
+from dataclasses import replace
+
 import torch
 
 from hfrecipes.api.plan import make_plan
 from hfrecipes.api.resolving import ResolvedRecipe, configured, open_recipe
+from hfrecipes.evaluate.loop import measure
 from hfrecipes.train.arguments import build_arguments
 from hfrecipes.train.runner import build_trainer, load_for_training
 
@@ -36,9 +40,10 @@ def one_step(plan, folder, **settings):
     training = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1, "use_cpu": True}
     training |= {"lr_scheduler_type": "constant", "save_strategy": "no"}
     arguments = build_arguments(training | settings, folder)
-    model = model_for(plan)
+    model, scored = model_for(plan), copy.copy(plan.scored)
+    scored.recipe = replace(plan.recipe, training=settings)
     with build_trainer(model, arguments, plan.train, plan.scored, hidden=True) as trainer:
-        metrics = {name[5:]: value for name, value in trainer.evaluate().items() if name[5:] in plan.task.metric.names}
+        metrics = measure(model, scored, "").metrics
         trainer.train()
     return model.state_dict(), metrics
 

@@ -24,6 +24,7 @@ POEMS = [
 ]
 CASES = {
     "chat": ("chat", "llama", tiny.sample_rows("dialogues.jsonl")[:8], {}),
+    "prefer": ("prefer", "llama", tiny.sample_rows("preferences.jsonl")[:8], {}),
     "classes": ("classify", "bert", tickets(lambda at, row: row["label"]), {}),
     "classes, causal": ("classify", "gpt2", tickets(lambda at, row: row["label"]), {}),
     "regression": ("classify", "distilbert", tickets(lambda at, row: at / 3), {}),

@@ -9,6 +9,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import Pretrained, UserError
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.tasks.example import Example
 from tests import tiny
 from tests.tasks.helpers import plan_for
 
@@ -83,7 +84,7 @@ def test_a_target_gets_its_own_languages_code(mbart_50, tmp_path):
     languages = {"model.source_language": "de_DE", "model.target_language": "fr_XX"}
     reference = tf.AutoTokenizer.from_pretrained(mbart_50, src_lang="de_DE", tgt_lang="fr_XX")
     expected = reference("the dog", text_target="le chien", return_attention_mask=False)
-    assert plan_for("text2text", rows, **{"model.name": mbart_50}, **languages).train[0] == dict(expected)
+    assert plan_for("text2text", rows, **{"model.name": mbart_50}, **languages).train[0] == Example.of(**expected)
 
     settings = MEMORISE | languages
     run = hfrecipes.run("text2text", rows, eval_data=rows, model=mbart_50, output=tmp_path / "a", **settings)

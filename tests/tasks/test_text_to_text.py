@@ -9,6 +9,7 @@ import hfrecipes
 from hfrecipes import Data, Pretrained, Recipe
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import TextToText
+from hfrecipes.tasks.objective import open_task
 from tests import tiny
 
 ROW = {"source": "dog, ball", "target": "A dog has a ball."}
@@ -123,7 +124,9 @@ def test_keywords_are_drawn_from_bare_text_afresh_each_epoch(tiny_model):
 
     recipe, spec = load_recipe(find_recipe("keywords2text")).recipe, open_model(Pretrained(tiny_model("t5")))
     texts = [{"text": row["text"]} for row in tiny.sample_rows("keywords.jsonl")[:5]]
-    examples = Examples(read_table([*texts, {"text": "of the"}], recipe.data), recipe, spec, seed=0, scoring=False)
+    examples = Examples(
+        read_table([*texts, {"text": "of the"}], recipe.data), recipe, open_task(recipe, spec), seed=0, scoring=False
+    )
     assert examples.dropped == {"no keywords, and none to draw from the text": 1}
 
     def prompts(epoch):

@@ -85,7 +85,10 @@ def test_example_sums_keep_the_order_under_length_grouping(tmp_path):
     rows, model = tiny.random_examples("bart", [300, 3, 170, 5]), tiny.model_for("bart")
     trainer = build(model, rows, tmp_path, train_sampling_strategy="group_by_length")
     expected = [tiny.naive_sums(model, row)[0].item() for row in rows]
-    assert trainer.measure(trainer.eval_dataset).sums["loss"].tolist() == pytest.approx(expected, rel=1e-5)
+    trainer.evaluate()
+    assert torch.cat([each.examples["loss"] for each in trainer._evaluated]).tolist() == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("family", tiny.ALL)
