@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = {
     "google/flan-t5-small": "t5",
     "HuggingFaceTB/SmolLM2-135M": "llama",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "openai-community/gpt2": "gpt2",
     "distilbert/distilgpt2": "gpt2",
     "distilbert/distilbert-base-uncased": "distilbert",
@@ -56,6 +57,7 @@ def write_files():
         Path(name).write_text("\n".join(row["text"] for row in rows), encoding="utf-8")
     Path("draft.txt").write_text(re.search(r"```\n(The _.*?)```", (ROOT / "docs/verse.md").read_text("utf-8"), re.S)[1])
     shutil.copy(tiny.SAMPLES / "ci.jsonl", "poems.jsonl")
+    tiny.write_rows(Path("pairs.jsonl"), tiny.sample_rows("preferences.jsonl")[:16])
     Path("corpus").mkdir()
     Path("corpus/a.jsonl.gz").write_bytes(gzip.compress(tiny.write_rows(Path("corpus.jsonl"), rows).read_bytes()))
 

@@ -54,7 +54,7 @@ class Form:
     def __str__(self) -> str:
         if self.is_free:
             return f"free:{self.free_lines}" if self.free_lines else "free"
-        return self.name or " ".join(map(str, self.lines)) + " iambic" * self.iambic
+        return self.name or " ".join(map(str, self.lines)) + (" iambic" if self.iambic else "")
 
 
 def parse_form(text: str) -> Form:

@@ -44,7 +44,7 @@ class RoutedLikelihood(Likelihood):
     """For a mixture of experts. In training each example has a pass to itself, and is weighted by its labels.
 
     The router's loss is no sum over tokens: taken over a pass, it would depend on how the batch was divided.
-    The figures that are logged leave it out.
+    The metrics that are logged leave it out.
     """
 
     def remarks(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""Outputs and references to figures."""
+"""Pure functions of outputs and references."""

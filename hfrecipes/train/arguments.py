@@ -113,7 +113,9 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
         logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
     resolved = defaults | dict(given) | _schedules(given)
     if device.type == "cpu":
-        resolved |= {"use_cpu": True} | ({"fp16": False} if given.get("fp16") else {})
+        resolved["use_cpu"] = True
+        if given.get("fp16"):
+            resolved["fp16"] = False
     return resolved
 
 

@@ -176,7 +176,7 @@ def _unban(moves: list[tuple[Move, float]], best: float) -> list[tuple[Move, flo
     restored: dict[int, float] = {}
     for move, _ in moves:
         if move.share and (move.keyword, move.continues) not in possible:
-            gap = _BANNED_START_GAP * (not move.continues) + _BANNED_VARIANT_GAP * (not move.plain)
+            gap = (0 if move.continues else _BANNED_START_GAP) + (0 if move.plain else _BANNED_VARIANT_GAP)
             restored[move.token] = max(best - gap, restored.get(move.token, -torch.inf))
     return [(move, restored.get(move.token, value)) for move, value in moves]
 

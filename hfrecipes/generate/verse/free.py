@@ -78,7 +78,7 @@ class FreeCursor:
         if not len(_kinds(speller).words):
             raise UserError("The model's tokenizer cannot write words. Use another model.")
         closed = bool(asked.lines) and not asked.unfinished
-        return cls(speller, count, speller.spell(asked.fixed_text + "\n" * closed), left)
+        return cls(speller, count, speller.spell(asked.fixed_text + "\n" if closed else asked.fixed_text), left)
 
     @property
     def need(self) -> int:

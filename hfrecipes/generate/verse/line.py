@@ -100,7 +100,7 @@ class LineGraph:
             self.edges[node] = [self._text(node + 1, parts[-1], last)]
             self.edges[node + 1] = self._closings()
         else:
-            self.edges[node] = [self._text(END, parts[-1] + "\n" * (not self.request.final), last)]
+            self.edges[node] = [self._text(END, parts[-1] if self.request.final else parts[-1] + "\n", last)]
 
     def _closings(self) -> list[Text | Gap]:
         bare, *marks = _POEM_ENDS if self.request.final else _LINE_ENDS

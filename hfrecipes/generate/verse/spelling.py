@@ -137,7 +137,7 @@ class VerseSpeller:
     def _encode(self, texts: Sequence[str]) -> dict[str, Spelling]:
         """The tokenizer's own spellings, where they are exact; normalising or an unknown token can prevent that."""
         # Tokenizers treat the start of a text differently, so each follows something that it cannot join.
-        parts = ["\n" * text[0].isalnum() + text for text in texts]
+        parts = ["\n" + text if text[0].isalnum() else text for text in texts]
         ids = self._tokenizer("a" + "".join(parts), add_special_tokens=False, verbose=False)["input_ids"]
         pieces = [self.pieces[token] or b"" for token in ids]
         starts = {offset: index for index, offset in enumerate(accumulate(map(len, pieces), initial=0))}

@@ -94,7 +94,7 @@ class _SentenceLoss(Loss):
 
     @abstractmethod
     def _ranks(self, products: Tensor) -> dict[str, Tensor]:
-        """The figures of each prediction. A tie with the true sentence counts against it."""
+        """The metrics of each prediction. A tie with the true sentence counts against it."""
 
     @abstractmethod
     def _chances(self, products: Tensor) -> dict[str, Tensor]:

@@ -105,7 +105,9 @@ class Pattern:
             if not re.fullmatch(re.sub(r"_|\\\*", f"[^{MARKS}]", re.escape(wanted)), line)
         ]
         classes = {line_class(lines[number]) for number in self.slots} | ({self.given_class} - {None})
-        return found + ["its rhyme slots do not rhyme"] * (len(classes) > 1 or None in classes)
+        if len(classes) > 1 or None in classes:
+            found.append("its rhyme slots do not rhyme")
+        return found
 
 
 def checked_lines(text: str) -> list[str]:
