@@ -8,6 +8,7 @@ RECIPE = Recipe(
     model=Scratch("electra", width=128, depth=3, heads=4, dropout=0.1, context=512, vocabulary="characters"),
     data=Data(
         columns={"text": str},
+        cut_at="auto",  # A file of reviews is a row a line.
         sample="guides.jsonl",
         public="--data Salesforce/wikitext:wikitext-2-raw-v1",
         eval_size=0.2,

@@ -7,6 +7,7 @@ RECIPE = Recipe(
     model=Pretrained("distilbert/distilbert-base-uncased"),
     data=Data(
         columns={"text": str},
+        cut_at="auto",  # A file of reviews is a row a line.
         sample="notes.jsonl",
         public="--data Salesforce/wikitext:wikitext-2-raw-v1 data.limit=2000",
         eval_size=0.2,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -18,6 +19,7 @@ from hfrecipes.api.request import PathLike, RunRequest, gather_request
 from hfrecipes.api.resolving import RecipeSource, load_for_use
 from hfrecipes.api.runs import Run
 from hfrecipes.compute.probes import probing
+from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.scores import Score, score
@@ -67,7 +69,7 @@ def run(
     earlier = folder.read_record() if resume else None
     resolved = request.resolved()
     if earlier:
-        resolved = dataclasses.replace(resolved.pinned(earlier), samples_hub=earlier.samples_hub)
+        resolved = dataclasses.replace(resolved.pinned(earlier), reading=earlier.reading)
     plan = make_plan(resolved, request.data, request.eval_data, request.test_data, resuming=resume)
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
@@ -153,7 +155,8 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         recipe=request.file.name,
         recipe_folder=str(request.file.folder),
         started=earlier.started if earlier else datetime.now(UTC).isoformat(timespec="seconds"),
-        samples_hub=earlier.samples_hub if earlier else True,
+        reading=earlier.reading if earlier else READING_VERSION,
+        working_folder=earlier.working_folder if earlier else str(Path.cwd()),
         command=request.command(),
         base_model=plan.spec.hub_id,
         overrides=request.settings,

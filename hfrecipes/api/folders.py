@@ -54,6 +54,7 @@ def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
     if request.file.source != file.source:
         logger.warning(f"The recipe has changed since, so the run goes on with its own copy, {folder.recipe}.")
     stored = record.overrides
+    given = {key: value for key, value in given.items() if not _is_same_folder(value, stored.get(key), record)}
     before, after = (settings_of(configured(file, settings)) for settings in (stored, stored | given))
     for key, value in after.items():
         if key not in _CHANGEABLE and before.get(key) != value:
@@ -69,13 +70,23 @@ def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
     return dataclasses.replace(request, file=file, settings=stored | given, **places)
 
 
+def _is_same_folder(now: object, then: object, record: RunRecord) -> bool:
+    if not (isinstance(now, str) and isinstance(then, str) and record.working_folder):
+        return False
+    return os.path.isdir(now) and Path(now).resolve() == Path(record.working_folder, then).resolve()  # noqa: PTH112
+
+
 def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint | None) -> bool:
     """Whether resuming as `record` describes would train at all."""
     stored = folder.read_record()
     _check_same_data(folder, stored, record)
     if stored.status == "done" and all(stored.settings.get(key) == record.settings.get(key) for key in _LENGTH):
-        logger.info(f"{folder.path} has already finished.")
-        return False
+        if not (damage := folder.export_damage()):
+            logger.info(f"{folder.path} has already finished.")
+            return False
+        if checkpoint is None:
+            raise UserError(f"{folder.model} is damaged ({damage}), and the run kept no checkpoint. Start a new run.")
+        logger.warning(f"{folder.model} is damaged ({damage}), so it is exported again.")
     if checkpoint is None:
         if stored.status == "done":
             raise UserError(

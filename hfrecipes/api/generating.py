@@ -9,13 +9,17 @@ from typing import Any
 
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.data.inputs import InputRow, read_inputs
+from hfrecipes.data.store import digest, file_digest
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.job import BulkJob
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.output_file import OutputFile
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.progress import progress_bar
 from hfrecipes.recipe.catalog import find_sample
+from hfrecipes.recipe.settings import settings_of
+from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import open_task
 
 logger = logging.getLogger("hfrecipes")
@@ -43,21 +47,37 @@ def generate_to_file(
     """Write each batch as it is done, and count the statuses in the whole file."""
     generator = open_generator(resolved)
     read = _reader(resolved, generator, inputs, data, options)
-    # Reading it all once finds a broken line before any work is done, and every column for the header.
-    columns: dict[str, None] = {}
-    rows = 0
-    for request in read():
-        columns |= dict.fromkeys(request.cells)
-        rows += 1
-    output = OutputFile(path, list(columns), options.samples, mark_utf8=_from_spreadsheet(data))
-    done = output.open(read(), resume=resume)
-    if done:
-        logger.info(f"{path} has {done:,} of the {rows:,} rows. Going on from there.")
-    with progress_bar("Generating", rows, done=done) as bar:
-        for batch in generator.batches(itertools.islice(read(), done, None), options, first=done):
-            output.write(batch)
-            bar.update(len(batch) // options.samples)
-    return output.statuses
+    job = BulkJob(path, read, options.samples, mark_utf8=_from_spreadsheet(data))
+    with job.claimed(_identity(resolved, generator.spec, options), resume=resume) as done:
+        if done:
+            logger.info(f"{path} has {done:,} of the {job.rows:,} rows. Going on from there.")
+        with progress_bar("Generating", job.rows, done=done) as bar:
+            for batch in generator.batches(itertools.islice(read(), done, None), options, first=done):
+                job.output.write(batch)
+                bar.update(len(batch) // options.samples)
+    return job.output.statuses
+
+
+def _identity(resolved: ResolvedRecipe, spec: ModelSpec, options: GenerationOptions) -> Json:
+    """A model is known by its weights, so a run may have been moved. A smaller batch may be needed to go on."""
+    folders = [folder for folder in (None if spec.hub_id else Path(spec.location), spec.adapter) if folder]
+    weights = [file_digest(path) for folder in folders for path in sorted(folder.glob("*.safetensors"))]
+    settings = settings_of(resolved.recipe)
+    return {
+        "model": [spec.hub_id, spec.revision, *weights],
+        "recipe": digest(resolved.file.source),
+        **{
+            f"--{name.replace('_', '-')}": value
+            for name, value in vars(options).items()
+            if name not in ("batch_size", "config")
+        },
+        "--set": dict(options.config),
+        **{
+            key: value
+            for key, value in settings.items()
+            if key.startswith(("objective.", "data.prompt", "data.columns."))
+        },
+    }
 
 
 def _reader(

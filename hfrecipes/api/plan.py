@@ -14,6 +14,8 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes.api.resolving import ResolvedRecipe, check_window
 from hfrecipes.api.sources import TEST_SPLITS, VALIDATION_SPLITS, LoadedData, read_source, read_whole, training_tables
+from hfrecipes.data.overlap import leaked_exchanges
+from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.findings import Splits
@@ -82,6 +84,8 @@ class Plan:
             dropped["beyond data.limit"] = unused
         if self.scored_source:
             dropped.update(self.scored_source.table.dropped)
+        exchanges = list(itertools.chain(*leaked_exchanges(self.train.table, self.scored.table, self.recipe.data)))
+        of_exchanges = {"eval_exchanges": len(exchanges), "leaked_exchanges": sum(exchanges)} if exchanges else {}
         return {
             "rows": rows,
             "train_rows": train_rows,
@@ -89,6 +93,7 @@ class Plan:
             "dropped": dict(dropped),
             "truncated": self.train.stats.truncated + self.scored.stats.truncated,
             "leaked": int(self.splits.leaked.sum()),
+            **of_exchanges,
         } | (self.stream.data_counts() if self.stream else {})
 
 
@@ -154,6 +159,8 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
 def _check_combination(recipe: Recipe, training: Settings) -> None:
     if recipe.lora and (reason := objective_of(recipe).without_lora):
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
+    if recipe.data.prompt and not (recipe.mapper or recipe.data.columns.keys() & PROMPT_COLUMNS):
+        logger.warning("data.prompt has no effect: this recipe has no source for it to stand in for, and no mapper.")
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if recipe.pruning and (training.get("fsdp") or training.get("deepspeed")):

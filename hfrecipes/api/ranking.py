@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from typing import Any
 
 from hfrecipes.api.evaluation import score_model
 from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.data.workbooks import write_workbook
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import as_cell
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.evaluate.scores import example_scores
 from hfrecipes.evaluate.verdict import Verdict, lower_is_better
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.writing import Json, write_atomically
 
 logger = logging.getLogger("hfrecipes")
 
@@ -42,8 +44,11 @@ class RankedModel:
 
 def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -> list[RankedModel]:
     """Best first. `output` gets each row's score under each model."""
-    if output and (output.suffix.lower() != ".csv" or output.exists() or not output.parent.is_dir()):
-        raise UserError(f"Cannot write {output}. --output takes a new .csv file in a folder that exists.")
+    if output and (output.suffix.lower() not in (".csv", ".xlsx") or output.exists() or not output.parent.is_dir()):
+        raise UserError(f"Cannot write {output}. --output takes a new .csv or .xlsx file in a folder that exists.")
+    if output:  # Before the scoring, which would be lost.
+        output.touch()
+        output.unlink()
     models, vocabularies = [], set()
     for resolved in candidates:
         examples, score = score_model(resolved, data)
@@ -61,11 +66,12 @@ def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -
 
 
 def _write_rows(path: Path, places: list[str], models: list[RankedModel]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["place", "model", "metric", "value", "count"])
-        for model in models:
-            for row, (total, count) in model.scores.by_row().items():
-                writer.writerow(
-                    [as_cell(places[row]), as_cell(model.name), model.scores.metric, total / count, round(count)]
-                )
+    rows: list[list[object]] = [["place", "model", "metric", "value", "count"]]
+    for model in models:
+        for row, (total, count) in model.scores.by_row().items():
+            rows.append([places[row], model.name, model.scores.metric, total / count, round(count)])
+    if path.suffix.lower() == ".xlsx":
+        write_workbook(path, rows)
+    else:
+        csv.writer(text := io.StringIO()).writerows(map(as_cell, row) for row in rows)
+        write_atomically(path, text.getvalue())

@@ -5,11 +5,13 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.linear import speed_up_inference
+from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.hardware import best_device
 from hfrecipes.modeling.loading import skeleton
@@ -43,8 +45,7 @@ class ResolvedRecipe:
     settings: Settings
     """What the user set for this command."""
     folder: RunFolder | None = None
-    samples_hub: bool = True
-    """See `RunRecord.samples_hub`."""
+    reading: int = READING_VERSION
     base: Pretrained | Scratch | None = None
     """The model that a run starts from, where the recipe now has another in its place."""
 
@@ -77,7 +78,11 @@ class ResolvedRecipe:
         return open_model(model)
 
     def pinned(self, record: RunRecord) -> "ResolvedRecipe":
-        """With the commit of the base and the template's date that the run got when it started."""
+        """With the folders, the commit of the base and the template's date that the run had when it started."""
+        parts = {
+            name: _anchored(getattr(self.recipe, name), name, record, self.settings) for name in ("model", "objective")
+        }
+        self = dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **parts))
         model = self.recipe.model
         if not isinstance(model, Pretrained):
             return self
@@ -85,6 +90,19 @@ class ResolvedRecipe:
         day = model.template_date or record.settings.get("model.template_date") or record.started[:10]
         model = dataclasses.replace(model, revision=revision, template_date=day)
         return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, model=model))
+
+
+def _anchored(part: Any, prefix: str, record: RunRecord, settings: Settings) -> Any:
+    """A model that the run named by a relative path is where it was then, unless it is gone from there."""
+    changes = {}
+    for name in (each.name for each in dataclasses.fields(part) if each.type in (str, str | None)):
+        value, key = getattr(part, name), f"{prefix}.{name}"
+        if value and settings.get(key, value) == record.overrides.get(key, value):
+            folder = Path(record.working_folder or ".", value)
+            files = (folder / each for each in ("config.json", "run.json", "tokenizer_config.json"))
+            if any(map(os.path.isfile, files)) and folder.resolve() != Path(value).resolve():
+                changes[name] = str(folder.resolve())
+    return dataclasses.replace(part, **changes) if changes else part
 
 
 def open_recipe(source: RecipeSource) -> RecipeFile:

@@ -9,6 +9,7 @@ from typing import Any
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.resolving import resolve
+from hfrecipes.data.templates import read_template
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.values import flatten
@@ -47,7 +48,7 @@ class Run:
         """
         if hasattr(inputs, "to_dict") and hasattr(inputs, "iterrows"):  # A pandas frame iterates over its names.
             inputs = inputs.to_dict("records")
-        chosen = GenerationOptions(**options)
+        chosen = GenerationOptions(**options | {"template": read_template(options.get("template"))})
         requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
         return [each for batch in self._generator.batches(requests, chosen) for each in batch]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.data.hub import HubUnreachable
-from hfrecipes.data.records import HubReading
+from hfrecipes.data.records import Reading
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, split
 from hfrecipes.data.stream import RowStream
@@ -40,26 +40,27 @@ class LoadedData:
 def read_source(data: Any, resolved: ResolvedRecipe) -> LoadedData:
     """Data to train on."""
     spec = resolved.recipe.data
-    return _read_given(data, resolved.file, spec, HubReading(sample=spec.limit is not None and resolved.samples_hub))
+    sample = spec.limit is not None and resolved.reading > 1
+    return _read_given(data, resolved.file, spec, Reading(resolved.reading, sample=sample))
 
 
-def _read_given(data: Any, file: RecipeFile, spec: Data, hub: HubReading) -> LoadedData:
+def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> LoadedData:
     """Data that the user gave is never replaced by the sample."""
     if data is None and spec.hub:
         try:
-            return _read(spec.hub, spec, hub)
+            return _read(spec.hub, spec, reading)
         except HubUnreachable:
             logger.warning(f"The Hub's data set {spec.hub} cannot be reached, so the recipe's sample is used.")
     if data is None or (isinstance(data, str) and data == "sample"):
         # The user's reading settings describe their own file.
         plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
-        return dataclasses.replace(_read(find_sample(file), plain, hub), is_sample=True, location="sample")
-    return _read(data, spec, hub)
+        return dataclasses.replace(_read(find_sample(file), plain, reading), is_sample=True, location="sample")
+    return _read(data, spec, reading)
 
 
-def _read(data: Any, spec: Data, hub: HubReading) -> LoadedData:
-    stream = RowStream(data, spec) if spec.streaming else None
-    table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec), hub=hub)
+def _read(data: Any, spec: Data, reading: Reading) -> LoadedData:
+    stream = RowStream(data, spec, reading) if spec.streaming else None
+    table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec), reading=reading)
     location = {"hub": data, "file": table.kind == "file" and str(Path(data).expanduser().absolute())}.get(table.kind)
     return LoadedData(table, location=location, stream=stream)
 
@@ -74,7 +75,7 @@ def _rows_to_stream(spec: Data) -> int | None:
 def read_whole(data: Any, resolved: ResolvedRecipe, splits: tuple[str, ...]) -> LoadedData:
     """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
     spec = dataclasses.replace(resolved.recipe.data, limit=None, group_by=None, streaming=False)
-    source = _read_given(data, resolved.file, spec, HubReading(splits) if resolved.samples_hub else HubReading())
+    source = _read_given(data, resolved.file, spec, Reading(splits=splits) if resolved.reading > 1 else Reading(1))
     return dataclasses.replace(source, table=within_eval_limit(source.table, resolved))
 
 

@@ -13,13 +13,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_SWEEP_RUNS
 from hfrecipes.report.listing import describe_run
 from hfrecipes.runs import RunFolder, to_json, write_atomically
 from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
 
-MOST_RUNS = 1000
 # A comma is part of these settings' one value.
 _WITH_COMMAS = (
     "data.prompt",
@@ -40,8 +40,10 @@ def sweep(recipe: str, settings: Mapping[str, str], flags: Sequence[str], folder
     """A description of each run, as `hfrecipes runs` gives it. `flags` are those of `run`, for all of them."""
     grid = {key: choices(key, value) for key, value in settings.items()}
     varied = [key for key, values in grid.items() if len(values) > 1]
-    if not 1 < (size := math.prod(map(len, grid.values()))) <= MOST_RUNS:
-        raise UserError(f"A sweep takes 2 to {MOST_RUNS:,} combinations, not {size:,}. Write learning_rate=1e-4,3e-4.")
+    if not 1 < (size := math.prod(map(len, grid.values()))) <= MAX_SWEEP_RUNS:
+        raise UserError(
+            f"A sweep takes 2 to {MAX_SWEEP_RUNS:,} combinations, not {size:,}. Write learning_rate=1e-4,3e-4."
+        )
     _claim(folder, {"recipe": recipe, "flags": list(flags)}, resume=resume)
     found = []
     for number, values in enumerate(itertools.product(*grid.values()), 1):

@@ -1,6 +1,6 @@
 """The `hfrecipes` command."""
 
-import os
+import errno
 import sys
 import time
 from collections.abc import Sequence
@@ -24,6 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
+        process.discard(sys.stdout)
         return 141
+    except OSError as error:
+        if error.errno is None:
+            raise
+        fix = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that path and its permissions"
+        print(plain(f"Error: {error.filename or 'A file'}: {error.strerror}. {fix}, and try again."), file=sys.stderr)
+        return 2

@@ -26,6 +26,8 @@ def check_summary(check: "Check") -> str:
         f"Scored rows that are also training rows: {data['leaked']:,}.",
         *found.remarks,
     ]
+    if total := data.get("eval_exchanges"):
+        facts.append(f"Scored exchanges that training has too, or nearly: {data['leaked_exchanges']:,} of {total:,}.")
     parts = ["\n".join(facts)]
     if found.cuts:
         parts.append("The first poems:\n" + textwrap.indent("\n".join(found.cuts), "  "))

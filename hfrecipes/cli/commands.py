@@ -13,9 +13,11 @@ from hfrecipes.cli import display, experiments
 from hfrecipes.cli.check_display import check_summary
 from hfrecipes.cli.display import show
 from hfrecipes.cli.process import quiet_libraries
+from hfrecipes.data.templates import read_template
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import plain
 from hfrecipes.invocation import program
+from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
 from hfrecipes.report.summary import remark
@@ -45,6 +47,8 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     """The flags that `run` and `check` share, less `--resume`, and the settings."""
     settings = parse_pairs(arguments.settings)
     catalog.find_recipe(arguments.recipe)
+    if arguments.config:  # So that a fault in it does not wait for torch.
+        read_config(Path(arguments.config))
     names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
     names += ("trust_remote_code",)
     for name in settings.keys() & {*names, "recipe", "resume"}:
@@ -100,6 +104,8 @@ def _generate(arguments: Namespace) -> int:
     inputs = [word for word in arguments.inputs if not _GENERATE_SETTING.match(word)]
     settings = parse_pairs([word for word in arguments.inputs if _GENERATE_SETTING.match(word)])
     config = {key: guess(value) for key, value in parse_pairs(arguments.set).items()}
+    check_generation(vars(arguments) | config)
+    arguments.template = read_template(arguments.template)
     _check_target(arguments.target)
     if arguments.resume and not arguments.output:
         raise UserError("--resume goes on with a file. Name it with --output FILE.")

@@ -1,11 +1,13 @@
 """What the commands print."""
 
 import shlex
+import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from hfrecipes import ranks
+from hfrecipes.cli.process import discard
 from hfrecipes.escaping import plain
 from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
@@ -27,7 +29,11 @@ from hfrecipes.runs.writing import Json
 
 def show(text: str) -> None:
     if ranks.is_main():
-        print(plain(text), flush=True)
+        try:
+            print(plain(text), flush=True)
+        except OSError as error:
+            discard(sys.stdout)
+            raise OSError(error.errno, error.strerror, "Standard output") from None
 
 
 def table(rows: Sequence[Sequence[str]], *, numbers: bool = True) -> str:

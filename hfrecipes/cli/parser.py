@@ -139,7 +139,7 @@ def _eval_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="M", action="append", default=[], help=f"{_MODEL}; repeat it to rank several"
     )
-    parser.add_argument("--output", metavar="FILE.csv", type=Path, help="write each row's score")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="write each row's score, as .csv or .xlsx")
     parser.add_argument("--data", metavar="D", help=f"{_DATA}; all of it is scored; by default the held-out rows")
     parser.add_argument("--config", metavar="FILE.yaml", type=Path, help="settings from a file")
     parser.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
@@ -154,7 +154,7 @@ def _generate_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", metavar="M", help=_MODEL)
     parser.add_argument("--data", metavar="D", help="a file of inputs; every column comes back beside its output")
-    parser.add_argument("--output", metavar="FILE", type=Path, help="write a .csv, .tsv or .jsonl file as the job goes")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="write a .csv, .tsv, .jsonl or .xlsx file")
     parser.add_argument("--resume", action="store_true", help="go on where --output ends")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument("--batch-size", metavar="N", type=int, default=16, help="inputs at a time (16)")

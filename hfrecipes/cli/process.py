@@ -11,9 +11,10 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from hfrecipes import ranks
 from hfrecipes.escaping import plain
@@ -25,6 +26,29 @@ _QUIET = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def discard(stream: TextIO) -> None:
+    """What is written to it from now on goes nowhere. Python would otherwise complain again on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Expendable:
+    """Standard error, as a stream whose failure ends no run: its reader may have left, or its disk be full."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            discard(self._stream)
+        return len(text)
 
 
 class _Notices(logging.Handler):
@@ -57,7 +81,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)) if in_main_thread else None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(cast(TextIO, _Expendable(sys.stderr))):
             if not verbose:
                 warnings.simplefilter("ignore")
                 os.environ.update({name: value for name, value in _QUIET.items() if name not in os.environ})

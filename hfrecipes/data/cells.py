@@ -1,62 +1,26 @@
 """Turns the user's cells into a row of the recipe's columns, with its prompt and its group."""
 
-import ast
 import hashlib
-import json
-import math
 import re
 import unicodedata
-import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from hfrecipes.data.columns import choose_columns, find_column, name_key, usual_names
-from hfrecipes.data.json_files import WrittenNumber
-from hfrecipes.data.messages import Unusable, read_messages
+from hfrecipes.data.columns import account_for_columns, choose_columns, find_column, name_key, usual_names
+from hfrecipes.data.labels import LabelReader
+from hfrecipes.data.layouts import find_layout
+from hfrecipes.data.messages import UNLEARNED, read_messages
 from hfrecipes.data.plain import LongText
-from hfrecipes.data.records import Part, Request, listing
+from hfrecipes.data.records import Part, Request, Unusable, listing
 from hfrecipes.data.spec import PROMPT_COLUMNS, TEXT_OR_TURNS, Row
+from hfrecipes.data.values import as_text, is_empty, sheet_fault, written_list
 from hfrecipes.errors import UserError
 
 _MARK = re.compile(r"[,，、;；\n]")
 # The comma in "1,000 ml" belongs to the number.
 _AT_MARKS = re.compile(r"[，、;；\n]|(?<!\d),|,(?!\d{3}(?!\d))")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
-_LIST = re.compile(r"""\[\s*(['"].*)?\]""", re.DOTALL)
-_QUOTED = r"""'[^']*'|"[^"]*\""""
-_NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
-
-
-def is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    if isinstance(value, list | tuple):
-        return all(map(is_empty, value))
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def is_encodable(value: Any) -> bool:
-    """False where a text in it holds half of a surrogate pair."""
-    if isinstance(value, str):
-        return value.isascii() or not _SURROGATE.search(value)
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return all(map(is_encodable, items))
-
-
-def as_text(value: Any, separator: str = ", ") -> str:
-    if isinstance(value, str):
-        return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
-    if isinstance(value, list | tuple):
-        return separator.join(as_text(item) for item in value)
-    if is_empty(value):
-        return ""
-    if isinstance(value, WrittenNumber):
-        return value.written
-    if isinstance(value, bool | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def group_of(value: Any) -> str:
@@ -71,30 +35,16 @@ def group_of(value: Any) -> str:
     return key if len(key) <= 100 else hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
 
 
-def _written_list(value: Any) -> Any:
-    """The list in a cell such as "['a', 'b']", which is how pandas saves one to CSV."""
-    if not isinstance(value, str) or len(value) > 100_000 or not _LIST.fullmatch(text := value.strip()):
-        return value
-    if _NUMPY_LIST.fullmatch(text):  # It has no commas, and Python would join its items into one string.
-        return [item[1:-1] for item in re.findall(_QUOTED, text)]
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                items = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if isinstance(items, list):
-            return items
-    return value
-
-
 class RowMaker:
     """Makes rows from the records of one part. `labels` holds the spellings seen so far, across parts."""
 
     def __init__(self, part: Part, request: Request, labels: dict[str, str] | None = None) -> None:
         self._part, self._request, self._spec = part, request, request.spec
-        self._labels = {} if labels is None else labels
-        self.columns = choose_columns(part, request)
+        self._layout = find_layout(part, request)
+        uses = self._layout.uses if self._layout else {}
+        self.columns = choose_columns(part, request, uses)
+        self.present = {*self.columns, *uses}
+        self._labels = LabelReader(part, self.columns.get("label", ""), request, {} if labels is None else labels)
         self._splitters = {
             name: self._find_splitter(name, theirs)
             for name, theirs in self.columns.items()
@@ -104,18 +54,40 @@ class RowMaker:
         self._fields = {field: self._find(field.strip(), f"{{{field}}} in data.prompt") for field in fields}
         group_by = None if request.for_inputs else self._spec.group_by
         self._group_by = self._find(group_by, "data.group_by") if group_by else None
+        uses = uses | {name: [theirs] for name, theirs in self.columns.items()}
+        uses |= {
+            "data.prompt": list(self._fields.values()),
+            "data.group_by": [self._group_by] if self._group_by else [],
+        }
+        account_for_columns(part, request, {name: columns for name, columns in uses.items() if columns})
 
     def row(self, cells: Mapping[str, Any]) -> Row:
         row = {name: self._value(name, cells.get(theirs)) for name, theirs in self.columns.items()}
+        if self._layout:
+            row |= self._layout.read(cells)
         if self._spec.prompt:
 
             def fill(match: re.Match[str]) -> str:
-                return (
-                    match[0][0] if match[1] is None else as_text(self._get(self._fields[match[1]], row, cells)).strip()
-                )
+                if match[1] is None:
+                    return match[0][0]
+                return as_text(self._get(self._fields[match[1]], row, cells)).strip()
 
-            row["prompt"] = _FIELD.sub(fill, self._spec.prompt)
+            faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
+            fault = None if self._request.is_version_1 else next(filter(None, faults), None)
+            row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
         return row
+
+    def count_turns(self, row: Row) -> None:
+        for turns in (row[name] for name, kind in self._spec.columns.items() if kind == list[dict] and row.get(name)):
+            roles = [turn["role"] for turn in turns]
+            replies = [at for at, role in enumerate(roles) if role in ("assistant", UNLEARNED)]
+            self._request.turns += Counter(
+                {
+                    "marked with the weight 0": roles.count(UNLEARNED),
+                    "the assistant speaks first, with nothing to prompt it": roles[0] == "assistant",
+                    "no reply follows": len(roles) - 1 - replies[-1] if replies else 0,
+                }
+            )
 
     def problem(self, row: Row) -> str | None:
         if unusable := [value for value in row.values() if isinstance(value, Unusable)]:
@@ -127,7 +99,7 @@ class RowMaker:
         if is_empty(value) and self._spec.columns.keys() & PROMPT_COLUMNS:
             value = row.get("prompt")
         if is_empty(value):
-            value = next(row[name] for name in self.columns if row[name] is not None)
+            value = next(row[name] for name in self._spec.columns if row.get(name) is not None)
         return group_of(value)
 
     def _get(self, column: str, row: Row, cells: Mapping[str, Any]) -> Any:
@@ -156,7 +128,7 @@ class RowMaker:
             return re.compile("\n")
         lists, has_bars, has_spaces = 0, False, False
         for record in self._part.records():
-            value = _written_list(record.cells.get(theirs))
+            value = written_list(record.cells.get(theirs))
             if isinstance(value, str):
                 if _MARK.search(value):
                     return _AT_MARKS
@@ -175,15 +147,19 @@ class RowMaker:
     def _value(self, name: str, value: Any) -> Any:
         if isinstance(value, LongText):
             return value
+        if not self._request.is_version_1 and (fault := sheet_fault(name, value)):
+            return fault
         is_verse = self._spec.unit == "poem" and name in self._spec.required
         if is_verse or name in self._splitters:
-            value = _written_list(value)
+            value = written_list(value)
         if is_empty(value):
             return None
         if self._spec.columns[name] == list[dict]:
-            return read_messages(value, text_role="user" if self._request.for_inputs else None)
+            return read_messages(value, self._request, text_role="user" if self._request.for_inputs else None)
         if self._spec.columns[name] == TEXT_OR_TURNS:
-            return read_messages(value, text_role="user" if name in self._spec.input_columns else "assistant")
+            return read_messages(
+                value, self._request, text_role="user" if name in self._spec.input_columns else "assistant"
+            )
         if name in self._splitters:
             items = value if isinstance(value, list | tuple) else self._splitters[name].split(as_text(value))
             texts = (as_text(item) for item in items if not is_empty(item))
@@ -192,17 +168,6 @@ class RowMaker:
             return "\n".join(line.rstrip() for line in as_text(value, "\n").split("\n")).strip("\n")
         if self._spec.is_running_text:
             return as_text(value, "\n")
-        text = as_text(value, "\n" if name == "text" else ", ").strip()
-        return self._label(text) if name == "label" else text
-
-    def _label(self, label: str) -> str:
-        label = unicodedata.normalize("NFKC", label)  # Full-width letters and digits.
-        if _DECIMAL_COMMA.fullmatch(label):
-            self._request.warn(f"{self._part.name}: a comma between the digits of a label is read as a decimal point.")
-            return label.replace(",", ".")
-        if label.lower() == label.upper():
-            return label
-        first = self._labels.setdefault(label.casefold().removesuffix("."), label)
-        if first != label:
-            self._request.tell(f'The label "{label}" is read as "{first}".')
-        return first
+        if name == "label" and not self._request.for_inputs:
+            return self._labels.read(value)
+        return as_text(value, "\n" if name == "text" else ", ").strip()

@@ -1,12 +1,15 @@
 """Finds the recipe's columns among the user's: by setting, by name, or by one of the usual names."""
 
+import itertools
 import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hfrecipes.data.records import Part, Request, listing
 from hfrecipes.data.spec import PROMPT_COLUMNS, Data
+from hfrecipes.data.values import as_text
 from hfrecipes.errors import UserError
 
 _USUAL_NAMES = {
@@ -20,6 +23,7 @@ _USUAL_NAMES = {
     "target": "tgt output outputs completion answer response summary ref reference",
     "label": "labels class category sentiment score gold_label is_duplicate quality target 标签 类别",
     "messages": "conversation conversations dialogue dialog chat turns",
+    "prompt": "instruction question query",
 }
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -30,11 +34,17 @@ _PAIRS = (
     ("premise", "hypothesis"),
     ("#1 String", "#2 String"),
 )
+_ROW_NUMBER = re.compile(r"(?:^|[\W_])(?i:id|idx|index|uuid)$|[a-z]I[dD]$|^(?:Unnamed: |column )\d+$")
 
 
 def name_key(name: str) -> str:
     """A column's name without the case, spacing and underscores that people vary."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def header_key(column: str) -> str:
+    """A repeated header is numbered "text (2)", and is as good a match as the first."""
+    return name_key(re.sub(r" \(\d+\)$", "", column))
 
 
 def usual_names(name: str, spec: Data) -> set[str]:
@@ -58,6 +68,8 @@ def known_columns(header: Sequence[str], spec: Data) -> set[str]:
         theirs = spec.names.get(name, name)
         if keys & {name_key(name), *usual_names(name, spec), name_key(name if theirs.isdecimal() else theirs)}:
             found.add(name)
+        elif spec.columns[name] == list[dict] and all(keys & usual_names(each, spec) for each in ("source", "target")):
+            found.add(name)  # A prompt and its reply.
     return found
 
 
@@ -71,45 +83,67 @@ def find_column(wanted: str, columns: Sequence[str]) -> str | None:
     return named
 
 
-def choose_columns(part: Part, request: Request) -> dict[str, str]:
-    """Maps each of the recipe's columns that the part has to the user's name for it."""
+def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Maps each of the recipe's columns to the user's name for it, but for those that a conversation has `filled`."""
     spec = request.spec
     if part.plain:
         return {name: name for name in spec.columns if name in part.columns}
-    chosen = _stated_columns(part, request)
-    _add_matches(chosen, {name: {name_key(name)} for name in spec.columns}, part, request)
+    wanted, taken = [name for name in spec.columns if name not in filled], set(itertools.chain(*filled.values()))
+    free = replace(
+        part, columns=[column for column in part.columns if column not in taken or name_key(column) in wanted]
+    )
+    chosen = stated_columns(part, request)
+    _add_matches(chosen, {name: {name_key(name)} for name in wanted}, free, request)
     pair = [find_column(name, part.columns) for name in ("question", "sentence")]  # QNLI
     if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
         chosen.update(text=pair[0], text_pair=pair[1])
-    _add_matches(chosen, {name: usual_names(name, spec) for name in spec.columns}, part, request)
+    _add_matches(chosen, {name: usual_names(name, spec) for name in wanted}, free, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
-    if len(part.columns) == len(request.needed) == 1 and not chosen:
+    if len(part.columns) == len(request.needed) == 1 and not chosen and not filled:
         chosen[request.needed[0]] = part.columns[0]
-
-    unused = [column for column in part.columns if column not in chosen.values()]
-    if missing := [name for name in request.needed if name not in chosen]:
+    if missing := [name for name in request.needed if name in wanted and name not in chosen]:
+        other = ", or give a prompt column and a completion column" if spec.columns[missing[0]] == list[dict] else ""
         raise UserError(
             f"{part.name} has no column for {' or '.join(missing)}. Its columns are: {listing(part.columns)}.\n"
-            f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}"
+            f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}{other}"
         )
-    if renamed := [f'{name} from "{theirs}"' for name, theirs in chosen.items() if name_key(theirs) != name_key(name)]:
-        request.tell(f"{part.name}: reading {', '.join(renamed)}.")
-    if unused and not request.for_inputs:
-        for name in spec.optional:
-            if name not in chosen and not (name == "text_pair" and all(map(_is_row_number, unused))):
-                request.warn(
-                    f"{part.name} has no {name} column, so none is used. "
-                    f"If it is one of {listing(unused, 6)}, set data.columns.{name}=NAME."
-                )
-    return {name: chosen[name] for name in spec.columns if name in chosen}
+    return {name: chosen[name] for name in wanted if name in chosen}
 
 
-def _is_row_number(column: str) -> bool:
-    return name_key(column) in ("id", "idx", "index")
+def account_for_columns(part: Part, request: Request, uses: Mapping[str, Sequence[str]]) -> None:
+    """Say where each column went. `uses` has the user's columns for each of the recipe's, and for each setting."""
+    if tuple(part.columns) in request.described:
+        return
+    request.described.add(tuple(part.columns))
+    renamed = {name: columns for name, columns in uses.items() if list(map(name_key, columns)) != [name_key(name)]}
+    sources = {name: " and ".join(f'"{listing([column])}"' for column in columns) for name, columns in renamed.items()}
+    read = ", ".join(f"{name} from {sources[name]}" if name in renamed else name for name in uses)
+    used = set(itertools.chain(*uses.values()))
+    unused = [] if request.for_inputs else [column for column in part.columns if column not in used]
+    if unused:
+        request.tell(f"{part.name}: reading {read}. Not used: {listing(unused, 50)}.")
+    elif renamed or not (part.plain or request.for_inputs):
+        request.tell(f"{part.name}: reading {read}.")
+    for name in request.spec.optional:
+        candidates = [column for column in unused if not _ROW_NUMBER.search(column)]
+        if name == "text_pair":
+            candidates = _with_sentences(part, candidates)
+        if name not in uses and candidates and not part.plain:
+            request.warn(
+                f"{part.name} has no {name} column, so none is used. "
+                f"If it is one of {listing(candidates, 6)}, set data.columns.{name}=NAME."
+            )
 
 
-def _stated_columns(part: Part, request: Request) -> dict[str, str]:
+def _with_sentences(part: Part, columns: list[str]) -> list[str]:
+    first = list(itertools.islice(part.records(), 20)) if columns else []
+    return [
+        column for column in columns if any(len(as_text(each.cells.get(column))[:200].split()) > 3 for each in first)
+    ]
+
+
+def stated_columns(part: Part, request: Request) -> dict[str, str]:
     chosen = {}
     for name, theirs in request.spec.names.items():
         if request.for_inputs and theirs.isdecimal() and find_column(name, part.columns):
@@ -130,8 +164,7 @@ def _add_matches(chosen: dict[str, str], accepted: dict[str, set[str]], part: Pa
         if name in chosen:
             continue
         free = [column for column in part.columns if column not in chosen.values()]
-        # A repeated header is numbered "text (2)", and is as good a match as the first.
-        matches = [column for column in free if name_key(re.sub(r" \(\d+\)$", "", column)) in accepted[name]]
+        matches = [column for column in free if header_key(column) in accepted[name]]
         if len(matches) == 1:
             chosen[name] = matches[0]
         elif matches and (name in request.needed or not request.for_inputs):

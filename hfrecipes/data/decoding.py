@@ -11,13 +11,11 @@ from typing import IO, Any, cast
 
 import charset_normalizer
 
-from hfrecipes.data.records import MAX_ROW_CHARACTERS, File, Request
+from hfrecipes.data.records import File, Request
 from hfrecipes.errors import UserError
+from hfrecipes.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_CHARACTERS
 
 CHUNK = 1 << 20
-# Text compresses 3 to 20 times; gzip's own ceiling is about 1,000.
-MAX_EXPANSION = 200
-FREE_EXPANSION_BYTES = 100_000_000
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)

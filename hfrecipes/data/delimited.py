@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.grid import GridRow, grid_part, named_header, sample_rows, width
-from hfrecipes.data.records import MAX_ROW_CHARACTERS, Part, Request
+from hfrecipes.data.grid import SAMPLE_ROWS, GridRow, grid_part, named_header, sample_rows, width
+from hfrecipes.data.records import Part, Request
+from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 _ONE_COLUMN = "\x1f"  # A separator that text does not contain.
+_SAMPLE_CHARACTERS = 2_000_000
 _WELL_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -30,7 +33,8 @@ def read_delimited(text: TextFile, request: Request) -> Part:
     if quoted is None and not (quoted := _quotes_are_syntax(text, dialect, request)):
         request.tell(f"{text.name} has stray quotes, so every quote is read as text. If wrong, set data.quoted=true.")
     dialect = replace(dialect, quoted=bool(quoted))
-    return grid_part(text.name, "line", lambda: _rows(text, dialect), request)
+    part = grid_part(text.name, "line", lambda: _rows(text, dialect), request)
+    return replace(part, has_semicolons=dialect.separator == ";")
 
 
 def is_table(text: TextFile, request: Request) -> bool:
@@ -42,6 +46,14 @@ def is_table(text: TextFile, request: Request) -> bool:
         return False
     sample = _sample(text, dialect)
     known, header = named_header(sample, request)
+    if header and request.for_inputs and dialect.separator == ",":
+        # An input such as "words, page, ink" names a column by chance. A header has the recipe's own name, unspaced.
+        own = {*request.spec.columns, *request.spec.names.values()}
+        return (
+            not dialect.padded
+            and width(header.cells) > 1
+            and any(find_column(name, header.cells) for name in own if not name.isdecimal())
+        )
     if header and width(header.cells) > 1:
         # Prose such as "words, and more words" names one column by chance, so one name is not proof.
         if known > 1 or (header is sample[0] and dialect.separator != "," and _regularity(sample) > 0.9):
@@ -57,10 +69,10 @@ def is_table(text: TextFile, request: Request) -> bool:
     return by_position or (is_rare and has_columns and _regularity(sample) > 0.9)
 
 
-def _rows(text: TextFile, dialect: _Dialect) -> Iterator[GridRow]:
+def _rows(text: TextFile, dialect: _Dialect, lines: Iterator[str] | None = None) -> Iterator[GridRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
-        islice(text.lines(), dialect.skipped_lines, None),
+        islice(lines or text.lines(), dialect.skipped_lines, None),
         delimiter=dialect.separator,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.padded,
@@ -82,9 +94,17 @@ def _rows(text: TextFile, dialect: _Dialect) -> Iterator[GridRow]:
 
 
 def _sample(text: TextFile, dialect: _Dialect) -> list[GridRow]:
-    sample = sample_rows(_rows(text, dialect))
+    def head() -> Iterator[str]:
+        """An open quote would otherwise be followed to the file's end, under each dialect that is tried."""
+        size = 0
+        for line in text.lines():
+            yield line
+            if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+                return
+
+    sample = sample_rows(_rows(text, dialect, head()))
     if any(row.broken for row in sample):
-        unquoted = sample_rows(_rows(text, replace(dialect, quoted=False)))
+        unquoted = sample_rows(_rows(text, replace(dialect, quoted=False), head()))
         return max(sample, unquoted, key=_regularity)
     return sample
 
@@ -127,6 +147,8 @@ def _quotes_are_syntax(text: TextFile, dialect: _Dialect, request: Request) -> b
         rows = _rows(text, replace(dialect, quoted=quoted))
         return (row for row in rows if row.number >= start and (row.broken or width(row.cells)))
 
+    if dialect.separator != "\t" and any(len(row.cells) != columns for row in islice(body(quoted=False), SAMPLE_ROWS)):
+        return True
     misfits_quoted = sum(len(row.cells) != columns for row in body(quoted=True))
     if not misfits_quoted and dialect.separator != "\t":
         return True

@@ -21,12 +21,18 @@ _BATCH_ROWS = 256
 
 def labelled(rows: Iterable[Row], features: Any) -> Iterator[Row]:
     """Rows with each class number replaced by its name. The number -1 means that the label is withheld."""
-    classes = {key: kind.names for key, kind in (features or {}).items() if isinstance(kind, datasets.ClassLabel)}
+    kinds = {key: getattr(kind, "feature", kind) for key, kind in (features or {}).items()}  # A list's is its items'.
+    classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
     for row in rows:
-        for key, names in classes.items():
-            if isinstance(row.get(key), int):
-                row[key] = names[row[key]] if 0 <= row[key] < len(names) else None
-        yield row
+        yield row | {key: _class_name(row[key], names) for key, names in classes.items() if key in row}
+
+
+def _class_name(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_class_name(each, names) for each in value]
+    if isinstance(value, int):
+        return names[value] if 0 <= value < len(names) else None
+    return value
 
 
 def _numbered(name: str, rows: Iterable[Row]) -> Iterator[Record]:
@@ -40,9 +46,10 @@ def read_parquet(file: File) -> Part:
     except (pa.ArrowException, OSError):
         raise damaged from None
     saved = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    kinds = {key: kind.get("feature", kind) for key, kind in saved.items() if isinstance(kind, dict)}
     features = {
         key: datasets.ClassLabel(names=kind["names"])
-        for key, kind in saved.items()
+        for key, kind in kinds.items()
         if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
     }
 

@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from typing import Literal, NamedTuple
 
 from hfrecipes.data.columns import known_columns
-from hfrecipes.data.records import Part, Record, Request, counted, listing
+from hfrecipes.data.records import Part, Record, Request, check_columns, counted, listing
 from hfrecipes.errors import UserError
 
 SAMPLE_ROWS = 200
@@ -62,6 +62,7 @@ def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterat
     sample = sample_rows(rows())
     if not sample:
         return Part(name, [], lambda: iter(()))
+    check_columns(name, max(width(row.cells) for row in sample))
     header = named_header(sample, request)[1] or _unnamed_header(name, sample, request)
     if header is None:
         start, titles = 0, []
@@ -87,6 +88,8 @@ def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterat
             # In a sheet no separator can go wrong, and a cell beyond the table is a note.
             if count > expected and unit == "line" and not broken:
                 broken = f"it has {count} cells where the table has {expected}; a cell may need quotes"
+            if count > len(columns) and unit == "row":
+                request.warn(f"{name}: cells to the right of the table are not used. Give their column a header.")
             unwanted = None
             if len(titles) > 1 and cells[:count] == titles:
                 unwanted = "repeated header"

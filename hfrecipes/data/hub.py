@@ -13,9 +13,9 @@ import datasets
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
-from hfrecipes.data.cells import as_text
 from hfrecipes.data.frames import labelled
 from hfrecipes.data.records import Part, Record, Request, counted, listing
+from hfrecipes.data.values import as_text
 from hfrecipes.errors import UserError
 
 PROBE_SECONDS = 4.0
@@ -41,7 +41,7 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
 
     def records() -> Iterator[Record]:
         with _hub_errors(name):
-            if max_rows is not None and request.hub.sample:
+            if max_rows is not None and request.reading.sample:
                 yield from _sample(stream, name, max_rows, request)
                 return
             rows = islice(labelled(stream, stream.features), None if max_rows is None else max_rows + 1)
@@ -56,7 +56,7 @@ def _choose_split(address: str, splits: list[str], named: str, request: Request)
         if named not in splits:
             raise UserError(f"{address} has no split {named}, only {listing(splits)}.")
         return named
-    wanted = request.hub.splits
+    wanted = request.reading.splits
     found = next((split for split in wanted if split in splits), None)
     if found is None and len(splits) != 1:
         raise UserError(f"{address} has no {wanted[0]} split, only {listing(splits)}. Name one as {address}@SPLIT.")

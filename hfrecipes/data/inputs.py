@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
+from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.frames import python_cells
-from hfrecipes.data.messages import Unusable
-from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.records import Part, Record, Request, Unusable
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
+from hfrecipes.data.values import is_empty, is_encodable
 from hfrecipes.errors import UserError
 
 
@@ -43,7 +43,9 @@ def read_inputs(source: Source, spec: Data) -> Iterator[InputRow]:
 def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
     cells = dict.fromkeys(part.columns) | record.cells
     if record.broken or maker is None:
-        return InputRow(cells, maker.row({}) if maker else {}, record.place, f"does not parse: {record.broken}")
+        return InputRow(
+            cells, dict.fromkeys(maker.columns) if maker else {}, record.place, f"does not parse: {record.broken}"
+        )
     row = maker.row(cells)
     problem = record.unwanted or maker.problem(row)
     if not is_encodable(row):

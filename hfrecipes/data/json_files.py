@@ -7,25 +7,12 @@ from typing import Any
 
 from hfrecipes.data.columns import known_columns, name_key
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.records import MAX_NESTING, Part, Record, Request, listing
+from hfrecipes.data.records import Part, Record, Request, check_columns, listing
+from hfrecipes.data.values import WrittenNumber
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_JSON_CHARACTERS, MAX_NESTING
 
-# Unlike JSON Lines, one JSON value is parsed whole, which takes several times its size in memory.
-MAX_JSON_CHARACTERS = 256_000_000
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
-
-
-class WrittenNumber(float):
-    """A number that remembers its spelling, so that 1e5 and 2.50 stay those texts."""
-
-    written: str
-
-    def __new__(cls, written: str) -> "WrittenNumber":
-        number = super().__new__(cls, written)
-        number.written = written
-        return number
-
-
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
 
 
@@ -54,6 +41,7 @@ def keyed_part(name: str, records: Callable[[], Iterator[Record]]) -> Part:
                 if key not in seen:
                     respelled[key] = key if first in record.cells else first
                     seen.add(key)
+            check_columns(name, len(spellings))
 
     def uniform() -> Iterator[Record]:
         for record in records():

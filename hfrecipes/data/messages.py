@@ -1,59 +1,112 @@
 """Reads a cell as a conversation: a list of turns, each with a `role` and a `content`."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from hfrecipes.data.records import Request, Unusable, listing
+from hfrecipes.data.values import as_text, is_empty, written_list
+
+Turns = list[dict[str, str]]
+
+UNLEARNED = "assistant, weight 0"
+"""The role under which a table stores a reply that is context only. `with_weights` reads it back."""
+
 _ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot", UNLEARNED], "assistant"),
 }
+_TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_WEIGHTS = ("weight", "train", "training", "loss")
+_KNOWN_FIELDS = {"role", "from", "content", "value", "masked", *_REASONING, *_WEIGHTS}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
-@dataclass(frozen=True)
-class Unusable:
-    """Stands in a row for a cell that cannot be used."""
+def as_turns(value: Any) -> list[Mapping[str, Any]] | None:
+    """The turns in a cell, also if they are written out as text. A reply may be JSON too, but then has no roles."""
+    turns = written_list(value) if isinstance(value, str) else [value] if isinstance(value, Mapping) else value
+    return turns if _is_objects(turns) and any("role" in turn or "from" in turn for turn in turns) else None
 
-    reason: str
 
-
-def read_messages(value: Any, *, text_role: str | None) -> list[dict[str, str]] | Unusable:
-    """OpenAI's and ShareGPT's layouts, also written out in a table's cell. Other text is a turn of `text_role`."""
-    turns = _parsed(value) if isinstance(value, str) else value
-    # A reply may itself be a JSON list of objects, which have no roles.
-    has_roles = _is_turns(turns) and any("role" in turn or "from" in turn for turn in turns)
-    if text_role and not has_roles and (text := value if isinstance(value, str) else _text(value)) is not None:
-        return [{"role": text_role, "content": text.strip().replace("\r\n", "\n")}]
-    if not _is_turns(turns):
-        return Unusable('the conversation is not a list of {"role": …, "content": …} objects')
+def read_messages(value: Any, request: Request, *, text_role: str | None = None) -> Turns | Unusable:
+    """OpenAI's and ShareGPT's turns. With `text_role`, anything else is the text of one such turn."""
+    if (turns := as_turns(value)) is None:
+        if not text_role:
+            return Unusable('the conversation is not a list of {"role": …, "content": …} objects')
+        return [{"role": text_role, "content": as_text(value).strip()}]
     messages = []
     for turn in turns:
-        given = str(turn.get("role") or turn.get("from")).strip().lower()
-        if turn.get("tool_calls") or turn.get("function_call") or given in ("tool", "function"):
-            return Unusable("the conversation has a tool call")
-        if given not in _ROLES:
-            return Unusable("a turn's role is none of system, user and assistant")
-        content = _text(turn.get("value") if turn.get("content") is None else turn["content"])
-        if content is None or not (content.strip() or _ROLES[given] == "system"):
-            return Unusable("a turn has no text, or something besides text")
-        if _ROLES[given] == "assistant":
-            reasoning = next((turn[key] for key in _REASONING if turn.get(key)), None)
-            content = with_reasoning(content, _text(reasoning))
-        if content.strip():
-            messages.append({"role": _ROLES[given], "content": content.replace("\r\n", "\n")})
+        if isinstance(message := _read_turn(turn, request), Unusable):
+            return message
+        if message["content"].strip():
+            messages.append(message)
     return messages or Unusable("the conversation has no text")
+
+
+def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Unusable:
+    given = str(turn.get("role") or turn.get("from")).strip().lower()
+    if turn.get("tool_calls") or turn.get("function_call") or given in _TOOL_ROLES:
+        return Unusable("the conversation has a tool call")
+    if given not in _ROLES:
+        return Unusable(f'a turn\'s role, "{listing([given])}", is none of system, user and assistant')
+    role, parts = (
+        _ROLES[given],
+        _read_parts(turn.get("value") if turn.get("content") is None else turn["content"], request),
+    )
+    if isinstance(parts, Unusable):
+        return parts
+    content, reasoning = parts
+    if not (content.strip() or role == "system"):
+        return Unusable("a turn has no text")
+    for name in turn.keys() - _KNOWN_FIELDS:
+        if not (is_empty(turn[name]) or request.for_inputs):
+            request.tell(f'The field "{listing([name])}" of a turn is not used.')
+    if role == "assistant" and not request.is_version_1:
+        content = with_reasoning(
+            content, reasoning or next((as_text(turn[key]) for key in _REASONING if turn.get(key)), None)
+        )
+        marks = [truth(turn[key]) for key in _WEIGHTS if turn.get(key) is not None]
+        if None in marks:
+            return Unusable("a turn's weight is neither 0 nor 1")
+        if (False in marks or truth(turn.get("masked")) or given == UNLEARNED) and not request.for_inputs:
+            role = UNLEARNED
+    return {"role": role, "content": content.replace("\r\n", "\n")}
+
+
+def _read_parts(content: Any, request: Request) -> tuple[str, str] | Unusable:
+    """The text and the reasoning."""
+    if not _is_objects(content):
+        if isinstance(content, str | int | float | None):
+            return "" if content is None else str(getattr(content, "written", content)), ""
+        return Unusable("a turn's content is neither text nor a list of parts")
+    text = reasoning = ""
+    for part in content:
+        kind, keys = part.get("type"), ("text",) if request.is_version_1 else ("text", "value", "content", "thinking")
+        found = next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+        if found is None or kind not in (*_TEXT_PARTS, *_REASONING):
+            return Unusable(f'a turn has a part of the type "{listing([kind])}", and only text can be learned from')
+        if kind in _REASONING:
+            reasoning += found
+        else:
+            text += found
+    return text, reasoning
+
+
+def truth(value: Any) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def is_stored_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def with_weights(turns: Turns) -> list[dict[str, Any]]:
+    """As a mapper sees them: a reply that is not to be learned has `"weight": 0`."""
+    return [{**turn, "role": "assistant", "weight": 0} if turn["role"] == UNLEARNED else turn for turn in turns]
 
 
 def with_reasoning(content: str, reasoning: str | None) -> str:
@@ -68,23 +121,5 @@ def split_reasoning(content: str) -> tuple[str, str]:
     return (block[1].strip(), content[block.end() :]) if block else ("", content)
 
 
-def _is_turns(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
-
-
-def _parsed(text: str) -> Any:
-    """JSON, or Python's spelling of it, which is how pandas saves a list to CSV."""
-    for parse in (json.loads, ast.literal_eval) if text.lstrip().startswith("[") else ():
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
-
-
-def _text(content: Any) -> str | None:
-    if _is_turns(content):
-        parts = [part.get("text") for part in content]
-        return "".join(parts) if all(isinstance(part, str) for part in parts) else None
-    return str(getattr(content, "written", content)) if isinstance(content, str | int | float) else None
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, Mapping) for each in value)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.records import MAX_ROW_CHARACTERS, Part, Record, Request
+from hfrecipes.data.records import Part, Record, Request
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 LONG_TEXT_CHARACTERS = 4_000_000
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)」]*\s*$""")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 _WIDE = re.compile("[\u2e80-\u9fff\uff00-\uffef]")
 
 
@@ -22,6 +24,15 @@ class LongText:
 
 
 def read_document(text: TextFile, request: Request) -> Part:
+    cut_at = None if request.is_version_1 else request.spec.cut_at
+    if cut_at in ("lines", "blank_lines"):
+        return read_texts(text, request)
+    if not text.file.in_folder and _is_a_text_a_line(text):
+        if cut_at == "auto":
+            request.tell(f"{text.name}: each line is one text. For one document, set data.cut_at=none.")
+            return read_lines(text, request)
+        request.tell(f"{text.name} is read as one document. For a text a line, set data.cut_at=lines.")
+
     def records() -> Iterator[Record]:
         head = text.head(LONG_TEXT_CHARACTERS + 1)
         if len(head) <= LONG_TEXT_CHARACTERS:
@@ -43,6 +54,21 @@ def read_lines(text: TextFile, request: Request) -> Part:
                 yield Record({column: line.removesuffix("\n")}, f"{text.name}, line {number}")
 
     return Part(text.name, [column], records, plain=True)
+
+
+def is_fasttext(text: TextFile) -> bool:
+    return _FASTTEXT_LABEL.search(text.head(10_000).lstrip().partition("\n")[0]) is not None
+
+
+def read_fasttext(text: TextFile) -> Part:
+    """A text a line, with its labels anywhere in it as `__label__NAME`."""
+
+    def records() -> Iterator[Record]:
+        for number, line in enumerate(text.lines(), 1):
+            cells = {"label": _FASTTEXT_LABEL.findall(line), "text": _FASTTEXT_LABEL.sub("", line).strip()}
+            yield Record(cells, f"{text.name}, line {number}")
+
+    return Part(text.name, ["label", "text"], records, plain=True)
 
 
 def read_texts(text: TextFile, request: Request) -> Part:
@@ -79,12 +105,23 @@ def _unwrap(paragraph: str) -> str:
     return re.sub(f"(?<={_WIDE.pattern})\n(?={_WIDE.pattern})", "", paragraph).replace("\n", " ")
 
 
+def _first_lines(text: TextFile) -> list[str]:
+    return [line.rstrip() for line in islice(text.head(500_000).strip().split("\n"), 5000)]
+
+
+def _is_a_text_a_line(text: TextFile) -> bool:
+    lines = _first_lines(text)
+    return len(lines) >= 10 and sum(not line for line in lines) * 50 < len(lines) and not _stop_at_a_margin(lines[:-1])
+
+
 def _is_hard_wrapped(text: TextFile) -> bool:
     """Wrapped text has paragraphs, in which lines stop near one margin and mostly in mid-sentence."""
-    lines = [line.rstrip() for line in islice(text.head(500_000).strip().split("\n"), 5000)]
+    lines = _first_lines(text)
     continued = [line for line, following in pairwise(lines) if line and following]
-    if not continued or sum(not line for line in lines) * 50 < len(lines):
-        return False
+    return bool(continued) and sum(not line for line in lines) * 50 >= len(lines) and _stop_at_a_margin(continued)
+
+
+def _stop_at_a_margin(continued: list[str]) -> bool:
     widths = sorted(len(line) + len(_WIDE.findall(line)) for line in continued)
     margin = widths[len(widths) * 9 // 10]
     at_margin = sum(width >= margin * 0.75 for width in widths)

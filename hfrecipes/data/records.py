@@ -1,18 +1,17 @@
 """What every reader is given and what it hands back: records under the user's own column names."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from hfrecipes.data.spec import Data, Row
+from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_COLUMNS
 
 logger = logging.getLogger("hfrecipes")
-
-# A long novel has 3 million characters, and real records nest a handful of levels.
-MAX_ROW_CHARACTERS = 32_000_000
-MAX_NESTING = 64
 
 
 class Record(NamedTuple):
@@ -36,6 +35,33 @@ class Part:
     """Starts again at each call, since some choices need a look at a whole column first."""
     plain: bool = False
     """The reader named the columns itself, so `data.columns` does not apply."""
+    has_semicolons: bool = False
+    """Spreadsheets put them between cells where the comma is the decimal mark."""
+
+    def __post_init__(self) -> None:
+        check_columns(self.name, len(self.columns))
+
+
+def check_columns(name: str, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise UserError(
+            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Save only those that you need."
+        )
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands in a row for a cell that cannot be used."""
+
+    reason: str
+
+
+class SheetCell(str):
+    """A cell as its sheet shows it, with what is behind that."""
+
+    value: object
+    number_format: str
+    is_unsaved_formula = False
 
 
 @dataclass(frozen=True)
@@ -50,10 +76,18 @@ class File:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
+READING_VERSION = 2
+
+
 @dataclass(frozen=True)
-class HubReading:
+class Reading:
+    version: int = READING_VERSION
+    """A resumed run reads as it did when it started, so as to get the same rows.
+
+    Version 1 takes one column for each of the recipe's, each cell by itself, with no marks, reasoning or formats.
+    """
     splits: tuple[str, ...] = ("train",)
-    """The first of these that the data set has is read, unless its name gives one."""
+    """The first of these that a Hub data set has is read, unless its name gives one."""
     sample: bool = False
     """Whether a limited number of rows is drawn from the whole, and not taken from the start."""
 
@@ -65,9 +99,17 @@ class Request:
     spec: Data
     for_inputs: bool = False
     quiet: bool = False
-    hub: HubReading = field(default_factory=HubReading)
+    reading: Reading = field(default_factory=Reading)
     notices: dict[str, int] = field(default_factory=dict)
     """Each message with its level, kept so that rows reused from the cache come with the same notices."""
+    turns: Counter[str] = field(default_factory=Counter)
+    """Those that are not learned, by the reason."""
+    described: set[tuple[str, ...]] = field(default_factory=set)
+    """The sets of columns that have been accounted for, since a folder's files share theirs."""
+
+    @property
+    def is_version_1(self) -> bool:
+        return self.reading.version == 1
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -89,9 +131,10 @@ class Request:
 
 def listing(items: Iterable[object], most: int = 12) -> str:
     """The first few items, short enough for a one-line message."""
-    texts = [" ".join(str(item).split()) for item in items]
-    shown = ", ".join(text if len(text) <= 48 else text[:47] + "…" for text in texts[:most])
-    return shown + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+    items = list(items)
+    texts = (" ".join(str(item)[:1000].split()) for item in items[:most])
+    shown = ", ".join(text if len(text) <= 48 else text[:47] + "…" for text in texts)
+    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,7 +1,7 @@
 """Reads the sheet of an xlsx workbook that holds the data, with cells as the text that a person sees."""
 
+import bisect
 import datetime
-import re
 import warnings
 import zipfile
 import zlib
@@ -10,38 +10,43 @@ from contextlib import contextmanager
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import check_expansion
 from hfrecipes.data.grid import GridRow, grid_part, named_header, sample_rows
-from hfrecipes.data.records import File, Part, Request, listing
+from hfrecipes.data.number_formats import formatted
+from hfrecipes.data.records import File, Part, Request, SheetCell, check_columns, listing
 from hfrecipes.errors import UserError
 
 
 def read_workbook(file: File, request: Request) -> Part:
     with _open(file) as book:
-        titles = [sheet.title for sheet in book.worksheets]
         title = _choose_sheet(book, file, request)
-    name = file.name if len(titles) == 1 else f"{file.name}, sheet {title}"
-
-    def rows() -> Iterator[GridRow]:
-        with _open(file) as book:
-            yield from _rows(book[title])
-
-    return grid_part(name, "row", rows, request)
+        name = file.name if len(book.worksheets) == 1 else f"{file.name}, sheet {title}"
+        parser = _Parser(book[title], as_shown=not request.is_version_1)
+        rows = list(parser.rows())
+    if not request.is_version_1:
+        _fill_merged(rows, parser)
+    return grid_part(name, "row", lambda: iter(rows), request)
 
 
 @contextmanager
 def _open(file: File) -> Iterator[Any]:
     try:
-        with file.path.open("rb") as stream:
-            check_expansion(file, sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
-            with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which do not matter here.
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            yield book
+        # openpyxl warns of styles and extensions, which do not matter here.
+        with file.path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
+            archive = zipfile.ZipFile(stream)
+            check_expansion(file, sum(member.file_size for member in archive.infolist()))
+            if b"purl.oclc.org/ooxml" in archive.read("_rels/.rels"):
+                raise UserError(
+                    f'{file.name} is a "Strict Open XML" workbook. Save it again as an ordinary xlsx, or as CSV.'
+                )
+            yield openpyxl.load_workbook(stream, read_only=True, data_only=True)
     # Both XML parsers that openpyxl may use raise a SyntaxError.
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, EOFError):
+    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, SyntaxError, EOFError, OSError):
         raise UserError(
             f"{file.name} is not a readable xlsx workbook. Save it again as xlsx without a password, or as CSV."
         ) from None
@@ -57,7 +62,7 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
             raise UserError(f"{file.name} has no sheet {request.spec.sheet!r}. Set data.sheet to: {listing(titles)}.")
     scores = {}
     for sheet in book.worksheets:
-        if sample := sample_rows(_rows(sheet)):
+        if sample := sample_rows(_Parser(sheet, as_shown=False).rows()):
             known = named_header(sample, request)[0]
             scores[sheet.title] = (sheet.sheet_state == "visible", known, 0 if known else len(sample))
     best = [title for title, score in scores.items() if score == max(scores.values())] or titles[:1]
@@ -71,24 +76,50 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
     return best[0]
 
 
-def _rows(sheet: Any) -> Iterator[GridRow]:
-    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the rows short.
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield GridRow(number, [_shown(cell) for cell in cells])
+class _Parser(WorkSheetParser):
+    """openpyxl's public iterator makes up every absent row and cell, and hides merged cells and unsaved formulas."""
+
+    def __init__(self, sheet: Any, *, as_shown: bool) -> None:
+        book, self.sheet, self.as_shown = sheet.parent, sheet, as_shown
+        super().__init__(
+            sheet._get_source(), sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
+        )
+
+    def parse_cell(self, element: Any) -> tuple[int, str]:
+        cell = ReadOnlyCell(self.sheet, **super().parse_cell(element))
+        if cell.value is None and cell.data_type != "str" and (formula := element.find(FORMULA_TAG)) is not None:
+            unsaved = SheetCell(f"={formula.text or ''}" if self.as_shown else "")
+            unsaved.value, unsaved.number_format, unsaved.is_unsaved_formula = str(unsaved), "@", self.as_shown
+            return cell.column, unsaved
+        if isinstance(cell.value, str | None):
+            return cell.column, unescape(cell.value or "")
+        number_format = cell.number_format or "General"
+        shown = SheetCell(_shown(cell.value, number_format if self.as_shown or not number_format.strip("0") else ""))
+        shown.value, shown.number_format = cell.value, number_format
+        return cell.column, shown
+
+    def rows(self) -> Iterator[GridRow]:
+        for number, cells in self.parse():
+            if filled := {column: text for column, text in cells if text}:
+                check_columns(f"The sheet {self.sheet.title}, row {number},", max(filled))
+                yield GridRow(number, [filled.get(column, "") for column in range(1, max(filled) + 1)])
 
 
-def _shown(cell: Any) -> str:
-    value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return unescape(value)
+def _fill_merged(rows: list[GridRow], parser: _Parser) -> None:
+    """A cell that is merged over several rows belongs to each of them."""
+    numbers = [row.number for row in rows]
+    for area in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        covered = rows[bisect.bisect_left(numbers, area.min_row) : bisect.bisect_right(numbers, area.max_row)]
+        if covered and covered[0].number == area.min_row and len(covered[0].cells) >= area.min_col:
+            for row in covered[1:]:
+                row.cells.extend([""] * (area.min_col - len(row.cells)))
+                row.cells[area.min_col - 1] = covered[0].cells[area.min_col - 1]
+
+
+def _shown(value: Any, number_format: str) -> str:
+    """Dates are in ISO's order, since a sheet shows them in that of whoever opens it."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if isinstance(value, int | float):
-        if value % 1 == 0 and re.fullmatch("0+", cell.number_format or ""):
-            return str(int(value)).zfill(len(cell.number_format))  # An id such as 007.
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    return str(value)
+    return formatted(value, number_format) if isinstance(value, int | float) else str(value)

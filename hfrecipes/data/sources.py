@@ -162,7 +162,9 @@ def _read_plain(text: TextFile, request: Request) -> Part:
     spec = request.spec
     if spec.unit == "poem" and poems.has_records(text):
         return poems.read_poems(text, request)
-    if len(spec.columns) > 1 or spec.unit == "line":
+    if {"text", "label"} <= spec.columns.keys() and plain.is_fasttext(text):
+        return plain.read_fasttext(text)
+    if len(spec.columns) > 1 or spec.unit == "line" or list[dict] in spec.columns.values():
         if json_files.looks_like_json(text):
             return json_files.read_json(text, request)
         if len(request.needed) > 1 or delimited.is_table(text, request):

@@ -56,8 +56,13 @@ class Data:
     sheet: str | None = None
     quoted: bool | None = None
     """Whether quotes in a CSV or TSV file wrap cells, or are text. By default, the file decides."""
-    cut_at: Literal["titles", "blank_lines", "lines"] | None = None
-    """Where one plain text file is cut into poems or texts. By default, its layout decides."""
+    cut_at: Literal["titles", "blank_lines", "lines", "auto"] | None = None
+    """Where one plain text file is cut. By default the layout decides for poems and texts, and a document stays whole.
+
+    `auto` also cuts a document that has one text on each line.
+    """
+    labels: Literal["decimal_point", "decimal_comma", "as_written"] | None = None
+    """How to read a label such as 1,200. By default the whole column decides, or is refused."""
     skip_bad_lines: bool = False
     """Drop and count a line that does not parse, where it would stop the run."""
     streaming: bool = False
@@ -69,7 +74,11 @@ class Data:
         self._check_columns()
         self._check_choice("unit", "document", "poem", "line")
         if self.cut_at is not None:
-            self._check_choice("cut_at", "titles", "blank_lines", "lines")
+            self._check_choice("cut_at", "titles", "blank_lines", "lines", "auto")
+        if self.labels is not None:
+            self._check_choice("labels", "decimal_point", "decimal_comma", "as_written")
+        if self.cut_at == "auto" and self.unit != "document":
+            object.__setattr__(self, "cut_at", None)
         for key in ("limit", "eval_limit"):
             value = getattr(self, key)
             if value is not None and not (_is_number(value) and isinstance(value, int) and value >= 1):

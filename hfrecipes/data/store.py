@@ -19,8 +19,8 @@ from datasets.table import MemoryMappedTable
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_DOCUMENT_BYTES
 
-MAX_DOCUMENT_BYTES = 2_000_000_000  # An Arrow string has 32-bit offsets.
 UNUSED_DAYS = 30
 _BATCH_ROWS = 2000
 _BATCH_CHARACTERS = 4_000_000

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hfrecipes.data import passages, store
-from hfrecipes.data.cells import RowMaker, as_text
+from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.plain import LongText
-from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.records import Part, Reading, Record, Request
 from hfrecipes.data.sources import Source, file_errors, locate, read_file
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.data.table import RowCounts, Table, schema_of, usable_rows
+from hfrecipes.data.values import as_text
 
 BLOCK_CHARACTERS = 2_000_000
 BLOCK_ROWS = 10_000
@@ -29,8 +30,8 @@ class Block:
 
 
 class RowStream:
-    def __init__(self, source: Source, spec: Data) -> None:
-        self.spec, self._request = spec, Request(spec)
+    def __init__(self, source: Source, spec: Data, reading: Reading | None = None) -> None:
+        self.spec, self._request = spec, Request(spec, reading=reading or Reading())
         with file_errors():
             self._origin = locate(source, self._request)
 

@@ -11,10 +11,11 @@ import datasets
 import pyarrow as pa
 
 from hfrecipes.data import store
-from hfrecipes.data.cells import RowMaker, is_empty, is_encodable
-from hfrecipes.data.records import HubReading, Part, Record, Request, counted
+from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.records import Part, Reading, Record, Request, counted
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
 from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
+from hfrecipes.data.values import is_empty, is_encodable
 from hfrecipes.errors import UserError
 
 __all__ = ["Source", "Table", "read_table"]
@@ -46,14 +47,16 @@ class Table:
     """Each row is a document and nothing more, so a long one may be cut into passages."""
 
 
-def read_table(source: Source, spec: Data, *, max_rows: int | None = None, hub: HubReading | None = None) -> Table:
+def read_table(source: Source, spec: Data, *, max_rows: int | None = None, reading: Reading | None = None) -> Table:
     """Reads every row of the source. `max_rows` caps a Hub stream, and nothing else."""
-    request = Request(spec, hub=hub or HubReading())
+    request = Request(spec, reading=reading or Reading())
     settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
+    if spec.labels is None:  # The fingerprints of stored runs were made without it.
+        del settings["labels"]
     with file_errors():
         origin = locate(source, request, max_rows)
         files = [(file.name, file.in_folder, store.file_digest(file.path)) for file in origin.files]
-        key = store.digest(files, origin.name, settings, _code_digest()) if files else None
+        key = store.digest(files, origin.name, settings, request.reading.version, _code_digest()) if files else None
         kept = store.load(key) if key else None
         rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)
     for message, level in facts["notices"].items():
@@ -109,6 +112,8 @@ class RowCounts:
             )
         for reason, count in self.dropped.items():
             request.warn(f"{name}: dropped {counted(count, 'row')}: {self.describe(reason, name)}.")
+        for reason, count in request.turns.items():
+            request.tell(f"{name}: {counted(count, 'turn')} not learned: {reason}.")
 
 
 def schema_of(spec: Data) -> pa.Schema:
@@ -126,7 +131,7 @@ def _prepare(
         for part in origin.parts():
             before = counts.read
             maker = RowMaker(part, request, counts.labels) if part.columns else None
-            counts.present.update(maker.columns if maker else ())
+            counts.present.update(maker.present if maker else ())
             for row in usable_rows(part, maker, spec, counts, max_rows):
                 writer.add(row)
             if counts.read == before and len(origin.files) > 1:
@@ -163,6 +168,7 @@ def usable_rows(
             if not reason and not is_encodable(row):
                 reason = _skip_or_stop(record._replace(broken="it holds a broken character"), spec)
             if not reason:
+                maker.count_turns(row)
                 yield {**row, "_place": record.place, "_group": maker.group(row, record.cells)}
         if reason:
             counts.drop(reason, record.place)

@@ -1,27 +1,23 @@
 """Takes inputs through the recipe's mapper and the predictor, a batch at a time and in order."""
 
-import dataclasses
 import itertools
-import os
 import random
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
-from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.clipping import characters
 from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
-from hfrecipes.data.records import File, Request
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, refused
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 
@@ -84,7 +80,7 @@ class Generator:
         """Inputs that were typed, or passed from Python."""
         data = self.recipe.data
         if not inputs:
-            if not (implied := self.predictor.implied_inputs(_with_template_read(options))):
+            if not (implied := self.predictor.implied_inputs(options)):
                 raise UserError(f"Give the {data.input_columns[0]} to generate from, in quotes, or a file with --data.")
             return [InputRow({}, row, "the input", None) for row in implied]
         requests = []
@@ -99,10 +95,12 @@ class Generator:
     def batches(
         self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
     ) -> Iterator[list[Generation]]:
-        options = _with_template_read(options)
         asked = self.predictor.option_fields(options)
         for batch in _batched(requests, options.batch_size):
             problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
+            for at, request in enumerate(batch):
+                if not self.predictor.cuts_inputs and self._size(request.row) > MAX_INPUT_CHARACTERS:
+                    problems[at] = f"the input is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit"
             rows = {}
             for at, request in enumerate(batch):
                 try:
@@ -123,16 +121,8 @@ class Generator:
             ]
             first += len(batch)
 
-
-def _with_template_read(options: GenerationOptions) -> GenerationOptions:
-    """A template is its own text, or the name of a file."""
-    name = str(options.template or "")
-    if os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a text too long for a file name.
-        text = TextFile(File(Path(name), Path(name).name), Request(Data(columns={"text": str}))).chunks()
-        return dataclasses.replace(options, template="".join(text))
-    if re.fullmatch(r"\S+\.(txt|md)", name):
-        raise UserError(f"There is no template file {name}. Check the path after --template.")
-    return options
+    def _size(self, row: Row) -> int:
+        return characters([row.get(name) for name in (*self.recipe.data.input_columns, "prompt")])
 
 
 def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from hfrecipes.compute.batch import Batch, pad, to_device
 from hfrecipes.compute.classifier import Classifier
 from hfrecipes.generate.decoding import decode
+from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.spec import ModelSpec
 
 
@@ -46,12 +47,14 @@ class Engine:
     def room_for_output(self, prompt: Sequence[int], wanted: int) -> int:
         """How many of `wanted` new tokens fit in the model's window after this prompt."""
         if (positions := self.spec.positions) is None:
-            return wanted
+            return 0 if self.spec.is_encoder_decoder and len(prompt) > MAX_ENCODER_TOKENS else wanted
         if self.spec.is_encoder_decoder:
             return min(wanted, positions - 1) if len(prompt) <= positions else 0
         return max(0, min(wanted, positions - len(prompt)))
 
     def too_long(self, prompt: Sequence[int]) -> str:
+        if self.spec.positions is None:
+            return f"the input has {len(prompt):,} tokens, and the limit is {MAX_ENCODER_TOKENS:,}"
         return f"the input has {len(prompt):,} tokens, and the model takes {self.spec.positions:,} with its output"
 
 

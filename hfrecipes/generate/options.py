@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
+from hfrecipes.limits import check_generation
 
 DEFAULT_NEW_TOKENS = 128
 _OWNED = ("num_return_sequences", "return_dict_in_generate", "max_length")
@@ -37,6 +38,7 @@ class GenerationOptions:
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and not value >= bound:
                 raise UserError(f"--{name.replace('_', '-')} must be at least {bound}, not {value}.")
+        check_generation(vars(self))
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
         check_generation_fields(self.config, "--set ")
@@ -78,6 +80,7 @@ def output_budget(longest_label: int) -> int:
 
 def check_generation_fields(fields: Mapping[str, Any], prefix: str) -> None:
     known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+    check_generation(fields)
     for name, value in fields.items():
         if name in _OWNED:
             raise UserError(

@@ -40,7 +40,7 @@ def as_record(generation: Generation, names: Mapping[str, str]) -> Json:
 class OutputFile:
     def __init__(self, path: Path, columns: Sequence[str], samples: int, *, mark_utf8: bool = False) -> None:
         if path.suffix.lower() not in _DELIMITERS:
-            raise UserError(f"Cannot write {path}: --output takes a .csv, .tsv or .jsonl file.")
+            raise UserError(f"Cannot write {path}: --output takes a .csv, .tsv, .jsonl or .xlsx file.")
         self.path, self.samples, self.mark_utf8 = path, samples, mark_utf8
         self.delimiter = _DELIMITERS[path.suffix.lower()]
         self.names = column_names(columns, ADDED)
@@ -50,16 +50,12 @@ class OutputFile:
             if column != name:
                 logger.warning(f"The input's column {column} is written as {name}, since the results need its name.")
 
-    def open(self, requests: Iterable[InputRow], *, resume: bool) -> int:
+    def resume(self, requests: Iterable[InputRow]) -> int:
         """Returns how many inputs the file already has, and drops what a kill left of the next one."""
-        if not self.path.exists() or not self.path.stat().st_size:
-            return 0
-        if not resume:
-            raise UserError(f"{self.path} already exists. Add --resume to go on with it, or choose another --output.")
         inputs = iter(requests)
         done = keep = 0
         pending: list[str] = []
-        for record, end in self._stored():
+        for record, end in self.records():
             if not pending:
                 request = next(inputs, None)
             if request is None or not self._matches(record, request):
@@ -77,7 +73,6 @@ class OutputFile:
     def write(self, generations: Sequence[Generation]) -> None:
         records = [as_record(generation, self.names) for generation in generations]
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
                 file.write(self._render(records, first=not file.tell()).encode())
                 file.flush()
@@ -102,7 +97,7 @@ class OutputFile:
         same = (record.get(self.names[column]) == render(value) for column, value in request.cells.items())
         return "status" in record and all(same)
 
-    def _stored(self) -> Iterator[tuple[Json, int]]:
+    def records(self) -> Iterator[tuple[Json, int]]:
         """Each whole record, and the byte at which it ends."""
         end = 0
 

@@ -41,6 +41,8 @@ class Predictor:
     """Whether its outputs are new text, which could be copied from the training text."""
     must_stop: ClassVar[bool] = False
     """Whether an output that reaches the limit of tokens has failed."""
+    cuts_inputs: ClassVar[bool] = False
+    """Whether it reads the start of an input that is too long, and does not refuse it."""
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_POEM_LINES, MAX_SYLLABLES
 
-MAX_SYLLABLES = 40
 _LINE = re.compile(r"([0-9]{1,4})(?:[-–]([0-9]{1,4}))?([A-Za-z])?")
 
 
@@ -78,6 +78,8 @@ def _written_out(text: str) -> Form:
     parts = text.replace(",", " ").split()
     iambic = parts[-1].lower() == "iambic"
     lines = []
+    if len(parts) > MAX_POEM_LINES:
+        raise UserError(f"The form has {len(parts):,} lines, and the limit is {MAX_POEM_LINES:,}.")
     for part in parts[:-1] if iambic else parts:
         match = _LINE.fullmatch(part)
         line = Line(int(match[1]), int(match[2] or match[1]), (match[3] or "").upper()) if match else None

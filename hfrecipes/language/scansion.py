@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from string import ascii_uppercase
 
-from hfrecipes.language.forms import MAX_SYLLABLES, NAMED_FORMS, Form, Line
+from hfrecipes.language.forms import NAMED_FORMS, Form, Line
 from hfrecipes.language.lexicon import PRIMARY, Pronunciation, pronunciations, rhymes, words
+from hfrecipes.limits import MAX_POEM_LINES, MAX_SYLLABLES
 
 # A longer poem's shape would be a long prompt that nobody asks for again.
 _LONGEST_WRITTEN_OUT = 24
 # Further apart than in ABCABC or a limerick, a rhyme is more likely chance.
 _RHYME_REACH = 4
+
+_LONGEST_MEASURED = 100_000
+"""Characters. A longer poem is free verse."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ def measure(poem: str) -> Form:
     takes a name when three quarters of its lines are within one syllable, more than half of its rhymes agree in sound
     or in their last two letters, and (if the form is iambic) a third of its lines scan.
     """
+    if len(poem) > _LONGEST_MEASURED:
+        return Form()
     lines = verses(poem)
     for form in NAMED_FORMS.values():
         if _resembles(lines, form):
@@ -139,7 +145,7 @@ def _shape(lines: Sequence[str]) -> Form | None:
     )
     rhymed = 2 * sum(map(bool, letters)) >= len(lines) and two_lengths
     blank = len(lines) >= 4 and len(set(lengths)) == 1
-    if max(lengths) > MAX_SYLLABLES or not (rhymed or blank):
+    if max(lengths) > MAX_SYLLABLES or len(lengths) >= MAX_POEM_LINES or not (rhymed or blank):
         return None
     return Form(tuple(Line(length, length, letter) for length, letter in zip(lengths, letters, strict=True)))
 

@@ -30,6 +30,12 @@ class Loss(ABC):
         """The number of things that the batch's loss adds up, for each of its terms."""
         return (batch["labels"] != UNSCORED).sum()
 
+    def without_rows_from(self, batch: Batch, first: int) -> Batch:
+        """The batch with those rows left in, and unscored."""
+        labels = batch["labels"].clone()
+        labels[first:] = UNSCORED
+        return batch | {"labels": labels}
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         """The batch's rows, grouped into forward passes."""
         return [list(range(len(batch["labels"])))]

@@ -25,6 +25,20 @@ class ClassLoss(Loss):
     def _is_regression(self) -> bool:
         return self.config.num_labels == 1 or self.config.problem_type == "regression"
 
+    def _scored(self, labels: Tensor) -> Tensor:
+        """In regression -100 is a number like any other."""
+        return ~labels.isnan() if self._is_regression else labels != UNSCORED
+
+    def count(self, batch: Batch) -> Tensor:
+        return self._scored(batch["labels"]).sum()
+
+    def without_rows_from(self, batch: Batch, first: int) -> Batch:
+        if not self._is_regression:
+            return super().without_rows_from(batch, first)
+        labels = batch["labels"].to(torch.float32, copy=True)
+        labels[first:] = torch.nan
+        return batch | {"labels": labels}
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         return self.classifier.passes(batch, token_budget)
 
@@ -33,7 +47,7 @@ class ClassLoss(Loss):
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         labels, logits = batch["labels"], self.classifier.logits(batch)
-        scored = (labels != UNSCORED).reshape(len(labels), -1)
+        scored = self._scored(labels).reshape(len(labels), -1)
         targets = labels.reshape(scored.shape)[scored]
         predicted = None
         if self._is_regression:

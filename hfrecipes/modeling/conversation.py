@@ -179,7 +179,7 @@ class ChatFormat:
     def _render(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
         messages = []
         for turn in turns:
-            message = {name: value for name, value in turn.items() if name != "reasoning_content"}
+            message = {name: value for name, value in turn.items() if name not in ("reasoning_content", "weight")}
             message["content"] = self._content(turn)
             reasoning, content = self._parts(turn)
             if reasoning and turn["role"] == "assistant" and self._takes_reasoning:

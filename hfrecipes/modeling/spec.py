@@ -1,7 +1,7 @@
 """What is known of a model before its weights are loaded: its config and its tokenizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.positions import most_tokens
 from hfrecipes.modeling.tokenizer import literal_copy, special_tokens
+
+_LONGEST_PIECE = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class ModelSpec:
         return int(self.end_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id)
 
     def tokenize(self, text: str) -> list[int]:
+        if len(text) > _LONGEST_PIECE:
+            return [token for piece in pieces(text) for token in self.tokenize(piece)]
         return list(self.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def tokenize_target(self, text: str) -> list[int]:
@@ -109,6 +113,17 @@ class ModelSpec:
 
     def detokenize(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def pieces(text: str) -> Iterator[str]:
+    """A tokenizer needs about a hundred times a text's size in memory, so a very long one is cut before a space."""
+    start = 0
+    while len(text) - start > _LONGEST_PIECE:
+        end = start + _LONGEST_PIECE // 2
+        end = max(text.rfind(" ", start + _LONGEST_PIECE // 4, end), 0) or end
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def _around(encoded: Any) -> tuple[list[int], list[int]]:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import yaml
 
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, MAX_NESTING
 
 Settings = dict[str, Any]
 """Dotted keys and their values."""
@@ -28,6 +29,8 @@ def parse_pairs(words: Sequence[str]) -> Settings:
     for word in words:
         if "=" not in word.lstrip("="):
             raise UserError(f"'{word}' is not a setting. Write key=value with no spaces, as in learning_rate=1e-4.")
+        if word.partition("=")[0].count(".") > MAX_NESTING:
+            raise UserError(f"The setting {word[:40]}… is nested more than {MAX_NESTING} levels deep, the limit.")
     return {key.strip(): value for key, _, value in (word.partition("=") for word in words)}
 
 
@@ -51,7 +54,11 @@ def read_config(path: Path) -> tuple[dict[str, str], Settings]:
 def read_yaml(path: Path) -> Settings:
     """Every scalar stays text until its field's type is known, so `5e-5` is a number and `no` a strategy."""
     try:
-        content = yaml.load(path.read_bytes(), Loader=_TextLoader)
+        with path.open("rb") as file:
+            if len(text := file.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
+                raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES:,} bytes, the limit for settings.")
+        _check_size(path, text)
+        content = yaml.load(text, Loader=_TextLoader)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path after --config.") from error
     except yaml.MarkedYAMLError as error:
@@ -63,6 +70,26 @@ def read_yaml(path: Path) -> Settings:
     if not isinstance(content or {}, dict):
         raise UserError(f"{path} must hold `key: value` lines, as in `learning_rate: 1e-4`.")
     return flatten(content or {})
+
+
+def _check_size(path: Path, text: bytes) -> None:
+    """From the parser's events, before anything is built: an alias counts for all that it stands for."""
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    values = 0
+    for event in yaml.parse(text, Loader=_TextLoader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = values - start
+        elif isinstance(event, yaml.NodeEvent):
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, values))
+            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_NESTING or values > MAX_CONFIG_VALUES:
+            raise UserError(
+                f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1} is past the limit for settings: "
+                f"{MAX_NESTING} levels, and {MAX_CONFIG_VALUES:,} values with each alias written out."
+            )
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -78,6 +105,8 @@ class _TextLoader(yaml.BaseLoader):
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in nested.items():
+        if prefix.count(".") >= MAX_NESTING:
+            raise UserError(f"The setting {prefix[:40]}… is nested more than {MAX_NESTING} levels deep, the limit.")
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
 
@@ -94,7 +123,7 @@ def coerce(key: str, value: Any, hint: Any) -> Any:
     for option in sorted(options, key=lambda option: option is str):
         try:
             return _convert(value, option)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             continue
     wanted = " or ".join(_describe(option) for option in options if option is not type(None))
     raise UserError(f"{key}={value} is not valid: it takes {wanted}.")
@@ -137,7 +166,7 @@ def guess(value: Any) -> Any:
         return value
     try:
         return json.loads({"True": "true", "False": "false", "None": "null", "none": "null"}.get(value, value))
-    except ValueError:
+    except (ValueError, RecursionError):
         return value
 
 

@@ -69,7 +69,12 @@ def findings(metrics: Json) -> list[str]:
     """The verdict on the base model, then how the run stands to its baselines, and what to beware of."""
     verdict, data = metrics["verdict"], metrics["data"]
     lines = _verdict_lines(verdict)
-    if data["leaked"]:
+    if data.get("leaked_exchanges"):
+        lines.append(
+            f"{data['leaked_exchanges']:,} of the {data['eval_exchanges']:,} scored exchanges, in "
+            f"{counted(data['leaked'], 'conversation')}, are also in training, or nearly."
+        )
+    elif data["leaked"]:
         lines.append(f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows.")
     if clean := metrics.get("without_leaked"):
         before, after = (format_value(verdict["metric"], clean[each][verdict["metric"]]) for each in ("base", "tuned"))

@@ -30,10 +30,10 @@ class Checkpoint:
             files = dict(json.loads((self.path / MANIFEST).read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):
             return f"its {MANIFEST} is missing or unreadable"
-        for name, checksum in files.items():
+        for name, saved in files.items():
             if not (self.path / name).is_file():
                 return f"{name} is missing"
-            if _checksum(self.path / name) != checksum:
+            if checksum(self.path / name) != saved:
                 return f"{name} is not what was saved"
         return None
 
@@ -63,7 +63,7 @@ class Checkpoints:
         with folder_written_aside(self.at(step).path) as aside:
             yield aside
             (aside / "progress.json").write_text(to_json(progress), encoding="utf-8")
-            files = {path.relative_to(aside).as_posix(): _checksum(path) for path in aside.rglob("*") if path.is_file()}
+            files = {path.relative_to(aside).as_posix(): checksum(path) for path in aside.rglob("*") if path.is_file()}
             (aside / MANIFEST).write_text(to_json({"files": files}, indent=2), encoding="utf-8")
 
     def rotate(self, limit: int | None, latest: int, best: int | None) -> None:
@@ -78,7 +78,7 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**22):

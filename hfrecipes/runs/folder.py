@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hfrecipes.errors import UserError
-from hfrecipes.runs.checkpoints import Checkpoints
+from hfrecipes.runs.checkpoints import Checkpoints, checksum
 from hfrecipes.runs.record import FORMAT_VERSION, DataRecord, RunRecord
 from hfrecipes.runs.writing import Json, to_json, write_atomically
 
@@ -110,6 +110,31 @@ class RunFolder:
                 f"To go on with it, repeat its command with --output {self.path} --resume."
             )
         return self.model
+
+    def note_export(self) -> None:
+        """The card and its plot are left out, since they are the user's to edit."""
+        files = (path for path in self.model.iterdir() if path.is_file() and path.suffix not in (".md", ".svg"))
+        self.write_json("export.json", {path.name: checksum(path) for path in files})
+
+    def export_damage(self) -> str | None:
+        """Settings may have been edited, so only the weights must be what was written."""
+        from safetensors import SafetensorError, safe_open
+
+        noted = self.read_optional("export.json")
+        for name in sorted({"config.json", *noted, *(path.name for path in self.model.glob("[!.]*"))}):
+            path = self.model / name
+            try:
+                if path.suffix == ".safetensors":
+                    safe_open(path, "numpy")
+                    if name in noted and checksum(path) != noted[name]:
+                        return f"{name} is not what was saved"
+                elif path.suffix == ".json":
+                    json.loads(path.read_bytes())
+                else:
+                    path.stat()
+            except (OSError, ValueError, SafetensorError):
+                return f"{name} is missing or unreadable"
+        return None if any(self.model.glob("*.safetensors")) else "it has no weights"
 
     def _read_json(self, name: str) -> Json:
         try:

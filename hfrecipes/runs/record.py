@@ -43,8 +43,10 @@ class RunRecord:
     data: DataRecord
     eval_data: DataRecord | None = None
     test_data: DataRecord | None = None
-    samples_hub: bool = False
-    """Without it, the run read the first rows of a Hub data set's train split, also to score, and resumes so."""
+    reading: int = 1
+    """The version of the rules by which its data was read, and is read again to resume it."""
+    working_folder: str | None = None
+    """What the relative paths among its settings start from."""
     command: str = ""
     """The words after `hfrecipes` that repeat the run."""
     versions: dict[str, str] = field(default_factory=dict)

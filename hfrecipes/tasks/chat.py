@@ -67,6 +67,8 @@ class Chat(BundledObjective):
 
 
 class ChatEncoder(Encoder):
+    cuts_rows = True
+
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """Each reply follows the very tokens that would prompt it, so a template needs no generation markers.
 
@@ -77,7 +79,9 @@ class ChatEncoder(Encoder):
         examples: list[Example] = []
         truncated, flaw = False, None
         try:
-            for at in (at for at, turn in enumerate(messages) if at and turn["role"] == "assistant"):
+            for at in (
+                at for at, turn in enumerate(messages) if at and turn["role"] == "assistant" and turn.get("weight", 1)
+            ):
                 for history in shorter_histories(messages[:at]):
                     exchange = chat.exchange(history, messages[at])
                     prompt, reply = exchange.prompt, exchange.reply
@@ -90,7 +94,9 @@ class ChatEncoder(Encoder):
                     _append(examples, prompt, reply[: window - len(prompt)])
         except TemplateError as error:
             return Encoded([], dropped=f"the model's chat template refuses it ({error})")
-        reason = "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply"
+        reason = (
+            "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply to learn"
+        )
         return Encoded(examples, truncated, reason, flaw)
 
 

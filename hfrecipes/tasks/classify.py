@@ -4,12 +4,14 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
+from hfrecipes.data.clipping import clipped
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -84,6 +86,12 @@ class _ClassifierLoader(Loader):
 
 
 class _LabelEncoder(Encoder):
+    cuts_rows = True
+
+    @cached_property
+    def _label_ids(self) -> dict[str | float, int]:
+        return label_map.label_ids(self.spec.config)
+
     def tokens(self, text: str, pair: str | None) -> tuple[Example, bool]:
         """The model's inputs, and whether they were cut."""
         tokenizer = self.spec.tokenizer_for(text, pair or "")
@@ -98,13 +106,11 @@ class _LabelEncoder(Encoder):
         if label == NO_LABEL:
             return Encoded([], dropped=f'the label is "{NO_LABEL}"')
         if label_map.is_regression(config):
-            target = label_map.as_number(label)
-            reason = "the label is not a number"
-        else:
-            target = label_map.find_label(label, label_map.label_ids(config))
+            if (target := label_map.as_quantity(label)) is None:
+                return Encoded([], dropped="the label is not a number")
+        elif (target := label_map.find_label(label, self._label_ids)) is None:
             known = listing(config.id2label.values(), 6)
             reason = f'the label "{listing([label])}" is not among those that the model is trained on ({known})'
-        if target is None:
             return Encoded([], dropped=reason)
         example, cut = self.tokens(text_field(row, "text"), row.get("text_pair"))
         return Encoded([replace(example, label=target)] if example.input_ids else [], cut, "no tokens")
@@ -127,6 +133,8 @@ class _LabelEncoder(Encoder):
 class _Labeller(Predictor):
     encoder: _LabelEncoder
 
+    cuts_inputs = True
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample is the likeliest label, the second the next, and so on."""
         spec = self.encoder.spec
@@ -135,7 +143,11 @@ class _Labeller(Predictor):
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
         results = [refused('it takes two texts: type "first | second"', options)] * len(rows)
-        encoded = {at: self.encoder.tokens(*texts) for at, row in enumerate(rows) if (texts := _texts(row, spec))}
+        encoded = {
+            at: self.encoder.tokens(*texts)
+            for at, row in enumerate(rows)
+            if (texts := _texts(clipped(row, self.encoder.window), spec))
+        }
         if not encoded:
             return results
         logits = engine.class_logits(collate([example for example, _ in encoded.values()], spec.pad_id))

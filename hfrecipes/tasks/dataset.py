@@ -19,6 +19,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from hfrecipes.compute.batch import UNSCORED, Batch, to_device
+from hfrecipes.data.clipping import clipped
+from hfrecipes.data.messages import is_stored_turns, with_weights
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
@@ -36,7 +38,11 @@ _BYTES_A_BATCH = 500_000  # As Python lists, a text's tokens take some twenty ti
 
 def without_gaps(row: Row) -> Row:
     """A mapper finds no key for an empty cell, as for a column that the file lacks."""
-    return {name: value for name, value in row.items() if value is not None}
+    return {
+        name: with_weights(value) if is_stored_turns(value) else value
+        for name, value in row.items()
+        if value is not None
+    }
 
 
 def _size(table: Table) -> int:
@@ -105,10 +111,14 @@ class Examples(torch.utils.data.Dataset[Example]):
         return {"example": examples, "row": rows} if rows else {}
 
     def _mapped(self, row: Row) -> Row:
+        return self.map_row(row, self._rng("row", row["_group"]))
+
+    def map_row(self, row: Row, rng: random.Random) -> Row:
         row = without_gaps(row)
-        drawn = objective_of(self.recipe).complete(row, self._rng("row", row["_group"]))
+        drawn = objective_of(self.recipe).complete(row, rng)
         self.stats.varies |= drawn is not None
-        return self.recipe.map(drawn or row)
+        mapped, encoder = self.recipe.map(drawn or row), self.task.encoder
+        return clipped(mapped, encoder.window) if encoder.cuts_rows else mapped
 
     def _rng(self, purpose: str, identity: object) -> random.Random:
         return random.Random(f"{self.seed}/{self.epoch}/{purpose}/{identity}")

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hfrecipes.compute.batch import UNSCORED, Batch
 from hfrecipes.data.spec import Row
@@ -21,6 +22,9 @@ class Encoder:
     spec: ModelSpec
     window: int
     """The most tokens in a sequence."""
+
+    cuts_rows: ClassVar[bool] = False
+    """Whether it keeps only what fits the window, so that a huge text can be clipped before it is tokenized."""
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """A mapped row as examples, to train on or to score."""

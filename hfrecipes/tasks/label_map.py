@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -9,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from hfrecipes.data.records import listing
 from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_LABELS
 
 logger = logging.getLogger("hfrecipes")
 
@@ -21,6 +23,16 @@ def as_number(label: str) -> float | None:
         return number if math.isfinite(number := float(label)) else None
     except ValueError:
         return None
+
+
+def as_quantity(label: str) -> float | None:
+    """The number in a label such as `$12.50` or `15%`."""
+    number = as_number(_without_unit(label))
+    return number / 100 if number is not None and label.endswith("%") else number
+
+
+def _without_unit(label: str) -> str:
+    return re.sub(" ?[%$€£¥] ?", "", label, count=1)
 
 
 def _key(label: str) -> str | float:
@@ -51,14 +63,14 @@ def find_label(label: str, ids: Mapping[str | float, int]) -> int | None:
 
 def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> bool:
     """Set the config up for the training labels, and say whether that takes a new head."""
-    numbers = {label: as_number(label) for label in labels}
+    numbers = {label: as_number(_without_unit(label)) for label in labels}
     words = [label for label, number in numbers.items() if number is None]
     fractions = any(number % 1 for number in numbers.values() if number is not None)
     # A stray word among real numbers is a broken row, and must not turn every number into a class.
     mostly_numbers = sum(labels[word] for word in words) < labels.total() / 2
     if task == "regression" or (task == "auto" and fractions and mostly_numbers):
         return _fit_regression(
-            config, {number: labels[label] for label, number in numbers.items() if number is not None}
+            config, [(number, count) for label, count in labels.items() if (number := as_quantity(label)) is not None]
         )
     names = {_key(label): label for label in reversed(list(labels))}
     if len(names) < 2:
@@ -68,6 +80,8 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
             f"The {labels.total():,} training rows have {len(names):,} different labels, such as {listing(labels, 3)}. "
             "Check data.columns.label, or set objective.task to regression or classification."
         )
+    if len(names) > MAX_LABELS:
+        raise UserError(f"The rows have {len(names):,} different labels, and the limit is {MAX_LABELS:,}. Merge some.")
     ids = label_ids(config)
     keep = has_head(config) and config.problem_type != "multi_label_classification" and not is_regression(config)
     own_names = {_key(name) for name in config.id2label.values()}
@@ -87,13 +101,13 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     return not keep
 
 
-def _fit_regression(config: PreTrainedConfig, counts: Mapping[float, int]) -> bool:
+def _fit_regression(config: PreTrainedConfig, counts: list[tuple[float, int]]) -> bool:
     if not counts:
         raise UserError("objective.task=regression needs labels that are numbers, and these are words.")
     keep = has_head(config) and is_regression(config)
     _name_labels(config, ["score"])
     config.problem_type = "regression"
-    config.usual_label = sum(number * count for number, count in counts.items()) / sum(counts.values())
+    config.usual_label = sum(number * count for number, count in counts) / sum(count for _, count in counts)
     logger.info("The labels are real numbers, so this is regression. objective.task=classification overrules that.")
     return not keep
 

@@ -20,7 +20,7 @@ from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.likelihood import Likelihood
 from hfrecipes.modeling.kinds import require_kind
-from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.modeling.spec import ModelSpec, pieces
 from hfrecipes.tasks.encoder import Draw, Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.objective import BundledObjective
@@ -72,13 +72,15 @@ class MaskEncoder(Encoder):
     whole_word: bool
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        text = text_field(row, "text")
-        encoded = self.spec.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)
-        ids = encoded["input_ids"]
+        # Tokens with the same unit are masked together, and the special ones, at -1, never.
+        ids, units = list[int](), list[int]()
+        for text in pieces(text_field(row, "text")):
+            encoded = self.spec.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)
+            own = encoded.word_ids() if self.whole_word else range(len(encoded["input_ids"]))
+            units += [len(ids) + unit for unit in own]
+            ids += encoded["input_ids"]
         if not ids:
             return Encoded([], dropped="no tokens")
-        # Tokens with the same unit are masked together, and the special ones, at -1, never.
-        units = encoded.word_ids() if self.whole_word else list(range(len(ids)))
         before, after = self.spec.wrapping
         size = math.ceil(len(ids) / math.ceil(len(ids) / (self.window - len(before) - len(after))))
         examples = []

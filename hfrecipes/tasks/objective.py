@@ -123,6 +123,7 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
     objective = objective_of(recipe)
     task, own = objective.build_task(spec), type(objective)
     if own.encode is not BundledObjective.encode:
+        vars(task.encoder)["cuts_rows"] = False
         vars(task.encoder)["encode"] = lambda row, scoring: _converted(
             objective.encode(row, spec, scoring=scoring), as_example
         )

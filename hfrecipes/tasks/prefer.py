@@ -64,11 +64,15 @@ class _LoaderWithoutDropout(GenerativeLoader):
 
 
 class _PreferenceEncoder(Encoder):
+    cuts_rows = True
+
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """Both replies follow the same prompt, which loses its oldest exchanges before a reply is cut."""
         chosen, rejected = _conversation(row, "chosen"), _conversation(row, "rejected")
         if chosen[-1]["role"] != "assistant" or rejected[-1]["role"] != "assistant":
             return Encoded([], dropped="chosen or rejected does not end with the assistant's turn")
+        if not chosen[-1].get("weight", 1):
+            return Encoded([], dropped="chosen is marked with the weight 0")
         if chosen[:-1] != rejected[:-1]:
             return Encoded([], dropped="chosen and rejected differ before their last turn")
         try:

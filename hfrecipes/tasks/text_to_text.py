@@ -92,6 +92,8 @@ class _PairEncoder(Encoder):
     prompter: Prompter
     constraint: Guarantee | None
 
+    cuts_rows = True
+
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         if self.constraint and (reason := self.constraint.useless(row)):
             return Encoded([], dropped=reason)

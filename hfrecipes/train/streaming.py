@@ -13,9 +13,8 @@ from hfrecipes.data.spec import Row
 from hfrecipes.data.stream import RowStream
 from hfrecipes.errors import UserError
 from hfrecipes.runs.writing import Json
-from hfrecipes.tasks.dataset import Examples, without_gaps
+from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.example import Example
-from hfrecipes.tasks.objective import objective_of
 
 logger = logging.getLogger("hfrecipes")
 
@@ -81,11 +80,9 @@ class StreamedExamples(torch.utils.data.IterableDataset[Example]):
                 raise UserError(f"{self.head.table.name} has no rows to train on besides those held out.")
 
     def _encoded(self, rows: list[Row], rng: random.Random, counts: Counter[str]) -> list[Example]:
-        recipe, examples = self.head.recipe, []
-        for row in (without_gaps(row) for row in rows if row["_group"] not in self.held_out):
-            result = self.head.task.encoder.encode(
-                recipe.map(objective_of(recipe).complete(row, rng) or row), scoring=False
-            )
+        examples = []
+        for row in (row for row in rows if row["_group"] not in self.held_out):
+            result = self.head.task.encoder.encode(self.head.map_row(row, rng), scoring=False)
             examples += result.examples
             if not result.examples and not counts[f"-{result.dropped}"]:
                 logger.warning(f"Dropping rows such as {row['_place']}: {result.dropped}.")

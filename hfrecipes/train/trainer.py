@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch, take_rows
+from hfrecipes.compute.batch import Batch, take_rows
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import Measurement
@@ -146,9 +146,8 @@ class RecipeTrainer(compat.HookedTrainer):
         """accelerate fills an epoch's last batch with repeated rows, to keep ranks in step. Unlabel them."""
         state = self.accelerator.gradient_state
         if self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0:
-            labels = batch["labels"].clone()
-            labels[max(0, state.remainder - self.args.process_index * len(labels)) :] = UNSCORED
-            return batch | {"labels": labels}
+            first = max(0, state.remainder - self.args.process_index * len(batch["labels"]))
+            return self._model_loss.without_rows_from(batch, first)
         return batch
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:

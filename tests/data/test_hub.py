@@ -28,7 +28,7 @@ configs:
 CLIENT = """
 import json, sys, time
 from hfrecipes.data import hub
-from hfrecipes.data.records import HubReading
+from hfrecipes.data.records import Reading
 from hfrecipes.data.spec import Data
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
@@ -39,8 +39,8 @@ for case, name, cap in json.loads(sys.argv[1]):
     start = time.monotonic()
     try:
         hub.SCANNED_ROWS = 20 if "large" in case else 1000
-        reading = HubReading(("validation", "test") if "scored" in case else ("train",), "sample" in case)
-        table = read_table(name, Data(columns={"text": str}), max_rows=cap, hub=reading)
+        reading = Reading(splits=("validation", "test") if "scored" in case else ("train",), sample="sample" in case)
+        table = read_table(name, Data(columns={"text": str}), max_rows=cap, reading=reading)
         results[case] = [table.kind, table.name, table.read, table.capped, table.rows[-1]["text"]]
         results[case + " texts"] = list(table.rows["text"])
     except UserError as error:

@@ -60,3 +60,14 @@ def test_a_command_line_input_is_split_as_a_cell_is():
     assert parse_input("Once upon a ", DOCUMENTS) == {"text": "Once upon a "}
     with pytest.raises(UserError, match="keywords is empty"):
         parse_input(" , ", KEYWORDS)
+
+
+@pytest.mark.parametrize("first", ["words, page, ink", "words,page,ink", "text, tags, ink", "keywords, text, ink"])
+def test_a_first_line_of_keywords_is_no_header(first, save):
+    rows = [each.row["keywords"] for each in read_inputs(save("t.txt", f"{first}\ndog, ball, park\n"), KEYWORDS)]
+    assert rows == [first.replace(" ", "").split(","), ["dog", "ball", "park"]]
+
+
+def test_a_text_file_with_the_recipes_own_header_is_a_table(save):
+    (row,) = read_inputs(save("t.txt", 'id,keywords\n7,"dog, ball"\n'), KEYWORDS)
+    assert row.cells == {"id": "7", "keywords": "dog, ball"}

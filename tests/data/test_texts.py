@@ -135,3 +135,13 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(save, tmp_path, monkeypatch, 
     monkeypatch.delattr("hfrecipes.data.hub.read_hub")
     with pytest.raises(UserError, match=message):
         read(source, DOCUMENTS)
+
+
+def test_a_file_with_a_text_on_each_line_is_cut_where_the_recipe_says_so(save, caplog):
+    reviews = [f"Review {number} says that the kettle is {'very ' * (number % 5)}good." for number in range(12)]
+    path = save("reviews.txt", "\n".join(reviews))
+    assert (
+        read(path, DOCUMENTS, cut_at="auto") == read(path, DOCUMENTS, cut_at="lines") == [(each,) for each in reviews]
+    )
+    assert len(read(path, DOCUMENTS)) == 1 and "set data.cut_at=lines" in caplog.text
+    assert len(read(save("book.txt", "\n\n".join(reviews)), DOCUMENTS, cut_at="auto")) == 1

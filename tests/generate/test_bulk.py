@@ -1,6 +1,7 @@
 import csv
 import json
 
+import openpyxl
 import pytest
 
 from hfrecipes.escaping import as_cell
@@ -110,3 +111,78 @@ def test_no_column_is_lost_to_a_name_that_the_results_need():
         "output": "input_input_output",
         "input_output": "input_output",
     }
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_a_second_writer_is_refused(name, job, monkeypatch, tmp_path):
+    from hfrecipes.generate.output_file import OutputFile
+
+    write, second = OutputFile.write, []
+
+    def meanwhile(self, batch):
+        if not second:
+            second.extend([None, job("--output", name), job("--output", name, "--resume")])
+        write(self, batch)
+
+    monkeypatch.setattr(OutputFile, "write", meanwhile)
+    assert job("--output", name).code == 0
+    assert [(each.code, "Another process" in each.err) for each in second[1:]] == [(2, True)] * 2
+
+
+def test_only_the_same_job_resumes(job, tiny_model, tmp_path):
+    job("--output", "out.csv", "--beams", "2")
+    before = (tmp_path / "out.csv").read_bytes()
+    for words, said in [
+        (["--beams", "3"], "--beams=2, not 3"),
+        (["--beams", "2", "--model", tiny_model("bart")], "another model"),
+        (["--beams", "2", "data.prompt={brand}"], "data.prompt=None"),
+    ]:
+        assert said in job("--output", "out.csv", "--resume", *words).err
+    assert job("--output", "out.csv", "--resume", "--beams", "2", "--batch-size", "1").code == 0
+    assert (tmp_path / "out.csv").read_bytes() == before
+
+
+def test_a_workbook_gets_the_users_cells_back_and_survives_a_full_disk(job, tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    for row in [["sku", "keywords", "cut", "say"], ["007", "dog", 0.15, "x"], [8, "cat", None, "a_x001B_b"]]:
+        book.active.append(row)
+    book.active["C2"].number_format = "0%"
+    book.active["D2"].value, book.active["D2"].data_type = "=1+1", "s"
+    book.save(tmp_path / "new.xlsx")
+    words = ["--data", "new.xlsx", "--output", "out.xlsx"]
+
+    def full(self, path):
+        raise OSError(28, "No space left on device", str(path))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(openpyxl.Workbook, "save", full)
+        failed = job(*words)
+    assert (failed.code, "No space left" in failed.err, (tmp_path / "out.xlsx").exists()) == (2, True, False)
+    assert "2 of the 2 rows" in job(*words, "--resume").err
+    header, first, second = openpyxl.load_workbook(tmp_path / "out.xlsx").active.iter_rows()
+    assert [cell.value for cell in header] == ["sku", "keywords", "cut", "say", "output", "status", "note"]
+    assert [cell.value for cell in (*first[:4], *second[:4])] == [
+        "007",
+        "dog",
+        0.15,
+        "=1+1",
+        8,
+        "cat",
+        None,
+        "a_x001B_b",
+    ]
+    assert (first[2].number_format, first[3].data_type, "dog" in first[4].value.lower()) == ("0%", "s", True)
+    assert "already exists" in job(*words).err
+    (tmp_path / "out.xlsx").unlink()
+    assert job(*words).code == 0
+
+
+def test_a_template_from_a_page_is_never_a_files_name(tiny_model, tmp_path):
+    from hfrecipes.api.demo import _answer
+    from hfrecipes.api.generating import open_generator
+    from hfrecipes.api.resolving import resolve
+    from hfrecipes.generate.options import GenerationOptions
+
+    (tmp_path / "private.txt").write_text("my secret _")
+    generator = open_generator(resolve("poetry", {}, tiny_model("llama")))
+    assert "secret" not in _answer(generator, {}, GenerationOptions(template=str(tmp_path / "private.txt")))

@@ -127,3 +127,11 @@ def test_lora_trains_the_head_too(tiny_model, tmp_path):
     log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()]
     assert any(entry.get("eval_loss") == pytest.approx(run.metrics["tuned"]["loss"], rel=0.05) for entry in log[:-1])
     assert tf.AutoModelForSequenceClassification.from_pretrained(run.path / "model").classifier.bias.any()
+
+
+def test_regression_scores_minus_100_and_counts_each_spelling_of_a_number(tiny_model, tmp_path):
+    rows = relabelled(["-100", "1", "1.0", "2.5"])
+    run = hfrecipes.run("classify", rows, eval_data=rows, model=tiny_model("bert"), output=tmp_path / "run", **QUICK)
+    true, predicted = [float(row["label"]) for row in rows], plain_logits(run.path / "model", rows)[1][:, 0].numpy()
+    assert run.metrics["tuned"]["loss"] == pytest.approx(metrics.mean_squared_error(true, predicted), rel=1e-4)
+    assert run.metrics["base"]["baseline_loss"] == pytest.approx(torch.tensor(true).var(correction=0).item(), rel=1e-5)

@@ -14,6 +14,10 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.keywords import processor, search
 from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
+from hfrecipes.limits import MAX_KEYWORDS
+
+_DRAWN_FROM = 100_000
+"""Characters. No window reaches further into a text."""
 
 _USAGE = """\
 from hfrecipes.constraints import KeywordProcessor
@@ -40,9 +44,11 @@ class Keywords(Guarantee):
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         if row.get(self.column) or "text" not in row:
             return None
-        return {**row, self.column: draw_keywords(row["text"], rng)}
+        return {**row, self.column: draw_keywords(row["text"][:_DRAWN_FROM], rng)}
 
     def useless(self, row: Row) -> str | None:
+        if len(self.demands(row)) > MAX_KEYWORDS:
+            return f"more than {MAX_KEYWORDS} keywords, the limit"
         return None if self.demands(row) else "no keywords, and none to draw from the text"
 
     def _used(self, rows: Iterable[Row]) -> list[bool]:
@@ -70,7 +76,7 @@ class Keywords(Guarantee):
 
     def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
         """Room for the keywords, and for a few words between each two."""
-        return sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row))
+        return sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row)[:MAX_KEYWORDS])
 
     def search(
         self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig

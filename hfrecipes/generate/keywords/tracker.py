@@ -14,6 +14,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.keywords.spelling import Spelling, spellings
 from hfrecipes.generate.vocabulary import token_bytes
 from hfrecipes.language.keywords import covers, forms, is_literal, is_word_character, occurrences, tidy
+from hfrecipes.limits import MAX_KEYWORDS
 
 # A word's edge depends on up to two characters beyond it, as in 3.5 and won't.
 _CONTEXT = 2
@@ -67,6 +68,8 @@ class Tracker:
     ) -> None:
         if isinstance(keywords, str):
             raise UserError(f"Keywords must be a list for each row, not one string. Write [{keywords!r}].")
+        if len(keywords) > MAX_KEYWORDS:
+            raise UserError(f"There are {len(keywords):,} keywords, and the limit is {MAX_KEYWORDS}. Ask for fewer.")
         keywords = _essential(keywords, exact)
         self._pieces = token_bytes(tokenizer)
         self._drops_spaces = bool(tokenizer.clean_up_tokenization_spaces)

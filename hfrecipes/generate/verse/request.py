@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from hfrecipes.data.records import counted
 from hfrecipes.errors import UserError
 from hfrecipes.language.forms import Form, parse_form
 from hfrecipes.language.lexicon import WORD, words
 from hfrecipes.language.scansion import faults
+from hfrecipes.limits import check_template
 
 BLANK = "_"
 _BLANK_INSIDE_WORD = re.compile(r"\S*(?:[^\W_]['’]?_|_['’]?[^\W_]|_['’]_)\S*")
@@ -41,6 +43,7 @@ def outline(request: str | Form | VerseRequest) -> Outline:
         request = VerseRequest(request)
     form = parse_form(request.form) if isinstance(request.form, str) else request.form or Form()
     start, template = _tidy(request.start), _tidy(request.template)
+    check_template(f"{start}\n{template}".strip())
     if joined := _BLANK_INSIDE_WORD.search(template):
         raise UserError(f"The template has {joined[0]!r}, but a _ stands for a whole word. Put a space beside it.")
     template = re.sub("(?<=_)(?=_)", " ", template)
@@ -52,7 +55,7 @@ def outline(request: str | Form | VerseRequest) -> Outline:
         raise UserError("The start or template has neither a word nor a _.")
     if template and form.line_count not in (None, len(lines)):
         given = "The start and the template have" if start else "The template has"
-        raise UserError(f"{given} {len(lines)} line{'s' * (len(lines) != 1)}, but the form has {form.line_count}.")
+        raise UserError(f"{given} {counted(len(lines), 'line')}, but the form has {form.line_count}.")
     if len(lines) > (form.line_count or len(lines)):
         raise UserError(f"The start has {len(lines)} lines, but the form has {form.line_count}.")
     unfinished = not template and bool(words((request.start or "").rpartition("\n")[2]))

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModel, PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
@@ -154,7 +155,10 @@ class _PassageEncoder(Encoder):
     def tokens(self, sentences: Sequence[str]) -> tuple[list[Sentence], bool]:
         """Each sentence's tokens, and whether any was cut."""
         (before, after), tokenizer = self.spec.wrapping, self.spec.tokenizer_for(*sentences)
-        bare = tokenizer(list(sentences), add_special_tokens=False, verbose=False)["input_ids"] if sentences else []
+        bare = []
+        for first in range(0, len(sentences), 1000):
+            texts = [clipped({"text": each}, self.window)["text"] for each in sentences[first : first + 1000]]
+            bare += tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         room = self.window - len(before) - len(after)
         return [(*before, *ids[:room], *after) for ids in bare], any(len(ids) > room for ids in bare)
 

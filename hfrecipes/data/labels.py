@@ -1,0 +1,133 @@
+"""Reads labels. Where a cell such as 1,200 can be read in several ways, the rest of its column decides."""
+
+import itertools
+import re
+import unicodedata
+from functools import cached_property
+from typing import Any
+
+from hfrecipes.data.records import Part, Request, SheetCell, listing
+from hfrecipes.data.values import as_text, written_list
+from hfrecipes.errors import UserError
+
+_STREAMED_ROWS = 100_000
+_LONGEST = 500
+"""A longer label is just text."""
+_QUANTITY = re.compile(r"([-+]?[$€£¥]? ?[-+]?)([\d.,][\d.,'’ ]*?)((?:[eE][-+]?\d+)? ?[%$€£¥]?)")
+_IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))+")
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_MARKS = {"decimal_point": (".", ","), "decimal_comma": (",", ".")}
+_SEVERAL = "several"
+_NOT_YET = "A text with several labels cannot be trained on: keep one for each row"
+
+
+def readings(cell: str) -> dict[str, str]:
+    """What a cell comes to under each reading that fits it. There is none for a word."""
+    found = {}
+    if quantity := _QUANTITY.fullmatch(cell):
+        before, digits, after = quantity.groups()
+        for name, (decimal, thousands) in _MARKS.items():
+            whole, mark, fraction = digits.partition(decimal)
+            grouped = rf"[1-9]\d{{0,2}}([{thousands}'’ ])\d{{3}}(\1\d{{3}})*"
+            indian = r"[1-9]\d?(,\d\d)+,\d{3}" if decimal == "." else "(?!)"
+            if re.fullmatch(rf"\d*|{grouped}|{indian}", whole) and re.fullmatch(r"\d*", fraction) and whole + fraction:
+                found[name] = before + re.sub(r"\D", "", whole) + ("." if mark else "") + fraction + after
+    if _IDS.fullmatch(cell):
+        found[_SEVERAL] = " and ".join(_SEPARATOR.split(cell))
+    return found
+
+
+class LabelReader:
+    """For one column of one part. `spellings` holds those seen so far, across parts."""
+
+    def __init__(self, part: Part, column: str, request: Request, spellings: dict[str, str]) -> None:
+        self._part, self._column, self._request, self._spellings = part, column, request, spellings
+
+    def read(self, value: Any) -> str | None:
+        if self._request.is_version_1:
+            return self._first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", _text(value)))
+        if (items := _items(value)) is not None:
+            if len(items) > 1 and self._request.spec.labels != "as_written":
+                raise UserError(
+                    f"{self._part.name}: a row has several labels, {listing(items, 4)}. {_NOT_YET}, or make each "
+                    "combination a class with data.labels=as_written"
+                )
+            if not items:
+                return None
+            value = ", ".join(items)
+        if isinstance(value, SheetCell):
+            return _text(value).replace(",", "") if isinstance(value.value, int | float) else _text(value)
+        label = _text(value)
+        if isinstance(value, str) and len(label) <= _LONGEST and self._request.spec.labels != "as_written":
+            label = self._as_one_label(label)
+        return self._first_spelling(label)
+
+    def _as_one_label(self, cell: str) -> str:
+        found = readings(cell.replace("−", "-"))
+        if chosen := self._request.spec.labels:
+            return found.get(chosen, cell)
+        if not found and _SEPARATOR.search(cell) and (example := self._combination):
+            raise UserError(
+                f'{self._part.name}: "{example}" may be several labels, {" and ".join(_SEPARATOR.split(example))}, or '
+                f"one. {_NOT_YET}. If it is one, set data.labels=as_written"
+            )
+        if len(set(found.values())) > 1 or _SEVERAL in found:
+            found = {name: value for name, value in found.items() if name in self._readings} or found
+            if len(set(found.values())) > 1 or _SEVERAL in found:
+                raise self._ambiguous(cell, found)
+        if found.keys() == {"decimal_comma"} and "," in cell:
+            self._request.warn(f"{self._part.name}: a comma between the digits of a label is read as a decimal point.")
+        return next(iter(found.values()), cell)
+
+    def _ambiguous(self, cell: str, found: dict[str, str]) -> UserError:
+        ways = [f"the number {value} (data.labels={name})" for name, value in found.items() if name != _SEVERAL]
+        if _SEVERAL not in found:
+            return UserError(f'{self._part.name}: the label "{cell}" may be {" or ".join(ways)}. Set one of the two.')
+        ways += ["one class (data.labels=as_written)", f"several labels, {found[_SEVERAL]}"]
+        return UserError(f'{self._part.name}: the label "{cell}" may be {", or ".join(ways)}. {_NOT_YET}.')
+
+    @cached_property
+    def _cells(self) -> set[str]:
+        records = itertools.islice(self._part.records(), _STREAMED_ROWS if self._request.spec.streaming else None)
+        values = (record.cells.get(self._column) for record in records)
+        return {_text(value) for value in values if type(value) is str and 0 < len(value) <= _LONGEST}
+
+    @cached_property
+    def _readings(self) -> set[str]:
+        """Those that fit every number in the column. A lone whole number may be a list of one."""
+        possible = set(_MARKS) if self._part.has_semicolons else {*_MARKS, _SEVERAL}
+        for cell in self._cells:
+            if found := readings(cell):
+                possible &= {*found, _SEVERAL} if re.fullmatch(r"0|[1-9]\d*", cell) else found.keys()
+        return possible
+
+    @cached_property
+    def _combination(self) -> str | None:
+        """A cell whose pieces also occur alone, or in another order."""
+        cells, seen = {cell.casefold() for cell in self._cells}, set[frozenset[str]]()
+        for cell in sorted({tuple(_SEPARATOR.split(each.casefold())): each for each in self._cells}.values()):
+            pieces = frozenset(_SEPARATOR.split(cell.casefold())) - {""}
+            if len(pieces) > 1 and not readings(cell) and (pieces & cells or pieces in seen):
+                return cell
+            seen.add(pieces)
+        return None
+
+    def _first_spelling(self, label: str) -> str:
+        if label.lower() == label.upper():
+            return label
+        first = self._spellings.setdefault(label.casefold().removesuffix("."), label)
+        if first != label:
+            self._request.tell(f'The label "{label}" is read as "{first}".')
+        return first
+
+
+def _text(value: Any) -> str:
+    return unicodedata.normalize("NFKC", as_text(value).strip())  # Full-width letters and digits.
+
+
+def _items(value: Any) -> list[str] | None:
+    """The labels of a list, which a table may have written out."""
+    if isinstance(value, str) and re.fullmatch(r"\[[\d\s,]*\]", value.strip()):
+        value = re.findall(r"\d+", value)
+    value = written_list(value)
+    return sorted({_text(item) for item in value} - {""}) if isinstance(value, list | tuple) else None

@@ -1,0 +1,101 @@
+"""A label column is read as a whole."""
+
+import csv
+import io
+import random
+
+import datasets
+import pytest
+
+from hfrecipes import UserError
+from hfrecipes.tasks.label_map import as_quantity
+from tests.data.specs import LABELS, read
+
+LOCALES = {
+    "en": (",", "."),
+    "de": (".", ","),
+    "fr": ("\u202f", ","),
+    "ch": ("'", "."),
+    "plain": ("", "."),
+    "pl": ("", ","),
+}
+
+
+def labels(cells, **settings):
+    return [label for _, label in read([{"text": "t", "label": cell} for cell in cells], LABELS, **settings)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["950", "1,200", "1,250.5"], ["950", "1200", "1250.5"]),
+        (["950", "1.200", "1.250,5"], ["950", "1200", "1250.5"]),
+        (["1,200", "3,500,000"], ["1200", "3500000"]),
+        (["3.800", "0.500"], ["3.800", "0.500"]),
+        (["3,8", "0,05"], ["3.8", "0.05"]),
+        (["$1,200.50", "$15"], ["$1200.50", "$15"]),
+        (["12,34,567.5"], ["1234567.5"]),
+        (["007", "1.2.3", "Food, Drink"], ["007", "1.2.3", "Food, Drink"]),
+        ([1.25, ["chair"], "['desk']"], ["1.25", "chair", "desk"]),
+    ],
+)
+def test_the_column_decides(cells, expected):
+    assert labels(cells) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["950", "1,200"], r'"1,200" may be the number 1200 .*decimal_point.*1\.200 .*decimal_comma.*1 and 200'),
+        (["950", "1.200"], r"1\.200 .*decimal_point.* 1200 .*decimal_comma"),
+        (["27", "4,27"], r"4\.27 .*several labels, 4 and 27"),
+        (["4,27", "8,20,3"], r"may be one class .*several labels, 4 and 27"),
+        ([["chair", "kettle"], ["kettle", "chair"]], "several labels, chair, kettle"),
+        (["[4, 27]"], "several labels, 27, 4"),
+        (["chair", "chair; kettle"], "several labels, chair and kettle, or one"),
+        (["kettle|chair", "chair|kettle"], "several labels"),
+    ],
+)
+def test_two_readings_are_both_shown(cells, message):
+    with pytest.raises(UserError, match=message):
+        labels(cells)
+
+
+def test_the_setting_chooses():
+    assert labels(["950", "1,200"], labels="decimal_point") == ["950", "1200"]
+    assert labels(["950", "1,200"], labels="decimal_comma") == ["950", "1.200"]
+    assert labels(["4,27", ["b", "a"], ["a", "b"]], labels="as_written") == ["4,27", "a, b", "a, b"]
+
+
+def test_a_list_of_class_numbers_gets_its_names(tmp_path):
+    features = {"text": datasets.Value("string"), "label": datasets.List(datasets.ClassLabel(names=["a", "b", "c"]))}
+    dataset = datasets.Dataset.from_dict({"text": ["t"], "label": [[0, 2]]}, datasets.Features(features))
+    dataset.to_parquet(tmp_path / "t.parquet")
+    for source in (dataset, tmp_path / "t.parquet"):
+        with pytest.raises(UserError, match="several labels, a, c"):
+            read(source, LABELS)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_numbers_in_one_locale_come_back_equal_or_are_refused(seed, save):
+    rng = random.Random(seed)
+    (thousands, decimal), places = LOCALES[rng.choice(list(LOCALES))], rng.choice([0, 1, 2, 3, None])
+    numbers = [rng.choice([1, 1, -1]) * rng.random() * 10 ** rng.randint(0, 7) for _ in range(rng.randint(1, 5))]
+    cells = [f"{each:,.{rng.randint(0, 3) if places is None else places}f}" for each in numbers]
+    written = [cell.translate(str.maketrans({",": thousands, ".": decimal})) for cell in cells]
+    csv.writer(text := io.StringIO(), delimiter=rng.choice(",;\t")).writerows(
+        [["text", "label"], *(["t", each] for each in written)]
+    )
+    try:
+        found = [as_quantity(label) for _, label in read(save("t.csv", text.getvalue()), LABELS)]
+    except UserError as error:
+        assert "data.labels=" in str(error)
+    else:
+        assert found == [float(cell.replace(",", "")) for cell in cells]
+
+
+def test_fasttext_lines_are_read(save):
+    path = save("cooking.train", "__label__soup How much salt?\n\nIs it done? __label__bread\n")
+    assert read(path, LABELS) == [("How much salt?", "soup"), ("Is it done?", "bread")]
+    with pytest.raises(UserError, match="several labels, salt, soup"):
+        read(save("t.txt", "__label__soup __label__salt How much salt?\n"), LABELS)
