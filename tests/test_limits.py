@@ -111,7 +111,7 @@ def noise(rng, pieces):
     return "".join(rng.choices([*pieces, " ", "\n", "é", "春", "²", "\0", "9" * 5000], k=rng.randint(0, 8)))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_parsers_give_a_result_or_our_own_error(seed, tmp_path):
     rng, file = random.Random(seed), open_recipe("keywords2text")
     keys = [

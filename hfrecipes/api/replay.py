@@ -25,7 +25,7 @@ from hfrecipes.tasks.task import Task
 def replay(resolved: ResolvedRecipe, folder: RunFolder, data: Any = None) -> list[Json]:
     """Each checkpoint's step and metrics, oldest first."""
     with folder.locked():
-        (folder.path / "log.jsonl").touch()  # A folder that cannot be written is found before the scoring.
+        folder.write_lines("log.jsonl", folder.read_lines("log.jsonl"))  # Fails now, if it would after the scoring.
         if not (checkpoints := list(folder.checkpoints.whole())[::-1]):
             raise UserError(f"{folder.path} kept no checkpoint. Train with, say, save_steps=100 save_total_limit=10.")
         examples, curve = examples_to_score(resolved, data), []

@@ -48,7 +48,8 @@ class Run:
         """
         if hasattr(inputs, "to_dict") and hasattr(inputs, "iterrows"):  # A pandas frame iterates over its names.
             inputs = inputs.to_dict("records")
-        chosen = GenerationOptions(**options | {"template": read_template(options.get("template"))})
+        options["template"] = read_template(options.get("template"))
+        chosen = GenerationOptions(**options)
         requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
         return [each for batch in self._generator.batches(requests, chosen) for each in batch]
 

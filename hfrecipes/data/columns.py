@@ -68,8 +68,10 @@ def known_columns(header: Sequence[str], spec: Data) -> set[str]:
         theirs = spec.names.get(name, name)
         if keys & {name_key(name), *usual_names(name, spec), name_key(name if theirs.isdecimal() else theirs)}:
             found.add(name)
-        elif spec.columns[name] == list[dict] and all(keys & usual_names(each, spec) for each in ("source", "target")):
-            found.add(name)  # A prompt and its reply.
+        elif spec.columns[name] == list[dict] and keys & usual_names("source", spec):
+            found.add(name)  # A prompt stands for a conversation, and a conversation for a prompt and its reply.
+        elif name in (*PROMPT_COLUMNS, "target") and keys & {"messages", *usual_names("messages", spec)}:
+            found.add(name)
     return found
 
 
@@ -78,7 +80,7 @@ def find_column(wanted: str, columns: Sequence[str]) -> str | None:
     if wanted in columns:
         return wanted
     named = next((column for column in columns if name_key(column) == name_key(wanted)), None)
-    if named is None and wanted.isdecimal() and 1 <= int(wanted) <= len(columns):
+    if named is None and re.fullmatch(r"\d{1,9}", wanted) and 1 <= int(wanted) <= len(columns):
         return columns[int(wanted) - 1]
     return named
 

@@ -1,6 +1,7 @@
 """Writes a table as an xlsx workbook, in which text stays text."""
 
 import datetime
+import io
 import json
 import math
 import re
@@ -33,17 +34,20 @@ def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet("Results")
     sheet.freeze_panes = "A2"
-    for row in rows:
-        cells = [Cell(sheet, row=1, column=1, value=_storable(value)) for value in row]
-        for cell, value in zip(cells, row, strict=True):
-            if isinstance(cell.value, str):
-                cell.data_type = "s"  # Not a formula, whatever it starts with.
-            elif isinstance(value, SheetCell):
-                cell.number_format = value.number_format
-        sheet.append(cells)
+    try:
+        for row in rows:
+            cells = [Cell(sheet, row=1, column=1, value=_storable(value)) for value in row]
+            for cell, value in zip(cells, row, strict=True):
+                if isinstance(cell.value, str):
+                    cell.data_type = "s"  # Not a formula, whatever it starts with.
+                elif isinstance(value, SheetCell):
+                    cell.number_format = value.number_format
+            sheet.append(cells)
+    finally:
+        book.save(content := io.BytesIO())  # Left unsaved, it prints tracebacks when it is collected.
     aside = path.with_name(f".{path.name}.partial")
     try:
-        book.save(aside)
+        aside.write_bytes(content.getvalue())
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)

@@ -45,7 +45,7 @@ def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[s
         head, _, rest = key.partition(".")
         if head in PARTS and rest:
             changes[head][rest] = value
-        elif head not in training_types:
+        elif head not in training_types or key.endswith("."):
             raise _unknown(key, known)
         elif rest:  # An entry of a dict field, such as lr_scheduler_kwargs.
             training[head] = coerce(head, _with_entry(training.get(head) or {}, rest, value), training_types[head])
@@ -82,8 +82,9 @@ def _changed(value: Any, changes: Settings, prefix: str, known: list[str]) -> An
     return dataclasses.replace(value, **updates)
 
 
-def _with_entry(mapping: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
+def _with_entry(mapping: Any, path: str, value: Any) -> Settings:
     name, _, rest = path.partition(".")
+    mapping = mapping if isinstance(mapping, Mapping) else {}
     return {**mapping, name: _with_entry(mapping.get(name, {}), rest, value) if rest else guess(value)}
 
 

@@ -151,11 +151,11 @@ def test_a_workbook_gets_the_users_cells_back_and_survives_a_full_disk(job, tmp_
     book.save(tmp_path / "new.xlsx")
     words = ["--data", "new.xlsx", "--output", "out.xlsx"]
 
-    def full(self, path):
-        raise OSError(28, "No space left on device", str(path))
+    def full(self, content):
+        raise OSError(28, "No space left on device", str(self))
 
     with monkeypatch.context() as patch:
-        patch.setattr(openpyxl.Workbook, "save", full)
+        patch.setattr(type(tmp_path), "write_bytes", full)
         failed = job(*words)
     assert (failed.code, "No space left" in failed.err, (tmp_path / "out.xlsx").exists()) == (2, True, False)
     assert "2 of the 2 rows" in job(*words, "--resume").err
