@@ -16,9 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
-USUAL = {"rows": 4000, "labels": 200, "words": 20}
-JOBS = {"usual": {}, "10 × rows": {"rows": 40_000}, "10 × labels": {"labels": 2000}, "10 × text": {"words": 200}}
-JOBS |= {"10 × rows and labels": {"rows": 40_000, "labels": 2000}, "one cell of 30 MB": {"huge": 30_000_000}}
+USUAL = {"rows": 5000, "labels": 200, "words": 20}
+JOBS = {"usual": {}, "10 × rows": {"rows": 50_000}, "10 × labels": {"labels": 2000}, "10 × text": {"words": 200}}
+JOBS |= {"10 × rows and labels": {"rows": 50_000, "labels": 2000}, "one cell of 30 MB": {"huge": 30_000_000}}
 
 
 def write_table(path, rows, labels, words, huge=0):

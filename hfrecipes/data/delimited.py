@@ -15,6 +15,7 @@ from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 _ONE_COLUMN = "\x1f"  # A separator that text does not contain.
 _SAMPLE_CHARACTERS = 2_000_000
+_TOO_LONG = f"a cell is longer than {MAX_ROW_CHARACTERS:,} characters, the limit, or its quote is never closed"
 _WELL_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -87,7 +88,7 @@ def _rows(text: TextFile, dialect: _Dialect, lines: Iterator[str] | None = None)
         except csv.Error as error:
             problem = "a quote is never closed or stands inside a quoted cell"
             if "field limit" in str(error):
-                problem = f"a cell is longer than {MAX_ROW_CHARACTERS:,} characters, or its quote is never closed"
+                problem = _TOO_LONG
             # An open quote swallows the lines after it, and each of those must be accounted for.
             for number in range(first, reader.line_num + dialect.skipped_lines + 1):
                 yield GridRow(number, [], problem if number == first else f"it follows the open quote on line {first}")
@@ -147,9 +148,12 @@ def _quotes_are_syntax(text: TextFile, dialect: _Dialect, request: Request) -> b
         rows = _rows(text, replace(dialect, quoted=quoted))
         return (row for row in rows if row.number >= start and (row.broken or width(row.cells)))
 
-    if dialect.separator != "\t" and any(len(row.cells) != columns for row in islice(body(quoted=False), SAMPLE_ROWS)):
-        return True
-    misfits_quoted = sum(len(row.cells) != columns for row in body(quoted=True))
+    misfits_quoted = 0
+    for row in body(quoted=True):
+        misfits_quoted += len(row.cells) != columns
+        if row.broken == _TOO_LONG:  # Either a stray quote, with rows after it, or a cell that is past the limit.
+            following = islice((each for each in body(quoted=False) if each.number > row.number), SAMPLE_ROWS)
+            return any(len(each.cells) != columns for each in following)
     if not misfits_quoted and dialect.separator != "\t":
         return True
     misfits, stray, wrapped = 0, 0, 0
