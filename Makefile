@@ -62,7 +62,7 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing into $(VENV), with the test tools. The first time, this takes a few minutes.'
-	@$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --editable '.[dev,bench]'
 	@touch $@ $(VENV)/installed
 
 $(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/python
