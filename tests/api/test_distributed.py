@@ -103,7 +103,7 @@ def test_two_nodes_resume_after_one_is_killed(tiny_model, tmp_path, monkeypatch)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             cluster = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-        options = {"env": os.environ | ENVIRONMENT, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        options = {"env": os.environ | ENVIRONMENT, "stdout": subprocess.DEVNULL}
         return [subprocess.Popen([*TORCHRUN, *cluster, f"--node-rank={rank}", *program], **options) for rank in (0, 1)]
 
     nodes = start("-m", "hfrecipes", *words, "--output", "broken")

@@ -44,7 +44,7 @@ def serving(run):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             address = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
-            assert {each.laddr.ip for each in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+            assert {each.laddr.ip for each in psutil.net_connections() if each.pid == process.pid} == {"127.0.0.1"}
             yield address
         finally:
             process.kill()
