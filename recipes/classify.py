@@ -14,7 +14,10 @@ RECIPE = Recipe(
         public="--data stanfordnlp/sst2 data.limit=10000",
         eval_limit=2000,
     ),
-    objective=Classify(),
+    objective=Classify(
+        sentence_encoder="sentence-transformers/all-MiniLM-L12-v2",
+        multilingual_encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ),
     training={
         "learning_rate": 5e-5,
         "weight_decay": 0.01,

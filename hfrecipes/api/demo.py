@@ -83,5 +83,5 @@ def _answer(generator: Generator, cells: dict[str, str], options: GenerationOpti
         found = next(generator.batches(generator.requests([cells] if cells else [], options), options))[0]
     except UserError as error:
         return f"[{error}]"
-    said = remark(found.status, found.note)
+    said = remark(found.status, found.note, found.confidence)
     return "\n\n".join(filter(None, [found.output, said and f"[{said}]"]))

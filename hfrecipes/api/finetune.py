@@ -21,9 +21,12 @@ from hfrecipes.api.runs import Run
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
+from hfrecipes.evaluate.baselines import with_linear_baselines
+from hfrecipes.evaluate.classes import calibrate_export, confidence_figures
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
+from hfrecipes.metrics.calibration import Calibration
 from hfrecipes.modeling.hardware import describe_hardware
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import settings_of
@@ -80,7 +83,7 @@ def run(
         base_model = [] if stored else [_load_base(plan)]
         with claimed(request, record, folder if resume else None) as folder:
             ranks.on_main(partial(_begin, plan, folder, checkpoint))
-            base = Score(**stored) if stored else score(base_model.pop(), plan.scored, "Base model", samples=True)
+            base = Score(**stored) if stored else _score_base(base_model.pop(), plan)
             _train_and_judge(request, plan, folder, base, checkpoint)
     ranks.wait_for_all()
     result = Run(folder.path, trust_remote_code=plan.spec.trust_remote_code)
@@ -115,6 +118,10 @@ def _load_base(plan: Plan) -> PreTrainedModel:
     return model
 
 
+def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
+    return with_linear_baselines(score(model, plan.scored, "Base model", samples=True), model, plan.train, plan.scored)
+
+
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
     """Write the held-out rows, and drop log entries after the checkpoint."""
     folder.write_lines(folder.held_out.name, plan.scored.table.rows)
@@ -140,8 +147,12 @@ def _train_and_judge(
     spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
     exported = open_task(plan.recipe, spec)
     scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
-    tuned = score(load_for_use(exported, plan.device), scored, "Tuned model", samples=True)
+    model = load_for_use(exported, plan.device)
+    calibrate_export(model, plan.splits.validation, folder.model)
+    tuned = score(model, scored, "Tuned model", samples=True)
     if ranks.is_main():
+        if (calibration := Calibration.of(model.config)) and "confidence" in tuned.details:
+            folder.update_metrics(confidence=confidence_figures(calibration, tuned))
         write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step)
         write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source)
 
@@ -159,7 +170,7 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         working_folder=earlier.working_folder if earlier else str(Path.cwd()),
         command=request.command(),
         base_model=plan.spec.hub_id,
-        overrides=request.settings,
+        overrides=request.settings | plan.chosen,
         settings=settings,
         data=plan.source.record,
         eval_data=plan.eval_source.record if plan.eval_source else None,

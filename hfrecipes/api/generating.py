@@ -14,6 +14,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.job import BulkJob
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.progress import progress_bar
@@ -47,7 +48,8 @@ def generate_to_file(
     """Write each batch as it is done, and count the statuses in the whole file."""
     generator = open_generator(resolved)
     read = _reader(resolved, generator, inputs, data, options)
-    job = BulkJob(path, read, options.samples, mark_utf8=_from_spreadsheet(data))
+    added = ADDED_BY_CLASSIFIERS if generator.predictor.gives_confidence else ADDED
+    job = BulkJob(path, read, options.samples, mark_utf8=_from_spreadsheet(data), added=added)
     with job.claimed(_identity(resolved, generator.spec, options), resume=resume) as done:
         if done:
             logger.info(f"{path} has {done:,} of the {job.rows:,} rows. Going on from there.")

@@ -26,13 +26,20 @@ from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.scratch import build_scratch
 from hfrecipes.modeling.sparsity import prunable_weights
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import apply_settings
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import objective_of, open_task
 from hfrecipes.tasks.task import Task
-from hfrecipes.train.arguments import best_model_settings, build_arguments, resolve_training, suited_rate
+from hfrecipes.train.arguments import (
+    TRAINING_TYPES,
+    best_model_settings,
+    build_arguments,
+    resolve_training,
+    suited_rate,
+)
 from hfrecipes.train.idle import refuse_idle
 from hfrecipes.train.runner import working_device
 from hfrecipes.train.schedule import global_batch, noam_peak, warmup_count
@@ -41,6 +48,7 @@ from hfrecipes.train.streaming import StreamedExamples
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
+_SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Plan:
     training: Settings
     device: torch.device
     stream: StreamedExamples | None
+    chosen: Settings
+    """The defaults that followed the data. A run keeps them with the user's own settings."""
 
     @property
     def train(self) -> Examples:
@@ -113,6 +123,11 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     scored_tables = [held_out] if held_out else []
     scored_tables += [each.table for each in (validation, test) if each]
 
+    chosen = {} if resuming else _follow_data(resolved, train_table)
+    if chosen:
+        recipe = apply_settings(recipe, chosen, TRAINING_TYPES)
+        resolved = dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | chosen)
+        objective = objective_of(recipe)
     spec = _open_base(resolved, train_table)
     objective.model_class(spec)
     spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
@@ -153,7 +168,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
     splits = Splits(train, scored[0], scored[-1], "test_data" if test else "eval_data" if validation else "held_out")
-    return Plan(recipe, spec, source, validation, test, splits, training, device, stream)
+    return Plan(recipe, spec, source, validation, test, splits, training, device, stream, chosen)
 
 
 def _check_combination(recipe: Recipe, training: Settings) -> None:
@@ -171,6 +186,19 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         for name in ("dataloader_num_workers", "train_sampling_strategy", "accelerator_config"):
             if training.get(name):
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
+
+
+def _follow_data(resolved: ResolvedRecipe, train: Table) -> Settings:
+    recipe, given = resolved.recipe, resolved.settings
+    if any(key.startswith("model.") for key in given):
+        return {}
+    if not (suggestion := objective_of(recipe).suggest(recipe, preview_rows(train, recipe, resolved.seed))):
+        return {}
+    taken = {*given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in given)}
+    chosen = {key: value for key, value in suggestion.settings.items() if key not in taken}
+    used = " ".join(f"{key}={value}" for key, value in chosen.items())
+    logger.info(f"{suggestion.reason}, so the run takes {used}. With --model, it takes none of these.")
+    return chosen
 
 
 def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:

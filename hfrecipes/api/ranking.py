@@ -1,8 +1,6 @@
 """Scores several models on the same rows, and ranks them."""
 
-import csv
 import dataclasses
-import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +9,11 @@ from typing import Any
 
 from hfrecipes.api.evaluation import score_model
 from hfrecipes.api.resolving import ResolvedRecipe
-from hfrecipes.data.workbooks import write_workbook
-from hfrecipes.errors import UserError
-from hfrecipes.escaping import as_cell
+from hfrecipes.api.sheets import check_new_sheet, write_sheet
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.evaluate.scores import example_scores
 from hfrecipes.evaluate.verdict import Verdict, lower_is_better
-from hfrecipes.runs.writing import Json, write_atomically
+from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
 
@@ -44,11 +40,8 @@ class RankedModel:
 
 def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -> list[RankedModel]:
     """Best first. `output` gets each row's score under each model."""
-    if output and (output.suffix.lower() not in (".csv", ".xlsx") or output.exists() or not output.parent.is_dir()):
-        raise UserError(f"Cannot write {output}. --output takes a new .csv or .xlsx file in a folder that exists.")
-    if output:  # Before the scoring, which would be lost.
-        output.touch()
-        output.unlink()
+    if output:
+        check_new_sheet(output)
     models, vocabularies = [], set()
     for resolved in candidates:
         examples, score = score_model(resolved, data)
@@ -70,8 +63,4 @@ def _write_rows(path: Path, places: list[str], models: list[RankedModel]) -> Non
     for model in models:
         for row, (total, count) in model.scores.by_row().items():
             rows.append([places[row], model.name, model.scores.metric, total / count, round(count)])
-    if path.suffix.lower() == ".xlsx":
-        write_workbook(path, rows)
-    else:
-        csv.writer(text := io.StringIO()).writerows(map(as_cell, row) for row in rows)
-        write_atomically(path, text.getvalue())
+    write_sheet(path, rows)

@@ -140,10 +140,11 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     during = stepping + evaluations * by_token * plan.splits.validation.stats.tokens + saves * checkpoint / 5e8
     if plan.task.needs_reference:
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
+    baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.metric.has_labels else 0
     scoring = loaded - began + by_token * plan.scored.stats.tokens
     estimate = Estimate(
         steps=steps,
-        seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing),
+        seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing + baselines),
         training_seconds=round(during),
         memory_mb=peak_memory_mb(plan.device),
         # The newest checkpoint is written before an old one goes.

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hfrecipes.api.audit import Suspect, audit
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.resolving import resolve
@@ -56,6 +57,10 @@ class Run:
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> Json:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
         return evaluate(resolve(self._folder.path, self._trust | flatten(settings), model), data)
+
+    def audit(self, data: Any = None) -> list[Suspect]:
+        """A classifier's labelled rows, by default those that it was given, with the most suspect label first."""
+        return audit(resolve(self._folder.path, self._trust), data)
 
     def push(self, repo: str, *, public: bool = False, samples: bool = False) -> str:
         """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""

@@ -133,7 +133,7 @@ def _generate(arguments: Namespace) -> int:
 
 
 def _print_generations(generations: Iterable["Generation"], as_json: bool, alone: bool) -> list[str]:
-    from hfrecipes.generate.output_file import ADDED, as_record, column_names
+    from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS, as_record, column_names
 
     refusals = []
     for number, each in enumerate(generations):
@@ -141,15 +141,34 @@ def _print_generations(generations: Iterable["Generation"], as_json: bool, alone
         if each.status == "refused":
             refusals.append(each.note)
         if as_json:
-            record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *ADDED)))}
+            added = ADDED if each.confidence is None else ADDED_BY_CLASSIFIERS
+            record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *added)), added)}
             show(to_json(record))
         elif not alone:
-            show(gap + display.sample(each.input, each.output, each.status, each.note))
+            show(gap + display.sample(each.input, each.output, each.status, each.note, each.confidence))
         elif each.status != "refused":
             show(gap + each.output)
-            if said := remark(each.status, each.note):
+            if said := remark(each.status, each.note, each.confidence):
                 print(plain(f"[{said}]"), file=sys.stderr)
     return refusals
+
+
+def _audit(arguments: Namespace) -> None:
+    RunFolder(arguments.run).read_record()
+    quiet_libraries()
+    from hfrecipes.api.audit import audit, write_audit
+    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.sheets import check_new_sheet
+
+    if arguments.output:
+        check_new_sheet(arguments.output)
+    suspects = audit(resolve(arguments.run, experiments.trust(arguments)), arguments.data)
+    show(display.suspects(suspects))
+    if arguments.output:
+        write_audit(suspects, arguments.output)
+        show(f"Wrote all {len(suspects):,} rows to {arguments.output}. Correct the labels there, and train on it.")
+    else:
+        show("For all rows, as a sheet to correct and train on, add --output FILE.xlsx")
 
 
 def _push(arguments: Namespace) -> None:
@@ -166,6 +185,7 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "check": _check,
     "eval": _eval,
     "generate": _generate,
+    "audit": _audit,
     "push": _push,
     "runs": experiments.runs,
     "compare": experiments.compare,

@@ -4,7 +4,7 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hfrecipes import ranks
 from hfrecipes.cli.process import discard
@@ -25,6 +25,9 @@ from hfrecipes.report.summary import (
 )
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
+
+if TYPE_CHECKING:
+    from hfrecipes.api.audit import Suspect
 
 
 def show(text: str) -> None:
@@ -66,10 +69,19 @@ def scores(metrics: Json) -> str:
     return f"{table(rows if len(rows[0]) > 2 else rows[1:])}\n\n{textwrap.fill(method, 100)}"
 
 
-def sample(given: str, output: str, status: str, note: str) -> str:
+def sample(given: str, output: str, status: str, note: str, confidence: float | None = None) -> str:
     """An input with its output indented below it."""
     lines = [given or "(no input)", textwrap.indent(output.strip("\n"), "    ")] if output else [given or "(no input)"]
-    return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note)) else lines)
+    return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note, confidence)) else lines)
+
+
+def suspects(found: Sequence["Suspect"]) -> str:
+    rows = [
+        [f"{each.suspicion:.4f}", each.label, each.suggested, textwrap.shorten(each.text[:500], 70, placeholder="…")]
+        for each in found[:15]
+        if each.suspicion is not None
+    ]
+    return table([["suspicion", "label", "suggested", "text"], *rows], numbers=False)
 
 
 def ranking(models: Sequence[Json]) -> str:
@@ -103,7 +115,13 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         "\n".join(findings(metrics)),
     ]
     parts += [
-        sample(each["input"], _shortened(each["output"]), "ok" if each["output"] else each["status"], each["note"])
+        sample(
+            each["input"],
+            _shortened(each["output"]),
+            "ok" if each["output"] else each["status"],
+            each["note"],
+            each.get("confidence"),
+        )
         for each in samples
     ]
     example = (

@@ -45,6 +45,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _run_flags(command("check", "describe the data, rehearse the run, and estimate its time, memory and disk space"))
     _eval_flags(command("eval", "score a run, or any model under a recipe"))
     _generate_flags(command("generate", "use a model, on typed inputs or on a whole file", ["predict"]))
+    audit = command("audit", "list the rows of a classifier's data that are most likely mislabelled")
+    audit.add_argument("run", metavar="RUN", type=Path)
+    audit.add_argument("--data", metavar="D", help="the labelled rows; by default those that the run was given")
+    audit.add_argument("--output", metavar="FILE", type=Path, help="write every row to a .csv or .xlsx file")
+    _trust_flag(audit)
     push = command("push", "upload a run's model and card to the Hub")
     push.add_argument("run", metavar="RUN", type=Path)
     push.add_argument("repo", metavar="REPO", help="owner/name")
@@ -168,6 +173,11 @@ def _generate_flags(parser: argparse.ArgumentParser) -> None:
     search.add_argument("--beams", metavar="N", type=int)
     search.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any GenerationConfig field")
     search.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
+    labels = parser.add_argument_group("classifiers")
+    labels.add_argument("--min-confidence", metavar="P", type=float, help="mark less confident answers as unsure")
+    labels.add_argument(
+        "--precision", metavar="P", type=float, help="mark as many as it takes for this share of the others to be right"
+    )
     verse = parser.add_argument_group("verse")
     verse.add_argument("--form", metavar="F", help="sonnet, quatrain, couplet, limerick, haiku, free:12, '8A 6B 8A 6B'")
     verse.add_argument("--template", metavar="T", help="text, or a file, in which each _ is left to the model")

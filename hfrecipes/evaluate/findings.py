@@ -1,9 +1,7 @@
 """Works out from the two scores whether the run helped, and what a careful reader would ask next."""
 
 import dataclasses
-import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hfrecipes.data.overlap import leaked_rows
+from hfrecipes.evaluate.classes import class_analysis
 from hfrecipes.evaluate.scores import Score, example_scores
 from hfrecipes.evaluate.unigram import unigram_sums
 from hfrecipes.evaluate.verdict import compare
@@ -77,7 +76,7 @@ def write_findings(
     pairs = zip(tuned.samples, base.samples, strict=True)
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
-    analysis = {"worst": _worst_rows(splits.scored, tuned), "confusion": _confusion(splits.scored, tuned)}
+    analysis = {"worst": _worst_rows(splits.scored, tuned), **class_analysis(splits.scored, tuned)}
     folder.write_json("analysis.json", analysis)
 
 
@@ -168,12 +167,3 @@ def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
         text = " → ".join(filter(None, [describe_input(row, data)[:300], *(row[name][:300] for name in others)]))
         found.append({"place": row["_place"], "text": text, "loss": float(sums[number] / counts[number])})
     return found
-
-
-def _confusion(scored: Examples, tuned: Score) -> Json | None:
-    if "mcc" not in tuned.metrics:
-        return None
-    names = scored.spec.config.id2label
-    pairs = Counter(zip(tuned.details["label"], tuned.details["predicted"], strict=True))
-    shown = sorted(label for label, _ in Counter(map(int, itertools.chain(*pairs.elements()))).most_common(20))
-    return {"labels": [names[at] for at in shown], "counts": [[pairs[true, said] for said in shown] for true in shown]}

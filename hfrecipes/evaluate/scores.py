@@ -28,7 +28,7 @@ from hfrecipes.tasks.task import Evaluation
 logger = logging.getLogger("hfrecipes")
 
 SAMPLES = 6
-_KEPT_DETAILS = ("label", "predicted", "reference")
+_KEPT_DETAILS = ("label", "predicted", "confidence", "reference")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Score:
     sums: dict[str, list[float]]
     """Each example's summed metrics, and under `count` what they were summed over."""
     details: dict[str, list[float]]
-    """A classifier's `label` and `predicted` for each example, or the loss's `reference`."""
+    """A classifier's `label`, `predicted` and `confidence` for each example, or the loss's `reference`."""
     outputs: list[str]
     """All that the model wrote, for its metrics or as samples."""
     samples: list[Json]

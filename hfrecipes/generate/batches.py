@@ -31,11 +31,13 @@ class Generation:
     input: str
     output: str
     status: str
-    """`ok`, `cut_off` or `refused`."""
+    """`ok`, `cut_off`, `refused` or `unsure`."""
     note: str = ""
     """Why it was refused, or what to check in it."""
     columns: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The input's row, as the user gave it."""
+    confidence: float | None = None
+    """The chance that a classifier's answer is right."""
 
 
 def describe_input(row: Row, data: Data) -> str:
@@ -96,6 +98,10 @@ class Generator:
         self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
     ) -> Iterator[list[Generation]]:
         asked = self.predictor.option_fields(options)
+        if (options.min_confidence, options.precision) != (None, None) and not self.predictor.gives_confidence:
+            raise UserError(
+                "--min-confidence and --precision are for a model that chooses among labels. Leave them out."
+            )
         for batch in _batched(requests, options.batch_size):
             problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
             for at, request in enumerate(batch):
@@ -114,7 +120,12 @@ class Generator:
                 results |= dict(zip(rows, predicted, strict=True))
             yield [
                 Generation(
-                    describe_input(request.row, self.recipe.data), each.output, each.status, each.note, request.cells
+                    describe_input(request.row, self.recipe.data),
+                    each.output,
+                    each.status,
+                    each.note,
+                    request.cells,
+                    each.confidence,
                 )
                 for at, request in enumerate(batch)
                 for each in results[at]

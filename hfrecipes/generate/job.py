@@ -21,7 +21,15 @@ logger = logging.getLogger("hfrecipes")
 class BulkJob:
     """What it keeps is in a hidden folder beside the output. A workbook's rows wait there until all are done."""
 
-    def __init__(self, path: Path, read: Callable[[], Iterable[InputRow]], samples: int, *, mark_utf8: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        read: Callable[[], Iterable[InputRow]],
+        samples: int,
+        *,
+        mark_utf8: bool,
+        added: Sequence[str] = ADDED,
+    ) -> None:
         self.path, self._read, self._samples = path, read, samples
         self._folder, self._is_workbook = path.with_name(f".{path.name}.job"), path.suffix.lower() == ".xlsx"
         # Reading it all once finds a broken line before any work is done, and every column for the header.
@@ -35,7 +43,7 @@ class BulkJob:
         if self._is_workbook and self.rows * samples >= MAX_SHEET_ROWS:
             raise UserError(f"A workbook's limit is {MAX_SHEET_ROWS:,} rows. Write a .csv or .jsonl file.")
         file = self._folder / "rows.jsonl" if self._is_workbook else path
-        self.output = OutputFile(file, list(columns), samples, mark_utf8=mark_utf8)
+        self.output = OutputFile(file, list(columns), samples, mark_utf8=mark_utf8, added=added)
 
     @contextmanager
     def claimed(self, identity: Json, *, resume: bool) -> Iterator[int]:
@@ -80,7 +88,7 @@ class BulkJob:
         yield self.output.header
         inputs = (request for request in self._read() for _ in range(self._samples))
         for request, (record, _) in zip(inputs, self.output.records(), strict=True):
-            results = [record[name] for name in ADDED]
+            results = [record[name] for name in self.output.added]
             check_fits_sheet(results, f"The output for {request.place}, which is kept in {self.output.path},")
             yield [*(request.cells.get(column) for column in self.output.names), *results]
 

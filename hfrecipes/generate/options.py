@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import GenerationConfig
@@ -32,6 +32,8 @@ class GenerationOptions:
     template: str | None = None
     start: str | None = None
     free: bool = False
+    min_confidence: float | None = None
+    precision: float | None = None
 
     def __post_init__(self) -> None:
         least = {"samples": 1, "max_new_tokens": 1, "beams": 1, "batch_size": 1, "temperature": 0, "top_k": 0}
@@ -41,12 +43,17 @@ class GenerationOptions:
         check_generation(vars(self))
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        for flag, share in (("--min-confidence", self.min_confidence), ("--precision", self.precision)):
+            if share is not None and not 0 <= share <= 1:
+                raise UserError(f"{flag} is a share from 0 to 1, such as 0.95, and not {share:g}.")
+        if self.min_confidence is not None and self.precision is not None:
+            raise UserError("--min-confidence and --precision both set which answers are unsure. Give one of them.")
         check_generation_fields(self.config, "--set ")
 
     def refuse_search(self, model: str, *, samples: bool = True) -> None:
         """For a model that writes no text. `samples` is whether it can give a second-best answer."""
         allowed = GenerationOptions(samples=self.samples if samples else 1, seed=self.seed, batch_size=self.batch_size)
-        if self != allowed:
+        if replace(self, min_confidence=None, precision=None) != allowed:
             takes = "--samples and --batch-size" if samples else "--batch-size"
             raise UserError(f"{model} does not search or sample. It takes only {takes}.")
 

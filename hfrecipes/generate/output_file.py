@@ -20,6 +20,7 @@ from hfrecipes.runs.writing import Json
 logger = logging.getLogger("hfrecipes")
 
 ADDED = ("output", "status", "note")
+ADDED_BY_CLASSIFIERS = (*ADDED, "confidence")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
 
 
@@ -32,23 +33,34 @@ def column_names(columns: Iterable[str], added: Sequence[str]) -> dict[str, str]
     return names
 
 
-def as_record(generation: Generation, names: Mapping[str, str]) -> Json:
+def as_record(generation: Generation, names: Mapping[str, str], added: Sequence[str]) -> Json:
     cells = {names[column]: value for column, value in generation.columns.items()}
-    return cells | {name: getattr(generation, name) for name in ADDED}
+    return cells | {name: getattr(generation, name) for name in added}
 
 
 class OutputFile:
-    def __init__(self, path: Path, columns: Sequence[str], samples: int, *, mark_utf8: bool = False) -> None:
+    def __init__(
+        self, path: Path, columns: Sequence[str], samples: int, *, mark_utf8: bool = False, added: Sequence[str] = ADDED
+    ) -> None:
         if path.suffix.lower() not in _DELIMITERS:
             raise UserError(f"Cannot write {path}: --output takes a .csv, .tsv, .jsonl or .xlsx file.")
         self.path, self.samples, self.mark_utf8 = path, samples, mark_utf8
         self.delimiter = _DELIMITERS[path.suffix.lower()]
-        self.names = column_names(columns, ADDED)
-        self.header = [*self.names.values(), *ADDED]
+        self.added = added if added == ADDED or self._takes_confidence() else ADDED
+        self.names = column_names(columns, self.added)
+        self.header = [*self.names.values(), *self.added]
         self.statuses: Counter[str] = Counter()
         for column, name in self.names.items():
             if column != name:
                 logger.warning(f"The input's column {column} is written as {name}, since the results need its name.")
+
+    def _takes_confidence(self) -> bool:
+        """A file that was begun without that column goes on without it."""
+        if not self.path.is_file():
+            return True
+        with self.path.open("rb") as file:
+            first = file.readline()
+        return not first.endswith(b"\n") or first.rfind(b"confidence") > first.rfind(b"note")
 
     def resume(self, requests: Iterable[InputRow]) -> int:
         """Returns how many inputs the file already has, and drops what a kill left of the next one."""
@@ -71,7 +83,7 @@ class OutputFile:
         return done
 
     def write(self, generations: Sequence[Generation]) -> None:
-        records = [as_record(generation, self.names) for generation in generations]
+        records = [as_record(generation, self.names, self.added) for generation in generations]
         try:
             with self.path.open("ab") as file:
                 file.write(self._render(records, first=not file.tell()).encode())

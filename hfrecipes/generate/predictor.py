@@ -16,11 +16,13 @@ Span = tuple[int, int]
 @dataclass(frozen=True)
 class Prediction:
     output: str
-    status: Literal["ok", "cut_off", "refused"] = "ok"
+    status: Literal["ok", "cut_off", "refused", "unsure"] = "ok"
     note: str = ""
     """Why it was refused, or what to check in it."""
     marks: Sequence[Span] = field(default=(), compare=False, repr=False)
     """The stretches of the output that a report highlights, such as its keywords."""
+    confidence: float | None = None
+    """The chance that a classifier's answer is right."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Predictor:
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
         raise NotImplementedError
+
+    @property
+    def gives_confidence(self) -> bool:
+        return False
 
     def sample_input(self, row: Row) -> Row:
         """A held-out row as something to try the model on."""

@@ -11,6 +11,7 @@ from hfrecipes.compute.batch import UNSCORED, Batch
 from hfrecipes.compute.classifier import Classifier
 from hfrecipes.compute.head import position_metrics
 from hfrecipes.losses.base import Loss, Sums, divide, sum_by_example
+from hfrecipes.metrics.calibration import Calibration
 from hfrecipes.metrics.statistics import class_metrics, correlations
 
 
@@ -49,7 +50,7 @@ class ClassLoss(Loss):
         labels, logits = batch["labels"], self.classifier.logits(batch)
         scored = self._scored(labels).reshape(len(labels), -1)
         targets = labels.reshape(scored.shape)[scored]
-        predicted = None
+        predicted, confidence = None, {}
         if self._is_regression:
             predicted = logits.reshape(scored.shape)
             metrics = {"loss": (predicted[scored] - targets).square()}
@@ -62,12 +63,14 @@ class ClassLoss(Loss):
             predicted = logits.argmax(-1)
             metrics = position_metrics(logits[scored].log_softmax(1), targets.long(), label_smoothing, top_k=None)
             del metrics["nll"]  # Perplexity is for tokens.
+            if calibration := Calibration.of(self.config):
+                confidence = {"confidence": (logits.detach() / calibration.temperature).softmax(-1).amax(-1)}
         if not self.model.training and (usual := getattr(self.config, "usual_label", None)) is not None:
             baseline = {"loss": (targets - usual).square()} if self._is_regression else {"accuracy": targets == usual}
             metrics |= {f"baseline_{name}": values for name, values in baseline.items()}
         details = {}
         if predicted is not None and scored.shape[1] == 1:
-            pairs = {"predicted": predicted, "label": labels.reshape(scored.shape)}
+            pairs = {"predicted": predicted, "label": labels.reshape(scored.shape), **confidence}
             details = {name: values.float().masked_fill(~scored, torch.nan) for name, values in pairs.items()}
         return Sums(metrics["loss"].sum(), sum_by_example(metrics, torch.nonzero(scored)[:, 0], len(labels)), details)
 

@@ -105,10 +105,14 @@ def _hold_unsaved_weights(model: PreTrainedModel) -> None:
             owner.register_forward_hook(lambda module, inputs, output: output.detach())
 
 
+def last_layer(model: PreTrainedModel) -> nn.Linear:
+    in_body = set(model.base_model.modules())
+    return [module for module in model.modules() if isinstance(module, nn.Linear) and module not in in_body][-1]
+
+
 def _reset_classifier(model: PreTrainedModel) -> None:
     """A stored head of the right size has been loaded, though it was trained on other labels."""
-    in_body = set(model.base_model.modules())
-    last = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in in_body][-1]
+    last = last_layer(model)
     last.weight.data = (0.02 * torch.randn(last.weight.shape)).to(last.weight)
     if last.bias is not None:
         nn.init.zeros_(last.bias)

@@ -23,6 +23,8 @@ def write_report(folder: RunFolder) -> None:
         samples=folder.read_lines("samples.jsonl") if finished else [],
         pieces=_pieces,
         confusion=analysis.get("confusion"),
+        classes=analysis.get("classes"),
+        confused=analysis.get("confused"),
         worst=analysis.get("worst"),
         counts=_count_table(metrics["data"]) if "data" in metrics else None,
         settings=[["setting", "value"], *([key, to_json(value)] for key, value in record.settings.items())],

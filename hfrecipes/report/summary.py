@@ -1,6 +1,6 @@
 """Puts a run's metrics into words, for the terminal, the report and the model card alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hfrecipes.data.records import counted
 from hfrecipes.runs import DataRecord, RunRecord
@@ -8,6 +8,7 @@ from hfrecipes.runs.record import BASELINES
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
+_LINEAR = ("tfidf", "frozen")
 _SHARES = ("accuracy", "coverage", "covered", "valid", "match", "sparsity", "precision", "recall", "recall_at_10")
 
 
@@ -41,7 +42,7 @@ def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:
         for name in names
         if not name.startswith(prefixes)
     ]
-    return [["", *scores, *baselines], *rows]
+    return [["", *scores, *(kind.replace("tfidf", "TF-IDF") for kind in baselines)], *rows]
 
 
 def run_table(metrics: Json) -> list[list[str]]:
@@ -68,7 +69,7 @@ def table_notes(metrics: Json) -> list[str]:
 def findings(metrics: Json) -> list[str]:
     """The verdict on the base model, then how the run stands to its baselines, and what to beware of."""
     verdict, data = metrics["verdict"], metrics["data"]
-    lines = _verdict_lines(verdict)
+    lines = _classifier_lines(metrics) + _verdict_lines(verdict)
     if data.get("leaked_exchanges"):
         lines.append(
             f"{data['leaked_exchanges']:,} of the {data['eval_exchanges']:,} scored exchanges, in "
@@ -87,12 +88,50 @@ def findings(metrics: Json) -> list[str]:
     return lines + verdict["warnings"]
 
 
+def beaten_by(verdict: Json) -> list[str]:
+    """The ways without fine-tuning that did clearly better."""
+    rivals = verdict.get("rivals", [])
+    return [BASELINES[each["against"]] for each in rivals if each["against"] in _LINEAR and each["result"] == "worse"]
+
+
+def _classifier_lines(metrics: Json) -> list[str]:
+    name, base = metrics["verdict"]["metric"], metrics["base"]
+    others = [
+        f"{BASELINES[kind]} {format_value(name, base[key])}" for kind in _LINEAR if (key := f"{kind}_{name}") in base
+    ]
+    if not others:
+        return []
+    figures = "; ".join([f"base {format_value(name, base[name])}", *others])
+    title = "Accuracy" if name == "accuracy" else "Mean squared error"
+    line = f"{title} {format_value(name, metrics['tuned'][name])} ({figures})."
+    if winners := beaten_by(metrics["verdict"]):
+        line += f" It loses to {' and to '.join(winners)}, with no fine-tuning. Do not ship it as it is."
+    return [line]
+
+
+def confidence_table(metrics: Json) -> list[list[str]]:
+    rows = [
+        [f"{each['asked']:g}", format_value("accuracy", each["answered"]), format_value("accuracy", each["right"])]
+        for each in metrics["confidence"]["precisions"]
+    ]
+    return [["--precision", "answered", "of those, right"], *rows]
+
+
+def class_table(classes: Sequence[Json]) -> list[list[str]]:
+    rows = [
+        [each["label"], *(format_value(name, each[name]) for name in ("precision", "recall")), f"{each['rows']:,}"]
+        for each in classes
+    ]
+    return [["label", "precision", "recall", "rows"], *rows]
+
+
 def _verdict_lines(verdict: Json) -> list[str]:
     metric, difference = verdict["metric"], verdict["difference"]
     if difference is None:
         return [f"Unclear: held-out {metric} is not a finite number."]
     rows = "test" if verdict["scored_on"] == "test_data" else "held-out"
-    change = f"{rows} {metric} {'fell' if difference <= 0 else 'rose'} by {abs(difference):.3f}"
+    amount = f"{100 * abs(difference):.1f} points" if metric.endswith(_SHARES) else f"{abs(difference):.3f}"
+    change = f"{rows} {metric} {'fell' if difference <= 0 else 'rose'} by {amount}"
     if verdict["interval"] is None:
         return [f"Unclear: {change}, but {verdict['units']} held-out pieces are too few to tell. Raise data.eval_size."]
     opening = {"better": "Better than the base model", "worse": "Worse than the base model", "unclear": "Unclear"}
@@ -100,18 +139,23 @@ def _verdict_lines(verdict: Json) -> list[str]:
     by_metric: dict[str, list[str]] = {}
     for each in verdict["rivals"]:
         relation = f"{_RELATIONS[each['result']]} {BASELINES[each['against']]} ({_interval(each)})"
-        by_metric.setdefault("Log perplexity" if each["metric"] == "nll" else each["metric"], []).append(relation)
-    return lines + [f"{metric} is {' and '.join(found)}." for metric, found in by_metric.items()]
+        by_metric.setdefault("loss" if each["metric"] == "nll" else each["metric"], []).append(relation)
+    return lines + [f"Its {metric} is {'; '.join(found)}." for metric, found in by_metric.items()]
 
 
 def paired_sentence(second: str, first: str, verdict: Json) -> str:
     interval = f"95% interval {_interval(verdict)}" if verdict["interval"] else f"{verdict['units']} pieces are too few"
-    change = f"{verdict['metric']} {verdict['difference']:+.3f}, {interval}"
+    change = f"{verdict['metric']} {_change(verdict['metric'], verdict['difference'])}, {interval}"
     return f"{second} is {_RELATIONS[verdict['result']]} {first} ({change})."
 
 
 def _interval(verdict: Json) -> str:
-    return "{:+.3f} to {:+.3f}".format(*verdict["interval"])
+    low, high = (_change(verdict["metric"], end) for end in verdict["interval"])
+    return f"{low.removesuffix(' points')} to {high}"
+
+
+def _change(metric: str, difference: float) -> str:
+    return f"{100 * difference:+.1f} points" if metric.endswith(_SHARES) else f"{difference:+.3f}"
 
 
 def data_phrase(data: DataRecord) -> str:
@@ -132,5 +176,7 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def remark(status: str, note: str) -> str:
+def remark(status: str, note: str, confidence: float | None = None) -> str:
+    if confidence is not None:  # In place of the model's own probability, with which the note begins.
+        note = "; ".join([f"confidence {confidence:.1%}", *note.split("; ")[1:]])
     return ": ".join(filter(None, [{"ok": "", "cut_off": "cut off at --max-new-tokens"}.get(status, status), note]))

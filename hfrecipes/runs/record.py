@@ -7,8 +7,8 @@ from hfrecipes.runs.writing import Json
 
 FORMAT_VERSION = 1
 
-BASELINES = {"baseline": "the baseline", "chance": "chance"}
-"""Prefixes of a metric's name, for what that metric comes to without learning."""
+BASELINES = {"baseline": "the baseline", "chance": "chance", "tfidf": "TF-IDF", "frozen": "the frozen base"}
+"""Prefixes of a metric's name, for what that metric comes to without fine-tuning."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Give a text, or a pair of texts, a label or a number."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +19,19 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
+from hfrecipes.metrics.calibration import Calibration
 from hfrecipes.modeling.kinds import unfitting
+from hfrecipes.modeling.loading import last_layer
+from hfrecipes.modeling.pooling import add_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
+from hfrecipes.tasks.classifier_defaults import suggest_start
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.frozen import fit_head
+from hfrecipes.tasks.objective import BundledObjective, Suggestion
 from hfrecipes.tasks.task import Loader, Metric, Task
 
 NO_LABEL = "-"
@@ -43,11 +51,32 @@ class Classify(BundledObjective):
 
     task: Literal["auto", "classification", "regression"] = "auto"
     """`auto` is regression where the labels are numbers and some are not whole."""
+    pooling: Literal["own", "mean"] = "own"
+    """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
+    head: Literal["random", "fitted"] = "random"
+    """How a new head starts. `fitted` is the logistic regression of the training labels on what it reads."""
+    sentence_encoder: str | None = None
+    """A BERT to start from in place of the recipe's model, where each label has few rows."""
+    multilingual_encoder: str | None = None
+    """The same where the texts are not English."""
+
+    @property
+    def without_lora(self) -> str | None:  # type: ignore[override]
+        if self.pooling == "mean" or self.head == "fitted":
+            return "objective.pooling=mean and objective.head=fitted set weights that an adapter cannot hold"
+        return None
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row]) -> Suggestion | None:
+        if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
+            return None
+        return suggest_start(rows, self.task, self.sentence_encoder, self.multilingual_encoder)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type
         if kind not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or kind == "reformer":
             raise unfitting(spec, "needs one that takes a classification head", "distilbert/distilbert-base-uncased")
+        if self.pooling == "mean" and (kind != "bert" or spec.config.is_decoder):
+            raise UserError(f"objective.pooling=mean takes a BERT encoder, and {spec.name} is {kind}. Leave it out.")
         return AutoModelForSequenceClassification
 
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
@@ -58,22 +87,30 @@ class Classify(BundledObjective):
             pairs |= bool(row.get("text_pair"))
         del labels[NO_LABEL]
         spec.config.takes_pairs = pairs
+        vars(spec.config).pop("calibration", None)  # It was fitted to weights that are about to change.
         return dataclasses.replace(spec, new_head=label_map.fit_labels(spec.config, labels, self.task))
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader, encoder = _ClassifierLoader(spec, self.model_class(spec)), _LabelEncoder(spec, self.window(spec))
+        loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
         names: tuple[str, ...]
         if label_map.is_regression(spec.config):
             names, baseline = ("loss", "pearson", "spearman"), "the mean training label"
         else:
             names, baseline = ("accuracy", "loss", "f1", "mcc"), "the commonest training label"
         method = {"unit": "labels", "baseline": baseline if hasattr(spec.config, "usual_label") else None}
-        return Task(loader, encoder, self.build_loss, _Labeller(encoder), Metric(names=names, method=method))
+        return Task(
+            loader, encoder, self.build_loss, _Labeller(encoder), Metric(names=names, method=method, has_labels=True)
+        )
 
 
+@dataclass(frozen=True)
 class _ClassifierLoader(Loader):
+    settings: Classify
+
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model, spec = super().load(dtype, announce=announce), self.spec
+        model, spec = super().load(dtype, announce=announce and self.settings.head == "random"), self.spec
+        if spec.new_head and self.settings.pooling == "mean":
+            add_mean_pooling(model)
         if spec.new_head and label_map.is_regression(spec.config):  # Start at the mean, which may be far from 0.
             bias = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1].bias
             if bias is not None:
@@ -83,6 +120,17 @@ class _ClassifierLoader(Loader):
         if spec.tokenizer.pad_token is None:
             spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
         return model
+
+    def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
+        if not (self.spec.new_head and self.settings.head == "fitted"):
+            return
+        if last_layer(model).bias is None:
+            raise UserError(
+                f"objective.head=fitted needs a head with a bias, which {self.spec.name} lacks. Leave it out."
+            )
+        rows = list(examples)
+        rows = rows[:: math.ceil(len(rows) * model.config.num_labels / MAX_ROWS_TIMES_LABELS)]
+        fit_head(model.to(device), rows, self.spec.pad_id, "" if hidden else "Fitting the head")
 
 
 class _LabelEncoder(Encoder):
@@ -135,6 +183,10 @@ class _Labeller(Predictor):
 
     cuts_inputs = True
 
+    @property
+    def gives_confidence(self) -> bool:
+        return not label_map.is_regression(self.encoder.spec.config)
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample is the likeliest label, the second the next, and so on."""
         spec = self.encoder.spec
@@ -142,6 +194,8 @@ class _Labeller(Predictor):
         options.refuse_search("A classifier")
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
+        calibration = Calibration.of(spec.config)
+        least = _least_confidence(options, calibration, spec.name)
         results = [refused('it takes two texts: type "first | second"', options)] * len(rows)
         encoded = {
             at: self.encoder.tokens(*texts)
@@ -157,8 +211,14 @@ class _Labeller(Predictor):
                 results[at] = [Prediction(f"{float(scores):.4f}", note="".join(remarks))]
                 continue
             best = scores.softmax(0).topk(options.samples)
+            confidence = (scores / (calibration.temperature if calibration else 1)).softmax(0).tolist()
             results[at] = [
-                Prediction(spec.config.id2label[index], note="; ".join([f"probability {share:.3f}", *remarks]))
+                Prediction(
+                    spec.config.id2label[index],
+                    "ok" if confidence[index] >= least else "unsure",
+                    "; ".join([f"probability {share:.3f}", *remarks]),
+                    confidence=round(confidence[index], 4),
+                )
                 for share, index in zip(best.values.tolist(), best.indices.tolist(), strict=True)
             ]
         return results
@@ -172,6 +232,19 @@ class _Labeller(Predictor):
         else:
             code = _USAGE.format(options="", given=given, field="label")
         return Usage("text-classification", code)
+
+
+def _least_confidence(options: GenerationOptions, calibration: Calibration | None, name: str) -> float:
+    if options.precision is None:
+        return options.min_confidence or 0.0
+    if calibration is None:
+        raise UserError(
+            f"--precision needs a model that `hfrecipes run` calibrated, and {name} is none. Use --min-confidence."
+        )
+    if math.isinf(least := calibration.least_confidence(options.precision)):
+        best = calibration.precisions[-1][1]
+        raise UserError(f"No held-out answers reached --precision {options.precision:g}. Ask for at most {best:g}.")
+    return least
 
 
 def _label(row: Row) -> str:

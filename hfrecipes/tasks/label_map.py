@@ -61,14 +61,18 @@ def find_label(label: str, ids: Mapping[str | float, int]) -> int | None:
     return ids.get(_key(label))
 
 
-def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> bool:
-    """Set the config up for the training labels, and say whether that takes a new head."""
+def means_regression(labels: Counter[str], task: str) -> bool:
     numbers = {label: as_number(_without_unit(label)) for label in labels}
     words = [label for label, number in numbers.items() if number is None]
     fractions = any(number % 1 for number in numbers.values() if number is not None)
     # A stray word among real numbers is a broken row, and must not turn every number into a class.
     mostly_numbers = sum(labels[word] for word in words) < labels.total() / 2
-    if task == "regression" or (task == "auto" and fractions and mostly_numbers):
+    return task == "regression" or (task == "auto" and fractions and mostly_numbers)
+
+
+def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> bool:
+    """Set the config up for the training labels, and say whether that takes a new head."""
+    if means_regression(labels, task):
         return _fit_regression(
             config, [(number, count) for label, count in labels.items() if (number := as_quantity(label)) is not None]
         )

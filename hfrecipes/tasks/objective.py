@@ -19,6 +19,7 @@ from hfrecipes.losses.base import Loss
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import ObjectiveSettings, Recipe
+from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks.encoder import Encoder, show_sequence, text_field
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
 from hfrecipes.tasks.task import Loader, Metric, Task
@@ -30,6 +31,12 @@ DEFAULT_WINDOW = 2048
 
 Features = Mapping[str, Any]
 """An example as users write it: lists of token ids and the like, by the name of the model's argument."""
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    settings: Settings
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +97,10 @@ class Objective(ObjectiveSettings, ABC):
     def corpus_text(self, row: Row) -> str:
         """A mapped row's text, to build a tokenizer from and to look for copies in."""
         return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row]) -> Suggestion | None:
+        """Defaults that follow the mapped training rows, for a user who named no model."""
+        return None
 
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         """The base model, with whatever its config must know of the mapped training rows, such as their labels."""

@@ -15,6 +15,7 @@ from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder
+from hfrecipes.tasks.example import Example
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Loader:
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         """The model on the CPU, set up for the task. With `announce`, say which of its weights start at random."""
         return load_model(self.auto_class, self.spec, dtype, announce=announce)
+
+    def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
+        """Sets whatever weights follow from the training examples, before the first step."""
 
     def exports(self, model: PreTrainedModel) -> dict[str, PreTrainedModel]:
         """What to save, by the name of its folder in the run."""
@@ -65,6 +69,8 @@ class Metric:
     """Those that come with the loss. The first, a mean over examples, gives the verdict and the best checkpoint."""
     method: Mapping[str, object] = field(default_factory=dict)
     """What a score depends on. `unit` is what it counts, if not tokens, and `baseline` explains `baseline_*`."""
+    has_labels: bool = False
+    """Whether each example has one class or number, which a linear model could learn as well."""
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         """The metrics that need more than the loss's sums, such as those of what the model writes."""

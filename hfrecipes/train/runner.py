@@ -159,10 +159,13 @@ def _train(
     if job.train.task.needs_reference and not job.is_rehearsal:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
+    hidden = bool(training.get("disable_tqdm"))
+    if not checkpoint:
+        examples = (train[at] for at in range(len(train)))
+        train.task.loader.start(model, examples, arguments.device, hidden=hidden)
     kept: Json = checkpoint.progress() if checkpoint else {"seconds": 0.0}
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
-    hidden = bool(training.get("disable_tqdm"))
     with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
         for remark in trainer._model_loss.remarks():
             logger.info(f"{train.spec.name}: {remark}.")

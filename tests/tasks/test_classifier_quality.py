@@ -1,0 +1,253 @@
+import csv
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from scipy.special import softmax
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+
+import hfrecipes
+from hfrecipes import UserError
+from hfrecipes.api.resolving import open_recipe
+from hfrecipes.metrics.calibration import calibrate, calibration_error
+from hfrecipes.modeling.pooling import add_mean_pooling
+from hfrecipes.tasks.classifier_defaults import suggest_start
+from hfrecipes.tasks.frozen import fit_linear
+from tests import tiny
+
+TOPICS = {"pets": ["dog", "cat"], "water": ["river", "sea"], "day": ["morning", "night"]}
+QUICK = {"disable_tqdm": True, "bf16": False}
+
+
+def topic_rows(count, seed):
+    rng, rows = random.Random(seed), []
+    for at in range(count):
+        label = list(TOPICS)[at % 3]
+        words = rng.choices(TOPICS[label], k=5) + rng.choices(["the", "a", "and", "with", "of", "to"], k=3)
+        rng.shuffle(words)
+        rows.append({"id": f"T{at}", "text": " ".join(words), "label": label})
+    return rows
+
+
+TRAIN, TEST = topic_rows(150, 0), topic_rows(60, 1)
+NOISY = [row | {"label": "pets"} if at % 15 == 1 else row for at, row in enumerate(TEST)]
+
+
+def plain_logits(folder, rows):
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    model = tf.AutoModelForSequenceClassification.from_pretrained(folder)
+    inputs = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
+    return model.config, model(**inputs).logits.detach()
+
+
+@pytest.fixture(scope="module")
+def recipe_file(tiny_model, tmp_path_factory):
+    """The bundled recipe, with tiny models for its three."""
+    source, path = open_recipe("classify").source, tmp_path_factory.mktemp("recipe") / "mine.py"
+    source = source.replace("sentence-transformers/all-MiniLM-L12-v2", tiny_model("bert"))
+    path.write_text(source.replace("distilbert/distilbert-base-uncased", "no/such-model"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def fitted(recipe_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    tiny.write_rows(folder / "train.jsonl", TRAIN)
+    return hfrecipes.run(
+        recipe_file, folder / "train.jsonl", test_data=NOISY, output=folder / "run", num_train_epochs=1, **QUICK
+    )
+
+
+def test_few_rows_choose_the_sentence_encoder_and_the_users_settings_hold(fitted, tiny_model):
+    settings = json.loads((fitted.path / "run.json").read_text())["settings"]
+    assert (settings["model.name"], settings["objective.head"]) == (tiny_model("bert"), "fitted")
+    assert (settings["num_train_epochs"], settings["learning_rate"]) == (1, 1e-4)
+    assert fitted.metrics["tuned"]["accuracy"] > 0.85  # After five steps, which teach a random head nothing.
+
+
+def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
+    shutil.copytree(fitted.path, tmp_path / "run")
+    longer = hfrecipes.run(recipe_file, test_data=NOISY, output=tmp_path / "run", resume=True, num_train_epochs=2)
+    assert longer.metrics["train"]["steps"] == 2 * fitted.metrics["train"]["steps"]
+    assert longer.metrics["base"] == fitted.metrics["base"]
+    assert longer.metrics["tuned"]["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "more", "model", "head"),
+    [
+        ("where is my card", 60, {}, "english", "fitted"),
+        ("where is my card", 100, {}, None, None),
+        ("where is my card", 60, {"text_pair": "it is lost"}, None, None),
+        ("where is my card", 60, {"label": "0.5"}, None, None),
+        ("Wo ist meine Karte geblieben", 400, {}, "any", "fitted"),
+        ("我的卡在哪里", 100, {"text_pair": "丢了"}, "any", None),
+    ],
+)
+def test_the_start_follows_the_rows(text, rows, more, model, head):
+    found = suggest_start(
+        [{"text": text, "label": "ab"[at % 2], **more} for at in range(rows)], "auto", "english", "any"
+    )
+    settings = found.settings if found else {}
+    assert (settings.get("model.name"), settings.get("objective.head")) == (model, head)
+
+
+def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model):
+    model = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model("bert")).eval()
+    tokenizer = tf.AutoTokenizer.from_pretrained(tiny_model("bert"))
+    inputs = tokenizer(["a dog", "the river and the sea in the morning"], padding=True, return_tensors="pt")
+    mask = inputs["attention_mask"][..., None]
+    mean = (model.base_model(**inputs)[0] * mask).sum(1) / mask.sum(1)
+    add_mean_pooling(model)
+    assert torch.cosine_similarity(model.base_model(**inputs)[0][:, 0], mean).min() > 0.995
+
+
+def test_mean_pooling_is_refused_where_it_cannot_be_built(tiny_model, tmp_path):
+    with pytest.raises(UserError, match="takes a BERT encoder"):
+        hfrecipes.run("classify", TRAIN, model=tiny_model("llama"), output=tmp_path, objective={"pooling": "mean"})
+    with pytest.raises(UserError, match="an adapter cannot hold"):
+        hfrecipes.run(
+            "classify", TRAIN, model=tiny_model("bert"), output=tmp_path, lora=True, objective={"head": "fitted"}
+        )
+
+
+def test_plain_transformers_gives_the_same_answers_and_the_config_has_their_confidence(fitted):
+    config, logits = plain_logits(fitted.path / "model", NOISY)
+    answers = fitted.generate([row["text"] for row in NOISY])
+    assert [each.output for each in answers] == [config.id2label[int(at)] for at in logits.argmax(1)]
+    expected = (logits / config.calibration["temperature"]).softmax(1).amax(1)
+    assert [each.confidence for each in answers] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("present", [[0, 1, 2, 3], [1, 3]])
+def test_a_linear_fit_equals_scikit_learns_on_the_raw_vectors(present):
+    rng = np.random.default_rng(0)
+    labels = rng.choice(present, 200)
+    vectors = (rng.normal(size=(200, 6)) + np.eye(6)[labels] + 5).astype(np.float32)
+    spread = np.linalg.norm(vectors - vectors.mean(0), axis=1).mean()
+    expected = LogisticRegression(C=30 / spread**2, tol=1e-8, max_iter=5000).fit(vectors.astype(float), labels)
+    found = softmax(fit_linear(vectors, labels, 4)(vectors), axis=1)
+    assert found[:, present] == pytest.approx(expected.predict_proba(vectors), abs=0.01)
+
+
+def test_a_crippled_run_says_first_that_it_loses_to_tfidf(cli, tiny_model, tmp_path):
+    tiny.write_rows(tmp_path / "train.jsonl", TRAIN)
+    tiny.write_rows(tmp_path / "test.jsonl", TEST)
+    files = ["--data", "train.jsonl", "--test-data", "test.jsonl", "--output", "run"]
+    result = cli("run", "classify", *files, "--model", tiny_model("bert"), "max_steps=1", "learning_rate=1e-9")
+    first = next(
+        line for line in result.out.splitlines() if line.startswith(("Accuracy", "Better", "Unclear", "Worse"))
+    )
+    assert "TF-IDF 100.0%" in first
+    assert "It loses to TF-IDF" in first
+    assert "It loses to TF-IDF" in (tmp_path / "run/model/README.md").read_text()
+    assert 'class="verdict worse"' in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_healthy_run_loses_to_nothing(fitted):
+    assert "loses" not in (fitted.path / "model/README.md").read_text()
+    assert fitted.metrics["base"]["tfidf_accuracy"] == pytest.approx(56 / 60)
+
+
+def test_regression_has_linear_baselines_too(tiny_model, tmp_path):
+    rows = [row | {"label": list(TOPICS).index(row["label"]) + 0.5} for row in TRAIN]
+    base = hfrecipes.run("classify", rows, model=tiny_model("bert"), output=tmp_path, max_steps=1, **QUICK).metrics[
+        "base"
+    ]
+    assert max(base["tfidf_loss"], base["frozen_loss"]) < base["baseline_loss"] / 2
+
+
+def test_calibration_finds_a_known_temperature_and_its_precision_holds_on_new_rows():
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.normal(size=(8000, 5))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    found = calibrate(2.5 * logits[:4000], labels[:4000])
+    assert found.temperature == pytest.approx(2.5, rel=0.05)
+    confidence, right = (
+        softmax(2.5 * logits / found.temperature, axis=1).max(1)[4000:],
+        (logits.argmax(1) == labels)[4000:],
+    )
+    assert calibration_error(confidence, right) < 0.03
+    assert right[confidence >= found.least_confidence(0.95)].mean() == pytest.approx(0.95, abs=0.015)
+
+
+def test_a_few_right_answers_give_no_certainty():
+    logits = np.array([[2.0, 0.0]] * 8)
+    assert softmax(logits[0] / calibrate(logits, np.zeros(8, int)).temperature)[0] == pytest.approx(0.9, abs=0.01)
+
+
+def test_calibration_error_by_hand():
+    found = calibration_error(np.array([0.95, 0.95, 0.55, 0.55]), np.array([True, True, False, False]))
+    assert found == pytest.approx((2 * 0.05 + 2 * 0.55) / 4)
+
+
+def test_unsure_answers_keep_their_label_in_every_output(fitted, cli, tmp_path):
+    tiny.write_rows(tmp_path / "in.jsonl", [*TEST[:9], {"id": "x", "text": "dog river night", "label": "?"}])
+    plain = [json.loads(line) for line in cli("generate", fitted.path, "--data", "in.jsonl", "--json").out.splitlines()]
+    least = sorted(each["confidence"] for each in plain)[0] + 1e-4
+    cli("generate", fitted.path, "--data", "in.jsonl", "--min-confidence", str(least), "--output", "out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["status"] for row in rows] == ["ok" if each["confidence"] > least else "unsure" for each in plain]
+    assert {row["status"] for row in rows} == {"ok", "unsure"}
+    assert [(row["output"], float(row["confidence"])) for row in rows] == [
+        (e["output"], e["confidence"]) for e in plain
+    ]
+
+
+def test_the_reports_precision_is_what_generate_does(fitted):
+    figures = fitted.metrics["confidence"]["precisions"][0]
+    answers = fitted.generate([row["text"] for row in NOISY], precision=figures["asked"])
+    right = [each.output == row["label"] for each, row in zip(answers, NOISY, strict=True) if each.status == "ok"]
+    assert (len(right) / len(NOISY), np.mean(right)) == pytest.approx((figures["answered"], figures["right"]))
+    with pytest.raises(UserError, match="Ask for at most"):
+        fitted.generate("dog", precision=1)
+
+
+def test_confidence_options_are_refused_where_they_mean_nothing(cli, tiny_model):
+    assert "among labels" in cli("generate", "causal_lm", "a", "--model", tiny_model("llama"), "--precision", "0.9").err
+    assert "from 0 to 1" in cli("generate", "classify", "a", "--precision", "95").err
+
+
+def test_a_file_begun_without_confidence_is_resumed_without_it(fitted, cli, tmp_path):
+    tiny.write_rows(tmp_path / "in.jsonl", [{"text": "dog"}, {"text": "sea"}])
+    (tmp_path / "out.csv").write_text("text,output,status,note\ndog,pets,ok,\n")
+    assert cli("generate", fitted.path, "--data", "in.jsonl", "--output", "out.csv", "--resume").code == 0
+    assert [len(row) for row in csv.reader((tmp_path / "out.csv").read_text().splitlines())] == [4, 4, 4]
+
+
+def test_each_class_has_scikit_learns_figures_and_mistakes_have_examples(fitted):
+    analysis = json.loads((fitted.path / "analysis.json").read_text())
+    true, said = [row["label"] for row in NOISY], [each.output for each in fitted.generate(NOISY)]
+    expected = metrics.classification_report(true, said, output_dict=True)
+    assert len(analysis["classes"]) == 3
+    for each in analysis["classes"]:
+        assert [each["precision"], each["recall"], each["rows"]] == pytest.approx(
+            [expected[each["label"]][name] for name in ("precision", "recall", "support")]
+        )
+    first = analysis["confused"][0]
+    assert (first["label"], first["given"], first["rows"]) == ("pets", "water", 4)
+    assert first["examples"] == [NOISY[1]["text"], NOISY[16]["text"]]
+
+
+def test_audit_puts_flipped_labels_first_and_its_sheet_keeps_every_row_and_trains(fitted, cli, tiny_model, tmp_path):
+    flipped = {"T4", "T40", "T100"}
+    rows = [row | {"label": "day"} if row["id"] in flipped else row for row in TRAIN]
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"id": "blank", "text": "=1+1", "label": ""}, *rows])
+    assert cli("audit", fitted.path, "--data", "rows.jsonl", "--output", "sheet.csv").code == 0
+    with (tmp_path / "sheet.csv").open(encoding="utf-8-sig") as file:
+        sheet = list(csv.DictReader(file))
+    assert list(sheet[0]) == ["id", "text", "label", "suggested", "suspicion"]
+    assert {(row["id"], row["suggested"]) for row in sheet[:3]} == {(name, "water") for name in flipped}
+    assert (len(sheet), sheet[-1]["id"], sheet[-1]["suspicion"]) == (151, "blank", "")
+    assert cli("run", "classify", "--data", "sheet.csv", "--model", tiny_model("bert"), "max_steps=1").code == 0
+    assert "takes a new" in cli("audit", fitted.path, "--output", "sheet.csv").err
+
+
+def test_audit_reads_the_runs_own_data_by_default(fitted):
+    assert sorted(each.columns["id"] for each in fitted.audit()) == sorted(row["id"] for row in TRAIN)
