@@ -44,10 +44,11 @@ def with_linear_baselines(base: Score, model: PreTrainedModel, train: Examples, 
     title = "" if train.recipe.training.get("disable_tqdm") else "Baselines"
     if (vectors := mean_vectors(model, examples, train.spec.pad_id, title)) is not None:
         scores["frozen"] = fit_linear(vectors[: len(train)], labels, classes)(vectors[len(train) :])
-    if classes == 1:
-        sums = {f"{name}_loss": (each[:, 0] - truth) ** 2 for name, each in scores.items()}
-    else:
-        sums = {f"{name}_accuracy": each.argmax(1) == truth for name, each in scores.items()}
+    metric = train.task.metric.names[0]
+    sums = {
+        f"{name}_{metric}": (each[:, 0] - truth) ** 2 if classes == 1 else each.argmax(1) == truth
+        for name, each in scores.items()
+    }
     explained = [_EXPLAINED[name].format(fit="ridge" if classes == 1 else "logistic") for name in scores]
     return dataclasses.replace(
         base,
