@@ -3,7 +3,11 @@
 from typing import Any
 
 from torch import nn
+from torch.serialization import register_package
 from transformers import Trainer
+
+# Among several CPU processes, older Trainers load the optimizer to "cpu:0", which older torch does not know.
+register_package(15, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None)
 
 
 class HookedTrainer(Trainer):
