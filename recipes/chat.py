@@ -10,8 +10,8 @@ RECIPE = Recipe(
         sample="dialogues.jsonl",
         public="--data HuggingFaceTB/smoltalk:everyday-conversations data.limit=1000",
         eval_size=0.2,
-        eval_limit=200,
+        eval_limit=100,
     ),
-    objective=Chat(max_length=1024),
+    objective=Chat(max_length=1024, metrics=["rouge_l"]),
     training={"learning_rate": 2e-4, "num_train_epochs": 3, "per_device_train_batch_size": 8, "warmup_steps": 0.1},
 )

@@ -7,8 +7,7 @@ from datasets import Dataset
 
 from hfrecipes import ranks
 from hfrecipes.api.resolving import ResolvedRecipe, check_window, load_for_use
-from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, within_eval_limit
-from hfrecipes.data.split import split
+from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, training_tables, within_eval_limit
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import SCORING_SETTINGS, with_reference
@@ -59,7 +58,6 @@ def evaluate(resolved: ResolvedRecipe, data: Any = None) -> Json:
 
 
 def _table_to_score(resolved: ResolvedRecipe, data: Any) -> Table:
-    spec, seed = resolved.recipe.data, resolved.seed
     if data is not None:
         return read_whole(data, resolved, TEST_SPLITS).table
     if resolved.folder:
@@ -67,7 +65,7 @@ def _table_to_score(resolved: ResolvedRecipe, data: Any) -> Table:
     source = read_source(None, resolved)
     if source.is_sample:
         logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")
-    return split(source.table, spec, seed)[1]
+    return training_tables(source, resolved, hold_out=True)[1] or source.table
 
 
 def _held_out_table(folder: RunFolder) -> Table:

@@ -24,6 +24,8 @@ from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines
 from hfrecipes.evaluate.classes import calibrate_export, confidence_figures
 from hfrecipes.evaluate.findings import write_findings
+from hfrecipes.evaluate.forgetting import with_general_knowledge
+from hfrecipes.evaluate.prompting import with_writing_baselines
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
 from hfrecipes.metrics.calibration import Calibration
@@ -119,7 +121,9 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 
 
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
-    return with_linear_baselines(score(model, plan.scored, "Base model", samples=True), model, plan.train, plan.scored)
+    base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
+    base = with_writing_baselines(base, model, plan.splits.own_rows(), plan.scored)
+    return with_linear_baselines(base, model, plan.train, plan.scored)
 
 
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
@@ -149,11 +153,11 @@ def _train_and_judge(
     scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
     model = load_for_use(exported, plan.device)
     calibrate_export(model, plan.splits.validation, folder.model)
-    tuned = score(model, scored, "Tuned model", samples=True)
+    tuned = with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported)
     if ranks.is_main():
         if (calibration := Calibration.of(model.config)) and "confidence" in tuned.details:
             folder.update_metrics(confidence=confidence_figures(calibration, tuned))
-        write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step)
+        write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step, request.command)
         write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source)
 
 
@@ -175,6 +179,7 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         data=plan.source.record,
         eval_data=plan.eval_source.record if plan.eval_source else None,
         test_data=plan.test_source.record if plan.test_source else None,
+        mix_data=plan.mix_source.record if plan.mix_source else None,
         versions={name: version(name) for name in _PACKAGES},
         hardware=describe_hardware(plan.device),
     )

@@ -104,6 +104,7 @@ def _check_same_data(folder: RunFolder, stored: RunRecord, record: RunRecord) ->
         ("--data", stored.data, record.data),
         ("--eval-data", stored.eval_data, record.eval_data),
         ("--test-data", stored.test_data, record.test_data),
+        ("data.mix", stored.mix_data, record.mix_data),
     ):
         if (before and before.fingerprint) != (now and now.fingerprint):
             was = f"{flag} {before.name}" if before else f"no {flag}"

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,21 @@ import torch
 from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes.api.resolving import ResolvedRecipe, check_window
-from hfrecipes.api.sources import TEST_SPLITS, VALIDATION_SPLITS, LoadedData, read_source, read_whole, training_tables
+from hfrecipes.api.sources import (
+    TEST_SPLITS,
+    VALIDATION_SPLITS,
+    LoadedData,
+    read_mix,
+    read_source,
+    read_whole,
+    training_tables,
+)
 from hfrecipes.data.overlap import leaked_exchanges
 from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.findings import Splits
+from hfrecipes.evaluate.scores import written_metric
+from hfrecipes.evaluate.splits import ScoredOn, Splits
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora_targets import candidates
 from hfrecipes.modeling.memory import check_training_fits
@@ -48,6 +57,8 @@ from hfrecipes.train.streaming import StreamedExamples
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
+CHEAP_TO_WRITE = 500
+"""Up to this many validation examples, what a model writes for them picks its best checkpoint."""
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -59,6 +70,7 @@ class Plan:
     source: LoadedData
     eval_source: LoadedData | None
     test_source: LoadedData | None
+    mix_source: LoadedData | None
     splits: Splits
     training: Settings
     device: torch.device
@@ -85,8 +97,9 @@ class Plan:
 
     def data_counts(self) -> Json:
         dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
-        rows, train_rows, eval_rows = self.source.table.read, len(self.train.stats.kept), len(self.scored.stats.kept)
-        used = len(self.train.table.rows) + (0 if self.scored_source else len(self.scored.table.rows))
+        rows, train_rows, eval_rows = self.source.table.read, self.splits.own_count, len(self.scored.stats.kept)
+        used = len(self.train.table.rows) - self.splits.mixed
+        used += 0 if self.scored_source else len(self.scored.table.rows)
         if self.splits.validation is not self.scored and not self.eval_source:
             dropped["held out to pick the checkpoint"] = len(self.splits.validation.table.rows)
             used += len(self.splits.validation.table.rows)
@@ -104,6 +117,7 @@ class Plan:
             "truncated": self.train.stats.truncated + self.scored.stats.truncated,
             "leaked": int(self.splits.leaked.sum()),
             **of_exchanges,
+            **({"mixed_rows": len(self.train.stats.kept) - train_rows} if self.mix_source else {}),
         } | (self.stream.data_counts() if self.stream else {})
 
 
@@ -119,21 +133,23 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     validation = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
     test = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
     hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
-    train_table, held_out = training_tables(source, recipe.data, seed, hold_out=hold_out)
+    train_table, held_out = training_tables(source, resolved, hold_out=hold_out)
     scored_tables = [held_out] if held_out else []
     scored_tables += [each.table for each in (validation, test) if each]
+    own_rows = len(train_table.rows)
+    mix, train_table = read_mix(resolved, train_table)
 
-    chosen = {} if resuming else _follow_data(resolved, train_table)
+    named = _open_base(resolved, train_table) if any(key.startswith("model.") for key in resolved.settings) else None
+    chosen = {} if resuming else _follow_data(resolved, train_table, named)
     if chosen:
         recipe = apply_settings(recipe, chosen, TRAINING_TYPES)
         resolved = dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | chosen)
         objective = objective_of(recipe)
-    spec = _open_base(resolved, train_table)
+    spec = named or _open_base(resolved, train_table)
     objective.model_class(spec)
     spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
     task = open_task(recipe, spec)
     model = skeleton(task.loader.auto_class, spec)
-    best = best_model_settings(recipe.training, task.metric.names)
     if task.needs_reference and source.stream:
         raise UserError(
             "This recipe runs the base model over all rows first. Use data.limit in place of data.streaming."
@@ -150,12 +166,20 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     train.recipe = recipe = dataclasses.replace(
         recipe,
         objective=objective.fit(train.stats.longest_label, round(train.stats.labels / len(train))),
-        training={**recipe.training, **best, "learning_rate": _learning_rate(resolved, model, len(train))},
+        training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
     )
     train.task = task = open_task(recipe, spec)
     if training.get("dataloader_drop_last") and not source.stream and len(train) < global_batch(training):
         raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
     scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in scored_tables]
+    written = None if training.get("fsdp") or training.get("deepspeed") else written_metric(scored[0])
+    if written and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
+        chosen |= {"metric_for_best_model": written}
+    names = [*task.metric.names, *filter(None, [written])]
+    best = best_model_settings({**recipe.training, **chosen}, names)
+    recipe = dataclasses.replace(recipe, training={**recipe.training, **best})
+    for examples in (train, *scored):
+        examples.recipe = recipe
 
     if not (training.get("fsdp") or training.get("deepspeed")):
         longest, lora = train.stats.longest, bool(recipe.lora)
@@ -167,8 +191,9 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         stream = StreamedExamples(source.stream, train, set(held_out.rows["_group"]) if held_out else set())
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    splits = Splits(train, scored[0], scored[-1], "test_data" if test else "eval_data" if validation else "held_out")
-    return Plan(recipe, spec, source, validation, test, splits, training, device, stream, chosen)
+    scored_on: ScoredOn = "test_data" if test else "eval_data" if validation else "held_out"
+    splits = Splits(train, scored[0], scored[-1], scored_on, len(train_table.rows) - own_rows)
+    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen)
 
 
 def _check_combination(recipe: Recipe, training: Settings) -> None:
@@ -188,17 +213,21 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
 
 
-def _follow_data(resolved: ResolvedRecipe, train: Table) -> Settings:
+def _follow_data(resolved: ResolvedRecipe, train: Table, named: ModelSpec | None) -> Settings:
     recipe, given = resolved.recipe, resolved.settings
-    if any(key.startswith("model.") for key in given):
-        return {}
-    if not (suggestion := objective_of(recipe).suggest(recipe, preview_rows(train, recipe, resolved.seed))):
+    if not (suggestion := objective_of(recipe).suggest(recipe, preview_rows(train, recipe, resolved.seed), named)):
         return {}
     taken = {*given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in given)}
     chosen = {key: value for key, value in suggestion.settings.items() if key not in taken}
     used = " ".join(f"{key}={value}" for key, value in chosen.items())
-    logger.info(f"{suggestion.reason}, so the run takes {used}. With --model, it takes none of these.")
+    if chosen:
+        logger.info(f"{suggestion.reason}, so the run takes {used}.")
     return chosen
+
+
+def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:
+    keeps_best = training.get("load_best_model_at_end") or training.get("early_stopping_patience")
+    return bool(keeps_best) and "metric_for_best_model" not in training and len(validation) <= CHEAP_TO_WRITE
 
 
 def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:

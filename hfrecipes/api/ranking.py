@@ -33,7 +33,7 @@ class RankedModel:
             "model": self.name,
             **self.metrics,
             "scoring": self.method,
-            "ranked_by": self.scores.metric,
+            "ranked_by": self.scores.ranked_by,
             "verdict": verdict,
         }
 
@@ -53,7 +53,7 @@ def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -
     if output:
         _write_rows(output, list(examples.table.rows["_place"]), models)
     best, *others = sorted(
-        models, key=lambda each: each.scores.value, reverse=not lower_is_better(models[0].scores.metric)
+        models, key=lambda each: each.scores.value, reverse=not lower_is_better(models[0].scores.ranked_by)
     )
     return [best, *(dataclasses.replace(each, verdict=paired_verdict(best.scores, each.scores)) for each in others)]
 

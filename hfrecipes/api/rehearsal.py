@@ -21,6 +21,8 @@ from hfrecipes.api.request import RunRequest
 from hfrecipes.api.resolving import load_for_use
 from hfrecipes.data.spec import Row
 from hfrecipes.evaluate.loop import measure
+from hfrecipes.evaluate.prompting import SHOTS
+from hfrecipes.evaluate.scores import written_metric
 from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
@@ -198,4 +200,6 @@ def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tu
         return measuring + 2 * (prompting + a_token * engine.generation_config.max_new_tokens), sample
     a_batch = prompting + a_token * plan.scored.stats.longest_label
     batches = sum(len(each) / len(rows) * (1 if free or len(asked) == 1 else CONSTRAINED_COST) for each, free in asked)
+    if written_metric(plan.scored):  # The few-shot baseline, whose prompts are longer.
+        measuring += len(asked[0][0]) / len(rows) * (a_batch + SHOTS * prompting)
     return measuring + 2 * batches * a_batch, sample

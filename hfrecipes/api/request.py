@@ -27,11 +27,11 @@ class RunRequest:
     test_data: Any
     output: PathLike | None
 
-    def command(self) -> str:
-        """The words after `hfrecipes` that ask for the same run."""
+    def command(self, changes: Settings | None = None) -> str:
+        """The words after `hfrecipes` that ask for the same run, but for `changes`."""
         bundled = self.file.folder == bundled_folder().resolve()
         words = ["run", self.file.name if bundled else f"{self.file.name}.py"]
-        settings = dict(self.settings)
+        settings = self.settings | (changes or {})
         flags = {"data": self.data, "eval-data": self.eval_data, "test-data": self.test_data}
         for flag, value in (flags | {"model": settings.pop("model.name", None)}).items():
             if value is not None:

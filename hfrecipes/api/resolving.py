@@ -82,6 +82,8 @@ class ResolvedRecipe:
         parts = {
             name: _anchored(getattr(self.recipe, name), name, record, self.settings) for name in ("model", "objective")
         }
+        if record.mix_data:
+            parts["data"] = dataclasses.replace(self.recipe.data, mix=record.mix_data.location)
         self = dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **parts))
         model = self.recipe.model
         if not isinstance(model, Pretrained):

@@ -11,11 +11,14 @@ from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.data.hub import HubUnreachable
 from hfrecipes.data.records import Reading
 from hfrecipes.data.spec import Data
-from hfrecipes.data.split import limit_rows, split
+from hfrecipes.data.split import limit_rows, mixed_count, split, with_mixed
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
-from hfrecipes.recipe.catalog import RecipeFile, find_sample
+from hfrecipes.errors import UserError
+from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_sample
 from hfrecipes.runs import DataRecord
+from hfrecipes.tasks.dataset import preview_rows
+from hfrecipes.tasks.objective import objective_of
 
 logger = logging.getLogger("hfrecipes")
 
@@ -85,9 +88,28 @@ def within_eval_limit(table: Table, resolved: ResolvedRecipe) -> Table:
     return limit_rows(table, limit, resolved.seed, whole_groups=True)
 
 
-def training_tables(source: LoadedData, spec: Data, seed: int, *, hold_out: bool) -> tuple[Table, Table | None]:
+def read_mix(resolved: ResolvedRecipe, train: Table) -> tuple[LoadedData | None, Table]:
+    """The general rows, and the training rows with them. The user's reading settings describe their own file."""
+    spec = resolved.recipe.data
+    if not spec.mix:
+        if "data.mix_share" in resolved.settings:
+            raise UserError("data.mix_share is the share of the rows of data.mix=FILE. Add that, or leave it out.")
+        return None, train
+    count = mixed_count(train, spec.mix_share)
+    plain = dataclasses.replace(resolved.file.recipe.data, limit=count)
+    if spec.mix == "sample":
+        table = read_table(bundled_folder() / "samples" / "everyday.jsonl", plain)
+        source = LoadedData(table, is_sample=True, location="sample")
+    else:
+        source = _read(spec.mix, plain, Reading(sample=True))
+    return source, with_mixed(train, source.table, count, resolved.seed)
+
+
+def training_tables(source: LoadedData, resolved: ResolvedRecipe, *, hold_out: bool) -> tuple[Table, Table | None]:
+    spec, seed = resolved.recipe.data, resolved.seed
     if hold_out and source.stream:  # Whole rows, by whose groups the stream then knows them.
         return split(dataclasses.replace(source.table, running_text=False), spec, seed)
     if hold_out:
-        return split(source.table, spec, seed)
+        labels = objective_of(resolved.recipe).classes(preview_rows(source.table, resolved.recipe, seed))
+        return split(source.table, spec, seed, labels if resolved.reading > 2 else None)
     return limit_rows(source.table, spec.limit, seed, whole_groups=False), None

@@ -12,17 +12,17 @@ from hfrecipes.escaping import plain
 from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.report.summary import (
+    change_table,
     data_phrase,
     duration,
-    findings,
-    format_value,
     method_sentence,
     metric_table,
-    paired_sentence,
     remark,
     run_table,
     table_notes,
 )
+from hfrecipes.report.terms import format_value
+from hfrecipes.report.wording import findings, paired_sentence
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
 
@@ -111,8 +111,10 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     samples = folder.read_lines("samples.jsonl")[:3]
     parts = [
         f"Trained on {data_phrase(record.data)}: {stats['steps']:,} steps in {duration(stats['seconds'])}.",
-        "\n".join([table(run_table(metrics)), *table_notes(metrics)]),
         "\n".join(findings(metrics)),
+        table(run_table(metrics)),
+        table(change_table(metrics)),
+        "\n".join(table_notes(metrics)),
     ]
     parts += [
         sample(
@@ -124,6 +126,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         )
         for each in samples
     ]
+    parts += [f"{each['text']}\n  {program} {each['command']}" for each in metrics.get("advice", [])]
     example = (
         quoted(samples[0]["input"]) if samples[0]["input"] and not record.settings["data.prompt"] else "--data FILE"
     )

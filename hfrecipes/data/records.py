@@ -76,7 +76,7 @@ class File:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
-READING_VERSION = 2
+READING_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Reading:
     """A resumed run reads as it did when it started, so as to get the same rows.
 
     Version 1 takes one column for each of the recipe's, each cell by itself, with no marks, reasoning or formats.
+    Versions 1 and 2 hold rows out with no regard to their labels.
     """
     splits: tuple[str, ...] = ("train",)
     """The first of these that a Hub data set has is read, unless its name gives one."""

@@ -69,6 +69,10 @@ class Data:
     """Read the rows as training needs them, and keep none."""
     max_dropped: float = 0.5
     """Reading stops when more than this share of the rows is dropped."""
+    mix: str | None = None
+    """A file or Hub data set of general rows to train on as well, against forgetting. `sample` is for `chat`."""
+    mix_share: float = 0.25
+    """Their share of the training rows."""
 
     def __post_init__(self) -> None:
         self._check_columns()
@@ -88,6 +92,10 @@ class Data:
             raise UserError(f"data.eval_size is {size!r}; give a share such as 0.1, or a count of rows such as 200.")
         if not _is_number(self.max_dropped) or not 0 <= self.max_dropped <= 1:
             raise UserError(f"data.max_dropped is {self.max_dropped!r}; give a share from 0 to 1.")
+        if not _is_number(self.mix_share) or not 0 < self.mix_share <= 0.9:
+            raise UserError(f"data.mix_share is {self.mix_share!r}; give a share above 0 and up to 0.9, such as 0.25.")
+        if self.streaming and self.mix:
+            raise UserError("data.mix and data.streaming do not go together. Use data.limit in place of streaming.")
         for key, value in (("skip_bad_lines", self.skip_bad_lines), ("quoted", self.quoted)):
             if value is not None and not isinstance(value, bool):
                 raise UserError(f"data.{key} is {value!r}; give true or false.")
@@ -152,7 +160,7 @@ class Data:
         object.__setattr__(self, "names", {name: str(theirs) for name, theirs in self.names.items()})
 
     def _check_texts(self) -> None:
-        for key in ("group_by", "prompt", "list_separator", "encoding", "separator", "sheet"):
+        for key in ("group_by", "prompt", "list_separator", "encoding", "separator", "sheet", "mix"):
             value = getattr(self, key)
             if _is_number(value):
                 value = str(value)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from datasets import concatenate_datasets
 
 from hfrecipes.data import passages, store
 from hfrecipes.data.passages import PASSAGE_BYTES
@@ -17,6 +18,8 @@ from hfrecipes.errors import UserError
 
 # A tokenizer needs about a hundred times a text's size in memory, so a cut document trains in pieces of this size.
 TRAINING_PIECE_BYTES = 1_000_000
+RARE_GROUPS = 30
+FEWEST_TO_SCORE = 5
 
 
 class _Span(NamedTuple):
@@ -25,8 +28,8 @@ class _Span(NamedTuple):
     end: int
 
 
-def split(table: Table, spec: Data, seed: int) -> tuple[Table, Table]:
-    """The training rows and the held-out rows, each in file order."""
+def split(table: Table, spec: Data, seed: int, labels: Sequence[str] | None = None) -> tuple[Table, Table]:
+    """The training rows and the held-out rows, each in file order. With `labels`, rare ones get a fair share."""
     groups = _shuffled_groups(table, seed)
     sizes = np.bincount(groups)
     if table.running_text and not spec.group_by and (longest := _document_to_cut(table, spec, groups)) is not None:
@@ -41,7 +44,8 @@ def split(table: Table, spec: Data, seed: int) -> tuple[Table, Table]:
             f"data.eval_size={wanted} leaves none of the {len(groups):,} rows of {table.name} to train on. "
             "Lower it, or give a share, as in data.eval_size=0.1"
         )
-    held_out = _take_groups(groups, min(wanted, spec.eval_limit or wanted, len(groups) - 1))
+    wanted = min(wanted, spec.eval_limit or wanted, len(groups) - 1)
+    held_out = _take_groups(groups if labels is None else _fair_order(groups, labels, wanted / len(groups)), wanted)
     train = _select(table, np.flatnonzero(~held_out))
     return _limit_by_rows(train, spec.limit, seed), _select(table, np.flatnonzero(held_out))
 
@@ -67,6 +71,27 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
     return _select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
 
 
+def mixed_count(table: Table, share: float) -> int:
+    """How many rows, or passages of running text, make up `share` of the whole when they are added to these."""
+    own: float = len(table.rows)
+    if table.running_text:
+        own = sum(len(_text(table, row)) for row in range(len(table.rows))) / PASSAGE_BYTES
+    return max(1, round(own * share / (1 - share)))
+
+
+def with_mixed(table: Table, general: Table, count: int, seed: int) -> Table:
+    """The table, and after it `count` of the general rows. Too few of them are repeated."""
+    if general.running_text:
+        whole = [_Span(row, 0, len(_text(general, row))) for row in range(len(general.rows))]
+        general = _from_spans(general, _cut_spans(general, whole, PASSAGE_BYTES))
+    laps, rest = divmod(count, total := len(general.rows))
+    if count > total:
+        logger.warning(f"data.mix_share asks for {count:,} rows, and {general.name} has {total:,}, so they repeat.")
+    added = _select(general, np.concatenate([np.tile(np.arange(total), laps), _sample(total, rest, seed)]))
+    rows = concatenate_datasets([table.rows, added.rows])
+    return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, added.fingerprint))
+
+
 def _too_small(table: Table, found: str) -> UserError:
     return UserError(f"{table.name} {found}, so nothing can be held out. Add data, or give a file with --eval-data.")
 
@@ -77,6 +102,23 @@ def _shuffled_groups(table: Table, seed: int) -> np.ndarray:
     names = (name for batch in batches for name in batch.column(0).to_pylist())
     hashes = (int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=8).digest()) for name in names)
     return np.unique(np.fromiter(hashes, np.uint64, len(table.rows)), return_inverse=True)[1]
+
+
+def _fair_order(groups: np.ndarray, labels: Sequence[str], share: float) -> np.ndarray:
+    """The groups reordered, with each rare label's spread evenly, so that any first few hold that label's share.
+
+    A rare label's last group comes last, and stays in training. With enough rows, its first is always held out.
+    """
+    _, first_rows = np.unique(groups, return_index=True)
+    label = np.unique(np.array(labels)[first_rows], return_inverse=True)[1]
+    sizes, place = np.bincount(label), (np.arange(len(label)) + 0.5) / len(label)
+    for rare in np.flatnonzero(sizes < RARE_GROUPS):
+        own, size = np.flatnonzero(label == rare), sizes[rare]
+        place[own] = (np.arange(size) + 0.5) / size
+        if size >= FEWEST_TO_SCORE:
+            place[own[0]] = min(place[own[0]], share / 2)
+        place[own[-1]] = 1
+    return np.argsort(np.argsort(place, kind="stable"))[groups]
 
 
 def _take_groups(groups: np.ndarray, count: int) -> np.ndarray:

@@ -21,7 +21,8 @@ from hfrecipes.errors import UserError
 __all__ = ["Source", "Table", "read_table"]
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
-_NOT_ABOUT_READING = ("sample", "hub", "hub_rows", "public", "inputs", "limit", "eval_limit", "eval_size", "streaming")
+_NOT_ABOUT_READING = {"sample", "hub", "hub_rows", "public", "inputs", "streaming", "mix", "mix_share"}
+_NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size"}
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     list: pa.list_(pa.string()),

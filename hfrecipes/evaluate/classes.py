@@ -26,7 +26,7 @@ CONFUSED_PAIRS = 8
 
 def calibrate_export(model: PreTrainedModel, validation: Examples, folder: Path) -> None:
     """Fits the confidence of a classifier that was loaded from `folder`, and adds it to the config there."""
-    if not validation.task.metric.has_labels or model.config.num_labels == 1:
+    if not validation.task.metric.has_classes:
         return
     engine, size, count = Engine(model.eval(), validation.spec), batch_size(validation), len(validation)
 
@@ -56,7 +56,7 @@ def confidence_figures(calibration: Calibration, tuned: Score) -> Json:
 
 
 def class_analysis(scored: Examples, tuned: Score) -> Json:
-    if "mcc" not in tuned.metrics:
+    if not scored.task.metric.has_classes:
         return {"confusion": None}
     names = scored.spec.config.id2label
     true, said = (np.array(tuned.details[name], int) for name in ("label", "predicted"))

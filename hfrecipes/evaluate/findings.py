@@ -2,22 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hfrecipes.data.overlap import leaked_rows
+from hfrecipes.evaluate.advice import Evidence, advise
 from hfrecipes.evaluate.classes import class_analysis
+from hfrecipes.evaluate.forgetting import forgetting
 from hfrecipes.evaluate.scores import Score, example_scores
+from hfrecipes.evaluate.splits import Splits
 from hfrecipes.evaluate.unigram import unigram_sums
-from hfrecipes.evaluate.verdict import compare
+from hfrecipes.evaluate.verdict import compare, compare_tallies
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
 from hfrecipes.metrics.copying import RUN, copied_share
+from hfrecipes.metrics.tally import Tally
+from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.record import BASELINES
 from hfrecipes.runs.writing import Json
@@ -30,39 +30,33 @@ SMALL = 30
 """With fewer units than this, a bootstrap's interval is too narrow."""
 
 
-@dataclass(frozen=True)
-class Splits:
-    train: Examples
-    validation: Examples
-    """Evaluated during training, and picks the best checkpoint."""
-    scored: Examples
-    """Compares the tuned model with its base."""
-    scored_on: Literal["held_out", "eval_data", "test_data"]
-
-    @cached_property
-    def leaked(self) -> NDArray[np.bool_]:
-        """Which rows of the scored table are also training rows."""
-        return leaked_rows(self.train.table, self.scored.table, self.train.recipe.data)
-
-
 def write_findings(
-    folder: RunFolder, splits: Splits, base: Score, tuned: Score, steps: int, best_step: int | None
+    folder: RunFolder,
+    splits: Splits,
+    base: Score,
+    tuned: Score,
+    steps: int,
+    best_step: int | None,
+    command: Callable[[Settings], str],
 ) -> None:
+    """`command` gives the words that repeat the run with other settings."""
     predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
     verdict, warnings = _verdict(splits.scored, base, tuned), []
     if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
-        warnings.append(
-            f"Not ready to use: {tuned.cut_off:,} of {len(tuned.outputs):,} outputs ran to the limit of tokens without "
-            "stopping. Train for longer."
-        )
-    same_rows = splits.validation is splits.scored
-    if best_step and same_rows:
+        warnings.append("Not ready to use: most outputs ran to the limit of tokens without stopping.")
+    if best_step and splits.validation is splits.scored:
         warnings.append("The scored rows also picked the checkpoint, which flatters it. --test-data scores others.")
-    if not best_step:
-        warnings += _overfitting(folder.read_lines("log.jsonl"), tuned.metrics["loss"], steps if same_rows else None)
+    general = forgetting(base, tuned, splits.scored.seed)
+    advice = advise(Evidence(splits, tuned, folder.read_lines("log.jsonl"), steps, best_step, general))
+    warnings += [each.text for each in advice]
     if verdict["interval"] and verdict["units"] < SMALL:
-        warnings.append(f"{verdict['units']} held-out pieces are few, so the interval is rough. Raise data.eval_size.")
-    sections = {"base": base.metrics, "tuned": tuned.metrics, "scoring": base.method}
+        warnings.append("Few rows were held out, so the interval is rough. Raise data.eval_size.")
+    sections: Json = {"base": base.metrics, "tuned": tuned.metrics, "scoring": base.method}
+    sections["advice"] = [dataclasses.asdict(each) | {"command": command(each.settings)} for each in advice]
+    if general:
+        sections["forgetting"] = general
+    if predictor.must_stop:
+        sections["cut_off"] = {"base": base.cut_off / len(base.outputs), "tuned": tuned.cut_off / len(tuned.outputs)}
     sections["verdict"] = verdict | {"scored_on": splits.scored_on, "warnings": warnings}
     if clean := _without_leaked(splits, base, tuned):
         sections["without_leaked"] = clean
@@ -81,22 +75,28 @@ def write_findings(
 
 
 def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
-    documents = scored.documents()
+    documents, seed = scored.documents(), scored.seed
 
     def against(metric: str, other: list[float]) -> Json:
-        return dataclasses.asdict(
-            compare(metric, other, tuned.sums[metric], base.sums["count"], documents, scored.seed)
-        )
+        name = "perplexity" if metric == "nll" else metric
+        return dataclasses.asdict(compare(name, other, tuned.sums[metric], base.sums["count"], documents, seed))
+
+    def of_outputs(other: Tally, own: Tally) -> Json:
+        return dataclasses.asdict(compare_tallies(other, own, seed))
 
     # Where training moves a baseline, as it does by changing an encoder, the harder one counts.
-    baselines = [
+    rivals = [
         {"against": kind, **against(metric, max(base.sums[key], tuned.sums.get(key, base.sums[key]), key=sum))}
         for metric in tuned.sums
         for kind in BASELINES
         if (key := f"{kind}_{metric}") in base.sums
     ]
-    headline = scored.task.metric.names[0]
-    return against(headline, base.sums[headline]) | {"rivals": baselines}
+    headline = scored.task.metric.names[0].replace("perplexity", "nll")
+    verdict = against(headline, base.sums[headline])
+    if not ((before := base.tally()) and (own := tuned.tally())):
+        return verdict | {"rivals": rivals}
+    writers = [{"against": kind, **of_outputs(other, own)} for kind in BASELINES if (other := base.tally(kind))]
+    return of_outputs(before, own) | {"rivals": writers + rivals, "evidence": verdict}
 
 
 def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
@@ -120,22 +120,6 @@ def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
         sums=base.sums | {"baseline_nll": sums["nll"]},
         method=base.method | {"baseline": name},
     )
-
-
-def _overfitting(log: list[Json], loss: float, last_step: int | None) -> list[str]:
-    """With `last_step`, the export's loss is the last point of the validation curve."""
-    curve = {entry["step"]: entry["eval_loss"] for entry in log if entry.get("eval_loss") and "replay" not in entry}
-    if last_step is not None:
-        curve[last_step] = loss
-    if curve and curve[max(curve)] > 1.02 * curve[lowest := min(curve, key=curve.__getitem__)]:
-        return [
-            f"Overfitting: held-out loss was {curve[lowest]:.3f} at step {lowest:,}, and rose to "
-            f"{curve[max(curve)]:.3f}. Train for less long, or set load_best_model_at_end=true."
-        ]
-    training = [entry["loss"] for entry in log if entry.get("loss") is not None]
-    if training and training[-1] < loss / 2:
-        return [f"Overfitting: the training loss, {training[-1]:.3f}, is far below the held-out one. More data helps."]
-    return []
 
 
 def _without_leaked(splits: Splits, base: Score, tuned: Score) -> Json | None:

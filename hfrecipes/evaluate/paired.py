@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.verdict import FEWEST_DOCUMENTS, Verdict, compare
+from hfrecipes.evaluate.verdict import FEWEST_DOCUMENTS, Verdict, compare, compare_tallies
+from hfrecipes.metrics.tally import Tally
+from hfrecipes.runs.writing import Json
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,16 @@ class ExampleScores:
     documents: list[int]
     sums: list[float]
     counts: list[float]
+    written: Json | None = None
+    """The tally of the outputs, which takes precedence."""
+
+    @property
+    def ranked_by(self) -> str:
+        return self.written["metric"] if self.written else self.metric
 
     @property
     def value(self) -> float:
-        return sum(self.sums) / sum(self.counts)
+        return Tally(**self.written).value if self.written else sum(self.sums) / sum(self.counts)
 
     def by_row(self) -> dict[int, tuple[float, float]]:
         sums, counts = (np.bincount(self.rows, values) for values in (self.sums, self.counts))
@@ -33,6 +41,10 @@ def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -
     """Whether the second is better than the first."""
     if first.fingerprint != second.fingerprint:
         raise UserError("They were scored on different data, so they cannot be ranked.")
+    if first.written and second.written:
+        one, other = Tally(**first.written), Tally(**second.written)
+        if (one.metric, one.documents) == (other.metric, other.documents):
+            return compare_tallies(one, other, seed)
     if first.metric != second.metric:
         raise UserError(f"One is judged by {first.metric} and the other by {second.metric}, so they cannot be ranked.")
     if first.rows == second.rows and np.allclose(first.counts, second.counts):

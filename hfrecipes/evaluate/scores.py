@@ -4,7 +4,8 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,11 +20,13 @@ from hfrecipes.generate.batches import describe_input, predict_batch
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
+from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.sparsity import sparsity
 from hfrecipes.progress import progress_bar
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.task import Evaluation
+from hfrecipes.tasks.writing import WritingMetric
 
 logger = logging.getLogger("hfrecipes")
 
@@ -47,6 +50,11 @@ class Score:
     samples: list[Json]
     cut_off: int = 0
     """How many of the outputs reached their limit without an end token."""
+    tallies: dict[str, Json] = field(default_factory=dict)
+    """`own` where the verdict is on the outputs, the same for each baseline that writes, and `general`."""
+
+    def tally(self, kind: str = "own") -> Tally | None:
+        return Tally(**self.tallies[kind]) if kind in self.tallies else None
 
 
 def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
@@ -56,13 +64,14 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
     written: list[tuple[Row, Prediction]] = []
 
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
-        predictions = _predict_all(Engine(model, task.spec), examples, rows, f"{label}, writing", free=free)
+        predictions = predict_all(Engine(model, task.spec), examples, rows, f"{label}, writing", free=free)
         if not free:
             written.extend(zip(rows, predictions, strict=True))
         return predictions
 
     if math.isfinite(metrics["loss"]):
         metrics |= task.metric.compute(Evaluation(examples.mapped_rows, totals, predict))
+    tally = task.metric.tally(examples.mapped_rows(), [each.output for _, each in written])
     if samples and not written:
         different: dict[str, Row] = {}
         for row in map(task.predictor.sample_input, itertools.islice(examples.mapped_rows(), 100)):
@@ -83,12 +92,28 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
         outputs=[each.output for _, each in written],
         samples=[{"input": describe_input(row, recipe.data), **asdict(each)} for row, each in written[:SAMPLES]],
         cut_off=sum(each.status == "cut_off" for _, each in written),
+        tallies={"own": asdict(tally)} if tally else {},
     )
 
 
-def _predict_all(
-    engine: Engine, examples: Examples, rows: Sequence[Row], label: str, *, free: bool
-) -> list[Prediction]:
+def written_metric(examples: Examples) -> str | None:
+    """The verdict's metric, where that is one of what the model writes."""
+    metric = examples.task.metric
+    if isinstance(metric, WritingMetric) and metric.wanted:
+        return metric.headline(metric.cases(examples.mapped_rows()))
+    return None
+
+
+def written_score(model: PreTrainedModel, examples: Examples) -> dict[str, float]:
+    """That metric alone, for a model in training."""
+    metric = cast(WritingMetric, examples.task.metric)
+    rows = [case.row for case in metric.cases(examples.mapped_rows())]
+    written = predict_all(Engine(model, examples.spec), examples, rows, "Validation, writing", free=False)
+    tally = metric.tally(examples.mapped_rows(), [each.output for each in written])
+    return {tally.metric: tally.value} if tally else {}
+
+
+def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: str, *, free: bool) -> list[Prediction]:
     size = batch_size(examples)
     options = GenerationOptions(seed=examples.seed, batch_size=size, free=free)
 
@@ -105,8 +130,9 @@ def _predict_all(
 
 
 def example_scores(examples: Examples, found: Score) -> ExampleScores:
-    """Bits per byte where the recipe has it, since that compares across tokenizers, and else the verdict's metric."""
-    spec, rows, metric = examples.spec, examples.row_numbers(), examples.task.metric.names[0]
+    """Bits per byte where the recipe has it, since that compares across tokenizers, and else a mean over examples."""
+    spec, rows = examples.spec, examples.row_numbers()
+    metric = examples.task.metric.names[0].replace("perplexity", "loss")
     sums, counts = found.sums[metric], found.sums["count"]
     if "bits_per_byte" in found.metrics:
         metric, sums = "bits_per_byte", [nll / math.log(2) for nll in found.sums["nll"]]
@@ -116,4 +142,5 @@ def example_scores(examples: Examples, found: Score) -> ExampleScores:
         spelled = [len(spec.spell(examples.predicted_tokens(at)).encode()) or 1 for at in range(len(rows))]
         in_row = np.bincount(rows, spelled)
         counts = [size * whole[row] / float(in_row[row]) for size, row in zip(spelled, rows, strict=True)]
-    return ExampleScores(metric, content_fingerprint(examples.table), rows, examples.documents(), sums, counts)
+    fingerprint = content_fingerprint(examples.table)
+    return ExampleScores(metric, fingerprint, rows, examples.documents(), sums, counts, found.tallies.get("own"))

@@ -43,6 +43,8 @@ class Predictor:
     """Whether its outputs are new text, which could be copied from the training text."""
     must_stop: ClassVar[bool] = False
     """Whether an output that reaches the limit of tokens has failed."""
+    is_general: ClassVar[bool] = False
+    """Whether people also ask it things that its training rows do not cover, so that forgetting is a fault."""
     cuts_inputs: ClassVar[bool] = False
     """Whether it reads the start of an input that is too long, and does not refuse it."""
 

@@ -13,27 +13,29 @@ class Outputs:
     references: list[list[str]]
     demands: list[list[str]]
     """What each text had to satisfy: its keywords, or its form alone."""
+    exact: bool = False
+    """Whether keywords must appear as written."""
 
 
-TextMetricFunction = Callable[[Outputs, bool], float | None]
-"""Takes the outputs and whether keywords must appear as written. None where nothing was asked of them."""
+TextMetricFunction = Callable[[Outputs], float | None]
+"""It gives None where nothing was asked of the outputs."""
 
 
 def _of_forms(metric: Callable[..., float | None]) -> TextMetricFunction:
-    return lambda outputs, _: metric(outputs.texts, [parse_form((asked or ["free"])[0]) for asked in outputs.demands])
+    return lambda outputs: metric(outputs.texts, [parse_form((asked or ["free"])[0]) for asked in outputs.demands])
 
 
 TEXT_METRICS: dict[str, TextMetricFunction] = {
-    "coverage": lambda outputs, exact: overlap.coverage(outputs.texts, outputs.demands, exact=exact),
-    "all_covered": lambda outputs, exact: overlap.all_covered(outputs.texts, outputs.demands, exact=exact),
-    "bleu": lambda outputs, _: overlap.bleu(outputs.texts, outputs.references),
-    "rouge_l": lambda outputs, _: overlap.rouge_l(outputs.texts, outputs.references),
-    "exact_match": lambda outputs, _: overlap.exact_match(outputs.texts, outputs.references),
-    "set_f1": lambda outputs, _: overlap.set_f1(outputs.texts, outputs.references),
+    "coverage": lambda outputs: overlap.coverage(outputs.texts, outputs.demands, exact=outputs.exact),
+    "all_covered": lambda outputs: overlap.all_covered(outputs.texts, outputs.demands, exact=outputs.exact),
+    "bleu": lambda outputs: overlap.bleu(outputs.texts, outputs.references),
+    "rouge_l": lambda outputs: overlap.rouge_l(outputs.texts, outputs.references),
+    "exact_match": lambda outputs: overlap.exact_match(outputs.texts, outputs.references),
+    "set_f1": lambda outputs: overlap.set_f1(outputs.texts, outputs.references),
     "form_valid": _of_forms(verse.form_valid),
     "syllable_accuracy": _of_forms(verse.syllable_accuracy),
     "rhyme_accuracy": _of_forms(verse.rhyme_accuracy),
     "metre_accuracy": _of_forms(verse.metre_accuracy),
-    "distinct_1": lambda outputs, _: verse.distinct_1(outputs.texts),
-    "distinct_2": lambda outputs, _: verse.distinct_2(outputs.texts),
+    "distinct_1": lambda outputs: verse.distinct_1(outputs.texts),
+    "distinct_2": lambda outputs: verse.distinct_2(outputs.texts),
 }

@@ -39,10 +39,23 @@ def bleu(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     return min(metric.corpus_score([output for output, _ in rows], streams).score, 100.0)
 
 
+def bleu_counts(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> list[list[float]]:
+    """For each output: its length, its reference's, its matching runs of 1 to 4 words, and all such runs."""
+    chinese = is_chinese(" ".join(texts[0] for texts in references))
+    metric = BLEU(lowercase=True, tokenize="zh" if chinese else "13a", force=True, effective_order=True)
+    scores = map(metric.sentence_score, outputs, references)
+    return [[each.sys_len, each.ref_len, *each.counts, *each.totals] for each in scores]
+
+
+def bleu_from_counts(totals: Sequence[float]) -> float:
+    counts = [round(each) for each in totals]
+    return min(BLEU.compute_bleu(counts[2:6], counts[6:], counts[0], counts[1], "exp").score, 100.0)
+
+
 def rouge_l(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """The mean F1, from 0 to 1, of the longest common subsequence with each output's closest reference."""
     best = [
-        max(_subsequence_f1(_words(output), _words(text)) for text in texts)
+        max(_subsequence_f1(plain_words(output), plain_words(text)) for text in texts)
         for output, texts in zip(outputs, references, strict=True)
         if texts
     ]
@@ -70,7 +83,7 @@ def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _words(text: str) -> list[str]:
+def plain_words(text: str) -> list[str]:
     """Lower-cased words without punctuation; each character of a script without spaces is a word."""
     spaced = (c if is_word_character(c) else f" {c} " if c.isalnum() else " " for c in tidy(text).lower())
     return re.findall(r"\S+", "".join(spaced))

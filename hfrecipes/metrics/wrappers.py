@@ -26,10 +26,10 @@ class TextMetric(evaluate.Metric):
     def _compute(
         self, predictions: Sequence[str], references: Sequence[list[str]], demands: Sequence[list[str]]
     ) -> dict[str, float]:
-        value = TEXT_METRICS[self.metric](Outputs(list(predictions), list(references), list(demands)), self.exact)
+        value = TEXT_METRICS[self.metric](Outputs(list(predictions), list(references), list(demands), self.exact))
         return {} if value is None else {self.metric: value}
 
 
-def compute_metrics(names: Sequence[str], outputs: Outputs, exact: bool) -> dict[str, float]:
-    metrics = evaluate.combine([TextMetric(name, exact=exact) for name in names])
+def compute_metrics(names: Sequence[str], outputs: Outputs) -> dict[str, float]:
+    metrics = evaluate.combine([TextMetric(name, exact=outputs.exact) for name in names])
     return dict(metrics.compute(predictions=outputs.texts, references=outputs.references, demands=outputs.demands))

@@ -1,6 +1,8 @@
 """Turns a source into the tokens that a model is prompted with, and says how its answer ends."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -29,6 +31,17 @@ inputs = tokenizer.pad({{"input_ids": [inputs["input_ids"] + lead]}}, padding=Fa
 """
 
 
+class Shot(NamedTuple):
+    """An example in a prompt."""
+
+    question: str
+    answer: str
+
+
+def shot_turns(shots: Sequence[Shot]) -> list[dict[str, str]]:
+    return [{"role": role, "content": shot[at]} for shot in shots for at, role in enumerate(("user", "assistant"))]
+
+
 @dataclass(frozen=True)
 class Prompter:
     """Prompt and target are tokenized apart, so that training sees the very tokens that generation will."""
@@ -43,12 +56,24 @@ class Prompter:
     def _plain(self, source: str) -> str:
         return source if self.spec.is_encoder_decoder or source.endswith("\n") else source + "\n"
 
-    def prompt(self, source: str) -> list[int]:
+    def prompt(self, source: str, shots: Sequence[Shot] = ()) -> list[int]:
         spec = self.spec
         if self.chat:
-            return chat_format(spec).prompt([{"role": "user", "content": source}])
+            return chat_format(spec).prompt([*shot_turns(shots), {"role": "user", "content": source}])
         before, after = spec.wrapping
-        return before + spec.tokenize(self._plain(source)) + (after if spec.is_encoder_decoder else [])
+        if spec.is_encoder_decoder:
+            return before + spec.tokenize("".join(f"{asked}\n{said}\n\n" for asked, said in shots) + source) + after
+        end = self.shot_end(shots)
+        for shot in shots:
+            before = before + spec.tokenize(self._plain(shot.question)) + spec.tokenize(shot.answer)
+            before += [end] if end == self.end_id() else [end, end]
+        return before + spec.tokenize(self._plain(source))
+
+    def shot_end(self, shots: Sequence[Shot]) -> int:
+        """What ends an answer in a prompt with examples. A model that has only read text takes a line break best."""
+        if self.chat or self.spec.is_encoder_decoder or not shots or any("\n" in shot.answer for shot in shots):
+            return self.end_id()
+        return self.spec.tokenize("a\n")[-1]
 
     def lead(self) -> list[int]:
         """The template's markup between prompt and answer. It is learned, and in generation it is given."""

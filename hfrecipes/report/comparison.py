@@ -8,6 +8,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.report import summary
 from hfrecipes.report.charts import chart, loss_series
 from hfrecipes.report.rendering import render
+from hfrecipes.report.wording import paired_sentence
 from hfrecipes.runs import RunFolder, to_json, write_atomically
 from hfrecipes.runs.writing import Json
 
@@ -23,7 +24,7 @@ def comparison_tables(found: Json) -> list[list[list[str]]]:
 
 
 def comparison_sentence(found: Json) -> str:
-    return summary.paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
+    return paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
 
 
 def write_comparison(found: Json, folders: Sequence[RunFolder], path: Path) -> None:

@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from hfrecipes.escaping import plain
-from hfrecipes.report import markdown, summary
+from hfrecipes.report import markdown, summary, terms, wording
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hfrecipes.report"),
@@ -17,4 +17,4 @@ _TEMPLATES.filters |= {"number": "{:,}".format, "text": markdown.escape, "code":
 
 
 def render(template: str, **values: object) -> str:
-    return plain(_TEMPLATES.get_template(template).render(summary=summary, **values))
+    return plain(_TEMPLATES.get_template(template).render(summary=summary, terms=terms, wording=wording, **values))

@@ -42,7 +42,8 @@ class RunFolder:
                 f"{FORMAT_VERSION}. Upgrade hfrecipes."
             )
         try:
-            stored |= {key: DataRecord(**stored[key]) for key in ("data", "eval_data", "test_data") if stored.get(key)}
+            sources = ("data", "eval_data", "test_data", "mix_data")
+            stored |= {key: DataRecord(**stored[key]) for key in sources if stored.get(key)}
             return RunRecord(**{each.name: stored[each.name] for each in fields(RunRecord) if each.name in stored})
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / 'run.json'} is incomplete ({error}). Restore it from a copy.") from error

@@ -7,7 +7,9 @@ from hfrecipes.runs.writing import Json
 
 FORMAT_VERSION = 1
 
-BASELINES = {"baseline": "the baseline", "chance": "chance", "tfidf": "TF-IDF", "frozen": "the frozen base"}
+UNTRAINED = {"tfidf": "TF-IDF", "frozen": "the frozen base", "few_shot": "few-shot", "nearest": "the nearest row"}
+"""What a user could do in place of fine-tuning."""
+BASELINES = {"baseline": "the baseline", "chance": "chance", **UNTRAINED}
 """Prefixes of a metric's name, for what that metric comes to without fine-tuning."""
 
 
@@ -43,6 +45,7 @@ class RunRecord:
     data: DataRecord
     eval_data: DataRecord | None = None
     test_data: DataRecord | None = None
+    mix_data: DataRecord | None = None
     reading: int = 1
     """The version of the rules by which its data was read, and is read again to resume it."""
     working_folder: str | None = None

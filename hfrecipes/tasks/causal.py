@@ -17,7 +17,7 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import OF_TOKENS, Evaluation, GenerativeLoader, Metric, Task
 
 _CHECKED_CHARACTERS = 500
 """How much of each document is checked to decode back to itself."""
@@ -59,7 +59,7 @@ class CausalLM(BundledObjective):
             raise UserError(f"objective.stride must be from 1 to the window, {window} (objective.max_length).")
         stride = self.stride or window // 2
         start = "".join(spec.tokenizer.convert_ids_to_tokens(spec.wrapping[0])) or None
-        metric = _PerplexityMetric(self.metrics, method={"stride": stride, "start_token": start})
+        metric = _PerplexityMetric(self.metrics, names=OF_TOKENS, method={"stride": stride, "start_token": start})
         return Task(loader, _WindowEncoder(spec, window, stride), self.build_loss, _Continuer(spec), metric)
 
 

@@ -1,10 +1,11 @@
 """Answer as the assistant of a conversation."""
 
 import dataclasses
+import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from jinja2 import TemplateError
 
@@ -17,12 +18,13 @@ from hfrecipes.generate.options import GenerationOptions, check_generation_field
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts, refused
 from hfrecipes.modeling.conversation import Exchange, chat_format
 from hfrecipes.modeling.kinds import causal_class, require_kind
-from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.modeling.prompts import Prompter, Shot, shot_turns
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import GenerativeLoader, Task
+from hfrecipes.tasks.writing import OF_REFERENCES, Case, WritingMetric
 
 logger = logging.getLogger("hfrecipes")
 
@@ -42,6 +44,8 @@ class Chat(BundledObjective):
 
     generation: Mapping[str, Any] = field(default_factory=dict)
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
+
+    known_metrics: ClassVar[tuple[str, ...]] = OF_REFERENCES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +67,8 @@ class Chat(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
-        return Task(loader, ChatEncoder(spec, self.window(spec)), self.build_loss, ChatPredictor(spec), Metric())
+        encoder, metric = ChatEncoder(spec, self.window(spec)), _ReplyMetric(wanted=self.metrics)
+        return Task(loader, encoder, self.build_loss, ChatPredictor(spec), metric)
 
 
 class ChatEncoder(Encoder):
@@ -79,9 +84,7 @@ class ChatEncoder(Encoder):
         examples: list[Example] = []
         truncated, flaw = False, None
         try:
-            for at in (
-                at for at, turn in enumerate(messages) if at and turn["role"] == "assistant" and turn.get("weight", 1)
-            ):
+            for at, _ in _replies(messages):
                 for history in shorter_histories(messages[:at]):
                     exchange = chat.exchange(history, messages[at])
                     prompt, reply = exchange.prompt, exchange.reply
@@ -106,12 +109,15 @@ class ChatPredictor(Predictor):
 
     writes_text = True
     must_stop = True
+    is_general = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         chat, prompts, results = chat_format(self.spec), {}, {}
         for at, row in enumerate(rows):
+            history = self.history(row)
+            first = int(bool(history) and history[0]["role"] == "system")
             try:
-                prompts[at] = chat.prompt(self.history(row))
+                prompts[at] = chat.prompt(history[:first] + shot_turns(row.get("_shots", ())) + history[first:])
             except (TemplateError, ValueError) as error:
                 results[at] = refused(f"the chat template refuses it ({error})", options)
 
@@ -133,6 +139,28 @@ class ChatPredictor(Predictor):
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         prompter = Prompter(self.spec, True)
         return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ReplyMetric(WritingMetric):
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        """The last reply of each conversation that is learned."""
+        cases = []
+        for row in rows:
+            messages = _messages(row)
+            *_, (at, (asked, reply)) = _replies(messages)
+            cases.append(Case(row | {"messages": messages[:at]}, asked, [reply], []))
+        return cases
+
+    def shots(self, row: Row) -> Iterator[Shot]:
+        return (shot for _, shot in _replies(_messages(row)))
+
+
+def _replies(messages: Messages) -> Iterator[tuple[int, Shot]]:
+    """Each reply that is learned, with its place and the turn before it."""
+    for at, (before, turn) in enumerate(itertools.pairwise(messages), 1):
+        if turn["role"] == "assistant" and turn.get("weight", True):
+            yield at, Shot(before["content"], split_reasoning(turn["content"])[1].strip())
 
 
 def _messages(row: Row) -> Messages:

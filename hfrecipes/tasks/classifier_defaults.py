@@ -4,10 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from hfrecipes.data.spec import Row
+from hfrecipes.modeling.fetching import optional_file
+from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.objective import Suggestion
@@ -16,29 +19,60 @@ from hfrecipes.tasks.objective import Suggestion
 FEW_ROWS_A_SUBJECT = 200
 FEW_ROWS_A_TONE = 50
 MOST_TONES = 3
+FEW_ROWS_OF_NUMBERS = 300
 FEWEST_STOP_WORDS = 0.12
 """English sentences are about half made of them, and other languages have next to none."""
 _TEXTS_READ = 2000
 
+_FITTED: Settings = {"objective.pooling": "mean", "objective.head": "fitted"}
+_FEW_ROWS: Settings = {"learning_rate": 1e-4, "num_train_epochs": 5}
+_WIDEST_AT_THAT_RATE = 384
 
-def suggest_start(rows: Iterable[Row], task: str, english: str, multilingual: str | None) -> Suggestion | None:
-    labels: Counter[str] = Counter()
-    words: list[str] = []
-    pairs = False
-    for number, row in enumerate(rows):
-        labels[str(row.get("label"))] += 1
-        pairs |= bool(row.get("text_pair"))
-        if number < _TEXTS_READ:
-            words += re.findall(r"[^\W\d_]+", str(row.get("text"))[:500].lower())
-    is_foreign = multilingual and sum(word in ENGLISH_STOP_WORDS for word in words) < FEWEST_STOP_WORDS * len(words)
-    has_classes = not pairs and not label_map.means_regression(labels, task)
-    settings: Settings = {"model.name": multilingual if is_foreign else english}
-    reasons = ["are not English sentences"] if is_foreign else []
-    few = FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE
-    are_few = labels.total() < few * len(labels)
-    if has_classes and (is_foreign or are_few):
-        settings |= {"objective.pooling": "mean", "objective.head": "fitted"}
-    if has_classes and are_few:
-        reasons.append(f"are about {math.ceil(labels.total() / len(labels)):,} to a label")
-        settings |= {"learning_rate": 1e-4, "num_train_epochs": 5}
-    return Suggestion(settings, f"The rows {' and '.join(reasons)}") if reasons else None
+
+@dataclass(frozen=True)
+class Survey:
+    """What the training rows are like."""
+
+    pairs: bool
+    english: bool
+    few: str | None
+    """In words, where single texts are too few to train a new head from a random start."""
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], task: str) -> "Survey":
+        labels: Counter[str] = Counter()
+        words: list[str] = []
+        pairs = False
+        for number, row in enumerate(rows):
+            labels[str(row.get("label"))] += 1
+            pairs |= bool(row.get("text_pair"))
+            if number < _TEXTS_READ:
+                words += re.findall(r"[^\W\d_]+", str(row.get("text"))[:500].lower())
+        english = sum(word in ENGLISH_STOP_WORDS for word in words) >= FEWEST_STOP_WORDS * len(words)
+        total = labels.total()
+        if label_map.means_regression(labels, task):
+            few = f"are only {total:,}" if total < FEW_ROWS_OF_NUMBERS else None
+        else:
+            enough = (FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE) * len(labels)
+            few = f"are about {math.ceil(total / len(labels)):,} to a label" if total < enough else None
+        return cls(pairs, english, None if pairs else few)
+
+
+def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
+    if multilingual and not rows.english:
+        settings = {"model.name": multilingual} | ({} if rows.pairs else _FITTED) | (_FEW_ROWS if rows.few else {})
+        return Suggestion(settings, " and ".join(filter(None, ["The rows are not English sentences", rows.few])))
+    if pairs and rows.pairs:
+        return Suggestion({"model.name": pairs}, "The rows are pairs")
+    return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}") if rows.few else None
+
+
+def suggest_head(rows: Survey, spec: ModelSpec) -> Suggestion | None:
+    """For a model that the user named: a BERT sentence encoder is treated as the recipe's own would be."""
+    config = spec.config
+    if not rows.few or config.model_type != "bert" or config.is_decoder or label_map.has_head(config):
+        return None
+    if not optional_file(spec.location, "modules.json", spec.revision):  # What sentence-transformers saves.
+        return None
+    settings = _FITTED | (_FEW_ROWS if config.hidden_size <= _WIDEST_AT_THAT_RATE else {})
+    return Suggestion(settings, f"The model is a sentence encoder and the rows {rows.few}")

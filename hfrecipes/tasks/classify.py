@@ -27,7 +27,7 @@ from hfrecipes.modeling.pooling import add_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.classifier_defaults import suggest_start
+from hfrecipes.tasks.classifier_defaults import Survey, suggest_head, suggest_model
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.frozen import fit_head
@@ -59,6 +59,8 @@ class Classify(BundledObjective):
     """A BERT to start from in place of the recipe's model, where each label has few rows."""
     multilingual_encoder: str | None = None
     """The same where the texts are not English."""
+    pair_encoder: str | None = None
+    """A model to start from where the rows are pairs of English texts."""
 
     @property
     def without_lora(self) -> str | None:  # type: ignore[override]
@@ -66,10 +68,17 @@ class Classify(BundledObjective):
             return "objective.pooling=mean and objective.head=fitted set weights that an adapter cannot hold"
         return None
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row]) -> Suggestion | None:
+    def classes(self, rows: Iterable[Row]) -> list[str] | None:
+        labels = [str(row.get("label")) for row in rows]
+        return None if label_map.means_regression(Counter(labels), self.task) else labels
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
             return None
-        return suggest_start(rows, self.task, self.sentence_encoder, self.multilingual_encoder)
+        survey = Survey.of(rows, self.task)
+        if named:
+            return suggest_head(survey, named)
+        return suggest_model(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type
@@ -98,9 +107,8 @@ class Classify(BundledObjective):
         else:
             names, baseline = ("accuracy", "loss", "f1", "mcc"), "the commonest training label"
         method = {"unit": "labels", "baseline": baseline if hasattr(spec.config, "usual_label") else None}
-        return Task(
-            loader, encoder, self.build_loss, _Labeller(encoder), Metric(names=names, method=method, has_labels=True)
-        )
+        metric = Metric(names=names, method=method, has_labels=True, has_classes=names[0] == "accuracy")
+        return Task(loader, encoder, self.build_loss, _Labeller(encoder), metric)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from hfrecipes.modeling.spec import ModelSpec, pieces
 from hfrecipes.tasks.encoder import Draw, Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Loader, Metric, Task
+from hfrecipes.tasks.task import OF_TOKENS, Loader, Metric, Task
 
 MASK = "[MASK]"
 """What users type, whatever the model's own mask token is."""
@@ -62,7 +62,7 @@ class MaskedLM(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         encoder = MaskEncoder(spec, self.window(spec), self.mask_share, self.whole_word)
-        metric = Metric(names=(*Metric.names, "top5_accuracy"))
+        metric = Metric(names=(*OF_TOKENS, "top5_accuracy"))
         return Task(Loader(spec, self.model_class(spec)), encoder, self.build_loss, _MaskFiller(spec), metric)
 
 

@@ -98,8 +98,12 @@ class Objective(ObjectiveSettings, ABC):
         """A mapped row's text, to build a tokenizer from and to look for copies in."""
         return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row]) -> Suggestion | None:
-        """Defaults that follow the mapped training rows, for a user who named no model."""
+    def classes(self, rows: Iterable[Row]) -> list[str] | None:
+        """Each mapped row's class, where rows have one, so that rare classes can be split fairly."""
+        return None
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        """Defaults that follow the mapped training rows, and the model if the user named one."""
         return None
 
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:

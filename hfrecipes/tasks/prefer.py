@@ -28,6 +28,8 @@ class Prefer(Chat):
     beta: float = 0.1
     """The higher it is, the closer the model stays to the one that it started from."""
 
+    known_metrics = ()
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.beta <= 0:

@@ -11,11 +11,15 @@ from hfrecipes.data.spec import Row
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.generate.predictor import Prediction, Predictor
 from hfrecipes.losses.base import Loss
+from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder
 from hfrecipes.tasks.example import Example
+
+OF_TOKENS = ("perplexity", "loss", "nll", "accuracy")
+"""A metric's names where the job is to predict text."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +70,20 @@ class Metric:
     """What a model is judged by."""
 
     names: tuple[str, ...] = ("loss", "nll", "perplexity", "accuracy")
-    """Those that come with the loss. The first, a mean over examples, gives the verdict and the best checkpoint."""
+    """Those that come with the loss. The first gives the verdict and the best checkpoint, unless `tally` has one."""
     method: Mapping[str, object] = field(default_factory=dict)
     """What a score depends on. `unit` is what it counts, if not tokens, and `baseline` explains `baseline_*`."""
     has_labels: bool = False
     """Whether each example has one class or number, which a linear model could learn as well."""
+    has_classes: bool = False
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         """The metrics that need more than the loss's sums, such as those of what the model writes."""
         return {}
+
+    def tally(self, rows: Iterable[Row], outputs: Sequence[str]) -> Tally | None:
+        """The verdict's metric, where that is one of the outputs that `compute` asked for."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,22 +12,22 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.decoding import split_end
+from hfrecipes.generate.decoding import end_ids, split_end
 from hfrecipes.generate.engine import Engine, by_budget, with_budget
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
 from hfrecipes.modeling.kinds import causal_class, require_kind
-from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tokenizer import marks_languages
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Task
+from hfrecipes.tasks.writing import OF_REFERENCES, Case, WritingMetric
 
-_OF_REFERENCES = ("bleu", "rouge_l", "exact_match", "set_f1")
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
 
@@ -76,14 +76,14 @@ class TextToText(BundledObjective):
         if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
             preset.pop("no_repeat_ngram_size", None)
         method = {"constrained": bool(self.constraint and self.constrained), **self.generation}
-        if set(self.metrics) & set(_OF_REFERENCES):
+        if set(self.metrics) & set(OF_REFERENCES):
             method["baseline"] = "the input copied out"
         return Task(
             GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template),
             _PairEncoder(spec, self.window(spec), prompter, self.constraint),
             self.build_loss,
             _Writer(self, prompter),
-            _OutputMetric(self, method=method),
+            _OutputMetric(self, wanted=self.metrics, method=method),
         )
 
 
@@ -132,7 +132,13 @@ class _Writer(Predictor):
         constraint = self.settings.constraint if self.settings.constrained and not options.free else None
         config, tokenizer = options.resolve(engine.generation_config), engine.spec.tokenizer
         config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
-        prompts = [self.prompter.prompt(text_field(row, "source")) + self.prompter.lead() for row in rows]
+        prompter, shots = self.prompter, [row.get("_shots", ()) for row in rows]
+        prompts = [
+            prompter.prompt(text_field(row, "source"), own) + prompter.lead()
+            for row, own in zip(rows, shots, strict=True)
+        ]
+        if any(shots) and not any("\n" in shot.answer for own in shots for shot in own):
+            config.eos_token_id = list(dict.fromkeys([prompter.shot_end(max(shots)), *end_ids(config)]))
         may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
         results: list[list[Prediction]] = [[] for _ in rows]
         budgets = {}
@@ -202,34 +208,38 @@ class _Writer(Predictor):
 
 
 @dataclass(frozen=True)
-class _OutputMetric(Metric):
+class _OutputMetric(WritingMetric):
     settings: TextToText
 
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        """Generates once for each prompt, or for each row if it samples. `free_*` is without the constraint."""
-        names, constraint = self.settings.metrics, self.settings.constraint
-        if not names:
-            return {}
-        from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
-
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        """One for each prompt, or for each row if it samples."""
+        constraint = self.settings.constraint
         key = constraint.reference_key if constraint else lambda row: row["source"]
         references: dict[Hashable, list[str]] = {}
         prompts: dict[Hashable, Row] = {}
-        for number, row in enumerate(evaluation.rows()):
+        for number, row in enumerate(rows):
             references.setdefault(key(row), []).append(row["target"])
             prompts.setdefault(number if self.settings.generation.get("do_sample") else row["source"], row)
-        rows = list(prompts.values())
-        demands = [constraint.demands(row) if constraint else [] for row in rows]
+        return [
+            Case(row, row["source"], references[key(row)], constraint.demands(row) if constraint else [])
+            for row in prompts.values()
+        ]
 
-        def metrics(prefix: str, wanted: Sequence[str], texts: list[str]) -> dict[str, float]:
-            outputs = Outputs(texts, [references[key(row)] for row in rows], demands)
-            found = compute_metrics(wanted, outputs, getattr(constraint, "exact", False))
-            return {prefix + name: value for name, value in found.items()}
+    def shots(self, row: Row) -> Iterator[Shot]:
+        yield Shot(row["source"], row["target"])
 
-        values = metrics("", names, [each.output for each in evaluation.predict(rows, False)])
-        if constraint and self.settings.constrained:
-            values |= metrics("free_", names, [each.output for each in evaluation.predict(rows, True)])
-        if of_references := [name for name in names if name in _OF_REFERENCES]:
-            copies = [" ".join(asked) or row["source"] for row, asked in zip(rows, demands, strict=True)]
-            values |= metrics("baseline_", of_references, copies)
+    def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
+        return replace(super().outputs(cases, texts), exact=getattr(self.settings.constraint, "exact", False))
+
+    def compute(self, evaluation: Evaluation) -> dict[str, float]:
+        """`free_*` is without the constraint."""
+        if not self.wanted:
+            return {}
+        values, cases = super().compute(evaluation), self.cases(evaluation.rows())
+        if self.settings.constraint and self.settings.constrained:
+            free = evaluation.predict([case.row for case in cases], True)
+            values |= self.figures(cases, [each.output for each in free], "free_")
+        if of_references := [name for name in self.wanted if name in OF_REFERENCES]:
+            copies = [" ".join(case.demands) or case.question for case in cases]
+            values |= replace(self, wanted=of_references).figures(cases, copies, "baseline_")
         return values

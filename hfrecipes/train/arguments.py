@@ -124,7 +124,7 @@ def best_model_settings(given: Mapping[str, Any], names: Sequence[str]) -> Setti
     named = given.get("metric_for_best_model")
     if not (named or given.get("load_best_model_at_end") or given.get("early_stopping_patience")):
         return {}
-    best = str(named or names[0]).removeprefix("eval_")
+    best = str(named or names[0].replace("perplexity", "loss")).removeprefix("eval_")
     if best not in names:
         raise UserError(f"metric_for_best_model={best} is not computed in training. Use one of {', '.join(names)}.")
     return {

@@ -22,6 +22,7 @@ from transformers import (
 from hfrecipes import ranks
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import with_reference
+from hfrecipes.evaluate.scores import written_score
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.hardware import peak_memory_mb
 from hfrecipes.modeling.loading import stored_dtype
@@ -171,6 +172,8 @@ def _train(
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
+        if training.get("metric_for_best_model") not in (None, *train.task.metric.names):
+            trainer._more_metrics = partial(written_score, model, job.validation)
         interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
         for callback in (*_callbacks(job, model, folder), *callbacks, interruption):
             trainer.add_callback(callback)

@@ -54,6 +54,7 @@ class RecipeTrainer(compat.HookedTrainer):
         self._objective = objective
         self._save_instead: Callable[[], None] | None = None
         self._checkpoints: Checkpoints | None = None
+        self._more_metrics: Callable[[], dict[str, float]] = dict
         self._budget_cap: int | None = None
         self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         self._choose_loss()
@@ -320,7 +321,7 @@ class RecipeTrainer(compat.HookedTrainer):
     ) -> Any:
         self._evaluated = []
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        for name, value in Measurement.of(self._evaluated, self._model_loss).metrics.items():
+        for name, value in (Measurement.of(self._evaluated, self._model_loss).metrics | self._more_metrics()).items():
             if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output

@@ -28,7 +28,7 @@ from hfrecipes.research.songnet.streams import LINE_END, SYMBOLS, streams, token
 from hfrecipes.tasks.encoder import Draw, Encoder
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import OF_TOKENS, Evaluation, GenerativeLoader, Metric, Task
 
 _USAGE = """\
 import hfrecipes.models  # Registers SongNet with the Auto classes.
@@ -91,7 +91,7 @@ class RigidFormat(BundledObjective):
             _StreamEncoder(spec, window, self.reveal),
             self.build_loss,
             _FormFiller(spec, window, self.constrained),
-            _FormMetric(self, method={"constrained": self.constrained, **self.generation}),
+            _FormMetric(self, names=OF_TOKENS, method={"constrained": self.constrained, **self.generation}),
         )
 
 

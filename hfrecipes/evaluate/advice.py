@@ -1,0 +1,145 @@
+"""What to change for the next run, from this run's own evidence."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from hfrecipes.data.records import counted, listing
+from hfrecipes.evaluate.scores import Score
+from hfrecipes.evaluate.splits import Splits
+from hfrecipes.recipe.values import Settings
+from hfrecipes.runs.writing import Json
+
+RISEN = 1.02
+STILL_FALLING = 0.95
+FEWEST_ROWS = 5
+RARE_ROWS = 20
+"""Under this, a label also has too few if the usual one has five times as many."""
+CUT_SHARE = 0.1
+_LOOP = re.compile(r"(.{4,200}?)\1\1", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Advice:
+    kind: str
+    text: str
+    settings: Settings = field(default_factory=dict)
+    """What the next run changes."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    splits: Splits
+    tuned: Score
+    log: Sequence[Json]
+    steps: int
+    best_step: int | None
+    forgetting: Json | None
+
+    @property
+    def training(self) -> Settings:
+        return dict(self.splits.train.recipe.training)
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """On the validation rows, by step. The export's score is its last point, if that is of the same rows."""
+        key = f"eval_{metric}"
+        points = {each["step"]: each[key] for each in self.log if each.get(key) is not None and "replay" not in each}
+        if self.splits.validation is self.splits.scored and not self.best_step and metric in self.tuned.metrics:
+            points[self.steps] = self.tuned.metrics[metric]
+        return {step: points[step] for step in sorted(points) if step}
+
+    def twice_as_long(self) -> Settings:
+        if self.training.get("max_steps", -1) > 0:
+            return {"max_steps": 2 * self.training["max_steps"]}
+        return {"num_train_epochs": 2 * self.training.get("num_train_epochs", 3)}
+
+
+def advise(evidence: Evidence) -> list[Advice]:
+    checks: list[Callable[[Evidence], Advice | None]] = [_forgot, _overfitted, _rare_labels, _cut_off]
+    found = [advice for check in checks if (advice := check(evidence))]
+    if not {each.kind for each in found} & {"forgetting", "overfitted"} and (longer := _still_improving(evidence)):
+        found.append(longer)  # Training for longer would make those two worse.
+    return found
+
+
+def _forgot(run: Evidence) -> Advice | None:
+    if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.predictor.is_general):
+        return None
+    text = (
+        "It has forgotten things that its base knew. Train more gently, or mix general conversations in with "
+        "data.mix=FILE."
+    )
+    return Advice("forgetting", text, {"learning_rate": float(f"{run.training['learning_rate'] / 4:.2g}")})
+
+
+def _overfitted(run: Evidence) -> Advice | None:
+    if run.best_step:
+        return None
+    curve = run.curve("loss")
+    keep_best: Settings = {"load_best_model_at_end": True}
+    keep_best |= {key: "epoch" for key in ("eval_strategy", "save_strategy") if run.training.get(key) == "no"}
+    if len(curve) > 1:
+        lowest = min(curve, key=curve.__getitem__)
+        if curve[max(curve)] <= RISEN * curve[lowest]:
+            return None
+        text = "Overfitting: the held-out loss was lowest earlier in the run, and has risen since. Keep the best step."
+        return Advice("overfitted", text, keep_best)
+    losses = [each["loss"] for each in run.log if each.get("loss") is not None]
+    if losses and losses[-1] < run.tuned.metrics["loss"] / 2:
+        text = "Overfitting: the training loss is far below the held-out one. Add rows, or keep the best step."
+        return Advice("overfitted", text, keep_best)
+    return None
+
+
+def _still_improving(run: Evidence) -> Advice | None:
+    if run.best_step not in (None, run.steps):
+        return None
+    losses = list(run.curve("loss").values())[-2:]
+    if len(losses) < 2 and max(each.get("epoch", 0) for each in [{}, *run.log]) <= 1:
+        # In a first epoch every row is new, so the training loss is a held-out one.
+        logged = [each["loss"] for each in run.log if each.get("loss") is not None]
+        quarter = len(logged) // 4
+        losses = [fmean(logged[-2 * quarter : -quarter]), fmean(logged[-quarter:])] if quarter > 1 else []
+    if len(losses) < 2 or losses[1] > STILL_FALLING * losses[0]:
+        return None
+    accuracy = list(run.curve("accuracy").values())[-2:]
+    if run.splits.train.task.metric.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + 0.02:
+        return None  # It is only growing more sure of the same answers.
+    return Advice("still_improving", "It was still improving when it ended. Train for longer.", run.twice_as_long())
+
+
+def _rare_labels(run: Evidence) -> Advice | None:
+    train = run.splits.train
+    if not train.task.metric.has_classes or train.recipe.data.streaming:
+        return None
+    rows = Counter(train.spec.config.id2label[train[at].label] for at in range(len(train)))
+    enough = max(FEWEST_ROWS, min(RARE_ROWS, median(rows.values()) / 5))
+    if not (rare := [label for label, count in reversed(rows.most_common()) if count < enough]):
+        return None
+    text = f"Too few rows to learn {counted(len(rare), 'label')}: {listing(rare, 5)}. Add rows, or merge labels."
+    return Advice("too_few_rows", text)
+
+
+def _cut_off(run: Evidence) -> Advice | None:
+    train, outputs = run.splits.train, run.tuned.outputs
+    window, positions = train.task.encoder.window, train.spec.positions
+    if not train.task.predictor.must_stop:
+        return None
+    if train.stats.truncated > CUT_SHARE * len(train.stats.kept) and window < (positions or 2 * window):
+        text = "Many training rows were cut off at the window, so it has not seen how they end. Widen the window."
+        return Advice("cut_off", text, {"objective.max_length": min(2 * window, positions or 2 * window)})
+    if run.tuned.cut_off <= max(1, CUT_SHARE * len(outputs)):
+        return None
+    generation = getattr(train.recipe.objective, "generation", {})
+    if generation.get("max_new_tokens", math.inf) < train.stats.longest_label:
+        text = "Outputs are cut off, since their limit is shorter than the training texts. Raise it."
+        return Advice("cut_off", text, {"objective.generation.max_new_tokens": 2 * train.stats.longest_label})
+    loops = sum(bool(_LOOP.search(text[-2000:])) for text in outputs)
+    if loops >= run.tuned.cut_off / 2 and "no_repeat_ngram_size" not in generation:
+        text = "Outputs do not stop: they repeat themselves until they are cut off. Ban repeats."
+        return Advice("no_stop", text, {"objective.generation.no_repeat_ngram_size": 6})
+    text = "Outputs do not stop: it has not learned where a text ends. Train for longer."
+    return Advice("no_stop", text, run.twice_as_long())

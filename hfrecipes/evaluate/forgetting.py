@@ -1,0 +1,59 @@
+"""Asks a model general questions before and after tuning."""
+
+import dataclasses
+import json
+import re
+
+from transformers import PreTrainedModel
+
+from hfrecipes.evaluate.scores import Score
+from hfrecipes.evaluate.verdict import compare_tallies
+from hfrecipes.generate.decoding import end_ids
+from hfrecipes.generate.engine import Engine, with_budget
+from hfrecipes.generate.options import task_generation_config
+from hfrecipes.metrics.tally import Tally
+from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.recipe.catalog import bundled_folder
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.task import GenerativeLoader, Task
+
+ANSWER_TOKENS = 16
+
+
+def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> Score:
+    """Adds which questions a pretrained writer answers rightly, in its own words.
+
+    The likelihood of a given answer would miss a model that still knows a fact and no longer says it.
+    """
+    spec = task.spec
+    if not isinstance(task.loader, GenerativeLoader) or spec.has_own_vocabulary:
+        return score
+    lines = (bundled_folder() / "samples" / "general.jsonl").read_text(encoding="utf-8").splitlines()
+    rows, prompter = list(map(json.loads, lines)), Prompter(spec, task.loader.allow_chat)
+    prompts = [_prompt(prompter, row["question"]) for row in rows]
+    engine, own = Engine(model.eval(), spec), model.generation_config
+    if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:
+        return score
+    greedy = with_budget(task_generation_config(own, end_ids(own), spec.pad_id, {}), ANSWER_TOKENS)
+    said = map(spec.detokenize, engine.generate(prompts, greedy))
+    right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
+    tally = Tally.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
+    return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(tally)})
+
+
+def _prompt(prompter: Prompter, question: str) -> list[int]:
+    if prompter.chat or prompter.spec.is_encoder_decoder:
+        return prompter.prompt(question) + prompter.lead()
+    return prompter.spec.wrapping[0] + prompter.spec.tokenize(f"Question: {question}\nAnswer:")
+
+
+def gives_answer(text: str, answers: list[str]) -> bool:
+    """Whether a word starts with one of them, so that plurals count. A number must be whole."""
+    return any(re.search(rf"\b{re.escape(answer)}(?!\d)", text, re.IGNORECASE) for answer in answers)
+
+
+def forgetting(base: Score, tuned: Score, seed: int) -> Json | None:
+    before, after = base.tally("general"), tuned.tally("general")
+    if not (before and after and len(before.counts) == len(after.counts)):
+        return None
+    return {"base": before.value, "tuned": after.value, **dataclasses.asdict(compare_tallies(before, after, seed))}

@@ -1,0 +1,87 @@
+"""The verdict in sentences. Every figure in them is in the run's table."""
+
+from hfrecipes.report.terms import format_change, format_interval, format_value, title
+from hfrecipes.runs.record import BASELINES, UNTRAINED
+from hfrecipes.runs.writing import Json
+
+_RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
+_OPENINGS = {
+    "better": "Better than the base model.",
+    "worse": "Worse than the base model.",
+    "unclear": "Unclear whether it beats the base model.",
+}
+_GENERAL = {"better": "It has gained.", "worse": "It has lost some.", "unclear": "No clear change."}
+MOSTLY_COPIED = 0.5
+
+
+def findings(metrics: Json) -> list[str]:
+    """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
+    verdict = metrics["verdict"]
+    opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
+    if winners := beaten_by(verdict):
+        lost = f"It loses to {' and to '.join(winners)}, with no fine-tuning."
+        lines = [f"{lost} {figures} Do not ship it as it is.", opening]
+    else:
+        lines = [f"{opening} {figures}"]
+    if verdict["interval"] is None and verdict["difference"] is not None:
+        lines[-1] += " Too few rows were held out to tell. Raise data.eval_size."
+    by_result: dict[str, list[str]] = {}
+    for each in verdict.get("rivals", []):
+        if each["metric"] == verdict["metric"] and each["interval"] and BASELINES[each["against"]] not in winners:
+            by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
+    if by_result:
+        lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
+    if (evidence := verdict.get("evidence")) and evidence["interval"]:
+        lines.append(f"{_figures(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
+    if general := metrics.get("forgetting"):
+        known = f"General knowledge {general['tuned']:.1%} (base {general['base']:.1%})."
+        lines.append(f"{known} {_GENERAL[general['result']]}")
+    if (copied := metrics.get("copying", {}).get("share", 0)) > MOSTLY_COPIED:
+        lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
+    advised = [each["text"] for each in metrics.get("advice", [])]
+    return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
+
+
+def beaten_by(verdict: Json) -> list[str]:
+    """The ways without fine-tuning that did clearly better."""
+    rivals = (each for each in verdict.get("rivals", []) if each["result"] == "worse")
+    return [UNTRAINED[each["against"]] for each in rivals if each["against"] in UNTRAINED]
+
+
+def _joined(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _figures(metrics: Json, name: str) -> str:
+    base = metrics["base"]
+    keys = {"base": name} | {said: f"{kind}_{name}" for kind, said in UNTRAINED.items()}
+    others = "; ".join(f"{said} {format_value(name, base[key])}" for said, key in keys.items() if key in base)
+    return f"{title(name)} {format_value(name, metrics['tuned'].get(name))} ({others})."
+
+
+def _leaks(metrics: Json) -> list[str]:
+    data = metrics["data"]
+    if data.get("leaked_exchanges"):
+        leaked, scored = data["leaked_exchanges"], data["eval_exchanges"]
+        line = f"{leaked:,} of the {scored:,} scored exchanges are also in training, or nearly."
+    elif data["leaked"]:
+        line = f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows."
+    else:
+        return []
+    if clean := without_leaked(metrics):
+        line += " Without them, {} went from {} to {}.".format(*clean)
+    return [line]
+
+
+def without_leaked(metrics: Json) -> tuple[str, str, str] | None:
+    """A metric's name, and the base's and the tuned model's figures on the rows that training did not see."""
+    clean, verdict = metrics.get("without_leaked"), metrics["verdict"]
+    name = verdict.get("evidence", verdict)["metric"]
+    return clean and (name, format_value(name, clean["base"][name]), format_value(name, clean["tuned"][name]))
+
+
+def paired_sentence(second: str, first: str, verdict: Json) -> str:
+    name, relation = verdict["metric"], _RELATIONS[verdict["result"]]
+    interval = f"95% interval {format_interval(name, verdict['interval'])}"
+    told = interval if verdict["interval"] else f"{verdict['units']} pieces are too few"
+    return f"{second} is {relation} {first} ({name} {format_change(name, verdict['difference'])}, {told})."
