@@ -17,7 +17,7 @@ from hfrecipes.recipe.catalog import bundled_folder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.task import GenerativeLoader, Task
 
-ANSWER_TOKENS = 16
+ANSWER_TOKENS = 24
 
 
 def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> Score:

@@ -1,9 +1,11 @@
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 
+from hfrecipes.data.spec import Data
 from hfrecipes.data.split import _text, limit_rows, split
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
@@ -132,3 +134,13 @@ def test_in_one_document_limits_count_passages(save):
 def test_data_too_small_to_split_is_refused(rows, spec, message):
     with pytest.raises(UserError, match=message):
         split(read_table(rows, spec), spec, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rare_labels_get_their_share_of_both_sides(seed):
+    sizes = {"common": 300, "twenty": 20, "ten": 10, "five": 5, "two": 2, "one": 1}
+    labels = [label for label, size in sizes.items() for _ in range(size)]
+    spec = Data(columns={"text": str, "label": str})
+    table = read_table([{"text": f"row {at}", "label": label} for at, label in enumerate(labels)], spec)
+    held_out = Counter(split(table, spec, seed, labels)[1].rows["label"])
+    assert [held_out[label] for label in sizes] == [30, 2, 1, 1, 0, 0]

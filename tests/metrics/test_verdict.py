@@ -1,6 +1,11 @@
 import numpy as np
+import pytest
+from sacrebleu import corpus_bleu
 
-from hfrecipes.evaluate.verdict import compare
+from hfrecipes.evaluate.verdict import compare, compare_tallies
+from hfrecipes.metrics.overlap import bleu_counts
+from hfrecipes.metrics.tally import Tally
+from tests import tiny
 
 
 def verdict(shift, documents, windows=1):
@@ -35,3 +40,20 @@ def test_the_interval_covers_the_true_difference_95_times_in_100():
         low, high = compare("loss", base, tuned, counts, np.arange(600) // 3, trial).interval
         covered += low <= -0.1 <= high
     assert 0.93 <= covered / trials <= 0.97
+
+
+def test_bleus_interval_is_that_of_resampling_the_sentences_themselves():
+    rng = np.random.default_rng(0)
+    references = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:40]]
+    base, tuned = ([" ".join(w for w in text.split() if rng.random() < p) for text in references] for p in (0.7, 0.85))
+    tallies = (Tally("bleu", bleu_counts(each, [[r] for r in references]), list(range(40))) for each in (base, tuned))
+    found = compare_tallies(*tallies, seed=0)
+
+    def gain(picks):
+        scores = [corpus_bleu([each[at] for at in picks], [[references[at] for at in picks]], lowercase=True)
+                  for each in (base, tuned)]  # fmt: skip
+        return scores[1].score - scores[0].score
+
+    assert found.difference == pytest.approx(gain(range(40)))
+    naive = np.percentile([gain(rng.integers(40, size=40)) for _ in range(200)], [2.5, 97.5])
+    assert found.interval == pytest.approx(naive, abs=2.5)

@@ -16,7 +16,7 @@ from hfrecipes import UserError
 from hfrecipes.api.resolving import open_recipe
 from hfrecipes.metrics.calibration import calibrate, calibration_error
 from hfrecipes.modeling.pooling import add_mean_pooling
-from hfrecipes.tasks.classifier_defaults import suggest_start
+from hfrecipes.tasks.classifier_defaults import Survey, suggest_model
 from hfrecipes.tasks.frozen import fit_linear
 from tests import tiny
 
@@ -83,18 +83,27 @@ def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
     [
         ("where is my card", 60, {}, "english", "fitted"),
         ("where is my card", 100, {}, None, None),
-        ("where is my card", 60, {"text_pair": "it is lost"}, None, None),
-        ("where is my card", 60, {"label": "0.5"}, None, None),
+        ("where is my card", 60, {"text_pair": "it is lost"}, "pairs", None),
+        ("where is my card", 60, {"label": "0.5"}, "english", "fitted"),
+        ("where is my card", 400, {"label": "0.5"}, None, None),
         ("Wo ist meine Karte geblieben", 400, {}, "any", "fitted"),
         ("我的卡在哪里", 100, {"text_pair": "丢了"}, "any", None),
     ],
 )
 def test_the_start_follows_the_rows(text, rows, more, model, head):
-    found = suggest_start(
-        [{"text": text, "label": "ab"[at % 2], **more} for at in range(rows)], "auto", "english", "any"
-    )
+    survey = Survey.of([{"text": text, "label": "ab"[at % 2], **more} for at in range(rows)], "auto")
+    found = suggest_model(survey, "english", "any", "pairs")
     settings = found.settings if found else {}
     assert (settings.get("model.name"), settings.get("objective.head")) == (model, head)
+
+
+def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
+    encoder = shutil.copytree(tiny_model("bert"), tmp_path / "encoder")
+    (encoder / "modules.json").write_text("[]")
+    numbers = [row | {"label": list(TOPICS).index(row["label"]) + 0.5} for row in TRAIN]
+    for name, rows, metric in (("classes", TRAIN, "accuracy"), ("numbers", numbers, "pearson")):
+        run = hfrecipes.run("classify", rows, model=encoder, output=tmp_path / name, max_steps=1, **QUICK)
+        assert run.metrics["tuned"][metric] > 0.85
 
 
 def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model):
