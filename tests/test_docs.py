@@ -25,6 +25,7 @@ MODELS = {
     "distilbert/distilgpt2": "gpt2",
     "distilbert/distilbert-base-uncased": "distilbert",
     "sentence-transformers/all-MiniLM-L12-v2": "bert",
+    "cross-encoder/nli-MiniLM2-L6-H768": "roberta",
 }
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SHORT = ["max_steps=2", "data.eval_limit=2", "objective.metrics=", "disable_tqdm=true"]

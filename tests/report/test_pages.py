@@ -23,7 +23,7 @@ def test_the_report_has_the_verdict_first_then_curves_and_marked_outputs(page, k
     keywords = sample.locator("p").inner_text().split(", ")
     for output in sample.locator(".output").all():
         assert all(covers(" ".join(output.locator("mark").all_inner_texts()), word) for word in keywords)
-    assert page.locator("pre").inner_text().startswith("hfrecipes run keywords2text --model")
+    assert page.locator("section pre").inner_text().startswith("hfrecipes run keywords2text --model")
 
 
 def test_users_text_stays_text_in_the_report(page, hostile_run):

@@ -149,9 +149,7 @@ def test_a_crippled_run_says_first_that_it_loses_to_tfidf(cli, tiny_model, tmp_p
     tiny.write_rows(tmp_path / "test.jsonl", TEST)
     files = ["--data", "train.jsonl", "--test-data", "test.jsonl", "--output", "run"]
     result = cli("run", "classify", *files, "--model", tiny_model("bert"), "max_steps=1", "learning_rate=1e-9")
-    first = next(
-        line for line in result.out.splitlines() if line.startswith(("Accuracy", "Better", "Unclear", "Worse"))
-    )
+    first = result.out.splitlines()[2]  # After the line on the steps, and a blank one.
     assert "TF-IDF 100.0%" in first
     assert "It loses to TF-IDF" in first
     assert "It loses to TF-IDF" in (tmp_path / "run/model/README.md").read_text()
