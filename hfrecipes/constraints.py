@@ -5,6 +5,16 @@ from hfrecipes.generate.keywords.processor import KeywordProcessor
 from hfrecipes.generate.verse.guarantee import Verse, measure_form
 from hfrecipes.generate.verse.processor import VerseProcessor
 from hfrecipes.generate.verse.request import VerseRequest
+from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.research.songnet.processor import CiProcessor
 
-__all__ = ["CiProcessor", "KeywordProcessor", "Keywords", "Verse", "VerseProcessor", "VerseRequest", "measure_form"]
+__all__ = [
+    "CiProcessor",
+    "KeywordProcessor",
+    "Keywords",
+    "Restrictions",
+    "Verse",
+    "VerseProcessor",
+    "VerseRequest",
+    "measure_form",
+]

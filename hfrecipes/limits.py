@@ -26,6 +26,7 @@ MAX_NEW_TOKENS = 1_000_000
 MAX_INPUT_CHARACTERS = 1_000_000
 MAX_ENCODER_TOKENS = 8_192  # T5 has no limit of its own, and its attention takes the square of this in memory.
 MAX_KEYWORDS = 500
+MAX_WORDS = 1_000
 MAX_BLANKS = 100
 MAX_POEM_LINES = 1_000
 MAX_SYLLABLES = 40

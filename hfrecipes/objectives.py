@@ -12,6 +12,7 @@ from hfrecipes.tasks.example import Encoded
 from hfrecipes.tasks.masked import MaskedLM
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.prefer import Prefer
+from hfrecipes.tasks.table_to_text import TableToText
 from hfrecipes.tasks.text_to_text import TextToText
 
 __all__ = [
@@ -27,5 +28,6 @@ __all__ = [
     "Prefer",
     "ReplacedTokens",
     "RigidFormat",
+    "TableToText",
     "TextToText",
 ]

@@ -21,11 +21,12 @@ RECIPE = Recipe(
         unit="poem",
         sample="poems.jsonl",
         public="--data merve/poetry",
+        eval_size=0.3,  # So that a few dozen poems give a verdict.
         eval_limit=16,
     ),
     mapper=to_pair,
     objective=TextToText(
-        constraint=Verse("form"),
+        constraint=Verse("form", subject="title"),
         metrics=["form_valid", "syllable_accuracy", "rhyme_accuracy", "metre_accuracy", "distinct_1", "distinct_2"],
         generation={"do_sample": True, "temperature": 0.9, "top_k": 50},
     ),

@@ -71,7 +71,7 @@ def _identity(resolved: ResolvedRecipe, spec: ModelSpec, options: GenerationOpti
         **{
             f"--{name.replace('_', '-')}": value
             for name, value in vars(options).items()
-            if name not in ("batch_size", "config")
+            if name not in ("batch_size", "config") and not (name in ("avoid", "words") and value is None)
         },
         "--set": dict(options.config),
         **{

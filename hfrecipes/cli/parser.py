@@ -173,6 +173,9 @@ def _generate_flags(parser: argparse.ArgumentParser) -> None:
     search.add_argument("--beams", metavar="N", type=int)
     search.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any GenerationConfig field")
     search.add_argument("--free", action="store_true", help="switch the recipe's constraint off")
+    keywords = parser.add_argument_group("keywords and facts")
+    keywords.add_argument("--avoid", metavar="WORDS", help="words or phrases that no output has, with commas between")
+    keywords.add_argument("--words", metavar="N", help="the length of each output, as in 12 or 8-12")
     labels = parser.add_argument_group("classifiers")
     labels.add_argument("--min-confidence", metavar="P", type=float, help="mark less confident answers as unsure")
     labels.add_argument(

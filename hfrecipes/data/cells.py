@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.data.columns import account_for_columns, choose_columns, find_column, name_key, usual_names
+from hfrecipes.data.facts import fact_columns, gathered, read_facts
 from hfrecipes.data.labels import LabelReader
 from hfrecipes.data.layouts import find_layout
 from hfrecipes.data.messages import UNLEARNED, read_messages
@@ -43,6 +44,9 @@ class RowMaker:
         self._layout = find_layout(part, request)
         uses = self._layout.uses if self._layout else {}
         self.columns = choose_columns(part, request, uses)
+        facts = self._spec.facts
+        self._facts = fact_columns(part, request, self.columns.values()) if facts and facts not in self.columns else []
+        uses = uses | ({facts: self._facts} if facts and self._facts else {})
         self.present = {*self.columns, *uses}
         self._labels = LabelReader(part, self.columns.get("label", ""), request, {} if labels is None else labels)
         self._splitters = {
@@ -63,6 +67,8 @@ class RowMaker:
 
     def row(self, cells: Mapping[str, Any]) -> Row:
         row = {name: self._value(name, cells.get(theirs)) for name, theirs in self.columns.items()}
+        if self._spec.facts and self._facts:
+            row[self._spec.facts] = gathered({column: cells.get(column) for column in self._facts})
         if self._layout:
             row |= self._layout.read(cells)
         if self._spec.prompt:
@@ -154,6 +160,8 @@ class RowMaker:
             value = written_list(value)
         if is_empty(value):
             return None
+        if self._spec.columns[name] is dict:
+            return read_facts(value)
         if self._spec.columns[name] == list[dict]:
             return read_messages(value, self._request, text_role="user" if self._request.for_inputs else None)
         if self._spec.columns[name] == TEXT_OR_TURNS:

@@ -16,6 +16,7 @@ _USUAL_NAMES = {
     "text": "texts sentence sentences content contents body document article passage paragraph review comment tweet "
     "story message description 文本 内容 正文 句子",
     "keywords": "keyword concepts concept_set tags terms keyphrases words mr 关键词 关键字",
+    "facts": "mr attributes",
     "title": "name heading theme topic 标题 题目",
     "lines": "text poem verses paragraphs content body 正文 内容",
     "tune": "title rhythmic cipai 词牌 词牌名 标题",
@@ -53,7 +54,7 @@ def usual_names(name: str, spec: Data) -> set[str]:
         names += [first for first, _ in _PAIRS] if "text_pair" in spec.columns else ["text_a"]
         if spec.unit == "poem":
             names += ["lines", "poem", "verses", "paragraphs", "lyrics"]
-        if "keywords" in spec.columns:
+        if "keywords" in spec.columns or spec.facts:
             names += ["target", "ref", "reference", "output", "completion", "lines", "paragraphs"]
     elif name == "text_pair":
         names += [second for _, second in _PAIRS]
@@ -102,9 +103,9 @@ def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[s
     _add_matches(chosen, {name: usual_names(name, spec) for name in wanted}, free, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
-    if len(part.columns) == len(request.needed) == 1 and not chosen and not filled:
+    if len(part.columns) == len(request.needed) == 1 and not (chosen or filled or spec.facts):
         chosen[request.needed[0]] = part.columns[0]
-    if missing := [name for name in request.needed if name in wanted and name not in chosen]:
+    if missing := [name for name in request.needed if name in wanted and name not in (*chosen, spec.facts)]:
         other = ", or give a prompt column and a completion column" if spec.columns[missing[0]] == list[dict] else ""
         raise UserError(
             f"{part.name} has no column for {' or '.join(missing)}. Its columns are: {listing(part.columns)}.\n"

@@ -25,12 +25,14 @@ class Data:
     columns: Mapping[str, type | UnionType]
     """Each column's name and kind: `str`, `list` for a list of strings, or `list[dict]` for a conversation.
 
+    `dict` is the file's other columns, by their names, unless one column has them all.
+
     `str | list[dict]` also takes text, as one turn: the user's in an input column, and else the assistant's.
     """
     optional: tuple[str, ...] = ()
     """Columns that a file may lack. The mapper then finds no such key in the row."""
     inputs: tuple[str, ...] = ()
-    """The columns that `generate` reads. By default, the first of `columns`."""
+    """The columns that `generate` reads. By default, the first of `columns`. Other names pick a `dict`'s columns."""
     unit: Literal["document", "poem", "line"] = "document"
     """What one row is in a plain text file."""
     sample: str | None = None
@@ -107,7 +109,12 @@ class Data:
 
     @property
     def input_columns(self) -> tuple[str, ...]:
-        return self.inputs or (next(iter(self.columns)),)
+        return tuple(name for name in self.inputs if name in self.columns) or (next(iter(self.columns)),)
+
+    @property
+    def facts(self) -> str | None:
+        """The column whose kind is `dict`."""
+        return next((name for name, kind in self.columns.items() if kind is dict), None)
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -139,7 +146,7 @@ class Data:
 
     def _check_columns(self) -> None:
         if not self.columns or any(
-            kind not in (str, list, list[dict], TEXT_OR_TURNS) for kind in self.columns.values()
+            kind not in (str, list, dict, list[dict], TEXT_OR_TURNS) for kind in self.columns.values()
         ):
             raise UserError(
                 'Data(columns=…) takes names, each with `str`, `list` or `list[dict]`, as in {"text": str}.'
@@ -147,7 +154,8 @@ class Data:
         known = ", ".join(self.columns)
         for key in ("optional", "inputs"):
             names = getattr(self, key)
-            if isinstance(names, str) or any(name not in self.columns for name in names):
+            is_open = key == "inputs" and self.facts
+            if isinstance(names, str) or not (is_open or all(name in self.columns for name in names)):
                 raise UserError(f"Data({key}={names!r}) must be a tuple of the recipe's columns: {known}.")
         if not self.required:
             raise UserError("Data(optional=…) lists every column; at least one must be required.")

@@ -26,6 +26,7 @@ _NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size"}
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     list: pa.list_(pa.string()),
+    dict: pa.list_(pa.list_(pa.string())),
     **dict.fromkeys([list[dict], TEXT_OR_TURNS], pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))),
 }
 
@@ -54,6 +55,8 @@ def read_table(source: Source, spec: Data, *, max_rows: int | None = None, readi
     settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
     if spec.labels is None:  # The fingerprints of stored runs were made without it.
         del settings["labels"]
+    if spec.facts:
+        settings["inputs"] = spec.inputs
     with file_errors():
         origin = locate(source, request, max_rows)
         files = [(file.name, file.in_folder, store.file_digest(file.path)) for file in origin.files]

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hfrecipes.data.clipping import characters
+from hfrecipes.data.facts import is_facts, written_facts
 from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
@@ -49,7 +50,9 @@ def describe_input(row: Row, data: Data) -> str:
 
 
 def _as_typed(value: Any) -> str:
-    """A list as its items, and a conversation as its last turn."""
+    """A list as its items, facts with their names, and a conversation as its last turn."""
+    if is_facts(value):
+        return written_facts(value)
     if not isinstance(value, list):
         return str(value)
     return str(value[-1]["content"]) if isinstance(value[-1], dict) else ", ".join(value)
@@ -98,6 +101,10 @@ class Generator:
         self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
     ) -> Iterator[list[Generation]]:
         asked = self.predictor.option_fields(options)
+        if options.restrictions:
+            if not self.predictor.takes_restrictions:
+                raise UserError("--avoid and --words are for a recipe whose keywords or facts are guaranteed.")
+            asked = asked | {"_restrictions": options.restrictions}
         if (options.min_confidence, options.precision) != (None, None) and not self.predictor.gives_confidence:
             raise UserError(
                 "--min-confidence and --precision are for a model that chooses among labels. Leave them out."

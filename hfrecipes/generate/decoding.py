@@ -22,6 +22,7 @@ def decode(
     inputs: Mapping[str, Tensor],
     config: GenerationConfig,
     constraint: Constraint | None = None,
+    steering: LogitsProcessor | None = None,
 ) -> list[list[int]]:
     """The new tokens of each sequence, up to and with its end token."""
     start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
@@ -32,8 +33,7 @@ def decode(
     if config.no_repeat_ngram_size and not model.config.is_encoder_decoder:
         processors.append(_AfterPrompt(NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size), start))
         config.no_repeat_ngram_size = 0
-    if constraint:
-        processors.append(constraint)
+    processors.extend(each for each in (steering, constraint) if each)
     extra = {"tokenizer": tokenizer} if config.stop_strings else {}
     sequences = model.generate(**inputs, generation_config=config, logits_processor=processors, **extra)
     ends, outputs = set(end_ids(config)), sequences[:, start:].tolist()

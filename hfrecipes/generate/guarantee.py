@@ -15,6 +15,8 @@ class Guarantee(ABC):
     """Subclasses are frozen dataclasses."""
 
     needs_input: ClassVar[bool] = True
+    takes_restrictions: ClassVar[bool] = False
+    """Whether it keeps `--avoid` and `--words`, which come in a row's `_restrictions`."""
     options: ClassVar[Mapping[str, str]] = {}
     """Those that `request` takes, each with a hint."""
 

@@ -2,13 +2,15 @@
 
 import copy
 import difflib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
+from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.limits import check_generation
 
 DEFAULT_NEW_TOKENS = 128
@@ -34,6 +36,9 @@ class GenerationOptions:
     free: bool = False
     min_confidence: float | None = None
     precision: float | None = None
+    avoid: str | Sequence[str] | None = None
+    """Words or phrases, as a list or with commas between them."""
+    words: str | int | tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         least = {"samples": 1, "max_new_tokens": 1, "beams": 1, "batch_size": 1, "temperature": 0, "top_k": 0}
@@ -49,6 +54,13 @@ class GenerationOptions:
         if self.min_confidence is not None and self.precision is not None:
             raise UserError("--min-confidence and --precision both set which answers are unsure. Give one of them.")
         check_generation_fields(self.config, "--set ")
+        if self.restrictions and self.free:
+            raise UserError("--avoid and --words are kept by the constraint, which --free switches off.")
+
+    @property
+    def restrictions(self) -> Restrictions:
+        avoid = re.split("[,，、;\n]", self.avoid) if isinstance(self.avoid, str) else self.avoid or ()
+        return Restrictions(avoid=tuple(filter(None, map(str.strip, avoid))), words=self.words)
 
     def refuse_search(self, model: str, *, samples: bool = True) -> None:
         """For a model that writes no text. `samples` is whether it can give a second-best answer."""

@@ -56,6 +56,10 @@ class Predictor:
     def gives_confidence(self) -> bool:
         return False
 
+    @property
+    def takes_restrictions(self) -> bool:
+        return False
+
     def sample_input(self, row: Row) -> Row:
         """A held-out row as something to try the model on."""
         return row

@@ -12,7 +12,8 @@ import rjieba
 
 _HAN = "\u3005\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 # Thai, Lao, Tibetan, Myanmar, Khmer and kana have no spaces, and Korean joins its particles to the word.
-_UNSPACED = re.compile(f"[{_HAN}\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af\uff66-\uff9f]")
+UNSPACED = f"{_HAN}\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af\uff66-\uff9f"
+_UNSPACED = re.compile(f"[{UNSPACED}]")
 _CHINESE = re.compile(f"[{_HAN}]")
 _SPACES = re.compile(r"\s+")
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)*")
@@ -124,11 +125,14 @@ def is_chinese(text: str) -> bool:
 
 def draw_keywords(text: str, rng: random.Random) -> list[str]:
     """Three to five of the text's content words in random order, and one more for every 25 that it has, up to 16."""
-    words = _chinese_content_words(text) if is_chinese(text) else _spaced_content_words(text)
-    candidates = list(dict.fromkeys(words))
+    candidates = content_words(text)
     wanted = min(rng.randint(3, 5) + len(candidates) // 25, 16)
     rng.shuffle(candidates)
     return list(itertools.islice((word for word in candidates if covers(text, word)), wanted))
+
+
+def content_words(text: str) -> list[str]:
+    return list(dict.fromkeys(_chinese_content_words(text) if is_chinese(text) else _spaced_content_words(text)))
 
 
 def _chinese_content_words(text: str) -> list[str]:
@@ -157,15 +161,15 @@ def _spaced_content_words(text: str) -> Iterator[str]:
 
 def invented_numbers(output: str, source: str) -> list[str]:
     """The numbers written in digits in the output that the source lacks. 1,000 is 1000, and 2.50 is 2.5."""
-    given = {_value(number) for number in _numbers(source)}
-    return list(dict.fromkeys(number for number in _numbers(output) if _value(number) not in given))
+    given = {number_value(number) for number in numbers_in(source)}
+    return list(dict.fromkeys(number for number in numbers_in(output) if number_value(number) not in given))
 
 
-def _numbers(text: str) -> list[str]:
+def numbers_in(text: str) -> list[str]:
     # NFKC reads full-width digits, but would turn the Chinese comma into a thousands separator.
     return _NUMBER.findall(unicodedata.normalize("NFKC", text.replace("，", " ")))
 
 
-def _value(number: str) -> str:
+def number_value(number: str) -> str:
     number = number.replace(",", "")
     return (number.rstrip("0").rstrip(".") if number.count(".") == 1 else number).lstrip("0")

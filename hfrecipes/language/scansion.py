@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from string import ascii_uppercase
 
-from hfrecipes.language.forms import NAMED_FORMS, Form, Line
+from hfrecipes.language.forms import METRES, NAMED_FORMS, Beats, Form, Line
 from hfrecipes.language.lexicon import PRIMARY, Pronunciation, pronunciations, rhymes, words
 from hfrecipes.limits import MAX_POEM_LINES, MAX_SYLLABLES
 
@@ -24,7 +24,7 @@ class Scan:
     """How a poem meets a form. A line that is missing fails everything asked of it."""
 
     syllables: tuple[bool, ...]  # one value for each line of the form
-    metre: tuple[bool, ...]  # the same, and empty unless the form is iambic
+    metre: tuple[bool, ...]  # the same, and empty unless the form has a metre
     rhyme: dict[int, bool]  # for each line that has to rhyme with an earlier one
 
 
@@ -33,20 +33,24 @@ def verses(poem: str) -> list[str]:
     return [line.strip() for line in poem.split("\n") if words(line)]
 
 
-def is_iambic(way: Pronunciation, position: int) -> bool:
+def keeps_beats(way: Pronunciation, position: int, beats: Beats) -> bool:
     """Whether a word that follows `position` syllables has its main stress on a beat. One syllable fits anywhere."""
-    return way.syllables == 1 or all(i % 2 for i, level in enumerate(way.stress, position) if level == PRIMARY)
+    return way.syllables == 1 or all(beats.at(i) for i, level in enumerate(way.stress, position) if level == PRIMARY)
 
 
-def readings(verse: str, iambic: bool = False) -> set[tuple[int, str]]:
-    """The (syllables, rhyme) of every way to say a line, or only of the iambic ways."""
+def readings(verse: str, metre: str = "") -> set[tuple[int, str]]:
+    """The (syllables, rhyme) of every way to say a line, or only of the ways in a metre."""
+    return {reading for beats in METRES.get(metre, [None]) for reading in _readings(verse, beats)}
+
+
+def _readings(verse: str, beats: Beats | None) -> set[tuple[int, str]]:
     found = {(0, "")}
     for word in words(verse):
         found = {
             (position + way.syllables, way.rhyme)
             for position, _ in found
             for way in pronunciations(word)
-            if not iambic or is_iambic(way, position)
+            if not beats or keeps_beats(way, position, beats)
         }
     return found
 
@@ -60,7 +64,7 @@ def scan(poem: str, form: Form) -> Scan:
         every = readings(verse)
         sized = {reading for reading in every if line.fewest <= reading[0] <= line.most}
         # One reading has to satisfy length, metre and rhyme together, but one fault should not count as three.
-        metrical = (sized or every) & readings(verse, form.iambic)
+        metrical = (sized or every) & readings(verse, form.metre)
         syllables.append(bool(sized))
         metre.append(bool(verse and metrical))
         sounds.append({rhyme for _, rhyme in metrical or sized or every if rhyme})
@@ -72,11 +76,11 @@ def scan(poem: str, form: Form) -> Scan:
             rhyme[index] = bool(shared & sounds[index]) and ending[0] not in used
             if rhyme[index]:
                 shared, used = shared & sounds[index], used + ending
-    return Scan(tuple(syllables), tuple(metre) if form.iambic else (), rhyme)
+    return Scan(tuple(syllables), tuple(metre) if form.metre else (), rhyme)
 
 
-def faults(poem: str, form: Form) -> list[str]:
-    """Every way in which a poem breaks a form, as short sentences. There is no tolerance."""
+def faults(poem: str, form: Form, free_of_metre: int = 0) -> list[str]:
+    """Every way in which a poem breaks a form, as short sentences. The first few lines may be `free_of_metre`."""
     lines, result = verses(poem), scan(poem, form)
     if not lines:
         return ["the poem has no lines"]
@@ -87,8 +91,8 @@ def faults(poem: str, form: Form) -> list[str]:
         if not result.syllables[index]:
             counts = " or ".join(map(str, _lengths(verse)))
             found.append(f"line {index + 1} has {counts} syllables, not {line.length}")
-        if form.iambic and not result.metre[index]:
-            found.append(f"line {index + 1} is not iambic")
+        if form.metre and index >= free_of_metre and not result.metre[index]:
+            found.append(f"line {index + 1} is not {form.metre}")
         if not result.rhyme.get(index, True):
             earlier = [i for i in range(index) if form.lines[i].rhyme == line.rhyme]
             partners = " and ".join(f"{words(lines[i])[-1]!r} (line {i + 1})" for i in earlier)
@@ -101,7 +105,7 @@ def measure(poem: str) -> Form:
 
     Poets elide syllables, add feminine endings and rhyme by an older ear. So a poem with the right number of lines
     takes a name when three quarters of its lines are within one syllable, more than half of its rhymes agree in sound
-    or in their last two letters, and (if the form is iambic) a third of its lines scan.
+    or in their last two letters, and (if the form has a metre) a third of its lines scan.
     """
     if len(poem) > _LONGEST_MEASURED:
         return Form()
@@ -126,7 +130,7 @@ def _resembles(lines: Sequence[str], form: Form) -> bool:
     ends = [words(verse)[-1] for verse in lines]
     pairs = [(ends[i], ends[j]) for group in form.rhyme_groups for i, j in pairwise(group)]
     rhymed = sum(rhymes(first, second) or first[-2:] == second[-2:] for first, second in pairs)
-    metrical = sum(bool(readings(verse, form.iambic)) for verse in lines)
+    metrical = sum(bool(readings(verse, form.metre)) for verse in lines)
     return 4 * close >= 3 * len(lines) and (not pairs or 2 * rhymed > len(pairs)) and 3 * metrical >= len(lines)
 
 

@@ -24,7 +24,7 @@ def rhyme_accuracy(outputs: Sequence[str], forms: Sequence[Form]) -> float | Non
 
 
 def metre_accuracy(outputs: Sequence[str], forms: Sequence[Form]) -> float | None:
-    """The share of the iambic forms' lines that have every main stress on a beat."""
+    """The share of the metrical forms' lines that have every main stress on a beat."""
     return _share(hit for result in _scans(outputs, forms) for hit in result.metre)
 
 

@@ -1,11 +1,12 @@
 """Turns a source into the tokens that a model is prompted with, and says how its answer ends."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.kinds import causal_class
@@ -74,6 +75,13 @@ class Prompter:
         if self.chat or self.spec.is_encoder_decoder or not shots or any("\n" in shot.answer for shot in shots):
             return self.end_id()
         return self.spec.tokenize("a\n")[-1]
+
+    def ending_at_shots(self, config: GenerationConfig, shots: Sequence[Sequence[Shot]]) -> GenerationConfig:
+        """A config that also stops where the examples in these prompts do."""
+        config, end = copy.deepcopy(config), self.shot_end([shot for own in shots for shot in own])
+        if end != self.end_id():
+            config.eos_token_id = [end, *torch.tensor(config.eos_token_id).flatten().tolist()]
+        return config
 
     def lead(self) -> list[int]:
         """The template's markup between prompt and answer. It is learned, and in generation it is given."""

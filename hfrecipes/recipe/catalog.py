@@ -18,6 +18,7 @@ logger = logging.getLogger("hfrecipes")
 # Listed first, in this order. The others are for research, and follow by name.
 EVERYDAY = (
     "keywords2text",
+    "table2text",
     "text2text",
     "chat",
     "prefer",

@@ -121,6 +121,8 @@ class Recipe:
     def map(self, row: Row) -> Row:
         """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""
         place = row.get("_place", "an input")
+        if self.data.facts and self.data.facts in row:
+            row = row | {self.data.facts: dict(row[self.data.facts])}
         try:
             fields = self.mapper(row) if self.mapper else {}
         except UserError:

@@ -69,7 +69,8 @@ def _repository(name: str) -> str:
 def _usage(recipe: Recipe, predictor: Predictor) -> Usage | None:
     """The prompt format, shown on a made-up input. None if the mapper cannot take one."""
     data = recipe.data
-    row: Row = {name: ["dog", "river"] if data.columns[name] is list else "The morning" for name in data.input_columns}
+    made_up: dict[object, object] = {list: ["dog", "river"], dict: {}}
+    row: Row = {name: made_up.get(data.columns[name], "The morning") for name in data.input_columns}
     if data.prompt:
         row["prompt"] = data.prompt
     try:

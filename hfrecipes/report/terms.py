@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 _SHARES: tuple[str, ...] = ("accuracy", "coverage", "covered", "valid", "match", "sparsity", "precision")
-_SHARES += ("recall", "recall_at_10", "general_knowledge", "cut_off", "copied")
+_SHARES += ("recall", "recall_at_10", "general_knowledge", "cut_off", "copied", "faithful", "missing", "invented")
 _TITLES = {"bleu": "BLEU", "rouge_l": "ROUGE-L", "set_f1": "Set F1", "mrr": "MRR"}
 
 _MEANINGS = {
@@ -19,6 +19,9 @@ _MEANINGS = {
     "rouge_l": "words shared in order with the held-out text, from 0 to 1",
     "exact_match": "outputs equal to the held-out text",
     "set_f1": "comma-separated items shared with the held-out text, from 0 to 1",
+    "faithful": "outputs that state every fact of their row and no other, as the run itself reads them",
+    "facts_missing": "outputs that lack a fact",
+    "facts_invented": "outputs that add one",
     "form_valid": "poems that keep their form in every way",
     "syllable_accuracy": "lines of the right length",
     "rhyme_accuracy": "lines that rhyme where they must",

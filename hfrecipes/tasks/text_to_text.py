@@ -5,14 +5,14 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig
 
 from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.decoding import end_ids, split_end
+from hfrecipes.generate.decoding import split_end
 from hfrecipes.generate.engine import Engine, by_budget, with_budget
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
@@ -43,7 +43,7 @@ class TextToText(BundledObjective):
     generation: Mapping[str, Any] = field(default_factory=dict)
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
 
-    known_metrics = tuple(TEXT_METRICS)
+    known_metrics: ClassVar[tuple[str, ...]] = tuple(TEXT_METRICS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +83,7 @@ class TextToText(BundledObjective):
             _PairEncoder(spec, self.window(spec), prompter, self.constraint),
             self.build_loss,
             _Writer(self, prompter),
-            _OutputMetric(self, wanted=self.metrics, method=method),
+            _OutputMetric(self, wanted=self.metrics, has_free=bool(method["constrained"]), method=method),
         )
 
 
@@ -137,8 +137,7 @@ class _Writer(Predictor):
             prompter.prompt(text_field(row, "source"), own) + prompter.lead()
             for row, own in zip(rows, shots, strict=True)
         ]
-        if any(shots) and not any("\n" in shot.answer for own in shots for shot in own):
-            config.eos_token_id = list(dict.fromkeys([prompter.shot_end(max(shots)), *end_ids(config)]))
+        config = prompter.ending_at_shots(config, shots)
         may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
         results: list[list[Prediction]] = [[] for _ in rows]
         budgets = {}
@@ -184,6 +183,11 @@ class _Writer(Predictor):
 
     def implied_inputs(self, options: GenerationOptions) -> list[Row]:
         return [{}] if self.settings.constraint and not self.settings.constraint.needs_input else []
+
+    @property
+    def takes_restrictions(self) -> bool:
+        constraint = self.settings.constraint
+        return bool(constraint and self.settings.constrained and constraint.takes_restrictions)
 
     @property
     def verse_options(self) -> Mapping[str, str]:
@@ -232,14 +236,9 @@ class _OutputMetric(WritingMetric):
         return replace(super().outputs(cases, texts), exact=getattr(self.settings.constraint, "exact", False))
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        """`free_*` is without the constraint."""
-        if not self.wanted:
-            return {}
-        values, cases = super().compute(evaluation), self.cases(evaluation.rows())
-        if self.settings.constraint and self.settings.constrained:
-            free = evaluation.predict([case.row for case in cases], True)
-            values |= self.figures(cases, [each.output for each in free], "free_")
+        values = super().compute(evaluation)
         if of_references := [name for name in self.wanted if name in OF_REFERENCES]:
+            cases = self.cases(evaluation.rows())
             copies = [" ".join(case.demands) or case.question for case in cases]
             values |= replace(self, wanted=of_references).figures(cases, copies, "baseline_")
         return values

@@ -28,11 +28,18 @@ class Case:
     demands: list[str]
 
 
+def documents_of(cases: Sequence[Case]) -> list[int]:
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(case.row["_group"], len(numbers)) for case in cases]
+
+
 @dataclass(frozen=True, kw_only=True)
 class WritingMetric(Metric, ABC):
     names: tuple[str, ...] = OF_TOKENS
     wanted: Sequence[str]
     """The metrics of the outputs."""
+    has_free: bool = False
+    """Whether they are also given with the constraint off, as `free_*`."""
 
     @abstractmethod
     def cases(self, rows: Iterable[Row]) -> list[Case]:
@@ -45,8 +52,11 @@ class WritingMetric(Metric, ABC):
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         if not self.wanted:
             return {}
-        cases = self.cases(evaluation.rows())
-        return self.figures(cases, [each.output for each in evaluation.predict([case.row for case in cases], False)])
+        cases, values = self.cases(evaluation.rows()), dict[str, float]()
+        for free in (False, True) if self.has_free else (False,):
+            written = evaluation.predict([case.row for case in cases], free)
+            values |= self.figures(cases, [each.output for each in written], "free_" * free)
+        return values
 
     def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
@@ -64,8 +74,7 @@ class WritingMetric(Metric, ABC):
     def tally(self, rows: Iterable[Row], outputs: Sequence[str]) -> Tally | None:
         if not (self.wanted and outputs and (name := self.headline(cases := self.cases(rows)))):
             return None
-        numbers: dict[str, int] = {}
-        documents = [numbers.setdefault(case.row["_group"], len(numbers)) for case in cases]
+        documents = documents_of(cases)
         if name == "bleu":
             return Tally(name, bleu_counts(outputs, [case.references for case in cases]), documents)
         each = (self.outputs([case], [text]) for case, text in zip(cases, outputs, strict=True))

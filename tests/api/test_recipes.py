@@ -31,6 +31,7 @@ CASES = [
     ("keywords2text", "bart", True),
     ("keywords2text", "granite", False),
     ("poetry", "gemma2", False),
+    ("table2text", "t5", False),
     ("poetry", "llama", True),
     ("pretrain_gpt", None, False),
     ("songnet", None, False),
@@ -56,7 +57,7 @@ INPUTS = {
     "coherence": "It rains. We stay.",
     "next_sentence": "It rains. | Stay. | Go.",
 }
-INPUTS |= {"mlm": "the [MASK] hive", "keywords2text": "dog, ball", "songnet": "忆江南"}
+INPUTS |= {"mlm": "the [MASK] hive", "keywords2text": "dog, ball", "songnet": "忆江南", "table2text": "kind: mug"}
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hfrecipes.language.forms import parse_form
-from hfrecipes.language.scansion import faults, measure
+from hfrecipes.language.forms import METRES, parse_form
+from hfrecipes.language.scansion import faults, measure, readings
 
 COUPLET = "The day is done, and slowly comes the night,\nAnd all the stars above the hill are bright."
 BALLAD = """The wind is cold upon the hill,
@@ -69,3 +69,16 @@ def test_real_sonnets_are_labelled_sonnet():
     others = [row["title"] for row in rows if str(measure("\n".join(row["lines"]))) != "sonnet"]
     # These have 15 lines, 12 lines, and eight syllables a line.
     assert others == ["Sonnet XCIX", "Sonnet CXXVI", "Sonnet CXLV"]
+
+
+@pytest.mark.parametrize(
+    ("line", "metre"),
+    [
+        ("The ploughman homeward plods his weary way", "iambic"),
+        ("Once upon a midnight dreary", "trochaic"),
+        ("And his cohorts were gleaming in purple and gold", "anapaestic"),
+        ("This is the forest primeval", "dactylic"),
+    ],
+)
+def test_a_famous_line_has_its_own_metre_and_no_other(line, metre):
+    assert [name for name in METRES if readings(line, name)] == [metre]

@@ -51,14 +51,14 @@ class RowBeams:
         """Take one step. No beams are left once none can beat the finished outputs."""
         ranked = []
         for beam, place, token, score in extensions:
-            tokens = (*beam.tokens, token)
+            tokens, coverage = (*beam.tokens, token), self.tracker.allowed(beam.coverage, token)
+            if coverage is None:
+                continue
             if is_last or token in ends:
                 self._finished.append((self._per_token(score, len(tokens)), tokens))
                 continue
-            coverage = self.tracker.advance(beam.coverage, token)
-            promise = (
-                score - _KEYWORD_COST * _unwritten(coverage) - _STOP_COST * bool(coverage.missing and stops[token])
-            )
+            is_early = bool(coverage.missing or coverage.plan) and stops[token]
+            promise = score - _KEYWORD_COST * _unwritten(coverage) - _STOP_COST * is_early
             ranked.append((promise, Beam(tokens, score, coverage, place)))
         self._finished.sort(reverse=True)
         ranked.sort(key=lambda entry: (-entry[0], entry[1].tokens))

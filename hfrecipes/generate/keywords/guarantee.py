@@ -14,6 +14,7 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.keywords import processor, search
 from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
+from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.limits import MAX_KEYWORDS
 
 _DRAWN_FROM = 100_000
@@ -27,6 +28,10 @@ processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{options})
 """
 
 
+def _restrictions(row: Row) -> Restrictions:
+    return row.get("_restrictions") or Restrictions()
+
+
 @dataclass(frozen=True)
 class Keywords(Guarantee):
     """`column` holds each row's keywords. A training row with none gets some drawn from its `text`."""
@@ -37,6 +42,8 @@ class Keywords(Guarantee):
     """Every keyword must appear as written, and no inflection counts."""
     usual_tokens: int | None = None
     """The length over which sampling spreads the keywords. By default, the training texts' mean."""
+
+    takes_restrictions = True
 
     def fit(self, usual_tokens: int) -> "Keywords":
         return replace(self, usual_tokens=self.usual_tokens or usual_tokens)
@@ -72,11 +79,14 @@ class Keywords(Guarantee):
         return keywords
 
     def refusal(self, tokenizer: PreTrainedTokenizerBase, row: Row, budget: int) -> str | None:
-        return processor.refusal(tokenizer, self.demands(row), budget, exact=self.exact)
+        return processor.refusal(
+            tokenizer, self.demands(row), budget, exact=self.exact, restrictions=_restrictions(row)
+        )
 
     def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
         """Room for the keywords, and for a few words between each two."""
-        return sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row)[:MAX_KEYWORDS])
+        keywords = sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row)[:MAX_KEYWORDS])
+        return keywords + 2 * _restrictions(row).length[0]
 
     def search(
         self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
@@ -90,13 +100,15 @@ class Keywords(Guarantee):
             config,
             exact=self.exact,
             usual_tokens=self.usual_tokens,
+            restrictions=[_restrictions(row) for row in rows],
         )
 
     def tries_free_first(self, config: GenerationConfig) -> bool:
         return not config.do_sample and not any(getattr(config, name, None) for name in search.TAKING_TOKENS_BACK)
 
     def faults(self, output: str, row: Row) -> list[str]:
-        return [f"'{word}' is missing" for word in self.demands(row) if not covers(output, word, exact=self.exact)]
+        missing = (word for word in self.demands(row) if not covers(output, word, exact=self.exact))
+        return [f"'{word}' is missing" for word in missing] + _restrictions(row).faults(output)
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
         # Character by character, so that each stays in its place.

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint
-from hfrecipes.generate.keywords.gate import Gate, end_tokens, fit
+from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
+from hfrecipes.generate.keywords.restricted import tracker_for
 from hfrecipes.generate.keywords.tracker import Coverage, Tracker
+from hfrecipes.language.restrictions import Restrictions
 
 # In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.
 _NUDGE = 6.0  # For a keyword. It grows with the wait, and reaches this when a keyword has had its share of the budget.
@@ -18,6 +21,8 @@ _STOP_PENALTY = 8.0  # For ending a sentence while keywords are missing.
 _JOIN_PENALTY = 3.0  # For turning "cat" into "catalog".
 _USUAL_LENGTHS = 2  # Keywords share at most this many. A keyword tends to come when half of its share has gone by.
 _SENTENCE_TOKENS = 64  # A budget above this is for several sentences, and the stop penalty fades.
+LAST_RESORT = -30.0  # For a token that restrictions need, and that something else has banned.
+_VETTED = 50
 
 
 class KeywordProcessor(Constraint[Coverage]):
@@ -26,6 +31,7 @@ class KeywordProcessor(Constraint[Coverage]):
     `keywords` has one list for each row of the batch. `max_new_tokens` must be no more than `generate` is given, and
     `eos_token_id` is needed only where generation stops at something other than a special token. With `exact`, no
     inflection counts. `usual_tokens` is a typical output's length, for a budget that is far above it.
+    `restrictions` has one `Restrictions` for each row, with words to avoid and a length.
 
     Raises UserError for keywords that the vocabulary cannot write or the budget cannot hold.
     """
@@ -39,16 +45,22 @@ class KeywordProcessor(Constraint[Coverage]):
         exact: bool = False,
         eos_token_id: int | Sequence[int] | None = None,
         usual_tokens: int | None = None,
+        restrictions: Sequence[Restrictions] = (),
     ) -> None:
+        if restrictions and len(restrictions) != len(keywords):
+            raise UserError(f"There are {len(restrictions)} restrictions for {len(keywords)} rows. Give one for each.")
         self._gate = Gate(tokenizer, max_new_tokens, eos_token_id)
-        self._trackers = [Tracker(tokenizer, row, max_new_tokens, exact, self._gate.ends) for row in keywords]
+        self._trackers = [
+            tracker_for(tokenizer, row, max_new_tokens, exact, self._gate.ends, own)
+            for row, own in zip_longest(keywords, restrictions)
+        ]
         super().__init__([tracker.start for tracker in self._trackers], self._gate.ends)
         self._budget = max_new_tokens
         self._span = _USUAL_LENGTHS * usual_tokens if usual_tokens else math.inf
         self._features = torch.empty(0)
 
     def advance(self, row: int, state: Coverage, token: int) -> Coverage | None:
-        return self._trackers[row].advance(state, token) if self.step + 1 < self._budget else None
+        return self._trackers[row].allowed(state, token) if self.step + 1 < self._budget else None
 
     def restrict(self, rows: Sequence[int], states: Sequence[Coverage | None], scores: torch.Tensor) -> torch.Tensor:
         outputs = [(self._trackers[row], state or Coverage(missing=0)) for row, state in zip(rows, states, strict=True)]
@@ -79,7 +91,19 @@ class KeywordProcessor(Constraint[Coverage]):
             self._features = torch.stack([torch.ones_like(stops), stops, joins]).float()
         scores.addmm_(scores.new_tensor(penalties), self._features, alpha=-1)  # All three in one pass over the head.
         scores[places, tokens] = scores.new_tensor(values)
+        for row, ((tracker, _), state) in enumerate(zip(outputs, states, strict=True)):
+            if state and (sure := tracker.sure_token(state)) is not None:
+                _keep_vetted(scores[row], tracker, state, sure)
         return scores
+
+
+def _keep_vetted(scores: torch.Tensor, tracker: Tracker, coverage: Coverage, sure: int) -> None:
+    """Restrictions are checked token by token, so only the likeliest tokens stay open."""
+    likeliest = scores.topk(min(_VETTED, len(scores))).indices.tolist()
+    kept = [sure, *(token for token in likeliest if token != sure and tracker.allowed(coverage, token))]
+    values = scores[kept]
+    values[0] = values[0].clamp(min=min(float(values.max()), 0) + LAST_RESORT if values.max() > BANNED_BELOW else 0)
+    scores.fill_(-torch.inf)[kept] = values
 
 
 def _growth(changes: list[tuple[float, float]]) -> float:
@@ -93,11 +117,16 @@ def _growth(changes: list[tuple[float, float]]) -> float:
 
 
 def refusal(
-    tokenizer: PreTrainedTokenizerBase, keywords: Sequence[str], max_new_tokens: int, *, exact: bool = False
+    tokenizer: PreTrainedTokenizerBase,
+    keywords: Sequence[str],
+    max_new_tokens: int,
+    *,
+    exact: bool = False,
+    restrictions: Restrictions | None = None,
 ) -> str | None:
     """Why one row's keywords cannot be guaranteed, or None when they can."""
     try:
-        Tracker(tokenizer, keywords, max_new_tokens, exact, end_tokens(tokenizer, None))
+        tracker_for(tokenizer, keywords, max_new_tokens, exact, end_tokens(tokenizer, None), restrictions)
     except UserError as error:
         return str(error)
     return None

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import decode
 from hfrecipes.generate.keywords.beams import Beam, Extension, RowBeams
 from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
-from hfrecipes.generate.keywords.processor import KeywordProcessor
-from hfrecipes.generate.keywords.tracker import Move, Tracker
+from hfrecipes.generate.keywords.processor import LAST_RESORT, KeywordProcessor
+from hfrecipes.generate.keywords.restricted import tracker_for
+from hfrecipes.generate.keywords.tracker import Move
 from hfrecipes.language.keywords import covers
+from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.modeling import compat
 
 TAKING_TOKENS_BACK = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing")
@@ -44,6 +47,7 @@ def search(
     *,
     exact: bool = False,
     usual_tokens: int | None = None,
+    restrictions: Sequence[Restrictions] = (),
 ) -> list[list[int]]:
     """New tokens that cover each row's keywords: `num_return_sequences` lists for each row, in row order.
 
@@ -61,8 +65,8 @@ def search(
 
     needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
     if needs_generate or not compat.takes_dynamic_cache(model):
-        return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens)
-    loop = _Loop(tokenizer, keywords, config, exact)
+        return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens, restrictions)
+    loop = _Loop(tokenizer, keywords, config, exact, restrictions)
     # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
     single = copy.deepcopy(config)
     single.update(
@@ -94,17 +98,26 @@ def _generate(
     config: GenerationConfig,
     exact: bool,
     usual_tokens: int | None,
+    restrictions: Sequence[Restrictions],
 ) -> list[list[int]]:
     ends = end_tokens(tokenizer, config.eos_token_id)
     processor = KeywordProcessor(
-        tokenizer, keywords, config.max_new_tokens, exact=exact, eos_token_id=sorted(ends), usual_tokens=usual_tokens
+        tokenizer,
+        keywords,
+        config.max_new_tokens,
+        exact=exact,
+        eos_token_id=sorted(ends),
+        usual_tokens=usual_tokens,
+        restrictions=restrictions,
     )
     outputs = decode(model, tokenizer, inputs, config, processor)
     if config.do_sample and (config.num_beams or 1) > 1:
         # Sampled beams that find too few outputs fill up with dead ones. The row's best takes their place.
         copies = len(outputs) // len(keywords)
         for index, text in enumerate(tokenizer.batch_decode(outputs, skip_special_tokens=True)):
-            if not all(covers(text, word, exact=exact) for word in keywords[index // copies] if word.strip()):
+            row = index // copies
+            covered = all(covers(text, word, exact=exact) for word in keywords[row] if word.strip())
+            if not covered or (restrictions and restrictions[row].faults(text)):
                 outputs[index] = outputs[index - index % copies]
     return outputs
 
@@ -118,11 +131,15 @@ class _Loop:
         keywords: Sequence[Sequence[str]],
         config: GenerationConfig,
         exact: bool,
+        restrictions: Sequence[Restrictions],
     ) -> None:
         self._config = config
         self._gate = Gate(tokenizer, config.max_new_tokens, config.eos_token_id)
         self._stops: list[bool] = []
-        trackers = [Tracker(tokenizer, row, config.max_new_tokens, exact, self._gate.ends) for row in keywords]
+        trackers = [
+            tracker_for(tokenizer, row, config.max_new_tokens, exact, self._gate.ends, own)
+            for row, own in zip_longest(keywords, restrictions)
+        ]
         self._rows = [RowBeams(tracker, i, config) for i, tracker in enumerate(trackers)]
 
     def run(
@@ -175,6 +192,8 @@ class _Loop:
             extensions = []
             for place, beam in enumerate(row.beams, first):
                 choices = dict(zip(tokens[place], values[place], strict=True)) | _best_moves(moves[place])
+                if (sure := row.tracker.sure_token(beam.coverage)) is not None:
+                    choices[sure] = max(float(scores[place, sure]), LAST_RESORT)
                 extensions += [
                     Extension(beam, place, token, beam.score + value)
                     for token, value in choices.items()

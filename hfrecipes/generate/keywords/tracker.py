@@ -38,6 +38,8 @@ class Coverage(NamedTuple):
     tail: str = ""
     unfinished: bytes = b""  # The first bytes of a character.
     waited: int = 0  # Tokens since the last keyword.
+    tokens: tuple[int, ...] = ()  # These two are kept only under restrictions.
+    plan: tuple[int, ...] = ()
 
 
 class Move(NamedTuple):
@@ -70,7 +72,7 @@ class Tracker:
             raise UserError(f"Keywords must be a list for each row, not one string. Write [{keywords!r}].")
         if len(keywords) > MAX_KEYWORDS:
             raise UserError(f"There are {len(keywords):,} keywords, and the limit is {MAX_KEYWORDS}. Ask for fewer.")
-        keywords = _essential(keywords, exact)
+        self.keywords = keywords = _essential(keywords, exact)
         self._pieces = token_bytes(tokenizer)
         self._drops_spaces = bool(tokenizer.clean_up_tokenization_spaces)
         self._forms = [(forms(keyword, exact=exact), is_literal(keyword, exact=exact)) for keyword in keywords]
@@ -128,6 +130,14 @@ class Tracker:
                         moves.setdefault((token, keyword), Move(token, keyword, way.shares[0], needs, 0.0, way.plain))
             self._openings[missing, at_edge] = list(moves.values())
         return self._openings[missing, at_edge]
+
+    def allowed(self, coverage: Coverage, token: int) -> Coverage | None:
+        """The state after a token that the gate let through, or None if something else rules it out."""
+        return self.advance(coverage, token)
+
+    def sure_token(self, coverage: Coverage) -> int | None:
+        """One that is allowed, where tokens that the gate lets through may not be."""
+        return None
 
     def advance(self, coverage: Coverage, token: int) -> Coverage:
         """The state after one more token."""

@@ -5,7 +5,8 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from hfrecipes.generate.verse.spelling import WordTable, diction
+from hfrecipes.generate.verse.spelling import WordTable, diction, on_the_beats
+from hfrecipes.language.forms import Beats
 
 
 class WordChoice:
@@ -46,10 +47,10 @@ class WordChoice:
 class Slot:
     """The entries of a table that fit one kind of place. Every line with such a place shares them and their masks."""
 
-    def __init__(self, table: WordTable, parity: int | None, counted: bool, last: tuple[int, int] | None) -> None:
-        """`parity` is None without metre. `last` is the fewest and most syllables of a word that ends the line."""
+    def __init__(self, table: WordTable, beats: Beats | None, counted: bool, last: tuple[int, int] | None) -> None:
+        """`beats` count from this place. `last` is the fewest and most syllables of a word that ends the line."""
         self.table, syllables = table, diction().syllables * counted
-        fits = np.ones(len(syllables), dtype=bool) if parity is None else diction().iambic[parity]
+        fits = np.ones(len(syllables), dtype=bool) if beats is None else on_the_beats(beats)
         if last:
             fits = fits & diction().ends_lines & (last[0] <= syllables) & (syllables <= last[1])
         self.entries = np.flatnonzero(fits[table.word])

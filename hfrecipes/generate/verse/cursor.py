@@ -114,6 +114,13 @@ class FormCursor:
         return max((draft.words for draft in self._drafts), key=len, default=())
 
     @property
+    def between_far_beats(self) -> bool:
+        """Whether the last syllable was one of the two light ones of an anapaest or a dactyl."""
+        draft = max(self._drafts, key=lambda draft: len(draft.words))
+        beats = draft.ending.graph.request.beats
+        return bool(beats and beats.period == 3 and draft.position and not beats.at(draft.position - 1))
+
+    @property
     def may_end(self) -> bool:
         return any(isinstance(reading, _PartialLine) for reading in self.readings)
 
@@ -170,7 +177,8 @@ class FormCursor:
     def _edges(self, draft: _PartialLine, tasteful: bool) -> Iterator[_Reading]:
         ending, graph, left = draft.ending, draft.ending.graph, self.left - draft.reserve
         repeats = _repeats(draft.words) if tasteful else _NOTHING
-        on_beat = tasteful and graph.request.iambic and draft.position % 2
+        beats = graph.request.beats
+        on_beat = beats if tasteful and beats and beats.at(draft.position) else None
         for edge in graph.edges[draft.node]:
             if isinstance(edge, Text):
                 if tasteful and edge.pause and draft.syllables_left < edge.pause:
@@ -188,7 +196,7 @@ class FormCursor:
                 choice = slot.within(limits, tasteful)
             if choice is not None:
                 avoided = self._stale_endings(draft, repeats) if edge.last and tasteful else repeats
-                avoided = np.concatenate([avoided, word_numbers(_NEVER_STRESSED)]) if on_beat else avoided
+                avoided = np.concatenate([avoided, _too_light(on_beat.period)]) if on_beat else avoided
                 if len(tokens := choice.tokens(avoided)):
                     yield _InWord(draft, edge, choice, avoided, tokens)
 
@@ -203,6 +211,13 @@ def _repeats(words: tuple[str, ...]) -> np.ndarray:
     recent = [word for word in words[-_ECHO:] if word not in FUNCTION_WORDS]
     runs = [words[i + 2] for i in range(len(words) - 2) if words[i + 1] == words[-1] and words[i] == words[-2]]
     return word_numbers([*words[-1:], *recent, *runs])
+
+
+@cache
+def _too_light(period: int) -> np.ndarray:
+    """Between beats that are three syllables apart, a reader finds the next only if it is a word of weight."""
+    light = word_numbers(_NEVER_STRESSED if period == 2 else sorted(FUNCTION_WORDS))
+    return light[diction().syllables[light] == 1]
 
 
 @cache

@@ -13,13 +13,14 @@ from itertools import pairwise
 from hfrecipes.generate.verse.cursor import FormCursor
 from hfrecipes.generate.verse.tree import Branch
 from hfrecipes.language.diction import FUNCTION_WORDS
+from hfrecipes.language.lexicon import pronunciations
 
 WIDTH = 10  # drafts extended in a step
 _GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
 # How much a sampled token's own log-probability counts. Inside a line it trades variety for safe, likely phrases; but a
 # last word that the model did not expect is what reads as filler.
 _INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.15, 0.8
-_FUNCTION_WORD, _REPEAT = 0.8, 2.0  # prices, in the units of a log-probability
+_FUNCTION_WORD, _REPEAT, _HEAVY = 0.8, 2.0, 2.0  # prices, in the units of a log-probability
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Step:
         if before is None or ends_poem:
             return Draft(None, tokens, self.weight, path)
         cursor = before.after(self.token)
-        dullness = _dullness(cursor.words) if len(cursor.words) == len(before.words) + 1 else 0.0
+        dullness = _price(cursor) if len(cursor.words) == len(before.words) + 1 else 0.0
         return Draft(cursor, tokens, self.weight - dullness, path)
 
 
@@ -109,10 +110,12 @@ class LineSearch:
         pool += [Step(draft, token, weight + share * score, weight + rank) for token, score, rank in forecast.samples]
 
 
-def _dullness(words: Sequence[str]) -> float:
-    """The price of the last word. Small words fit any metre, so without one the search would write little else."""
-    *earlier, word = words
+def _price(cursor: FormCursor) -> float:
+    """Of the last word. Small words fit any metre, so without a price the search would write little else."""
+    *earlier, word = cursor.words
     price = _FUNCTION_WORD if word in FUNCTION_WORDS else _REPEAT * (word in earlier)
+    if cursor.between_far_beats and pronunciations(word)[0].syllables == 1:
+        price = 0.0 if word in FUNCTION_WORDS else price + _HEAVY
     return price + _REPEAT * (bool(earlier) and (earlier[-1], word) in pairwise(earlier))
 
 

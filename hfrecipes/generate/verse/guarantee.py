@@ -2,10 +2,11 @@
 
 import itertools
 import logging
+import random
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -15,10 +16,15 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.verse import processor, search
 from hfrecipes.generate.verse.request import VerseRequest, broken, outline
+from hfrecipes.language.keywords import content_words, draw_keywords
 from hfrecipes.language.lexicon import pronunciations, unknown_words, words
 from hfrecipes.language.scansion import measure, readings
 
 logger = logging.getLogger("hfrecipes")
+
+_DRAWN_FROM = 10_000
+_NUMBERING = re.compile(r"\b(?:(?i:sonnet|poem|haiku|limerick|untitled)|[IVXLCDM]+)\b|\d+")
+"""What a title such as "Sonnet XVIII" is made of."""
 
 _USAGE = """\
 from hfrecipes.constraints import VerseProcessor
@@ -38,6 +44,9 @@ class Verse(Guarantee):
     """`field` holds each row's form, which the mapper also puts in the prompt."""
 
     field: str = "form"
+    _: KW_ONLY
+    subject: str | None = None
+    """The column that says what a poem is about. A training poem where it says nothing gets words drawn from it."""
 
     needs_input = False
     options: ClassVar[Mapping[str, str]] = {
@@ -53,6 +62,12 @@ class Verse(Guarantee):
             logger.info(f"These words are not in the lexicon, so their syllables are estimated: {guesses}.")
         name = f"free:{len(asked.lines)}" if template and not asked.form.line_count else form and str(asked.form)
         return {key: value for key, value in {self.field: name, "template": template, "start": start}.items() if value}
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        if not self.subject or "text" not in row or content_words(_NUMBERING.sub("", row.get(self.subject) or "")):
+            return None
+        drawn = draw_keywords(row["text"][:_DRAWN_FROM], rng)[: rng.randint(1, 3)]
+        return row | {self.subject: ", ".join(drawn).title()}
 
     def example(self) -> Row:
         return {self.field: "couplet"}
@@ -90,8 +105,8 @@ class Verse(Guarantee):
     def search(
         self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
     ) -> list[list[int]]:
-        asked = [self._asked(row) for row in rows]
-        return search.search(engine.model, engine.spec.tokenizer, engine.prompt_batch(prompts), asked, config)
+        asked, subjects = [self._asked(row) for row in rows], [row.get(self.subject or "") or "" for row in rows]
+        return search.search(engine.model, engine.spec.tokenizer, engine.prompt_batch(prompts), asked, config, subjects)
 
     def faults(self, output: str, row: Row) -> list[str]:
         return broken(output, self._asked(row))

@@ -6,9 +6,9 @@ from math import inf
 
 from hfrecipes.generate.verse.choice import Slot, slot
 from hfrecipes.generate.verse.spelling import Spelling, VerseSpeller, WordTable
-from hfrecipes.language.forms import Line
+from hfrecipes.language.forms import Beats, Line
 from hfrecipes.language.lexicon import pronunciations, words
-from hfrecipes.language.scansion import is_iambic
+from hfrecipes.language.scansion import keeps_beats
 
 START, END = 0, -1
 # The syllables that should follow a mark inside a line. A model that is short of a rhyme likes to close its sentence
@@ -48,7 +48,7 @@ class LineRequest:
 
     parts: tuple[str, ...]  # fixed texts, with one blank between each two
     length: Line | None  # None counts no syllables
-    iambic: bool
+    beats: Beats | None
     final: bool  # the poem's last line
     more_words: bool = False  # the model writes on after the parts
     more_marks: bool = False  # the model may punctuate after the parts
@@ -120,7 +120,7 @@ class LineGraph:
                 (before + way.syllables, way.rhyme)
                 for before, _ in found
                 for way in pronunciations(word)
-                if not self.request.iambic or is_iambic(way, before)
+                if not self.request.beats or keeps_beats(way, before, self.request.beats)
             }
         if edge.last:
             found = {(end, sound) for end, sound in found if end >= length.fewest and rhyme in ("", sound)}
@@ -128,11 +128,11 @@ class LineGraph:
 
     def slot(self, gap: Gap, position: int) -> Slot:
         """The words that keep the metre in a gap and, if it is the last, end the line."""
-        length, parity = self.request.length, position % 2 if self.request.iambic else None
+        length, beats = self.request.length, self.request.beats and self.request.beats.after(position)
         if not gap.last:
-            return slot(gap.table, parity, counted=length is not None, last=None)
+            return slot(gap.table, beats, counted=length is not None, last=None)
         room = (length.fewest - position, length.most - position) if length else (0, 0)
-        return slot(gap.table, parity, counted=length is not None, last=room)
+        return slot(gap.table, beats, counted=length is not None, last=room)
 
     def routes(self, node: int, position: int) -> dict[Exit, float]:
         """The fewest tokens from a point to the line's end through each exit, not counting the exit's own word."""

@@ -10,6 +10,7 @@ from hfrecipes.generate.verse.ending import Ending, answer_costs, answering, ope
 from hfrecipes.generate.verse.line import START, LineGraph, LineRequest
 from hfrecipes.generate.verse.request import BLANK, Outline
 from hfrecipes.generate.verse.spelling import VerseSpeller, diction
+from hfrecipes.language.forms import METRES, Line
 from hfrecipes.language.lexicon import pronunciations, words
 from hfrecipes.language.scansion import readings
 
@@ -21,10 +22,10 @@ class PoemPlan:
 
     def __init__(self, speller: VerseSpeller, asked: Outline, finish_start: bool = False) -> None:
         self._speller = speller
-        self._requests = _line_requests(asked, finish_start)
+        self._requests = _line_requests(speller, asked, finish_start)
         for index, request in enumerate(self._requests):
             if unrhymed(_graph(speller, request)).need(START, 0) == inf:
-                raise UserError(_why_not(index, request))
+                raise UserError(_why_not(index, request, asked.form.metre))
         self.fixed_endings = tuple(request.fixed_ending or "" for request in self._requests)
         self.groups = {index: group for group in asked.form.rhyme_groups for index in group}
         self.settled: dict[int, int] = {}  # group → rhyme class
@@ -106,24 +107,37 @@ def plan(speller: VerseSpeller, asked: Outline) -> PoemPlan:
     return PoemPlan(speller, asked)
 
 
-def _line_requests(asked: Outline, finish_start: bool) -> list[LineRequest]:
+def _line_requests(speller: VerseSpeller, asked: Outline, finish_start: bool) -> list[LineRequest]:
     form, requests = asked.form, []
     count = form.line_count or len(asked.lines)
     for index in range(count):
         # Without its letter, a line shares its graph and masks with every other of its length.
         length = replace(form.lines[index], rhyme="") if form.lines else None
         given = index < len(asked.lines)
-        request = LineRequest(asked.lines[index] if given else ("",), length, form.iambic, index == count - 1)
+        request = LineRequest(asked.lines[index] if given else ("",), length, None, index == count - 1)
         if not given:
             request = replace(request, more_words=True)
         elif asked.unfinished and index == len(asked.lines) - 1:
             more_marks = finish_start and request.parts[0][-1].isalnum()
             request = replace(request, more_words=not finish_start, more_marks=more_marks)
-        requests.append(request)
+        requests.append(_in_metre(speller, request, form.metre, index < asked.free_of_metre))
     return requests
 
 
-def _why_not(index: int, request: LineRequest) -> str:
+def _in_metre(speller: VerseSpeller, request: LineRequest, metre: str, may_do_without: bool) -> LineRequest:
+    """The first way of placing the beats that the line's fixed text allows."""
+    if not (metre and request.length):
+        return request
+    ways = [replace(request, beats=beats) for beats in METRES[metre]]
+    if metre == "anapaestic":  # It leads up to a beat, so a line should end on one.
+        counts = range(request.length.fewest, request.length.most + 1)
+        rising = [(count, beats) for count in counts for beats in METRES[metre] if beats.at(count - 1)]
+        ways = [replace(request, length=Line(count, count), beats=beats) for count, beats in rising] + ways
+    ways += [request] * may_do_without
+    return next((way for way in ways if _graph(speller, way).routes(START, 0)), ways[-1])
+
+
+def _why_not(index: int, request: LineRequest, metre: str) -> str:
     length, text = request.length, BLANK.join(request.parts).strip()
     fixed = " ".join(request.parts)
     counts = sorted({count for count, _ in readings(fixed)})
@@ -137,8 +151,8 @@ def _why_not(index: int, request: LineRequest) -> str:
     if counts[0] + blanks > length.most:
         return f"{line} has at least {counts[0] + blanks} syllables, but the form asks for {length.length}."
     if not blanks:
-        return f'{line} is not iambic. Reword it, or write the form out without metre, as in "10A 10B 10A 10B".'
-    return f"{line} cannot be filled to {length.length}{' iambic' * request.iambic} syllables. Add or move a _."
+        return f'{line} is not {metre}. Reword it, or write the form out without metre, as in "10A 10B 10A 10B".'
+    return f"{line} cannot be filled to {f'{length.length} {metre}'.strip()} syllables. Add or move a _."
 
 
 def _name(lines: Sequence[int]) -> str:

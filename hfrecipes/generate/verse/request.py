@@ -33,6 +33,11 @@ class Outline:
     unfinished: bool  # the last of those lines is a start that the model may go on with
 
     @property
+    def free_of_metre(self) -> int:
+        """How many lines are kept even if they do not scan. A limerick's bounce is asked only of the model."""
+        return len(self.lines) if self.form.name == "limerick" else 0
+
+    @property
     def fixed_text(self) -> str:
         return "\n".join(BLANK.join(line) for line in self.lines)
 
@@ -65,7 +70,7 @@ def outline(request: str | Form | VerseRequest) -> Outline:
 def broken(poem: str, request: str | Form | VerseRequest) -> list[str]:
     """Every way in which a poem fails its form, template or start, judged from the text alone."""
     asked = outline(request)
-    found = faults(poem, asked.form)
+    found = faults(poem, asked.form, asked.free_of_metre)
     written = [line[0] for line in _join_wordless([[row] for row in _tidy(poem).split("\n")])]
     if asked.has_template and not asked.form.line_count and len(written) != len(asked.lines):
         found.append(f"the template has {len(asked.lines)} lines and the poem {len(written)}")

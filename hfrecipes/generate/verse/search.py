@@ -19,6 +19,7 @@ from hfrecipes.generate.verse.cursor import FormCursor
 from hfrecipes.generate.verse.drafts import WIDTH, Draft, Forecast, LineSearch
 from hfrecipes.generate.verse.processor import VerseProcessor, token_budget
 from hfrecipes.generate.verse.request import VerseRequest, outline
+from hfrecipes.generate.verse.subject import Subjects
 from hfrecipes.generate.verse.tree import DraftTree, can_branch
 from hfrecipes.modeling import compat
 
@@ -38,6 +39,7 @@ def search(
     inputs: Mapping[str, torch.Tensor],
     requests: Sequence[VerseRequest],
     config: GenerationConfig,
+    subjects: Sequence[str] = (),
 ) -> list[list[int]]:
     """The new tokens of `config.num_return_sequences` poems for each left-padded row, with their end tokens.
 
@@ -55,10 +57,12 @@ def search(
             asked, own = [requests[row] for row in rows], {name: value[rows] for name, value in inputs.items()}
             processor = VerseProcessor(tokenizer, asked, config.max_new_tokens, eos_token_id=config.eos_token_id)
             config.eos_token_id = processor.end_tokens
+            start = 1 if model.config.is_encoder_decoder else own["input_ids"].shape[1]
+            steering = Subjects(model, tokenizer, [subjects[row] if subjects else "" for row in rows], start)
             if is_drafted:
-                poems[True] = iter(_draft(model, own, processor, config))
+                poems[True] = iter(_draft(model, own, processor, steering, config))
             else:
-                poems[False] = iter(decode(model, tokenizer, own, config, processor))
+                poems[False] = iter(decode(model, tokenizer, own, config, processor, steering))
     return [poem for kind in drafted for poem in islice(poems[kind], config.num_return_sequences or 1)]
 
 
@@ -72,19 +76,26 @@ def _is_plain_sampling(config: GenerationConfig) -> bool:
 
 @torch.no_grad()
 def _draft(
-    model: PreTrainedModel, inputs: Mapping[str, torch.Tensor], processor: VerseProcessor, config: GenerationConfig
+    model: PreTrainedModel,
+    inputs: Mapping[str, torch.Tensor],
+    processor: VerseProcessor,
+    steering: Subjects,
+    config: GenerationConfig,
 ) -> list[list[int]]:
     tree = DraftTree(model, inputs)
     rows = [row for row in range(len(tree.logits)) for _ in range(config.num_return_sequences or 1)]
     tree.select(rows)
     starts = [Draft(cast(FormCursor, processor.starts[row])) for row in rows]
-    searches = dict(enumerate(map(LineSearch, starts, _forecast(starts, tree.logits[rows], processor, config))))
+    logits = steering.steer(tree.logits[rows], rows, [()] * len(rows))
+    searches = dict(enumerate(map(LineSearch, starts, _forecast(starts, logits, processor, config))))
     poems: list[list[int]] = [[] for _ in rows]
     while searches:
         proposals = [line.propose() for line in searches.values()]
         paths, logits = tree.feed([[(step.draft.path, step.token) for step in steps] for steps in proposals])
         taken = zip(chain.from_iterable(proposals), paths, strict=True)
         drafts = [step.take(path, step.token in processor.end_tokens) for step, path in taken]
+        owners = [rows[poem] for poem, steps in zip(searches, proposals, strict=True) for _ in steps]
+        logits = steering.steer(logits, owners, [draft.tokens for draft in drafts])
         made, forecasts = iter(drafts), iter(_forecast(drafts, logits, processor, config))
         for row, ((poem, line), steps) in enumerate(zip(list(searches.items()), proposals, strict=True)):
             line.review(steps, list(islice(made, len(steps))), list(islice(forecasts, len(steps))))

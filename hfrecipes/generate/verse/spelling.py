@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.generate.vocabulary import token_bytes
 from hfrecipes.language.diction import writable_words
+from hfrecipes.language.forms import Beats
 from hfrecipes.language.lexicon import SECONDARY
 
 Spelling = tuple[int, ...]
@@ -34,18 +35,20 @@ class Diction:
         self.rhyme_class = np.array([self.rhyme_classes[word.way.rhyme] if word.rhymes else -1 for word in found])
         self.ends_lines = np.array([word.ends_lines for word in found])
         self.syllables = np.array([word.way.syllables for word in found])
-        # [2, words]: whether a word is iambic after an even or an odd number of syllables.
-        self.iambic = np.array([[_alternates(word.way.stress, parity) for word in found] for parity in (0, 1)])
-
-
-def _alternates(stress: Sequence[int], position: int) -> bool:
-    """Stricter than the check: no unstressed syllable is promoted to a beat, so the line scans by any ear."""
-    return len(stress) == 1 or all(level in (i % 2, SECONDARY) for i, level in enumerate(stress, position))
 
 
 @cache
 def diction() -> Diction:
     return Diction()
+
+
+@cache
+def on_the_beats(beats: Beats) -> np.ndarray:
+    """Which words keep these beats. Stricter than the check: no unstressed syllable takes one, so any ear agrees."""
+    stresses = (word.way.stress for word in writable_words())
+    return np.array(
+        [len(each) == 1 or all(level in (beats.at(i), SECONDARY) for i, level in enumerate(each)) for each in stresses]
+    )
 
 
 class WordTable:

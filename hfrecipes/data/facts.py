@@ -1,0 +1,63 @@
+"""A `dict` column: the user's other columns, each as a fact with its name."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hfrecipes.data.columns import find_column
+from hfrecipes.data.records import Part, Request, Unusable, listing
+from hfrecipes.data.values import as_text, is_empty, sheet_fault
+from hfrecipes.errors import UserError
+
+Facts = list[list[str]]
+"""As a table stores them: pairs of a name and a value. A mapper gets a dict."""
+
+_BRACKETED = re.compile(r"\s?([^\[\],]{1,200})\[([^\[\]]*)\]\s*(?:,|$)")
+
+
+def fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str]:
+    """Those of `data.inputs`, or else all that the recipe does not read otherwise."""
+    wanted = [name for name in request.spec.inputs if name not in request.spec.columns]
+    if not wanted or request.for_inputs:
+        others = [column for column in part.columns if column not in set(taken)]
+        if not others:
+            raise UserError(f"{part.name} has no columns of facts, only {listing(part.columns)}. Add one for each.")
+        return others
+    found = {name: find_column(name, part.columns) for name in wanted}
+    if absent := [name for name, column in found.items() if column is None]:
+        raise UserError(
+            f"{part.name} has no column {absent[0]!r} (data.inputs). Its columns are: {listing(part.columns)}."
+        )
+    return list(filter(None, found.values()))
+
+
+def gathered(cells: Mapping[str, Any]) -> Facts | Unusable | None:
+    """Empty cells are left out."""
+    if fault := next(filter(None, (sheet_fault(name, value) for name, value in cells.items())), None):
+        return fault
+    return [[name, " ".join(as_text(value).split())] for name, value in cells.items() if not is_empty(value)] or None
+
+
+def read_facts(value: Any) -> Facts | Unusable | None:
+    """One cell that has them all: an object, `name: Zizzi | area: riverside` or `name[Zizzi], area[riverside]`."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, Mapping):
+        return gathered(value)
+    text = as_text(value).strip()
+    pairs = _BRACKETED.findall(text) if text.endswith("]") and not _BRACKETED.sub("", text) else []
+    pairs = pairs or [part.split(":", 1) for part in re.split(r"[|\n]", text) if part.strip()]
+    if any(len(pair) != 2 for pair in pairs):
+        return Unusable("the facts are not named, as in 'name: Zizzi | area: riverside'")
+    return gathered({name.strip(): value for name, value in pairs})
+
+
+def is_facts(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and bool(value) and isinstance(value[0], list))
+
+
+def written_facts(facts: Mapping[str, str] | Sequence[Any]) -> str:
+    return " | ".join(f"{name}: {value}" for name, value in dict(facts).items())
