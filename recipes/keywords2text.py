@@ -10,13 +10,14 @@ def to_pair(row: Row) -> Row:
 
 
 RECIPE = Recipe(
-    model=Pretrained("google/flan-t5-small"),
+    model=Pretrained("google/flan-t5-base"),
     data=Data(
         columns={"keywords": list, "text": str},
         optional=("keywords",),  # Without them, keywords are drawn from each text.
         unit="line",
-        sample="keywords.jsonl",
+        sample="sentences.jsonl",
         public="--data allenai/common_gen data.limit=8000",
+        eval_size=0.15,
         eval_limit=500,
     ),
     mapper=to_pair,
@@ -25,5 +26,5 @@ RECIPE = Recipe(
         metrics=["coverage", "all_covered", "bleu", "rouge_l"],
         generation={"num_beams": 4, "no_repeat_ngram_size": 3},
     ),
-    training={"learning_rate": 5e-4, "num_train_epochs": 3, "per_device_train_batch_size": 32},
+    training={"learning_rate": 2e-4, "num_train_epochs": 2, "per_device_train_batch_size": 16},
 )

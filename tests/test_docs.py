@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = {
     "google/flan-t5-small": "t5",
+    "google/flan-t5-base": "t5",
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "openai-community/gpt2": "gpt2",
@@ -48,6 +49,9 @@ def write_files():
     """Those that the manual takes the reader to have."""
     rows, tickets = tiny.sample_rows("keywords.jsonl")[:24], tiny.sample_rows("tickets.jsonl")[:40]
     pairs = [(", ".join(row["keywords"]), row["text"]) for row in rows]
+    catalogue = tiny.sample_rows("catalogue.jsonl")[:40]
+    write_table("catalogue.csv", catalogue[0], (row.values() for row in catalogue))
+    write_table("new_stock.csv", ["name", "kind"], [["Orley", "jug"]])
     write_table("products.csv", ["keywords", "description"], pairs)
     write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
     write_table("news.csv", ["headline", "body"], pairs)

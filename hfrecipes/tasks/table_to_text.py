@@ -50,7 +50,7 @@ _HOW = {
 class TableToText(TextToText):
     """Reads the fields `facts`, a dict of texts, and `text`."""
 
-    candidates: int = 8
+    candidates: int = 6
     """How many texts are compared for a row whose first is not faithful."""
 
     known_metrics = (*_OF_FACTS, *OF_REFERENCES)

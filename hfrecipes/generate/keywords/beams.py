@@ -18,6 +18,7 @@ _MARGIN = 8.0  # A beam this far behind the best is not worth its time.
 
 # A beam lives while this many more tokens, at no cost, would let it win. With none, outputs come out too short.
 _GRACE = 3
+_SPARE = 4
 
 
 class Beam(NamedTuple):
@@ -51,13 +52,13 @@ class RowBeams:
         """Take one step. No beams are left once none can beat the finished outputs."""
         ranked = []
         for beam, place, token, score in extensions:
-            tokens, coverage = (*beam.tokens, token), self.tracker.allowed(beam.coverage, token)
-            if coverage is None:
-                continue
+            tokens = (*beam.tokens, token)
             if is_last or token in ends:
-                self._finished.append((self._per_token(score, len(tokens)), tokens))
+                if self.tracker.allowed(beam.coverage, token):
+                    self._finished.append((self._per_token(score, len(tokens)), tokens))
                 continue
-            is_early = bool(coverage.missing or coverage.plan) and stops[token]
+            coverage = self.tracker.advance(beam.coverage, token)
+            is_early = bool(coverage.missing or beam.coverage.plan[1:]) and stops[token]
             promise = score - _KEYWORD_COST * _unwritten(coverage) - _STOP_COST * is_early
             ranked.append((promise, Beam(tokens, score, coverage, place)))
         self._finished.sort(reverse=True)
@@ -66,8 +67,21 @@ class RowBeams:
             bar = self._finished[self._wanted - 1][0]
             length = max(len(ranked[0][1].tokens) + _GRACE, self._horizon)
             ranked = [entry for entry in ranked if self._per_token(entry[0], length) > bar]
+        ranked = self._vetted(ranked) if self.tracker.sure_token(self.tracker.start) is not None else ranked
         is_done = not ranked or (self._stops_early and len(self._finished) >= self.width)
         self.beams = [] if is_done else self._select(ranked)
+
+    def _vetted(self, ranked: list[tuple[float, Beam]]) -> list[tuple[float, Beam]]:
+        """Restrictions are slow to check, so only those that could be selected are."""
+        before, kept, levels = {beam.tokens: beam.coverage for beam in self.beams}, list[tuple[float, Beam]](), set()
+        for promise, beam in ranked:
+            level = beam.coverage.missing.bit_count()
+            if len(kept) >= self.width + _SPARE and level in levels:
+                continue
+            if coverage := self.tracker.allowed(before[beam.tokens[:-1]], beam.tokens[-1]):
+                kept.append((promise, beam._replace(coverage=coverage)))
+                levels.add(level)
+        return kept
 
     def _select(self, ranked: list[tuple[float, Beam]]) -> list[Beam]:
         leaders: dict[int, Beam] = {}
