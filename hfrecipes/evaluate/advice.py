@@ -14,7 +14,7 @@ from hfrecipes.recipe.values import Settings
 from hfrecipes.runs.writing import Json
 
 RISEN = 1.02
-STILL_FALLING = 0.95
+STILL_FALLING = 0.05
 FEWEST_ROWS = 5
 RARE_ROWS = 20
 """Under this, a label also has too few if the usual one has five times as many."""
@@ -103,7 +103,7 @@ def _still_improving(run: Evidence) -> Advice | None:
         logged = [each["loss"] for each in run.log if each.get("loss") is not None]
         quarter = len(logged) // 4
         losses = [fmean(logged[-2 * quarter : -quarter]), fmean(logged[-quarter:])] if quarter > 1 else []
-    if len(losses) < 2 or losses[1] > STILL_FALLING * losses[0]:
+    if len(losses) < 2 or losses[0] - losses[1] < STILL_FALLING * max(1, losses[0]):
         return None
     accuracy = list(run.curve("accuracy").values())[-2:]
     if run.splits.train.task.metric.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + 0.02:
