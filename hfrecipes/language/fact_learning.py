@@ -87,11 +87,16 @@ def _column(name: str, values: Sequence[str], texts: Sequence[str]) -> Column:
         "{:.2f}",
         "{:,.2f}",
         "{:.1f}",
-        "{:.0f}",
         "{:,.0f}",
         *(f"{{}}{unit}" for unit, _ in units.most_common(1)),
     ]
-    ways = [plain, replace(plain, is_list=True), *(replace(plain, number_form=form) for form in number_forms)]
+    # On a tie the first wins, which also reads the 12.0 that pandas makes of 12.
+    ways = [
+        replace(plain, number_form="{:.0f}"),
+        plain,
+        replace(plain, is_list=True),
+        *(replace(plain, number_form=form) for form in number_forms),
+    ]
     shares = [fmean(_is_quoted(way, *pair) for pair in pairs) for way in ways]
     if max(shares) >= (_QUOTED_OF_FEW if _has_few(values) else _QUOTED_OF_MANY):
         return ways[shares.index(max(shares))]

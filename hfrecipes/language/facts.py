@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
@@ -18,7 +19,7 @@ UNSAID = ""
 LONGEST_CUE = 3
 _BLANK = "\ue000"
 _TOKEN = re.compile(rf"[{UNSPACED}]|n't|[^\W_{UNSPACED}]+?(?=n't)|[^\W_{UNSPACED}]+|[.!?。{_BLANK}$€£¥%]")
-_NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
+_NUMBER = re.compile(r"(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Wording:
 
 
 def value_key(value: str) -> str:
-    return tidy(value).casefold()
+    return tidy(unicodedata.normalize("NFKC", value)).casefold().removesuffix(".")
 
 
 def quote_spans(text: str, quote: str) -> list[tuple[int, int]]:

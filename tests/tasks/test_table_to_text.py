@@ -57,6 +57,11 @@ def test_a_note_names_the_column(wording, old, new, note):
     assert str(wording.check(RIGHT.replace(old, new), NEW)) == note
 
 
+def test_cells_as_people_and_programs_write_them(wording):
+    assert wording.to_say({"Capacity ML": "750.0", "name": "007"}) == {"name": "007", "capacity_ml": "750"}
+    assert not wording.check(RIGHT, NEW | {"dishwasher": "No.", "gift_box": "NO"}).faults
+
+
 def test_a_value_with_no_known_wording_is_noted(wording):
     assert str(wording.check(RIGHT, NEW | {"stock": "pre-order"})) == "a value that training did not have: stock"
 
