@@ -1,8 +1,12 @@
-"""fp32 matrix products through oneDNN on AMD processors with AVX-512, which torch's default, MKL, leaves unused."""
+"""fp32 matrix products through oneDNN: with weights packed once, and on AMD's AVX-512, which MKL leaves unused."""
 
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, cached_property, partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 # Below this many weights, calling oneDNN costs more than it saves.
 _SMALLEST = 2**16
+_FEW_TOKENS = 64
+_decoding = ContextVar("decoding", default=False)
 
 
 @cache
@@ -17,7 +23,11 @@ def _onednn_is_faster() -> bool:
     """Up to three times faster there. With AVX2 alone, MKL is the faster by a tenth or more."""
     capabilities = torch.cpu.get_capabilities()
     suits = "AMD" in str(capabilities.get("cpu_name", "")) and bool(capabilities.get("avx512_f"))
-    return suits and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return suits and _has_onednn()
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -55,11 +65,43 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(states, weight, bias)
 
 
+class _Packed:
+    """A layer that decoding calls on a few tokens at a time, where laying the weights out anew is much of the work."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self._weight.detach().contiguous(), _FEW_TOKENS)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        if _decoding.get() and states.dtype == torch.float32 and 1 < states.numel() // states.shape[-1] <= _FEW_TOKENS:
+            return _product(states, self._packed, self._bias)
+        return linear(states, self._weight, self._bias)
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Layers keep a packed copy of their weights only where many small steps will pay for it."""
+    token = _decoding.set(True)
+    try:
+        yield
+    finally:
+        _decoding.reset(token)
+
+
 def speed_up_inference(model: nn.Module) -> None:
     """Route the linear layers of a model that will not be trained, moved or saved."""
-    if not _onednn_is_faster() or not next(model.parameters()).is_cpu:
+    first = next(model.parameters())
+    if not (first.is_cpu and first.dtype == torch.float32):
         return
     layers: list[Any] = [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
+    has_room = 4 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
+    packs = has_room and _has_onednn() and bool(torch.cpu.get_capabilities().get("avx2"))
     for layer in layers:
         weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
-        vars(layer)["forward"] = partial(linear, weight=weight, bias=layer.bias)
+        if packs and weight.numel() >= _SMALLEST:
+            vars(layer)["forward"] = _Packed(weight, layer.bias)
+        elif _onednn_is_faster():
+            vars(layer)["forward"] = partial(linear, weight=weight, bias=layer.bias)

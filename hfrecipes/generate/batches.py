@@ -63,7 +63,7 @@ def predict_batch(
 ) -> list[list[Prediction]]:
     """A batch is seeded by the place of its first row, so that a resumed job samples what an unbroken one would."""
     seed = random.SystemRandom().getrandbits(32) if options.seed is None else options.seed
-    device = engine.model.device
+    device = engine.device
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
         torch.manual_seed(random.Random(f"{seed}/{first}").getrandbits(63))
         return list(predictor.predict(engine, rows, options))

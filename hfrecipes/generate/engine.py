@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,16 +10,20 @@ from transformers import GenerationConfig, PreTrainedModel
 from hfrecipes.compute.batch import Batch, pad, to_device
 from hfrecipes.compute.classifier import Classifier
 from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.spec import ModelSpec
 
 
-@dataclass(frozen=True)
 class Engine:
     """A torch model, with the tokenizer and the limits of `spec`."""
 
-    model: PreTrainedModel
-    spec: ModelSpec
+    def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
+        self.model, self.spec = model, spec
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
 
     @property
     def generation_config(self) -> GenerationConfig:
@@ -34,9 +37,9 @@ class Engine:
     def class_logits(self, batch: Batch) -> Tensor:
         return Classifier(self.model).logits(to_device(batch, self.model.device)).cpu()
 
-    def generate(self, prompts: Sequence[list[int]], config: GenerationConfig) -> list[list[int]]:
+    def generate(self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()) -> list[list[int]]:
         """The new tokens of `config.num_return_sequences` outputs for each prompt."""
-        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config)
+        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, watchers=watchers)
 
     def prompt_batch(self, prompts: Sequence[list[int]]) -> Batch:
         left = not self.spec.is_encoder_decoder

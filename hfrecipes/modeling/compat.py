@@ -1,6 +1,7 @@
 """Every use of a private name of a transformers model, and what differs between the supported versions."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,17 @@ def recomputes_activations(model: PreTrainedModel) -> bool:
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
+
+
+@contextmanager
+def attending_by(config: PreTrainedConfig, name: str) -> Iterator[None]:
+    """With the attention function that is registered under this name."""
+    config = config.get_text_config(decoder=True)
+    before, config._attn_implementation_internal = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
 
 
 def takes_custom_masks(model: PreTrainedModel) -> bool:

@@ -1,7 +1,7 @@
 """The default search for keywords: beams at every level of coverage, ranked by the model's own likelihood."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.decoding import decode, unpadded
+from hfrecipes.generate.fast.loops import ban_repeats, top_tokens
+from hfrecipes.generate.fast.stepper import Stepper, completed, open_stepper
+from hfrecipes.generate.library_stepper import LibraryStepper
 from hfrecipes.generate.keywords.beams import Beam, Extension, RowBeams
 from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
 from hfrecipes.generate.keywords.processor import LAST_RESORT, KeywordProcessor
@@ -38,6 +41,7 @@ _LEFT_TO_GENERATE = {
 }
 
 
+@torch.no_grad()
 def search(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -67,7 +71,6 @@ def search(
     if needs_generate or not compat.takes_dynamic_cache(model):
         return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens, restrictions)
     loop = _Loop(tokenizer, keywords, config, exact, restrictions)
-    # `generate` runs the encoder and builds the cache and the other processors. The loop does the rest itself.
     single = copy.deepcopy(config)
     single.update(
         num_beams=1,
@@ -77,7 +80,9 @@ def search(
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
     )
-    return model.generate(**inputs, generation_config=single, custom_generate=loop.run)
+    if stepper := open_stepper(model, unpadded(inputs), completed(single, model.generation_config)):
+        return loop.run(stepper, lambda scores: scores)
+    return model.generate(**inputs, generation_config=single, custom_generate=loop.run_in_generate)
 
 
 def _check(config: GenerationConfig, lists: int, rows: int) -> None:
@@ -142,7 +147,7 @@ class _Loop:
         ]
         self._rows = [RowBeams(tracker, i, config) for i, tracker in enumerate(trackers)]
 
-    def run(
+    def run_in_generate(
         self,
         model: PreTrainedModel,
         input_ids: torch.Tensor,
@@ -151,40 +156,35 @@ class _Loop:
         generation_config: GenerationConfig,
         **model_kwargs: Any,
     ) -> list[list[int]]:
-        beams = [beam for row in self._rows for beam in row.beams]
+        """`generate` has run the encoder, and built the cache and the other processors."""
+        stepper = LibraryStepper(model, input_ids, model_kwargs)
+        return self.run(stepper, lambda scores: logits_processor(stepper.input_ids, scores))
+
+    def run(self, stepper: Stepper, process: Callable[[torch.Tensor], torch.Tensor]) -> list[list[int]]:
+        beams, logits = [beam for row in self._rows for beam in row.beams], stepper.logits
         for step in range(self._config.max_new_tokens):
-            model_inputs = model.prepare_inputs_for_generation(
-                input_ids, next_sequence_length=1 if step else None, is_first_iteration=not step, **model_kwargs
-            )
-            outputs = model(**model_inputs, return_dict=True)
-            scores = logits_processor(input_ids, outputs.logits[:, -1].float().log_softmax(dim=-1))
+            scores = process(logits.log_softmax(dim=-1))
             self._discourage_repeats(scores, beams)
             self._extend(scores, step)
             beams = [beam for row in self._rows for beam in row.beams]
             if not beams:
                 break
-            parents, tokens = input_ids.new_tensor([(beam.parent, beam.tokens[-1]) for beam in beams]).T
-            model_kwargs = compat.next_generation_inputs(model, outputs, model_kwargs)
-            model_kwargs = {name: _select(name, value, parents) for name, value in model_kwargs.items()}
-            input_ids = torch.cat([input_ids[parents], tokens[:, None]], dim=1)
+            parents, tokens = torch.tensor([(beam.parent, beam.tokens[-1]) for beam in beams], device=scores.device).T
+            logits = stepper.step(parents, tokens)
         return [tokens for row in self._rows for tokens in row.best()]
 
     def _discourage_repeats(self, scores: torch.Tensor, beams: list[Beam]) -> None:
         """The library's own versions count the prompt, which holds the keywords, and its padding too."""
-        written = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=scores.device)
         if (penalty := self._config.repetition_penalty or 1.0) != 1.0:
+            written = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=scores.device)
             scores.scatter_(1, written, scores.gather(1, written) * penalty)
-        if 0 < (size := self._config.no_repeat_ngram_size or 0) <= written.shape[1]:
-            grams = written.unfold(1, size, 1)  # [beams, n-grams, size]
-            rows, places = (grams[:, :, :-1] == grams[:, -1:, 1:]).all(dim=2).nonzero(as_tuple=True)
-            scores[rows, grams[rows, places, -1]] = -torch.inf
+        ban_repeats(scores, [beam.tokens for beam in beams], self._config.no_repeat_ngram_size)
 
     def _extend(self, scores: torch.Tensor, step: int) -> None:
         moves = self._gate.apply(
             scores, [(row.tracker, beam.coverage) for row in self._rows for beam in row.beams], step
         )
-        top = scores.topk(min(self._rows[0].width, scores.shape[1]), dim=1)
-        tokens, values = top.indices.tolist(), top.values.tolist()
+        values, tokens = (each.tolist() for each in top_tokens(scores, self._rows[0].width))
         if step == 0:
             self._stops = fit(self._gate.kinds.stops, scores).tolist()
         first = 0
@@ -211,14 +211,3 @@ def _best_moves(moves: list[tuple[Move, float]]) -> dict[int, float]:
         if key not in best or score > best[key][1]:
             best[key] = move.token, score
     return dict(best.values())
-
-
-def _select(name: str, value: Any, parents: torch.Tensor) -> Any:
-    """One of the model's arguments, with a row for each new beam."""
-    if isinstance(value, torch.Tensor):
-        return value[parents]
-    if name == "encoder_outputs":
-        return type(value)(last_hidden_state=value.last_hidden_state[parents])
-    if hasattr(value, "reorder_cache"):
-        value.reorder_cache(parents)
-    return value

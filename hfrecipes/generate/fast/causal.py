@@ -1,0 +1,83 @@
+"""Steps any causal model whose attention can be replaced: its own `forward` runs on a flat list of new tokens."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, PreTrainedModel
+
+from hfrecipes.compute.linear import decoding
+from hfrecipes.generate.fast.cache import Grid, TreeCache, additive, attend
+from hfrecipes.modeling import compat
+
+_NAME = "hfrecipes_tree"
+_CHUNK = 128
+"""Tokens of each prompt in one pass, which bounds the memory that a long one takes."""
+
+
+def reach(model: PreTrainedModel) -> float:
+    """The most tokens at which every layer still sees all earlier ones, with the same rotation of positions."""
+    config = model.config.get_text_config(decoder=True)
+    settings = {**vars(config), **(getattr(config, "rope_parameters", None) or {})}
+    names = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
+    return min((settings[name] for name in names if settings.get(name)), default=torch.inf)
+
+
+class CausalStepper:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> None:
+        self._model, self._cache = model, TreeCache()
+        shared = min(len(os.path.commonprefix(list(prompts))), min(map(len, prompts)) - 1) if prompts[1:] else 0
+        if shared:
+            self._read([prompts[0][:shared]])
+        self._cache.fork(len(prompts))
+        self.logits = self._read([prompt[shared:] for prompt in prompts])
+
+    @decoding()
+    def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        return self._forward(tokens, *self._cache.branch(parents), torch.arange(len(tokens)))
+
+    def _read(self, prompts: Sequence[list[int]]) -> Tensor:
+        """Chunks are counted from the end, so that the last pass has every prompt's last token."""
+        for after in reversed(range(0, max(map(len, prompts)), _CHUNK)):
+            chunks = [prompt[: max(0, len(prompt) - after)][-_CHUNK:] for prompt in prompts]
+            counts, tokens = torch.tensor(list(map(len, chunks))), torch.tensor([at for own in chunks for at in own])
+            logits = self._forward(tokens, *self._cache.extend(counts), counts.cumsum(0) - 1)
+        return logits
+
+    def _forward(self, tokens: Tensor, grid: Grid, seen: Tensor, kept: Tensor) -> Tensor:
+        with compat.attending_by(self._model.config, _NAME):
+            return self._model(
+                input_ids=tokens[None],
+                position_ids=seen.sum(1)[None] - 1,
+                use_cache=False,
+                logits_to_keep=kept,
+                tree_pass=_Pass(self._cache, grid, seen),
+            ).logits[0].float()
+
+
+class _Pass:
+    def __init__(self, cache: TreeCache, grid: Grid, seen: Tensor) -> None:
+        self._cache, self._grid, self._seen = cache, grid, grid.spread(seen)[:, None]
+        self._layer = 0
+        self._masks: dict[int, Tensor] = {}
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        if (group := queries.shape[1] // keys.shape[1]) not in self._masks:
+            self._masks[group] = additive(self._seen.repeat(1, 1, group, 1), queries.dtype)
+        keys, values = self._cache.store(self._layer, self._grid, keys, values)
+        self._layer += 1
+        return attend(self._grid, queries, keys, values, self._masks[group], scale)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, tree_pass: _Pass, **options: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
+        raise NotImplementedError  # On the few tokens of a probe, these may change too little to be noticed.
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    return tree_pass.attend(query, key, value, options.get("scaling"))[None].contiguous(), None
+
+
+AttentionInterface.register(_NAME, _attention)

@@ -1,0 +1,93 @@
+"""Chooses a way to step a model, once it has given the logits of the model's own `generate`."""
+
+import copy
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
+from hfrecipes.compute.tokens import bare_model, is_prompt_tuned
+from hfrecipes.generate.fast.causal import CausalStepper, reach
+from hfrecipes.generate.fast.t5 import FAMILIES, T5Stepper
+from hfrecipes.modeling import compat
+
+# The fields that the loops read themselves, or that have no bearing on them.
+_HONOURED = frozenset(
+    [
+        "do_sample", "temperature", "top_k", "top_p", "num_beams", "length_penalty", "early_stopping",
+        "no_repeat_ngram_size", "max_new_tokens", "max_length", "num_return_sequences", "bos_token_id", "eos_token_id",
+        "pad_token_id", "decoder_start_token_id", "use_cache", "transformers_version", compat.GENERATION_ORIGIN,
+    ]
+)  # fmt: skip
+
+
+class Stepper(Protocol):
+    """Holds sequences, at first one for each prompt. Those of one prompt stay together, in the prompts' order."""
+
+    logits: Tensor
+    """After the prompts."""
+
+    def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        """Replaces the sequences by these, each an earlier one with a token more. Returns the logits after them."""
+
+
+def completed(config: GenerationConfig, own: GenerationConfig) -> GenerationConfig:
+    """As `generate` fills it in: from the model's `own`, and then from the library's defaults."""
+    config = copy.deepcopy(config)
+    for name, value in [*own.to_diff_dict().items(), *compat.generation_defaults().items()]:
+        if getattr(config, name, None) is None:
+            setattr(config, name, value)
+    return config
+
+
+def beyond_plain_search(config: GenerationConfig) -> list[str]:
+    """The settings that ask for more than greedy decoding, sampling or beams."""
+    defaults = compat.generation_defaults()
+    given = {name: value for name, value in config.to_diff_dict().items() if name not in _HONOURED}
+    beyond = [name for name, value in given.items() if value not in (None, defaults.get(name, False))]
+    return beyond + ["do_sample with num_beams"] * bool(config.do_sample and (config.num_beams or 1) > 1)
+
+
+def open_stepper(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> Stepper | None:
+    """None where the model, its device or the settings need `generate`. `config` is complete."""
+    if model.device.type != "cpu" or model.training or is_prompt_tuned(model) or beyond_plain_search(config):
+        return None
+    model = bare_model(model)
+    if not (config.max_new_tokens and all(prompts)):
+        return None
+    if model.config.is_encoder_decoder:
+        suits = model.config.model_type in FAMILIES and isinstance(config.decoder_start_token_id, int)
+    else:
+        suits = compat.takes_custom_masks(model) and max(map(len, prompts)) + config.max_new_tokens <= reach(model)
+    if not (suits and found_once(model, "steps", lambda: _matches_generate(model, config))):
+        return None
+    return _stepper(model, prompts, config)
+
+
+def _stepper(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> Stepper:
+    if model.config.is_encoder_decoder:
+        return T5Stepper(model, prompts, config.decoder_start_token_id)
+    return CausalStepper(model, prompts)
+
+
+def _matches_generate(model: PreTrainedModel, config: GenerationConfig) -> bool:
+    """The second of two prompts that begin alike, beside sequences that it must not see."""
+    other, ids = probe_batch(model, (7, 7))["input_ids"].tolist()
+    prompt = other[:2] + ids[:3]
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 3, "min_new_tokens": 3}
+    config = copy.deepcopy(config)
+    config.update(**greedy, output_logits=True, return_dict_in_generate=True)
+    given = torch.tensor([prompt])
+    expected = model.generate(input_ids=given, attention_mask=torch.ones_like(given), generation_config=config)
+    first, second, _ = expected.sequences[0, -3:].tolist()
+    stepper = _stepper(model, [other, prompt], config)
+    found = [
+        stepper.logits[1],
+        stepper.step(torch.tensor([0, 1, 1]), torch.tensor([ids[4], ids[5], first]))[2],
+        stepper.step(torch.tensor([2, 1]), torch.tensor([second, ids[4]]))[0],
+    ]
+    dtype = torch.bfloat16 if compat.without_autocast(model) != model.forward else model.dtype
+    return logits_agree(torch.stack(found), torch.cat(expected.logits), dtype)
