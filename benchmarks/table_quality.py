@@ -1,6 +1,6 @@
 """Trains `table2text` on a table, and has rules that share nothing with it judge the rows that it never saw.
 
-python benchmarks/table_quality.py FOLDER [--e2e DATA/e2e/devset.csv] [--held-out]
+python benchmarks/table_quality.py FOLDER [--e2e DATA/e2e/devset.csv] [--rows N] [--held-out]
 
 Without --e2e, the table is the invented catalogue. A run that is already in FOLDER is used again.
 """
@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--e2e", type=Path)
     parser.add_argument("--held-out", action="store_true", help="judge the run's own held-out rows, to tune on")
+    parser.add_argument("--rows", type=int, help="train on only this many")
     given = parser.parse_args()
     train, test = e2e(given.e2e) if given.e2e else catalogue()
     if given.e2e:
@@ -57,7 +58,8 @@ def main() -> None:
         known = {name: {row[name] for row in train + test} - {""} for name in ("name", "kind", "material", "colour")}
         errors = partial(catalogue_errors, known=known)
     if not given.folder.exists():  # flan-t5, the recipe's own model, has seen E2E.
-        hfrecipes.run("table2text", train, model="google-t5/t5-small" if given.e2e else None, output=given.folder)
+        model, limit = "google-t5/t5-small" if given.e2e else None, {"data.limit": given.rows} if given.rows else {}
+        hfrecipes.run("table2text", train, model=model, output=given.folder, **limit)
     if given.held_out:
         stored = RunFolder(given.folder).read_lines("held_out.jsonl")
         test = [dict.fromkeys(train[0], "") | dict(row["facts"]) | {"text": row["text"]} for row in stored]

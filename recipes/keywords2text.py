@@ -17,7 +17,7 @@ RECIPE = Recipe(
         unit="line",
         sample="sentences.jsonl",
         public="--data allenai/common_gen data.limit=8000",
-        eval_size=0.15,
+        eval_size=0.1,
         eval_limit=500,
     ),
     mapper=to_pair,

@@ -5,7 +5,7 @@ import pytest
 from hfrecipes.recipe.catalog import bundled_names
 from tests import tiny
 
-FAMILIES = {"keywords2text": "t5"} | dict.fromkeys(
+FAMILIES = {"keywords2text": "t5", "table2text": "t5"} | dict.fromkeys(
     ["text2text", "chat", "prefer", "causal_lm", "wiki_ppl", "poetry"], "llama"
 )
 FAMILIES |= dict.fromkeys(["classify", "prune", "mlm", "coherence", "next_sentence"], "bert")

@@ -180,7 +180,7 @@ def test_every_run_reloads_scores_and_generates_in_a_new_process(runs):
         (CASES[6], lambda text: "dog" in text.lower() and "river" in text.lower()),
         (CASES[9], lambda text: "dog" in text.lower() and "river" in text.lower()),
         (CASES[10], lambda text: len(text.strip().split("\n")) == 2),
-        (CASES[13], lambda text: re.fullmatch(r"(\w{5}，\w{5}。){2}", text)),
+        (CASES[14], lambda text: re.fullmatch(r"(\w{5}，\w{5}。){2}", text)),
     ],
 )
 def test_the_cards_constrained_snippet_keeps_its_promise(case, holds, runs, monkeypatch):

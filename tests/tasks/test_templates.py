@@ -144,4 +144,4 @@ def test_lora_teaches_a_stop_token_whose_row_was_never_trained(tied, tiny_model,
 def test_a_model_whose_replies_do_not_stop_is_said_not_to_be_ready(tiny_model, cli):
     settings = ["max_steps=1", "data.eval_limit=3", "objective.generation.max_new_tokens=3"]
     said = cli("run", "chat", "--model", tiny_model("llama", chat=True), *settings)
-    assert "Not ready to use: 3 of 3 outputs ran to the limit" in said.out
+    assert "Not ready to use: most outputs ran to the limit" in said.out

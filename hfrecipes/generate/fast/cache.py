@@ -59,14 +59,14 @@ class TreeCache:
         """(sequences, columns): the tokens of each."""
         self.origins = torch.zeros(1, dtype=torch.long)
         """For each row that is still held, its number at the fork."""
-        self._layers: list[list[Tensor]] = []
+        self._held: list[list[Tensor]] = []
         self._capacity = 0
 
     def fork(self, count: int) -> None:
         """From one sequence to `count` rows that each begin with it."""
         self.rows = self.origins = torch.arange(count)
         self.visible = self.visible.repeat(count, 1)
-        self._layers = [[each.repeat(count, 1, 1, 1) for each in layer] for layer in self._layers]
+        self._held = [[each.repeat(count, 1, 1, 1) for each in layer] for layer in self._held]
 
     def branch(self, parents: Tensor) -> tuple[Grid, Tensor]:
         """Each new sequence is its parent and one token. Returns the tokens' places, and what each of them sees."""
@@ -85,13 +85,13 @@ class TreeCache:
 
     def store(self, layer: int, grid: Grid, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Takes the new tokens' (tokens, heads, size) keys and values, and returns all of the layer's."""
-        if layer == len(self._layers):
+        if layer == len(self._held):
             shapes = ((grid.height, each.shape[1], self._capacity, each.shape[2]) for each in (keys, values))
-            self._layers.append([each.new_zeros(shape) for each, shape in zip((keys, values), shapes, strict=True)])
+            self._held.append([each.new_zeros(shape) for each, shape in zip((keys, values), shapes, strict=True)])
         end = self.visible.shape[1]
-        for held, new in zip(self._layers[layer], (keys, values), strict=True):
+        for held, new in zip(self._held[layer], (keys, values), strict=True):
             held[:, :, end - grid.width : end] = grid.spread(new).transpose(1, 2)
-        return [held[:, :, :end] for held in self._layers[layer]]
+        return [held[:, :, :end] for held in self._held[layer]]
 
     def _reserve(self, owners: Tensor) -> Grid:
         width = int(self.rows[owners].bincount().max())
@@ -108,7 +108,7 @@ class TreeCache:
         order = (~live).byte().argsort(dim=1, stable=True)[:, :needed]
         self.visible, self.origins = self.visible.gather(1, order[self.rows]), self.origins[kept]
         self._capacity = (needed + width) * 3 // 2 + _SPARE_COLUMNS
-        for layer in self._layers:
+        for layer in self._held:
             for at, held in enumerate(layer):
                 layer[at] = held.new_zeros(len(kept), held.shape[1], self._capacity, held.shape[3])
                 layer[at][:, :, :needed] = held[kept[:, None], :, order].transpose(1, 2)

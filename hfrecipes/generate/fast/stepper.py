@@ -79,7 +79,7 @@ def _matches_generate(model: PreTrainedModel, config: GenerationConfig) -> bool:
     prompt = other[:2] + ids[:3]
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 3, "min_new_tokens": 3}
     config = copy.deepcopy(config)
-    config.update(**greedy, output_logits=True, return_dict_in_generate=True)
+    config.update(**greedy, max_length=None, min_length=None, output_logits=True, return_dict_in_generate=True)
     given = torch.tensor([prompt])
     expected = model.generate(input_ids=given, attention_mask=torch.ones_like(given), generation_config=config)
     first, second, _ = expected.sequences[0, -3:].tolist()

@@ -39,9 +39,9 @@ class T5Stepper:
             attention, normed = own.SelfAttention, own.layer_norm(states)
             new = (self._heads(each(normed)) for each in (attention.k, attention.v))
             keys, values = self._cache.store(number, grid, *new)
-            states = states + self._attend(attention, normed, grid, keys, values, bias)
+            states = states + self._look(attention, normed, grid, keys, values, bias)
             normed = cross.layer_norm(states)
-            states += self._attend(cross.EncDecAttention, normed, grid, source_keys, source_values, self._source_mask)
+            states += self._look(cross.EncDecAttention, normed, grid, source_keys, source_values, self._source_mask)
             states += self._feed_forward(feed, states)
         states, config = decoder.final_layer_norm(states), self._model.config
         scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
@@ -55,7 +55,7 @@ class T5Stepper:
         for own, feed in (block.layer for block in encoder.block):
             normed = own.layer_norm(states)
             keys, values = self._keys(own.SelfAttention, normed, grid)
-            states = states + self._attend(own.SelfAttention, normed, grid, keys, values, bias)
+            states = states + self._look(own.SelfAttention, normed, grid, keys, values, bias)
             states += self._feed_forward(feed, states)
         return encoder.final_layer_norm(states)
 
@@ -72,7 +72,7 @@ class T5Stepper:
     def _keys(self, attention: Any, states: Tensor, grid: Grid) -> list[Tensor]:
         return [grid.spread(self._heads(each(states))).transpose(1, 2) for each in (attention.k, attention.v)]
 
-    def _attend(self, attention: Any, states: Tensor, grid: Grid, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    def _look(self, attention: Any, states: Tensor, grid: Grid, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         return attention.o(attend(grid, self._heads(attention.q(states)), keys, values, bias, 1.0).flatten(1))
 
     def _feed_forward(self, layer: Any, states: Tensor) -> Tensor:
