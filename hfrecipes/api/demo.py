@@ -8,6 +8,7 @@ from hfrecipes.api.generating import open_generator
 from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generator
+from hfrecipes.generate.conversation import Conversation
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
@@ -41,6 +42,8 @@ def _page(gradio: Any, resolved: ResolvedRecipe, folder: RunFolder) -> Any:
     generators = {"Tuned": open_generator(resolved)}
     if base := _base(resolved):
         generators = {"Base": base} | generators
+    if generators["Tuned"].predictor.takes_turns:
+        return _chat_page(gradio, generators, folder.path.resolve().name)
     data, spec = resolved.recipe.data, generators["Tuned"].spec
     columns = [name for name in data.typed_columns if name != "text_pair" or getattr(spec.config, "takes_pairs", False)]
     options, samples = generators["Tuned"].predictor.verse_options, folder.read_lines("samples.jsonl")
@@ -65,6 +68,38 @@ def _page(gradio: Any, resolved: ResolvedRecipe, folder: RunFolder) -> Any:
                 for name in generators
             ]
         gradio.on([button.click, *(box.submit for box in inputs)], answer, inputs, outputs)
+    return page
+
+
+def _chat_page(gradio: Any, generators: dict[str, Generator], name: str) -> Any:
+    """Each model has a history of its own, in the visitor's page."""
+
+    def answer(text: str, histories: dict[str, list[dict[str, str]]]) -> list[object]:
+        shown = []
+        for label, generator in generators.items():
+            conversation = Conversation(generator, GenerationOptions())
+            conversation.turns = histories.setdefault(label, [])
+            try:
+                reply = conversation.say(text)
+                said = remark(reply.status, reply.note)
+            except UserError as error:
+                said = str(error)
+            lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in conversation.turns]
+            shown.append("\n\n".join(filter(None, [*lines, said and f"[{said}]"])))
+        return ["", histories, *shown]
+
+    with gradio.Blocks(title="hfrecipes demo", analytics_enabled=False) as page:
+        gradio.Textbox(name, label="Run", interactive=False, max_lines=1)
+        with gradio.Row():
+            boxes = [
+                gradio.Textbox(label=label, lines=8, max_lines=20, interactive=False, min_width=280)
+                for label in generators
+            ]
+        message, state = gradio.Textbox(label="message", max_lines=12), gradio.State({})
+        with gradio.Row():
+            send, again = gradio.Button("Generate", variant="primary"), gradio.Button("New conversation")
+        gradio.on([send.click, message.submit], answer, [message, state], [message, state, *boxes])
+        again.click(lambda: [{}, *[""] * len(boxes)], None, [state, *boxes])
     return page
 
 

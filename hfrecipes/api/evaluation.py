@@ -46,6 +46,12 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
     return with_reference(load_for_use(base, resolved.device), examples)
 
 
+def held_out_examples(resolved: ResolvedRecipe) -> Examples:
+    """To write for. They lack what a loss may need of the base model."""
+    task = open_task(resolved.recipe, open_model(resolved.recipe.model))
+    return Examples(_table_to_score(resolved, None), resolved.recipe, task, seed=resolved.seed, scoring=True)
+
+
 def score_model(resolved: ResolvedRecipe, data: Any) -> tuple[Examples, Score]:
     examples = examples_to_score(resolved, data)
     return examples, score(load_for_use(examples.task, resolved.device), examples, "Scoring")

@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.data.store import digest, file_digest
 from hfrecipes.errors import UserError
+from hfrecipes.export.catalog import FORMATS
 from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.job import BulkJob
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS
@@ -20,6 +24,7 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.progress import progress_bar
 from hfrecipes.recipe.catalog import find_sample
 from hfrecipes.recipe.settings import settings_of
+from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import open_task
 
@@ -31,7 +36,17 @@ def open_generator(resolved: ResolvedRecipe) -> Generator:
         if key != "use_cpu" and not key.startswith(("data.", "objective.", "model.")):
             raise UserError(f"{key} is a training setting. `hfrecipes generate --help` shows how to steer generation.")
     task = open_task(resolved.recipe, open_model(resolved.recipe.model))
-    return Generator(resolved.recipe, task.spec, task.predictor, lambda: load_for_use(task, resolved.device))
+
+    def load() -> Engine:
+        if not resolved.export:
+            return Engine(load_for_use(task, resolved.device), task.spec)
+        chosen = FORMATS[resolved.export.format]
+        chosen.check_installed()
+        if resolved.export.problems or resolved.export.lost_quality:
+            logger.warning(export_verdict(resolved.export))
+        return chosen.engine(resolved.export.path, task.spec, lambda: load_for_use(task, torch.device("cpu")))
+
+    return Generator(resolved.recipe, task.spec, task.predictor, load)
 
 
 def generate(
@@ -73,6 +88,7 @@ def _identity(resolved: ResolvedRecipe, spec: ModelSpec, options: GenerationOpti
             for name, value in vars(options).items()
             if name not in ("batch_size", "config") and not (name in ("avoid", "words") and value is None)
         },
+        **({"--engine": resolved.export.name} if resolved.export else {}),
         "--set": dict(options.config),
         **{
             key: value

@@ -24,6 +24,7 @@ from hfrecipes.recipe.source import as_file
 from hfrecipes.recipe.spec import Pretrained, Recipe, Scratch
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder, RunRecord
+from hfrecipes.runs.exports import Export, find_export
 from hfrecipes.tasks.task import Task
 from hfrecipes.train.arguments import TRAINING_TYPES, refuse_owned
 
@@ -48,6 +49,8 @@ class ResolvedRecipe:
     reading: int = READING_VERSION
     base: Pretrained | Scratch | None = None
     """The model that a run starts from, where the recipe now has another in its place."""
+    export: Export | None = None
+    """What to generate with, in place of the run's `model/`."""
 
     @property
     def seed(self) -> int:
@@ -70,6 +73,13 @@ class ResolvedRecipe:
             model = dataclasses.replace(model, tokenizer=None, new_tokens=(), trust_remote_code=trusted)
         recipe = dataclasses.replace(self.recipe, model=model)
         return dataclasses.replace(self, recipe=recipe, base=self.base or self.recipe.model)
+
+    def with_export(self, name: str | os.PathLike[str]) -> "ResolvedRecipe":
+        if not self.folder:
+            raise UserError("--engine names an export of a run. Give that run's folder, and no recipe.")
+        for key in (key for key in self.settings if key.startswith("objective.generation.")):
+            raise UserError(f"An export has its own {key}. Use --set {key.rpartition('.')[2]}=VALUE.")
+        return dataclasses.replace(self, export=find_export(self.folder, Path(name)))
 
     def open_base(self) -> ModelSpec:
         model = self.base or self.recipe.model

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hfrecipes.api.audit import Suspect, audit
 from hfrecipes.api.evaluation import evaluate
+from hfrecipes.api.exporting import export
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.resolving import resolve
 from hfrecipes.data.templates import read_template
 from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.conversation import Conversation
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.values import flatten
 from hfrecipes.report.push import push_run
 from hfrecipes.runs import RunFolder
+from hfrecipes.runs.exports import Export
 from hfrecipes.runs.writing import Json
+from hfrecipes.serve.server import serve
 
 
 class Run:
@@ -27,6 +30,7 @@ class Run:
         self.path = Path(path).expanduser()
         self._folder = RunFolder(self.path.absolute())
         self._folder.read_record()
+        self._generators: dict[Path | None, Generator] = {}
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -36,9 +40,12 @@ class Run:
         """The content of `metrics.json`."""
         return self._folder.read_metrics()
 
-    @cached_property
-    def _generator(self) -> Generator:
-        return open_generator(resolve(self._folder.path, self._trust))
+    def _generator(self, engine: str | os.PathLike[str] | None = None) -> Generator:
+        key = Path(engine) if engine else None
+        if key not in self._generators:
+            resolved = resolve(self._folder.path, self._trust)
+            self._generators[key] = open_generator(resolved.with_export(key) if key else resolved)
+        return self._generators[key]
 
     def generate(
         self, inputs: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]] = (), **options: Any
@@ -50,9 +57,22 @@ class Run:
         if hasattr(inputs, "to_dict") and hasattr(inputs, "iterrows"):  # A pandas frame iterates over its names.
             inputs = inputs.to_dict("records")
         options["template"] = read_template(options.get("template"))
-        chosen = GenerationOptions(**options)
-        requests = self._generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
-        return [each for batch in self._generator.batches(requests, chosen) for each in batch]
+        generator, chosen = self._generator(options.pop("engine", None)), GenerationOptions(**options)
+        requests = generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
+        return [each for batch in generator.batches(requests, chosen) for each in batch]
+
+    def chat(self, system: str | None = None, **options: Any) -> Conversation:
+        """A new conversation. The options are those of `generate`."""
+        return Conversation(self._generator(options.pop("engine", None)), GenerationOptions(**options), system)
+
+    def export(self, to: str, quantize: str | None = None) -> Export:
+        """Write the model as `gguf`, `onnx` or `ctranslate2`, and score it in that engine."""
+        self._generators = {key: each for key, each in self._generators.items() if key is None}
+        return export(resolve(self._folder.path, self._trust), self._folder, to, quantize)
+
+    def serve(self, host: str = "127.0.0.1", port: int = 8000, *, api_key: str | None = None, **options: Any) -> None:
+        """Answer over HTTP until the process is told to stop. The options are the defaults of every request."""
+        serve(self._generator(), self._folder.path.name, GenerationOptions(**options), host, port, api_key)
 
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> Json:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
@@ -62,9 +82,10 @@ class Run:
         """A classifier's labelled rows, by default those that it was given, with the most suspect label first."""
         return audit(resolve(self._folder.path, self._trust), data)
 
-    def push(self, repo: str, *, public: bool = False, samples: bool = False) -> str:
+    def push(self, repo: str, *, public: bool = False, samples: bool = False, export: str | Iterable[str] = ()) -> str:
         """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""
-        return push_run(self._folder, repo, public=public, samples=samples)
+        exports = [export] if isinstance(export, str) else list(export)
+        return push_run(self._folder, repo, public=public, samples=samples, exports=exports)
 
 
 def load(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hfrecipes import ranks
-from hfrecipes.cli import display, experiments
+from hfrecipes.cli import display, experiments, shipping
 from hfrecipes.cli.check_display import check_summary
 from hfrecipes.cli.display import show
 from hfrecipes.cli.process import quiet_libraries
@@ -107,6 +107,8 @@ def _generate(arguments: Namespace) -> int:
     check_generation(vars(arguments) | config)
     arguments.template = read_template(arguments.template)
     _check_target(arguments.target)
+    if arguments.engine and arguments.model:
+        raise UserError("--engine and --model both name what to generate with. Give one of them.")
     if arguments.resume and not arguments.output:
         raise UserError("--resume goes on with a file. Name it with --output FILE.")
     quiet_libraries()
@@ -117,6 +119,8 @@ def _generate(arguments: Namespace) -> int:
     names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
     resolved = resolve(arguments.target, settings | experiments.trust(arguments), arguments.model)
+    if arguments.engine:
+        resolved = resolved.with_export(arguments.engine)
     if arguments.output:
         statuses = generate_to_file(
             resolved, inputs, arguments.data, options, arguments.output, resume=arguments.resume
@@ -132,18 +136,16 @@ def _generate(arguments: Namespace) -> int:
     return 0
 
 
-def _print_generations(generations: Iterable["Generation"], as_json: bool, alone: bool) -> list[str]:
-    from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS, as_record, column_names
+def _print_generations(generations: Iterable["Generation"], for_scripts: bool, alone: bool) -> list[str]:
+    from hfrecipes.generate.output_file import as_json
 
     refusals = []
     for number, each in enumerate(generations):
         gap = "\n" if number else ""
         if each.status == "refused":
             refusals.append(each.note)
-        if as_json:
-            added = ADDED if each.confidence is None else ADDED_BY_CLASSIFIERS
-            record = {"input": each.input, **as_record(each, column_names(each.columns, ("input", *added)), added)}
-            show(to_json(record))
+        if for_scripts:
+            show(to_json(as_json(each)))
         elif not alone:
             show(gap + display.sample(each.input, each.output, each.status, each.note, each.confidence))
         elif each.status != "refused":
@@ -174,7 +176,8 @@ def _audit(arguments: Namespace) -> None:
 def _push(arguments: Namespace) -> None:
     from hfrecipes.report.push import push_run
 
-    address = push_run(RunFolder(arguments.run), arguments.repo, public=arguments.public, samples=arguments.samples)
+    options = {"public": arguments.public, "samples": arguments.samples, "exports": arguments.export}
+    address = push_run(RunFolder(arguments.run), arguments.repo, **options)
     show(f"Pushed to {address}")
 
 
@@ -187,6 +190,9 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "generate": _generate,
     "audit": _audit,
     "push": _push,
+    "export": shipping.export,
+    "serve": shipping.serve,
+    "chat": shipping.chat,
     "runs": experiments.runs,
     "compare": experiments.compare,
     "replay": experiments.replay,

@@ -57,6 +57,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     push.add_argument(
         "--samples", action="store_true", help="put the run's samples, which quote your data, on the card"
     )
+    push.add_argument("--export", metavar="NAME", action="append", default=[], help="upload this export too")
+    _shipping_commands(command)
     _experiment_commands(command)
 
     for action in (action for each in commands.choices.values() for action in each._actions):
@@ -73,6 +75,26 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if unknown:
         chosen.error(_unknown_flag(unknown[0], chosen))
     return arguments
+
+
+def _shipping_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    export = command("export", "write the model for another engine, and score it there")
+    export.add_argument("--to", required=True, choices=["gguf", "onnx", "ctranslate2"])
+    export.add_argument("--quantize", metavar="Q", help="q8_0 or q4_k_m for GGUF, else int8")
+    export.add_argument("--json", action="store_true", help="print one JSON object")
+    serve = command("serve", "answer over HTTP: /predict, and OpenAI's chat API")
+    serve.add_argument("--host", metavar="H", default="127.0.0.1", help="any but loopback needs an API key")
+    serve.add_argument("--port", metavar="N", type=int, default=8000, help="0 takes a free one (8000)")
+    serve.add_argument("--api-key", metavar="KEY", help="or set HFRECIPES_API_KEY, which other users cannot see")
+    _confidence_flags(serve)
+    chat = command("chat", "talk to a chat model in the terminal")
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    chat.add_argument("--max-new-tokens", metavar="N", type=int)
+    chat.add_argument("--temperature", metavar="T", type=float, help="sample; 0 takes the likeliest token")
+    chat.add_argument("--seed", metavar="N", type=int, help="make sampling repeat")
+    for parser in (export, serve, chat):
+        parser.add_argument("run", metavar="RUN", type=Path)
+        _trust_flag(parser)
 
 
 def _experiment_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
@@ -158,6 +180,7 @@ def _generate_flags(parser: argparse.ArgumentParser) -> None:
         "inputs", metavar="INPUT", nargs="*", default=[], help="an input, or a setting such as data.sheet=2"
     )
     parser.add_argument("--model", metavar="M", help=_MODEL)
+    parser.add_argument("--engine", metavar="EXPORT", help="generate with one of the run's exports, such as onnx-int8")
     parser.add_argument("--data", metavar="D", help="a file of inputs; every column comes back beside its output")
     parser.add_argument("--output", metavar="FILE", type=Path, help="write a .csv, .tsv, .jsonl or .xlsx file")
     parser.add_argument("--resume", action="store_true", help="go on where --output ends")
@@ -176,12 +199,16 @@ def _generate_flags(parser: argparse.ArgumentParser) -> None:
     keywords = parser.add_argument_group("keywords and facts")
     keywords.add_argument("--avoid", metavar="WORDS", help="words or phrases that no output has, with commas between")
     keywords.add_argument("--words", metavar="N", help="the length of each output, as in 12 or 8-12")
+    _confidence_flags(parser)
+    verse = parser.add_argument_group("verse")
+    verse.add_argument("--form", metavar="F", help="sonnet, quatrain, couplet, limerick, haiku, free:12, '8A 6B 8A 6B'")
+    verse.add_argument("--template", metavar="T", help="text, or a file, in which each _ is left to the model")
+    verse.add_argument("--start", metavar="TEXT", help="the poem's opening")
+
+
+def _confidence_flags(parser: argparse.ArgumentParser) -> None:
     labels = parser.add_argument_group("classifiers")
     labels.add_argument("--min-confidence", metavar="P", type=float, help="mark less confident answers as unsure")
     labels.add_argument(
         "--precision", metavar="P", type=float, help="mark as many as it takes for this share of the others to be right"
     )
-    verse = parser.add_argument_group("verse")
-    verse.add_argument("--form", metavar="F", help="sonnet, quatrain, couplet, limerick, haiku, free:12, '8A 6B 8A 6B'")
-    verse.add_argument("--template", metavar="T", help="text, or a file, in which each _ is left to the model")
-    verse.add_argument("--start", metavar="TEXT", help="the poem's opening")

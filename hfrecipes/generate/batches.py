@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-from transformers import PreTrainedModel
 
 from hfrecipes.data.clipping import characters
 from hfrecipes.data.facts import is_facts, written_facts
@@ -72,14 +71,12 @@ def predict_batch(
 class Generator:
     """Loads its model when the first batch needs it, after everything that could be refused."""
 
-    def __init__(
-        self, recipe: Recipe, spec: ModelSpec, predictor: Predictor, load: Callable[[], PreTrainedModel]
-    ) -> None:
+    def __init__(self, recipe: Recipe, spec: ModelSpec, predictor: Predictor, load: Callable[[], Engine]) -> None:
         self.recipe, self.spec, self.predictor, self._load = recipe, spec, predictor, load
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self._load(), self.spec)
+        return self._load()
 
     def requests(self, inputs: Sequence[str | Mapping[str, Any]], options: GenerationOptions) -> list[InputRow]:
         """Inputs that were typed, or passed from Python."""
@@ -97,18 +94,21 @@ class Generator:
             requests.append(InputRow(cells, row, f"input {number}", None))
         return requests
 
-    def batches(
-        self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
-    ) -> Iterator[list[Generation]]:
-        asked = self.predictor.option_fields(options)
-        if options.restrictions:
-            if not self.predictor.takes_restrictions:
-                raise UserError("--avoid and --words are for a recipe whose keywords or facts are guaranteed.")
-            asked = asked | {"_restrictions": options.restrictions}
+    def check(self, options: GenerationOptions) -> None:
+        if options.restrictions and not self.predictor.takes_restrictions:
+            raise UserError("--avoid and --words are for a recipe whose keywords or facts are guaranteed.")
         if (options.min_confidence, options.precision) != (None, None) and not self.predictor.gives_confidence:
             raise UserError(
                 "--min-confidence and --precision are for a model that chooses among labels. Leave them out."
             )
+
+    def batches(
+        self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
+    ) -> Iterator[list[Generation]]:
+        asked = self.predictor.option_fields(options)
+        self.check(options)
+        if options.restrictions:
+            asked = asked | {"_restrictions": options.restrictions}
         for batch in _batched(requests, options.batch_size):
             problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
             for at, request in enumerate(batch):

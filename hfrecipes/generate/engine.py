@@ -14,6 +14,9 @@ from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.spec import ModelSpec
 
+TOO_LONG = "the input has"
+"""How the refusal of a prompt that does not fit begins."""
+
 
 class Engine:
     """A torch model, with the tokenizer and the limits of `spec`."""
@@ -24,6 +27,10 @@ class Engine:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def positions(self) -> int | None:
+        return self.spec.positions
 
     @property
     def generation_config(self) -> GenerationConfig:
@@ -37,7 +44,9 @@ class Engine:
     def class_logits(self, batch: Batch) -> Tensor:
         return Classifier(self.model).logits(to_device(batch, self.model.device)).cpu()
 
-    def generate(self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()) -> list[list[int]]:
+    def generate(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
+    ) -> list[list[int]]:
         """The new tokens of `config.num_return_sequences` outputs for each prompt."""
         return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, watchers=watchers)
 
@@ -45,20 +54,20 @@ class Engine:
         left = not self.spec.is_encoder_decoder
         masks = [[1] * len(prompt) for prompt in prompts]
         batch = {"input_ids": pad(prompts, self.spec.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
-        return to_device(batch, self.model.device)
+        return to_device(batch, self.device)
 
     def room_for_output(self, prompt: Sequence[int], wanted: int) -> int:
         """How many of `wanted` new tokens fit in the model's window after this prompt."""
-        if (positions := self.spec.positions) is None:
+        if (positions := self.positions) is None:
             return 0 if self.spec.is_encoder_decoder and len(prompt) > MAX_ENCODER_TOKENS else wanted
         if self.spec.is_encoder_decoder:
             return min(wanted, positions - 1) if len(prompt) <= positions else 0
         return max(0, min(wanted, positions - len(prompt)))
 
     def too_long(self, prompt: Sequence[int]) -> str:
-        if self.spec.positions is None:
-            return f"the input has {len(prompt):,} tokens, and the limit is {MAX_ENCODER_TOKENS:,}"
-        return f"the input has {len(prompt):,} tokens, and the model takes {self.spec.positions:,} with its output"
+        if self.positions is None:
+            return f"{TOO_LONG} {len(prompt):,} tokens, and the limit is {MAX_ENCODER_TOKENS:,}"
+        return f"{TOO_LONG} {len(prompt):,} tokens, and the model takes {self.positions:,} with its output"
 
 
 def with_budget(config: GenerationConfig, budget: int) -> GenerationConfig:

@@ -38,6 +38,12 @@ def as_record(generation: Generation, names: Mapping[str, str], added: Sequence[
     return cells | {name: getattr(generation, name) for name in added}
 
 
+def as_json(generation: Generation) -> Json:
+    added = ADDED if generation.confidence is None else ADDED_BY_CLASSIFIERS
+    names = column_names(generation.columns, ("input", *added))
+    return {"input": generation.input, **as_record(generation, names, added)}
+
+
 class OutputFile:
     def __init__(
         self, path: Path, columns: Sequence[str], samples: int, *, mark_utf8: bool = False, added: Sequence[str] = ADDED

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar, Literal
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import split_end
 from hfrecipes.generate.engine import Engine, by_budget, with_budget
+from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
 
 Span = tuple[int, int]
@@ -47,6 +49,8 @@ class Predictor:
     """Whether people also ask it things that its training rows do not cover, so that forgetting is a fault."""
     cuts_inputs: ClassVar[bool] = False
     """Whether it reads the start of an input that is too long, and does not refuse it."""
+    takes_turns: ClassVar[bool] = False
+    """Whether its first input column may hold a whole conversation."""
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
@@ -59,6 +63,10 @@ class Predictor:
     @property
     def takes_restrictions(self) -> bool:
         return False
+
+    def turns(self, row: Row) -> list[dict[str, str]]:
+        """The conversation that a mapped row asks it to answer, if it takes turns."""
+        return []
 
     def sample_input(self, row: Row) -> Row:
         """A held-out row as something to try the model on."""
@@ -94,18 +102,32 @@ def continue_prompts(
     prompts: Sequence[list[int]],
     options: GenerationOptions,
     read: Callable[[list[int], list[int]], Prediction],
+    rows: Sequence[Row] = (),
+    is_withheld: Callable[[list[int]], bool] = lambda ids: False,
 ) -> list[list[Prediction]]:
-    """A causal model's free continuations of each prompt. `read` takes the tokens of a prompt and of a continuation."""
+    """A causal model's free continuations of each prompt. `read` takes the tokens of a prompt and of a continuation.
+
+    The listeners of the prompts' `rows` hear each as it grows, but for as long as it `is_withheld`.
+    """
     config = options.resolve(engine.generation_config)
     budgets = {at: engine.room_for_output(ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
     results: list[list[Prediction]] = [[] for _ in prompts]
+    listeners: dict[int, Listener] = {at: row["_listener"] for at, row in enumerate(rows) if "_listener" in row}
+
+    def watch(at: int, ids: list[int]) -> bool:
+        return listeners[at].hear(lambda: "" if is_withheld(ids) else read(prompts[at], ids).output)
+
     for budget, group in by_budget(budgets).items():
         if not budget:
             for at in group:
                 results[at] = refused(engine.too_long(prompts[at]), options)
             continue
-        for number, ids in enumerate(engine.generate([prompts[at] for at in group], with_budget(config, budget))):
+        watchers = [partial(watch, at) if at in listeners else None for at in group] if options.samples == 1 else []
+        written = engine.generate([prompts[at] for at in group], with_budget(config, budget), watchers)
+        for number, ids in enumerate(written):
             at = group[number // options.samples]
+            if at in listeners:
+                listeners[at].tokens = len(prompts[at]), len(ids)
             ids, ended = split_end(ids, config)
             results[at].append(replace(read(prompts[at], ids), status="ok" if ended else "cut_off"))
     return results

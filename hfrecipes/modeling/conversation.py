@@ -52,7 +52,10 @@ class ChatFormat:
 
     def prompt(self, history: Sequence[Turn]) -> list[int]:
         """The template writes its own start token."""
-        return self._tokenize(self._render(history, prompt=True))
+        return self._tokenize(self.prompt_text(history))
+
+    def prompt_text(self, history: Sequence[Turn]) -> str:
+        return self._render(history, prompt=True)
 
     def exchange(self, history: Sequence[Turn], answer: Turn) -> Exchange:
         """The very tokens that would prompt the answer, and those that must then be written."""
@@ -97,6 +100,14 @@ class ChatFormat:
         start = bisect.bisect_left(range(len(ids)), True, key=lambda at: marker in self.spec.spell(ids[:at]))
         shared = self.spec.spell(ids[:start]).partition(marker)[2]
         return reasoning, shared + self.spec.detokenize(ids[start:])
+
+    def is_reasoning(self, ids: list[int]) -> bool:
+        """Whether an unfinished output may not have come to its answer yet."""
+        marker, text = self._answer_marker, self.spec.spell(ids).lstrip()
+        if not marker or marker in text:
+            return False
+        opening = self._before_answer(_REASONED).partition("Thoughts")[0].strip()
+        return text.startswith(opening) or opening.startswith(text) or marker.startswith(text)
 
     @cached_property
     def _answer_marker(self) -> str:

@@ -3,14 +3,17 @@
 import dataclasses
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from hfrecipes.modeling.loading import load_model
+from hfrecipes.modeling.older_readers import config_for_all, tokenizer_for_all
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.towers import has_tower, put_under_tower
+from hfrecipes.runs import Json
 
 
 def export_model(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:
@@ -28,12 +31,16 @@ def export_model(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype, fo
         shutil.copyfile(path, folder / path.name)
     model.save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)
-    _drop_local_details(folder / "tokenizer_config.json")
+    _edit(folder / "tokenizer_config.json", lambda stored: tokenizer_for_all(_without_local_details(stored), spec))
+    _edit(folder / "config.json", lambda stored: config_for_all(stored, model))
 
 
-def _drop_local_details(path: Path) -> None:
+def _edit(path: Path, change: Callable[[Json], Json]) -> None:
+    changed = change(json.loads(path.read_text(encoding="utf-8")))
+    path.write_text(json.dumps(changed, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _without_local_details(config: Json) -> Json:
     """The tokenizer notes where it was loaded from, which is nobody's business on the Hub."""
-    config = json.loads(path.read_text(encoding="utf-8"))
     local = {"name_or_path", "is_local", "local_files_only"}
-    kept = {key: value for key, value in config.items() if key not in local and not key.endswith("_file")}
-    path.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return {key: value for key, value in config.items() if key not in local and not key.endswith("_file")}

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from hfrecipes.report.charts import Series, chart, curve, loss_series
+from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.rendering import render
+from hfrecipes.runs.exports import current_exports
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.record import BASELINES
 from hfrecipes.runs.writing import Json, to_json, write_atomically
@@ -13,6 +15,7 @@ def write_report(folder: RunFolder) -> None:
     record, metrics, log = folder.read_record(), folder.read_metrics(), folder.read_lines("log.jsonl")
     finished = "verdict" in metrics
     analysis = folder.read_optional("analysis.json") if finished else {}
+    exports = current_exports(folder)
     page = render(
         "report.html",
         title=folder.path.resolve().name,
@@ -26,6 +29,8 @@ def write_report(folder: RunFolder) -> None:
         classes=analysis.get("classes"),
         confused=analysis.get("confused"),
         worst=analysis.get("worst"),
+        exports=export_table(exports) if exports else None,
+        export_notes=[*map(export_verdict, exports), NOTE],
         counts=_count_table(metrics["data"]) if "data" in metrics else None,
         settings=[["setting", "value"], *([key, to_json(value)] for key, value in record.settings.items())],
     )

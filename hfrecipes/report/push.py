@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
 from hfrecipes.errors import UserError
+from hfrecipes.report.exports import export_verdict
 from hfrecipes.report.markdown import PLACEHOLDER, code_block
 from hfrecipes.runs import RunFolder
+from hfrecipes.runs.exports import find_export
 
 logger = logging.getLogger("hfrecipes")
 
@@ -59,30 +61,36 @@ def check_can_push(repo: str) -> None:
         raise UserError(f"Your Hub token has no permission to write to any repository. {_LOGIN}")
 
 
-def push_run(folder: RunFolder, repo: str, *, public: bool, samples: bool = False) -> str:
-    """Only `model/` goes: checkpoints hold pickles, and the rest holds local paths and the user's text."""
+def push_run(folder: RunFolder, repo: str, *, public: bool, samples: bool = False, exports: Sequence[str] = ()) -> str:
+    """Only `model/` and exports go: checkpoints hold pickles, and the rest holds local paths and the user's text."""
     folder.read_record()
     model = folder.finished_model()
+    files = {path.relative_to(model).as_posix(): path for path in sorted(model.rglob("*"))}
+    for export in (find_export(folder, name) for name in exports):
+        if export.problems or export.lost_quality:
+            logger.warning(export_verdict(export))
+        files |= {f"{export.name}/{path.name}": path for path in sorted(export.path.iterdir())}
+    files = {name: path for name, path in files.items() if path.is_file() and not path.name.startswith(".")}
     _check_name_and_token(repo)
     extra = _samples(folder) if samples else ""
     with _explained(repo):
         for wait in WAITS:
             try:
-                return _upload(model, repo, public, extra)
+                return _upload(files, repo, public, extra)
             except Exception as error:
                 if not _may_pass(error):
                     raise
             logger.warning(f"The upload did not go through. Trying again in {wait} s.")
             time.sleep(wait)
-        return _upload(model, repo, public, extra)
+        return _upload(files, repo, public, extra)
 
 
-def _upload(model: Path, repo: str, public: bool, extra: str) -> str:
+def _upload(files: dict[str, Path], repo: str, public: bool, extra: str) -> str:
     """Safe to repeat: the repository may exist, and the Hub skips the files that it has."""
     api, operations = HfApi(), []
     created = api.create_repo(repo, private=not public, exist_ok=True)
-    for path in sorted(path for path in model.rglob("*") if path.is_file() and not path.name.startswith(".")):
-        name, content = path.relative_to(model).as_posix(), None
+    for name, path in files.items():
+        content = None
         if name == "README.md":
             card = path.read_text(encoding="utf-8").replace(PLACEHOLDER, f'name = "{created.repo_id}"')
             content = (card + extra).encode()

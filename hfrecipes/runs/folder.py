@@ -26,6 +26,7 @@ class RunFolder:
         self.held_out = path / "held_out.jsonl"
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.exports = path / "exports"
         self.report = path / "report.html"
         self.checkpoints = Checkpoints(path / "checkpoints")
 

@@ -119,7 +119,7 @@ class _Continuer(Predictor):
             # Decoded alone, the continuation would lose its leading space under SentencePiece.
             return Prediction(spec.detokenize(prompt + ids)[len(spec.detokenize(prompt)) :])
 
-        return continue_prompts(engine, prompts, options, read)
+        return continue_prompts(engine, prompts, options, read, rows)
 
     def sample_input(self, row: Row) -> Row:
         words = row["text"].split()[:8]

@@ -110,11 +110,12 @@ class ChatPredictor(Predictor):
     writes_text = True
     must_stop = True
     is_general = True
+    takes_turns = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         chat, prompts, results = chat_format(self.spec), {}, {}
         for at, row in enumerate(rows):
-            history = self.history(row)
+            history = self.turns(row)
             first = int(bool(history) and history[0]["role"] == "system")
             try:
                 prompts[at] = chat.prompt(history[:first] + shot_turns(row.get("_shots", ())) + history[first:])
@@ -125,16 +126,18 @@ class ChatPredictor(Predictor):
             reasoning, answer = chat.split_output(ids)
             return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
 
-        results |= dict(zip(prompts, continue_prompts(engine, list(prompts.values()), options, read), strict=True))
+        asked = [rows[at] for at in prompts]
+        replies = continue_prompts(engine, list(prompts.values()), options, read, asked, chat.is_reasoning)
+        results |= dict(zip(prompts, replies, strict=True))
         return [results[at] for at in range(len(rows))]
 
-    def history(self, row: Row) -> Messages:
+    def turns(self, row: Row) -> Messages:
         """A conversation that ends with the assistant gets another answer in place of that one."""
         messages = _messages(row)
         return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
     def sample_input(self, row: Row) -> Row:
-        return {"messages": self.history(row)}
+        return {"messages": self.turns(row)}
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         prompter = Prompter(self.spec, True)

@@ -101,11 +101,11 @@ class _PreferenceEncoder(Encoder):
 
 
 class _Replier(ChatPredictor):
-    def history(self, row: Row) -> Messages:
+    def turns(self, row: Row) -> Messages:
         return _conversation(row, "chosen")[:-1] if row.get("chosen") else _turns(row, "prompt")
 
     def sample_input(self, row: Row) -> Row:
-        return {"prompt": self.history(row)}
+        return {"prompt": self.turns(row)}
 
 
 def _turns(row: Row, name: str) -> Messages:

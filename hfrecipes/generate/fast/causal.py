@@ -1,6 +1,5 @@
 """Steps any causal model whose attention can be replaced: its own `forward` runs on a flat list of new tokens."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,8 @@ def reach(model: PreTrainedModel) -> float:
 class CausalStepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> None:
         self._model, self._cache = model, TreeCache()
-        shared = min(len(os.path.commonprefix(list(prompts))), min(map(len, prompts)) - 1) if prompts[1:] else 0
+        last = min(map(len, prompts)) - 1 if prompts[1:] else 0
+        shared = next((at for at in range(last) if any(each[at] != prompts[0][at] for each in prompts)), last)
         if shared:
             self._read([prompts[0][:shared]])
         self._cache.fork(len(prompts))
@@ -48,13 +48,17 @@ class CausalStepper:
 
     def _forward(self, tokens: Tensor, grid: Grid, seen: Tensor, kept: Tensor) -> Tensor:
         with compat.attending_by(self._model.config, _NAME):
-            return self._model(
-                input_ids=tokens[None],
-                position_ids=seen.sum(1)[None] - 1,
-                use_cache=False,
-                logits_to_keep=kept,
-                tree_pass=_Pass(self._cache, grid, seen),
-            ).logits[0].float()
+            return (
+                self._model(
+                    input_ids=tokens[None],
+                    position_ids=seen.sum(1)[None] - 1,
+                    use_cache=False,
+                    logits_to_keep=kept,
+                    tree_pass=_Pass(self._cache, grid, seen),
+                )
+                .logits[0]
+                .float()
+            )
 
 
 class _Pass:

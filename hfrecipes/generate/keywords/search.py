@@ -12,12 +12,12 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import decode, unpadded
 from hfrecipes.generate.fast.loops import ban_repeats, top_tokens
 from hfrecipes.generate.fast.stepper import Stepper, completed, open_stepper
-from hfrecipes.generate.library_stepper import LibraryStepper
 from hfrecipes.generate.keywords.beams import Beam, Extension, RowBeams
 from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
 from hfrecipes.generate.keywords.processor import LAST_RESORT, KeywordProcessor
 from hfrecipes.generate.keywords.restricted import tracker_for
 from hfrecipes.generate.keywords.tracker import Move
+from hfrecipes.generate.library_stepper import LibraryStepper
 from hfrecipes.language.keywords import covers
 from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.modeling import compat

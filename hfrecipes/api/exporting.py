@@ -1,0 +1,99 @@
+"""Writes a run's model for another engine, and scores it there beside `model/`."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from hfrecipes.api.evaluation import held_out_examples
+from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
+from hfrecipes.evaluate.engines import score_engine
+from hfrecipes.evaluate.verdict import compare_tallies
+from hfrecipes.export.base import ExportEngine, Format
+from hfrecipes.export.catalog import choose_format
+from hfrecipes.generate.batches import describe_input
+from hfrecipes.generate.decoding import end_ids
+from hfrecipes.generate.engine import Engine
+from hfrecipes.modeling.conversation import chat_format
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.report.exports import add_to_card
+from hfrecipes.report.page import write_report
+from hfrecipes.runs import RunFolder, folder_written_aside
+from hfrecipes.runs.exports import Export, weights_of
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.task import GenerativeLoader, Task
+
+logger = logging.getLogger("hfrecipes")
+
+_CHECKED_PROMPTS = 500
+_CHECKED_CHARACTERS = 10_000
+
+
+def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | None) -> Export:
+    chosen, size = choose_format(to, quantize, open_model(resolved.recipe.model))
+    with run.locked():
+        examples = held_out_examples(resolved)
+        with folder_written_aside(run.exports / f"{to}-{size}") as aside:
+            logger.info(f"Writing {to}-{size}.")
+            chosen.write(examples.spec, size, aside, chat=_is_chat(examples.task))
+            result = _judge(resolved, run, examples, chosen, size, aside)
+            result.write(aside)
+        add_to_card(run)
+        write_report(run)
+    return result
+
+
+def _judge(
+    resolved: ResolvedRecipe, run: RunFolder, examples: Examples, chosen: Format, size: str, folder: Path
+) -> Export:
+    plain, beams = Engine(load_for_use(examples.task, resolved.device), examples.spec), chosen.engine.has_beams
+    reference = score_engine(plain, examples, "model/", beams=beams)
+    with closing(chosen.engine(folder, examples.spec, lambda: plain.model)) as engine:
+        problems = list(_problems(engine, plain, examples))
+        found = score_engine(engine, examples, engine.title, beams=beams)
+    metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
+    point = 1.0 if metric == "bleu" else 0.01
+    verdict = compare_tallies(reference.tally, found.tally, examples.seed) if reference.tally and found.tally else None
+    return Export(
+        path=run.exports / f"{chosen.name}-{size}",
+        format=chosen.name,
+        size=size,
+        bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        agreement=reference.agreement(found),
+        metrics=found.metrics,
+        reference=reference.metrics,
+        speedup=reference.seconds / found.seconds,
+        metric=metric,
+        interval=list(verdict.interval) if verdict and verdict.interval else None,
+        lost_quality=not round(reference.metrics[metric] - found.metrics[metric], 9) <= point,
+        larger=chosen.sizes[at - 1] if at else None,
+        problems=problems,
+        method=found.method,
+        weights=weights_of(run),
+    )
+
+
+def _is_chat(task: Task) -> bool:
+    return isinstance(task.loader, GenerativeLoader) and Prompter(task.spec, task.loader.allow_chat).chat
+
+
+def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterator[str]:
+    """The rows are scored on our tokens, so the export's own tokenizer and template have to give the same."""
+    spec, task, same = examples.spec, examples.task, list[bool]()
+    for row in itertools.islice(examples.mapped_rows(), _CHECKED_PROMPTS):
+        text = (row.get("source") or describe_input(row, examples.recipe.data))[:_CHECKED_CHARACTERS]
+        if _is_chat(task):
+            given = task.predictor.turns(row) or [{"role": "user", "content": text}]
+            turns = [{"role": turn["role"], "content": turn["content"]} for turn in given]
+            if not any(spec.special_token.search(turn["content"]) for turn in turns):  # Only we keep those as text.
+                same.append(engine.own_prompt(turns) == chat_format(spec).prompt(turns))
+        else:
+            same.append(engine.own_tokens(text) == spec.tokenizer(text, verbose=False)["input_ids"])
+    if not all(same):
+        part = "chat template or tokenizer" if _is_chat(task) else "tokenizer"
+        yield f"Its {part} gives other tokens than in training, for {same.count(False):,} of {len(same):,} prompts."
+    for token in end_ids(plain.generation_config) if isinstance(task.loader, GenerativeLoader) else ():
+        if not engine.stops_at(token):
+            yield f"It does not stop at {spec.spell([token])}."

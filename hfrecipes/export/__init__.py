@@ -1,0 +1,1 @@
+"""Writes a model in another engine's format, and runs it there."""

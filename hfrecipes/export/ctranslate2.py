@@ -1,0 +1,83 @@
+"""CTranslate2, for models that write text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from hfrecipes.errors import UserError
+from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings, next_seed
+from hfrecipes.generate.decoding import end_ids
+from hfrecipes.generate.fast.loops import Watcher
+from hfrecipes.modeling.spec import ModelSpec
+
+# Those of its converter's families that transformers itself has.
+_FAMILIES = (
+    "bart", "bloom", "codegen", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj",
+    "llama", "m2m_100", "marian", "mbart", "mistral", "mpt", "mt5", "opt", "pegasus", "phi", "phi3", "qwen2", "qwen3",
+    "t5", "umt5",
+)  # fmt: skip
+_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+
+
+class CTranslate2Engine(ExportEngine):
+    title = "CTranslate2"
+
+    @cached_property
+    def _runner(self) -> Any:
+        import ctranslate2
+
+        ctranslate2.set_random_seed(next_seed())  # It is read once, when a thread first samples.
+        kind = ctranslate2.Translator if self.spec.is_encoder_decoder else ctranslate2.Generator
+        return kind(str(self.folder), intra_threads=torch.get_num_threads())
+
+    def generate(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
+    ) -> list[list[int]]:
+        config, spell = self._search(config, ["forced_bos_token_id"]), self._tokenizer.convert_ids_to_tokens
+        options = {
+            "beam_size": config.num_beams,
+            "num_hypotheses": config.num_return_sequences,
+            "length_penalty": config.length_penalty,
+            "no_repeat_ngram_size": config.no_repeat_ngram_size or 0,
+            "end_token": end_ids(config),
+            "return_end_token": True,
+        }
+        if config.do_sample:
+            options |= {"sampling_topk": config.top_k or 0, "sampling_topp": config.top_p}
+            options |= {"sampling_temperature": config.temperature}
+        tokens, budget = [spell(ids) for ids in prompts], config.max_new_tokens
+        if not self.spec.is_encoder_decoder:
+            results = self._runner.generate_batch(tokens, max_length=budget, include_prompt_in_result=False, **options)
+            return [ids for result in results for ids in result.sequences_ids]
+        prefix = None if config.forced_bos_token_id is None else [spell([config.forced_bos_token_id])] * len(prompts)
+        results = self._runner.translate_batch(
+            tokens, prefix, max_input_length=0, max_decoding_length=budget, min_decoding_length=0, **options
+        )
+        return [self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses]
+
+
+class CTranslate2(Format):
+    name = "ctranslate2"
+    sizes = ("fp32", "int8")
+    packages = ("ctranslate2",)
+    engine = CTranslate2Engine
+
+    def unfit(self, spec: ModelSpec) -> str | None:
+        if not architecture(spec).endswith(_WRITERS):
+            return "it is for models that write text"
+        return None if spec.config.model_type in _FAMILIES else f"it has no converter for {spec.config.model_type}"
+
+    def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
+        from ctranslate2.converters import TransformersConverter
+
+        try:
+            TransformersConverter(spec.location).convert(
+                str(folder), quantization="float32" if size == "fp32" else size, force=True
+            )
+        except (ValueError, NotImplementedError, AttributeError, KeyError) as error:
+            raise UserError(f"CTranslate2's converter fails on this model ({error}). Choose another --to.") from error
+        copy_settings(spec, folder)

@@ -1,0 +1,99 @@
+"""ONNX, for classifiers."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from hfrecipes.compute.batch import Batch
+from hfrecipes.compute.packing import padding_allowance, plan_passes
+from hfrecipes.errors import UserError
+from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings
+from hfrecipes.modeling.loading import load_model
+from hfrecipes.modeling.spec import ModelSpec
+
+FILE = "model.onnx"
+_TOKENS_A_PASS = 2048
+
+
+class OnnxEngine(ExportEngine):
+    title = "ONNX Runtime"
+
+    @cached_property
+    def _session(self) -> Any:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        return onnxruntime.InferenceSession(self.folder / FILE, options, providers=["CPUExecutionProvider"])
+
+    def class_logits(self, batch: Batch) -> Tensor:
+        """Rows of like length go together, so that little is padding."""
+        lengths, found = batch["attention_mask"].sum(1).tolist(), dict[int, Tensor]()
+        names = [each.name for each in self._session.get_inputs()]
+        for rows in plan_passes(lengths, _TOKENS_A_PASS, padding_allowance(self.device)):
+            longest = max(lengths[at] for at in rows)
+            (logits,) = self._session.run(["logits"], {name: batch[name][rows, :longest].numpy() for name in names})
+            found |= dict(zip(rows, torch.from_numpy(logits), strict=True))
+        return torch.stack([found[at] for at in range(len(lengths))])
+
+
+class Onnx(Format):
+    name = "onnx"
+    sizes = ("fp32", "int8")
+    packages = ("onnx", "onnxruntime", "onnxscript")
+    engine = OnnxEngine
+
+    def unfit(self, spec: ModelSpec) -> str | None:
+        return None if architecture(spec).endswith("ForSequenceClassification") else "it is written for classifiers"
+
+    def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
+        copy_settings(spec, folder)
+        if size == "fp32":
+            _trace(spec, folder / FILE)
+            return
+        from onnxruntime.quantization import quantize_dynamic
+
+        with TemporaryDirectory(dir=folder) as scratch:
+            _trace(spec, whole := Path(scratch, FILE))
+            # Seven bits for the weights, since the sums of eight overflow on a processor without VNNI.
+            quantize_dynamic(
+                whole,
+                folder / FILE,
+                per_channel=True,
+                reduce_range=True,
+                use_external_data_format=len(list(Path(scratch).iterdir())) > 1,
+            )
+
+
+def _trace(spec: ModelSpec, path: Path) -> None:
+    model = load_model(AutoModelForSequenceClassification, spec, torch.float32)
+    model.config.use_cache = False
+    inputs = dict(spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt"))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
+    try:
+        program = torch.onnx.export(
+            model,
+            kwargs=inputs,
+            dynamic_shapes={name: {0: "batch", 1: "tokens"} for name in inputs},
+            output_names=["logits"],
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"torch cannot write this model as ONNX ({cause}). Use model/ itself.") from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = value.type = None
+    for weight in program.model.graph.initializers.values():
+        weight.shape = None  # The quantizer transposes weights, and then trips over their old shapes.
+    program.save(path)

@@ -1,0 +1,1 @@
+"""Answers over HTTP. Only `server` can be imported without FastAPI."""

@@ -1,0 +1,49 @@
+"""The routes."""
+
+import time
+from contextlib import aclosing
+
+from fastapi import FastAPI, Request, Response
+
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.output_file import as_json
+from hfrecipes.runs import Json, to_json
+from hfrecipes.serve.bodies import ChatRequest, Predict
+from hfrecipes.serve.call import events
+from hfrecipes.serve.completions import complete
+from hfrecipes.serve.guard import HANDLED, admit, read_body, respond_to_error
+from hfrecipes.serve.worker import Ticket, Worker
+
+
+def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str | None) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from another host.
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, respond_to_error))
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hfrecipes"}
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Json:
+        admit(request, key)
+        return {"object": "list", "data": [model]}
+
+    @app.post("/predict")
+    async def predict(request: Request) -> Response:
+        admit(request, key)
+        body = await read_body(request, Predict)
+        options = body.options.over(defaults)
+        tickets = [Ticket(row, options) for row in worker.generator.requests(body.inputs, options)]
+        async with aclosing(events(worker, tickets, request, pieces=False)) as done:
+            async for _ in done:
+                pass
+        outputs = [as_json(each) for ticket in tickets for each in ticket.result.result()]
+        return Response(to_json({"outputs": outputs}), media_type="application/json")
+
+    @app.post("/v1/chat/completions")
+    async def completions(request: Request) -> Response:
+        admit(request, key)
+        return await complete(worker, name, defaults, await read_body(request, ChatRequest), request)
+
+    return app

@@ -1,0 +1,111 @@
+"""What requests may hold. A field that the server would not honour is refused, and none is ever a path."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.limits import MAX_SERVED_NEW_TOKENS, MAX_SERVED_SAMPLES, MAX_WAITING_INPUTS
+
+Few = Annotated[int, Field(ge=1, le=MAX_SERVED_SAMPLES)]
+Tokens = Annotated[int, Field(ge=1, le=MAX_SERVED_NEW_TOKENS)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Zero = Annotated[float, Field(ge=0, le=0)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Options(_Strict):
+    samples: Few | None = None
+    seed: int | None = None
+    max_new_tokens: Tokens | None = None
+    temperature: Temperature | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    beams: Few | None = None
+    form: str | None = None
+    template: str | None = None
+    start: str | None = None
+    free: bool | None = None
+    min_confidence: float | None = None
+    precision: float | None = None
+    avoid: str | list[str] | None = None
+    words: int | str | tuple[int, int] | None = None
+
+    def over(self, defaults: GenerationOptions) -> GenerationOptions:
+        given = self.model_dump(exclude_none=True)
+        if given.keys() & {"min_confidence", "precision"}:
+            defaults = replace(defaults, min_confidence=None, precision=None)
+        return replace(defaults, **given)
+
+
+class Predict(_Strict):
+    inputs: Annotated[list[str | dict[str, Any]], Field(max_length=MAX_WAITING_INPUTS)] = []
+    options: Options = Options()
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    """Clients send back whatever fields a reply had, so others are let through."""
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+
+    def as_turn(self) -> dict[str, str]:
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        return {"role": self.role.replace("developer", "system"), "content": text}
+
+
+class _Streaming(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Text(_Strict):
+    type: Literal["text"]
+
+
+class ChatRequest(_Strict):
+    model: str | None = None
+    messages: Annotated[list[Message], Field(min_length=1)]
+    stream: bool | None = None
+    stream_options: _Streaming | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    n: Few | None = None
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = None
+    temperature: Temperature | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    # These are taken only where they ask for nothing.
+    frequency_penalty: Zero | None = None
+    presence_penalty: Zero | None = None
+    logprobs: Literal[False] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+    tools: Annotated[list[Any], Field(max_length=0)] | None = None
+    response_format: _Text | None = None
+    store: Literal[False] | None = None
+    user: str | None = None
+    metadata: dict[str, str] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def options(self, choice: int) -> Options:
+        return Options(
+            max_new_tokens=self.max_completion_tokens or self.max_tokens,
+            temperature=self.temperature,
+            top_p=None if self.top_p == 1 and self.temperature is None else self.top_p,
+            top_k=self.top_k,
+            seed=None if self.seed is None or self.temperature == 0 else self.seed + choice,
+        )

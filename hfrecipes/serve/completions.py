@@ -1,0 +1,106 @@
+"""OpenAI's chat completions. For a recipe that is no chat, the last user message is its input."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.requests import ClientDisconnect
+
+from hfrecipes.errors import UserError
+from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.listener import Listener
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.runs import Json, to_json
+from hfrecipes.serve.bodies import ChatRequest
+from hfrecipes.serve.call import events
+from hfrecipes.serve.guard import Refusal
+from hfrecipes.serve.worker import Ticket, Worker
+
+
+async def complete(
+    worker: Worker, name: str, defaults: GenerationOptions, body: ChatRequest, request: Request
+) -> Response:
+    tickets = _tickets(worker.generator, defaults, body)
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+    if not body.stream:
+        async with aclosing(events(worker, tickets, request, pieces=False)) as done:
+            ends = {at: _ending(tickets[at], news[0]) async for at, news in done if not isinstance(news, str)}
+        choices = [
+            {"index": at, "message": {"role": "assistant", "content": text}, **ending}
+            for at, (text, ending) in sorted(ends.items())
+        ]
+        return JSONResponse(head | {"object": "chat.completion", "choices": choices, "usage": _usage(tickets)})
+    choices_of_chunks = _deltas(worker, tickets, request)
+    first = await anext(choices_of_chunks)  # So that a refusal still has a status of its own.
+
+    def line(choices: list[Json], **more: Json) -> str:
+        return f"data: {to_json(head | {'object': 'chat.completion.chunk', 'choices': choices, **more})}\n\n"
+
+    async def lines() -> AsyncGenerator[str]:
+        async with aclosing(choices_of_chunks):
+            for at in range(len(tickets)):
+                yield line([{"index": at, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}])
+            yield line([first])
+            try:
+                async for choice in choices_of_chunks:
+                    yield line([choice])
+            except (Refusal, UserError, ClientDisconnect) as error:
+                yield f"data: {to_json(Refusal.of(error).as_json())}\n\n"
+                return
+        if body.stream_options and body.stream_options.include_usage:
+            yield line([], usage=_usage(tickets))
+        yield "data: [DONE]\n\n"
+
+    return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+
+def _tickets(generator: Generator, defaults: GenerationOptions, body: ChatRequest) -> list[Ticket]:
+    predictor, turns = generator.predictor, [message.as_turn() for message in body.messages]
+    if not (asked := [turn["content"] for turn in turns if turn["role"] == "user"]):
+        raise Refusal(400, "messages has none from the user.", param="messages")
+    if body.stops and (predictor.takes_restrictions or predictor.verse_options):
+        raise Refusal(400, "stop would cut what this recipe guarantees. Leave it out.", param="stop")
+    if not predictor.writes_text:  # Its answer is short, and never sampled, as these ask.
+        unasked = {"max_tokens": None, "max_completion_tokens": None, "temperature": body.temperature or None}
+        body = body.model_copy(update=unasked)
+    given = {generator.recipe.data.input_columns[0]: turns} if predictor.takes_turns else asked[-1]
+    (row,) = generator.requests([given], defaults)
+    return [
+        Ticket(row, replace(body.options(choice).over(defaults), samples=1), Listener(stops=body.stops))
+        for choice in range(body.n or 1)
+    ]
+
+
+async def _deltas(worker: Worker, tickets: list[Ticket], request: Request) -> AsyncGenerator[Json]:
+    async with aclosing(events(worker, tickets, request, pieces=True)) as coming:
+        async for at, news in coming:
+            pieces = [news] if isinstance(news, str) else []
+            ending = None
+            if not isinstance(news, str):
+                tickets[at].listener.on_text = pieces.append
+                _, ending = _ending(tickets[at], news[0])
+            for piece in pieces:
+                yield {"index": at, "delta": {"content": piece}, "finish_reason": None}
+            if ending:
+                yield {"index": at, "delta": {}, **ending}
+
+
+def _ending(ticket: Ticket, generation: Generation) -> tuple[str, Json]:
+    """The text, and the last fields of its choice. OpenAI has no `status`, `note` or `confidence`."""
+    if generation.status == "refused":
+        raise UserError(generation.note)
+    text, stopped = ticket.listener.finish(generation.output)
+    status = "ok" if stopped and generation.status == "cut_off" else generation.status
+    ending: Json = {"finish_reason": "length" if status == "cut_off" else "stop", "status": status}
+    confidence = {} if generation.confidence is None else {"confidence": generation.confidence}
+    return text, ending | {"note": generation.note} | confidence
+
+
+def _usage(tickets: list[Ticket]) -> Json:
+    counts = [ticket.listener.tokens or (0, 0) for ticket in tickets]
+    read, written = counts[0][0], sum(each for _, each in counts)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
