@@ -57,7 +57,8 @@ class CTranslate2Engine(ExportEngine):
         results = self._runner.translate_batch(
             tokens, prefix, max_input_length=0, max_decoding_length=budget, min_decoding_length=0, **options
         )
-        return [self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses]
+        written = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
+        return [[token for token in ids if token is not None] for ids in written]
 
 
 class CTranslate2(Format):
@@ -74,8 +75,17 @@ class CTranslate2(Format):
     def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
         from ctranslate2.converters import TransformersConverter
 
+        class Converter(TransformersConverter):
+            def load_tokenizer(self, *given: Any, **options: Any) -> Any:
+                """CTranslate2 wants a name for every embedding, and for the start and the unknown token."""
+                tokenizer = super().load_tokenizer(*given, **options)
+                tokenizer.add_tokens([f"[PAD{index}]" for index in range(len(tokenizer), spec.config.vocab_size)])
+                tokenizer.bos_token = tokenizer.bos_token or tokenizer.eos_token
+                tokenizer.unk_token = tokenizer.unk_token or tokenizer.eos_token
+                return tokenizer
+
         try:
-            TransformersConverter(spec.location).convert(
+            Converter(spec.location).convert(
                 str(folder), quantization="float32" if size == "fp32" else size, force=True
             )
         except (ValueError, NotImplementedError, AttributeError, KeyError) as error:

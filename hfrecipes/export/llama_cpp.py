@@ -44,7 +44,7 @@ def find_program(name: str) -> str:
 
 
 def quantize(source: Path, target: Path, size: str) -> None:
-    command = [find_program("llama-quantize"), source.absolute(), target.absolute(), size.upper()]
+    command = [find_program("llama-quantize"), str(source.absolute()), str(target.absolute()), size.upper()]
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
         raise UserError(f"llama-quantize failed: {_last_words(done.stderr)}")
@@ -93,6 +93,9 @@ class _Server:
             status, answer = self._ask("POST", route, json.dumps(fields))
         except ConnectionError as error:
             raise UserError(f"llama-server has stopped: {self._said()}") from error
+        if status != 200 and answer["error"]["message"].startswith("Failed to parse input"):
+            logger.warning("llama-server withholds an output that has a broken character, so that one is empty.")
+            return {"tokens": []}
         if status != 200:
             raise UserError(f"llama-server refuses a request: {answer['error']['message']}")
         return answer

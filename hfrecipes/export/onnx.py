@@ -78,7 +78,7 @@ def _trace(spec: ModelSpec, path: Path) -> None:
     inputs = dict(spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt"))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
     try:
-        program = torch.onnx.export(
+        program: Any = torch.onnx.export(
             model,
             kwargs=inputs,
             dynamic_shapes={name: {0: "batch", 1: "tokens"} for name in inputs},
