@@ -51,14 +51,22 @@ class CTranslate2Engine(ExportEngine):
             options |= {"sampling_temperature": config.temperature}
         tokens, budget = [spell(ids) for ids in prompts], config.max_new_tokens
         if not self.spec.is_encoder_decoder:
-            results = self._runner.generate_batch(tokens, max_length=budget, include_prompt_in_result=False, **options)
-            return [ids for result in results for ids in result.sequences_ids]
+            return self._continue(tokens, max_length=budget, include_prompt_in_result=False, **options)
         prefix = None if config.forced_bos_token_id is None else [spell([config.forced_bos_token_id])] * len(prompts)
         results = self._runner.translate_batch(
             tokens, prefix, max_input_length=0, max_decoding_length=budget, min_decoding_length=0, **options
         )
         written = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
         return [[token for token in ids if token is not None] for ids in written]
+
+    def _continue(self, prompts: list[list[str]], **options: Any) -> list[list[int]]:
+        """Beside a prompt of one token, the others would come back as their own outputs."""
+        results = {}
+        for is_short in (True, False):
+            if group := [at for at, prompt in enumerate(prompts) if (len(prompt) == 1) == is_short]:
+                found = self._runner.generate_batch([prompts[at] for at in group], **options)
+                results |= dict(zip(group, found, strict=True))
+        return [ids for at in range(len(prompts)) for ids in results[at].sequences_ids]
 
 
 class CTranslate2(Format):
