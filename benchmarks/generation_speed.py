@@ -51,7 +51,9 @@ def plain_loop(folder: Path, mapped: Callable[[dict], dict], **settings: int) ->
         return [text.strip() for text in texts]
 
     return lambda rows: [
-        text for first in range(0, len(rows), BATCH) for text in one_batch(list(map(mapped, rows[first : first + BATCH])))
+        text
+        for first in range(0, len(rows), BATCH)
+        for text in one_batch(list(map(mapped, rows[first : first + BATCH])))
     ]
 
 
@@ -64,7 +66,10 @@ def main() -> None:
     given = parser.parse_args()
     tf.logging.set_verbosity_error()
     recipe, run = resolve(given.run, {}).recipe, hfrecipes.load(given.run)
-    inputs = ({name: each.row[name] for name in recipe.data.input_columns if name in each.row} for each in read_inputs(given.file, recipe.data))
+    inputs = (
+        {name: each.row[name] for name in recipe.data.input_columns if name in each.row}
+        for each in read_inputs(given.file, recipe.data)
+    )
     rows = list(itertools.islice({repr(row): row for row in inputs}.values(), given.rows))
     settings = {"max_new_tokens": given.max_new_tokens} if given.max_new_tokens else {}
     free = {"free": True} if getattr(recipe.objective, "constraint", None) else {}

@@ -121,7 +121,10 @@ def _by_next_tokens(engine: Engine, examples: Examples, label: str) -> EngineSco
     ends = engine.generation_config.eos_token_id
     config = GenerationConfig(max_new_tokens=1, do_sample=False, num_beams=1, eos_token_id=ends)
     found, seconds = _timed(
-        lambda prompts: [ids[0] if ids else UNSCORED for ids in engine.generate(prompts, config)], contexts, batch_size(examples), label
+        lambda prompts: [ids[0] if ids else UNSCORED for ids in engine.generate(prompts, config)],
+        contexts,
+        batch_size(examples),
+        label,
     )
     right = [float(one == other) for one, other in zip(found, truths, strict=True)]
     tally = Tally.of_means("accuracy", right, [1.0] * PLACES, [documents[number] for number in numbers])

@@ -61,7 +61,7 @@ class CTranslate2Engine(ExportEngine):
 
     def _continue(self, prompts: list[list[str]], **options: Any) -> list[list[int]]:
         """Beside a prompt of one token, the others would come back as their own outputs."""
-        results = {}
+        results: dict[int, Any] = {}
         for is_short in (True, False):
             if group := [at for at, prompt in enumerate(prompts) if (len(prompt) == 1) == is_short]:
                 found = self._runner.generate_batch([prompts[at] for at in group], **options)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+import hfrecipes
 from hfrecipes.language.keywords import covers
 from tests.report.hostile import HOSTILE, SHOWN
 
@@ -69,3 +70,25 @@ def test_the_demo_shows_base_beside_tuned_and_text_as_text(page, demos):
     assert covers(page.get_by_label("Base").input_value(), "dog")
     assert answer(page, demos[1], "text", HOSTILE).split("\n")[0] in (HOSTILE, "=cmd|'/c calc'!A1", "好评")
     assert "<img src=x" in page.get_by_label("Run", exact=True).input_value()
+
+
+@pytest.fixture(scope="module")
+def chat_demo(tiny_model, tmp_path_factory):
+    settings = {"max_steps": 1, "data.eval_limit": 2, "objective.generation.max_new_tokens": 4}
+    run = hfrecipes.run("chat", model=tiny_model("llama", chat=True), output=tmp_path_factory.mktemp("c"), **settings)
+    with serving(run) as address:
+        yield run, address
+
+
+def test_the_demo_of_a_chat_keeps_its_history_until_a_new_one_is_asked_for(page, chat_demo):
+    run, address = chat_demo
+    page.goto(address)
+    conversation, shown, box = run.chat(), [], page.get_by_label("Tuned")
+    for text in ("Who are you?", "<b>And then?</b>"):
+        page.get_by_label("message").fill(text)
+        page.get_by_role("button", name="Generate").click()
+        page.wait_for_function("([box, text]) => box.value.includes(text)", arg=[box.element_handle(), text])
+        shown += [f"User: {text}", f"Assistant: {conversation.say(text).output}"]
+    assert box.input_value().startswith("\n\n".join(shown).replace("\r", "\n"))
+    page.get_by_role("button", name="New conversation").click()
+    page.wait_for_function("box => !box.value", arg=box.element_handle())

@@ -100,7 +100,9 @@ def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, co
         assert exported.confidence == pytest.approx(own.confidence, abs=0.05)
     # With nothing but the folder.
     inputs = tf.AutoTokenizer.from_pretrained(made.path)(texts, padding=True, return_tensors="pt")
-    (logits,) = onnxruntime.InferenceSession(made.path / "model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    (logits,) = onnxruntime.InferenceSession(made.path / "model.onnx").run(
+        None, {k: v.numpy() for k, v in inputs.items()}
+    )
     expected = tf.AutoModelForSequenceClassification.from_pretrained(run.path / "model")(**inputs).logits
     torch.testing.assert_close(torch.from_numpy(logits), expected, atol=0.15, rtol=0)
     assert {"id2label", "calibration"} <= json.loads((made.path / "config.json").read_text()).keys()
@@ -144,7 +146,9 @@ def test_a_model_that_a_format_cannot_hold_is_refused_with_one_that_can(chat_run
 
 
 def test_model_has_the_keys_that_readers_of_the_older_layout_need(chat_run):
-    config, tokenizer = (json.loads((chat_run.path / "model" / f"{n}config.json").read_text()) for n in ("", "tokenizer_"))
+    config, tokenizer = (
+        json.loads((chat_run.path / "model" / f"{n}config.json").read_text()) for n in ("", "tokenizer_")
+    )
     assert (config["rope_theta"], config["torch_dtype"]) == (50_000, "float32")
     assert (tokenizer["chat_template"], tokenizer["tokenizer_class"]) == (tiny.CHAT_TEMPLATE, "PreTrainedTokenizerFast")
     scaling = {"rope_type": "linear", "factor": 2.0}

@@ -108,9 +108,14 @@ def test_the_openai_client_gets_replies_usage_and_the_model(served, chat_run):
     assert sampled[0] == sampled[1] and len(set(sampled)) > 1
 
 
-@pytest.mark.parametrize(("asked", "stop"), [*((each, None) for each in REPLIES), ("Where is the ball?", ["k. I", "zz"])])
+@pytest.mark.parametrize(
+    ("asked", "stop"), [*((each, None) for each in REPLIES), ("Where is the ball?", ["k. I", "zz"])]
+)
 def test_a_stream_adds_up_to_the_same_reply(served, asked, stop):
-    messages, expected = [{"role": "user", "content": asked}], REPLIES[asked].partition("k. I")[0] if stop else REPLIES[asked]
+    messages, expected = (
+        [{"role": "user", "content": asked}],
+        REPLIES[asked].partition("k. I")[0] if stop else REPLIES[asked],
+    )
     *chunks, last = served.chat(messages, stop=stop, stream=True, stream_options={"include_usage": True})
     pieces, whole = [chunk.choices[0].delta.content or "" for chunk in chunks], served.chat(messages, stop=stop)
     assert "".join(pieces) == whole.choices[0].message.content == expected and len(list(filter(None, pieces))) > 2
@@ -129,9 +134,15 @@ def test_a_listener_never_passes_on_any_of_a_stop_text():
 
 
 def test_each_of_64_clients_gets_what_it_gets_alone(served, monkeypatch):
-    bodies = [{"inputs": [f"{asked} {'a ' * at}"], "options": {"max_new_tokens": 6 + at % 2}} for at in range(16) for asked in REPLIES]
+    bodies = [
+        {"inputs": [f"{asked} {'a ' * at}"], "options": {"max_new_tokens": 6 + at % 2}}
+        for at in range(16)
+        for asked in REPLIES
+    ]
     alone, sizes, batches = list(map(served.post, bodies)), [], served.worker.generator.batches
-    monkeypatch.setattr(served.worker.generator, "batches", lambda rows, given: sizes.append(len(rows)) or batches(rows, given))
+    monkeypatch.setattr(
+        served.worker.generator, "batches", lambda rows, given: sizes.append(len(rows)) or batches(rows, given)
+    )
     with ThreadPoolExecutor(64) as pool:
         with held(monkeypatch):
             together = pool.map(served.post, bodies)
