@@ -20,13 +20,14 @@ def best_device(use_cpu: bool = False) -> torch.device:
     return torch.device("cpu")
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    """torch also accepts bf16 where it is emulated, and several times slower than fp32."""
+def bf16_is_faster(device: torch.device) -> bool:
+    """torch also accepts bf16 where it is emulated. Without AMX, Intel's own instruction has 0.7 of fp32's rate."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
-        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+        is_amd = "AMD" in str(capabilities.get("cpu_name", ""))
+        return bool(capabilities.get("amx_bf16") or (is_amd and capabilities.get("avx512_bf16")))
     return False
 
 

@@ -15,7 +15,7 @@ from transformers.integrations import get_available_reporting_integrations
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import DEFAULT_BATCH_SIZE
 from hfrecipes.evaluate.verdict import lower_is_better
-from hfrecipes.modeling.hardware import has_native_bf16
+from hfrecipes.modeling.hardware import bf16_is_faster
 from hfrecipes.recipe.values import Settings
 
 logger = logging.getLogger("hfrecipes")
@@ -103,14 +103,14 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
         raise UserError("ddp_backend needs torchrun or accelerate launch. Leave it out.")
     defaults: Settings = {
         "use_cpu": device.type == "cpu",
-        "bf16": has_native_bf16(device) and not given.get("fp16"),
+        "bf16": bf16_is_faster(device) and not given.get("fp16"),
         "logging_steps": 10,
         "per_device_eval_batch_size": DEFAULT_BATCH_SIZE,
         "save_total_limit": 2,
         "dataloader_pin_memory": device.type == "cuda",
     }
-    if given.get("bf16") and device.type == "cpu" and not has_native_bf16(device):
-        logger.warning("This CPU only emulates bf16, which is several times slower than leaving it off.")
+    if given.get("bf16") and device.type == "cpu" and not bf16_is_faster(device):
+        logger.warning("On this CPU, bf16 is slower than leaving it off.")
     resolved = defaults | dict(given) | _schedules(given)
     if device.type == "cpu":
         resolved["use_cpu"] = True

@@ -27,9 +27,15 @@ def llama_3b():
 
 
 @pytest.mark.parametrize(
-    ("flags", "bf16"), [({"avx512_bf16": True}, True), ({"amx_bf16": True}, True), ({"avx2": True}, False)]
+    ("flags", "bf16"),
+    [
+        ({"avx512_bf16": True, "cpu_name": "AMD EPYC"}, True),
+        ({"avx512_bf16": True, "cpu_name": "Intel Xeon"}, False),
+        ({"avx512_bf16": True, "amx_bf16": True, "cpu_name": "Intel Xeon"}, True),
+        ({"avx2": True, "cpu_name": "AMD EPYC"}, False),
+    ],
 )
-def test_bf16_is_used_only_where_it_is_native(flags, bf16, monkeypatch):
+def test_bf16_is_used_only_where_it_is_faster(flags, bf16, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
     assert resolve_training({}, torch.device("cpu"))["bf16"] is bf16
     assert resolve_training({"bf16": False}, torch.device("cpu"))["bf16"] is False
