@@ -1,6 +1,6 @@
 """Adds the keys of transformers 4's layout, which Ollama and others read. Without them they guess, in silence."""
 
-import copy
+import json
 
 from transformers import PreTrainedModel
 
@@ -15,9 +15,14 @@ def config_for_all(stored: Json, model: PreTrainedModel) -> Json:
         added["tie_word_embeddings"] = False
     rope = _rope_keys(stored.get("rope_parameters") or {})
     if rope:
-        before, after = (type(model.config).from_dict(copy.deepcopy(each)) for each in (stored, rope | stored))
+        before, after = (type(model.config).from_dict(_as_read(each)) for each in (stored, rope | stored))
         rope = rope if before.rope_parameters == after.rope_parameters else {}
     return rope | stored | added
+
+
+def _as_read(stored: Json) -> Json:
+    """A copy. transformers stores infinity as {"__float__": "Infinity"}, and `from_dict` does not undo that."""
+    return dict(json.loads(json.dumps(stored), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x))
 
 
 def _rope_keys(parameters: Json) -> Json:
