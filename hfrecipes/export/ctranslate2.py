@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings, next_seed
+from hfrecipes.export.smoothing import smooth_t5
 from hfrecipes.generate.decoding import end_ids
 from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.modeling.spec import ModelSpec
@@ -84,6 +85,12 @@ class CTranslate2(Format):
         from ctranslate2.converters import TransformersConverter
 
         class Converter(TransformersConverter):
+            def load_model(self, *given: Any, **options: Any) -> Any:
+                model = super().load_model(*given, **options)
+                if size == "int8" and spec.config.model_type in ("t5", "mt5", "umt5"):
+                    smooth_t5(model.float(), spec.tokenizer)
+                return model
+
             def load_tokenizer(self, *given: Any, **options: Any) -> Any:
                 """CTranslate2 wants a name for every embedding, and for the start and the unknown token."""
                 tokenizer = super().load_tokenizer(*given, **options)
