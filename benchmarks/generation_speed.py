@@ -84,7 +84,7 @@ def main() -> None:
     print(f"{len(rows)} inputs{'':14}seconds   speed    same")
     results = []
     for name, write in contestants.items():
-        write(rows[:8])
+        write(rows[:BATCH])
         start = time.perf_counter()
         outputs = write(rows)
         results.append((outputs, seconds := time.perf_counter() - start))

@@ -1,5 +1,6 @@
 """CTranslate2, for models that write text."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,18 +23,25 @@ _FAMILIES = (
     "t5", "umt5",
 )  # fmt: skip
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+_LARGE_BATCH, _MAX_WORKERS = 16, 4
 
 
 class CTranslate2Engine(ExportEngine):
     title = "CTranslate2"
 
     @cached_property
-    def _runner(self) -> Any:
+    def _runners(self) -> dict[int, Any]:
+        return {}
+
+    def _runner(self, workers: int) -> Any:
         import ctranslate2
 
-        ctranslate2.set_random_seed(next_seed())  # It is read once, when a thread first samples.
-        kind = ctranslate2.Translator if self.spec.is_encoder_decoder else ctranslate2.Generator
-        return kind(str(self.folder), intra_threads=torch.get_num_threads())
+        if workers not in self._runners:
+            ctranslate2.set_random_seed(next_seed())  # It is read once, when a thread first samples.
+            kind = ctranslate2.Translator if self.spec.is_encoder_decoder else ctranslate2.Generator
+            threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
+            self._runners[workers] = kind(str(self.folder), **threads)
+        return self._runners[workers]
 
     def generate(
         self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
@@ -50,22 +58,27 @@ class CTranslate2Engine(ExportEngine):
         if config.do_sample:
             options |= {"sampling_topk": config.top_k or 0, "sampling_topp": config.top_p}
             options |= {"sampling_temperature": config.temperature}
+        # Workers that each take a part of the batch are twice as fast as threads that share every product.
+        # Which one takes which part is chance, so a seed would not repeat their samples.
+        workers = 1 if config.do_sample or len(prompts) < _LARGE_BATCH else min(torch.get_num_threads(), _MAX_WORKERS)
+        runner = self._runner(workers)
+        options["max_batch_size"] = math.ceil(len(prompts) / workers)
         tokens, budget = [spell(ids) for ids in prompts], config.max_new_tokens
         if not self.spec.is_encoder_decoder:
-            return self._continue(tokens, max_length=budget, include_prompt_in_result=False, **options)
+            return self._continue(runner, tokens, max_length=budget, include_prompt_in_result=False, **options)
         prefix = None if config.forced_bos_token_id is None else [spell([config.forced_bos_token_id])] * len(prompts)
-        results = self._runner.translate_batch(
+        results = runner.translate_batch(
             tokens, prefix, max_input_length=0, max_decoding_length=budget, min_decoding_length=0, **options
         )
         written = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
         return [[token for token in ids if token is not None] for ids in written]
 
-    def _continue(self, prompts: list[list[str]], **options: Any) -> list[list[int]]:
+    def _continue(self, runner: Any, prompts: list[list[str]], **options: Any) -> list[list[int]]:
         """Beside a prompt of one token, the others would come back as their own outputs."""
         results: dict[int, Any] = {}
         for is_short in (True, False):
             if group := [at for at, prompt in enumerate(prompts) if (len(prompt) == 1) == is_short]:
-                found = self._runner.generate_batch([prompts[at] for at in group], **options)
+                found = runner.generate_batch([prompts[at] for at in group], **options)
                 results |= dict(zip(group, found, strict=True))
         return [ids for at in range(len(prompts)) for ids in results[at].sequences_ids]
 
