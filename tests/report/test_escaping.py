@@ -2,6 +2,7 @@ import csv
 import io
 from xml.etree import ElementTree
 
+import transformers
 from huggingface_hub import ModelCard
 
 
@@ -24,5 +25,5 @@ def test_the_card_has_results_a_plot_and_the_version_that_it_needs(keyword_run):
     assert results == {
         name: round(value, 4) for name, value in keyword_run.metrics["tuned"].items() if "baseline" not in name
     }
-    assert "needs transformers 5 or later" in card.text and "(loss.svg)" in card.text
+    assert f"saved with transformers {transformers.__version__}" in card.text and "(loss.svg)" in card.text
     assert ElementTree.parse(keyword_run.path / "model" / "loss.svg").getroot().tag.endswith("svg")
