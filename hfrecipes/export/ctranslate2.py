@@ -39,8 +39,9 @@ class CTranslate2Engine(ExportEngine):
         if workers not in self._runners:
             ctranslate2.set_random_seed(next_seed())  # It is read once, when a thread first samples.
             kind = ctranslate2.Translator if self.spec.is_encoder_decoder else ctranslate2.Generator
-            threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
-            self._runners[workers] = kind(str(self.folder), **threads)
+            threads = torch.get_num_threads()
+            self._runners[workers] = kind(str(self.folder), inter_threads=workers, intra_threads=threads // workers)
+            torch.set_num_threads(threads)  # CTranslate2 has lowered it, through the OpenMP library that they share.
         return self._runners[workers]
 
     def generate(

@@ -35,7 +35,13 @@ def test_a_chat_model_gives_its_replies_in_the_engine_and_the_card_says_so(chat_
     files = [path for path in (run.path / found["path"]).iterdir() if path.name != "export.json"]
     assert found["bytes"] == sum(path.stat().st_size for path in files)
     assert [each.output for each in run.generate(list(REPLIES), engine=to)] == list(REPLIES.values())
-    many = run.generate(list(REPLIES) * 5, engine=to, batch_size=20)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        many = run.generate(list(REPLIES) * 5, engine=to, batch_size=20)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
     assert [each.output for each in many] == list(REPLIES.values()) * 5
     assert [each.status for each in run.generate(list(REPLIES), engine=to, max_new_tokens=2)] == ["cut_off"] * 4
     sampled = run.generate("Hello", engine=to, samples=8, temperature=3.0, max_new_tokens=3, seed=0)
