@@ -1,5 +1,6 @@
 """ONNX, for classifiers."""
 
+import inspect
 import logging
 from functools import cached_property
 from pathlib import Path
@@ -75,7 +76,9 @@ class Onnx(Format):
 def _trace(spec: ModelSpec, path: Path) -> None:
     model = load_model(AutoModelForSequenceClassification, spec, torch.float32)
     model.config.use_cache = False
-    inputs = dict(spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt"))
+    encoded = spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt")
+    # DistilBERT's tokenizer gives token types, which the model does not take.
+    inputs = {name: value for name, value in encoded.items() if name in inspect.signature(model.forward).parameters}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
     try:
         program: Any = torch.onnx.export(

@@ -119,6 +119,15 @@ def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, co
     assert b"site-packages" not in (made.path / "model.onnx").read_bytes()
 
 
+def test_onnx_leaves_out_token_types_that_the_model_does_not_take(tmp_path):
+    model = tiny.save_model("distilbert", tmp_path / "base")
+    edit(tmp_path / "base/tokenizer_config.json", model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    assert "token_type_ids" in tf.AutoTokenizer.from_pretrained(model)("a")
+    rows = tiny.sample_rows("tickets.jsonl")[:60]
+    made = hfrecipes.run("classify", rows, model=model, output=tmp_path / "run", max_steps=1, **QUIET).export("onnx")
+    assert (made.agreement, made.problems) == (1, [])
+
+
 def test_keywords_stay_guaranteed_with_an_engine_and_the_command_says_how(t5_run, copy_of, cli, hub):  # noqa: F811
     run = copy_of(t5_run)
     made = run.export("ctranslate2")
