@@ -99,4 +99,6 @@ def _trace(spec: ModelSpec, path: Path) -> None:
                 value.shape = value.type = None
     for weight in program.model.graph.initializers.values():
         weight.shape = None  # The quantizer transposes weights, and then trips over their old shapes.
+    # The exporter has optimized the graph. Unless told so, the quantizer prints advice to do it.
+    program.model.metadata_props["onnx.quant.pre_process"] = "onnxruntime.quant"
     program.save(path)
