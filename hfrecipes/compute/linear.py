@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from hfrecipes.modeling.hardware import cpu_is_amd
+
 # Below this many weights, calling oneDNN costs more than it saves.
 _SMALLEST = 2**16
 _FEW_TOKENS = 64
@@ -21,9 +23,7 @@ _decoding = ContextVar("decoding", default=False)
 @cache
 def _onednn_is_faster() -> bool:
     """Up to three times faster there. With AVX2 alone, MKL is the faster by a tenth or more."""
-    capabilities = torch.cpu.get_capabilities()
-    suits = "AMD" in str(capabilities.get("cpu_name", "")) and bool(capabilities.get("avx512_f"))
-    return suits and _has_onednn()
+    return cpu_is_amd() and bool(torch.cpu.get_capabilities().get("avx512_f")) and _has_onednn()
 
 
 def _has_onednn() -> bool:

@@ -1,7 +1,6 @@
 """Asks a model general questions before and after tuning."""
 
 import dataclasses
-import json
 import re
 
 from transformers import PreTrainedModel
@@ -13,7 +12,7 @@ from hfrecipes.generate.engine import Engine, with_budget
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.prompts import Prompter
-from hfrecipes.recipe.catalog import bundled_folder
+from hfrecipes.recipe.catalog import bundled_rows
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.task import GenerativeLoader, Task
 
@@ -28,8 +27,7 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
     spec = task.spec
     if not isinstance(task.loader, GenerativeLoader) or spec.has_own_vocabulary:
         return score
-    lines = (bundled_folder() / "samples" / "general.jsonl").read_text(encoding="utf-8").splitlines()
-    rows, prompter = list(map(json.loads, lines)), Prompter(spec, task.loader.allow_chat)
+    rows, prompter = bundled_rows("general.jsonl"), Prompter(spec, task.loader.allow_chat)
     prompts = [_prompt(prompter, row["question"]) for row in rows]
     engine, own = Engine(model.eval(), spec), model.generation_config
     if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:

@@ -3,7 +3,6 @@
 A token's channels share one int8 scale. A few of T5's are a thousand times the rest, which would round to 0.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from hfrecipes.recipe.catalog import bundled_folder
+from hfrecipes.recipe.catalog import bundled_rows
 
 SENTENCES = 32  # The large channels are much the same for any text.
 
@@ -63,8 +62,8 @@ def _input_peaks(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[nn.Modu
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         peaks[layer] = inputs[0].abs().flatten(0, -2).amax(0)
 
-    lines = (bundled_folder() / "samples" / "sentences.jsonl").read_text(encoding="utf-8").splitlines()
-    batch = tokenizer([json.loads(line)["text"] for line in lines[:SENTENCES]], padding=True, return_tensors="pt")
+    texts = [row["text"] for row in bundled_rows("sentences.jsonl")[:SENTENCES]]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
     hooks = [layer.register_forward_pre_hook(record) for layer in model.modules() if isinstance(layer, nn.Linear)]
     model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], labels=batch["input_ids"])
     for hook in hooks:

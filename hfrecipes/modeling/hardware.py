@@ -20,14 +20,17 @@ def best_device(use_cpu: bool = False) -> torch.device:
     return torch.device("cpu")
 
 
+def cpu_is_amd() -> bool:
+    return "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
+
+
 def bf16_is_faster(device: torch.device) -> bool:
     """torch also accepts bf16 where it is emulated. Without AMX, Intel's own instruction has 0.7 of fp32's rate."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
-        is_amd = "AMD" in str(capabilities.get("cpu_name", ""))
-        return bool(capabilities.get("amx_bf16") or (is_amd and capabilities.get("avx512_bf16")))
+        return bool(capabilities.get("amx_bf16") or (cpu_is_amd() and capabilities.get("avx512_bf16")))
     return False
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import json
 import logging
 import sys
 import traceback
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from hfrecipes.errors import UserError
 from hfrecipes.recipe.spec import Recipe
@@ -133,6 +135,11 @@ def execute(source: str, filename: str) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise UserError(f"{filename} does not set RECIPE = Recipe(...). `hfrecipes copy causal_lm` writes an example.")
     return recipe
+
+
+def bundled_rows(name: str) -> list[dict[str, Any]]:
+    lines = (bundled_folder() / "samples" / name).read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, lines))
 
 
 def find_sample(file: RecipeFile) -> Path:
