@@ -13,6 +13,8 @@ MAX_EXPANSION = 200  # Text compresses 3 to 20 times; gzip's own ceiling is abou
 FREE_EXPANSION_BYTES = 100_000_000
 MAX_COLUMNS = 2_000
 MAX_LABELS = 50_000
+MAX_SPAN_LABELS = 500
+MAX_FIELDS = 500
 MAX_ROWS_TIMES_LABELS = 20_000_000
 """Of a logistic regression, which holds that many scores several times over."""
 

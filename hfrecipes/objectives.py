@@ -8,11 +8,14 @@ from hfrecipes.research.songnet.task import RigidFormat
 from hfrecipes.tasks.causal import CausalLM
 from hfrecipes.tasks.chat import Chat
 from hfrecipes.tasks.classify import Classify
+from hfrecipes.tasks.embed import Embed
 from hfrecipes.tasks.example import Encoded
+from hfrecipes.tasks.extract import Extract
 from hfrecipes.tasks.masked import MaskedLM
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.prefer import Prefer
 from hfrecipes.tasks.table_to_text import TableToText
+from hfrecipes.tasks.tag import Tag
 from hfrecipes.tasks.text_to_text import TextToText
 
 __all__ = [
@@ -20,7 +23,9 @@ __all__ = [
     "Chat",
     "Classify",
     "Coherence",
+    "Embed",
     "Encoded",
+    "Extract",
     "MaskedLM",
     "NextSentence",
     "Objective",
@@ -29,5 +34,6 @@ __all__ = [
     "ReplacedTokens",
     "RigidFormat",
     "TableToText",
+    "Tag",
     "TextToText",
 ]

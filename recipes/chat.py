@@ -1,4 +1,4 @@
-"""Teach an assistant your answers and your voice."""
+"""Teach an assistant your answers, your voice and your tools."""
 
 from hfrecipes import Data, Pretrained, Recipe
 from hfrecipes.objectives import Chat

@@ -1,4 +1,4 @@
-"""Give a text, or a pair of texts, a label or a score."""
+"""Give a text, or a pair of texts, one label, several or a score."""
 
 from hfrecipes import Data, Pretrained, Recipe
 from hfrecipes.objectives import Classify

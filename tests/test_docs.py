@@ -26,6 +26,8 @@ MODELS = {
     "distilbert/distilgpt2": "gpt2",
     "distilbert/distilbert-base-uncased": "distilbert",
     "sentence-transformers/all-MiniLM-L12-v2": "bert",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    "FacebookAI/roberta-base": "roberta",
     "cross-encoder/nli-MiniLM2-L6-H768": "roberta",
 }
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -64,6 +66,12 @@ def write_files():
     Path("draft.txt").write_text(re.search(r"```\n(The _.*?)```", (ROOT / "docs/verse.md").read_text("utf-8"), re.S)[1])
     shutil.copy(tiny.SAMPLES / "ci.jsonl", "poems.jsonl")
     tiny.write_rows(Path("pairs.jsonl"), tiny.sample_rows("preferences.jsonl")[:16])
+    orders = [
+        (row["text"], row["fields"].get("name"), row["fields"].get("item")) for row in tiny.sample_rows("orders.jsonl")
+    ]
+    write_table("orders.csv", ["text", "name", "item"], orders[:10])
+    Path("names.conll").write_text("".join(f"We O\nmet O\nthe O\n{row['keywords'][0]} B-thing\n\n" for row in rows))
+    tiny.write_rows(Path("questions.jsonl"), tiny.sample_rows("help.jsonl")[:12])
     Path("corpus").mkdir()
     Path("corpus/a.jsonl.gz").write_bytes(gzip.compress(tiny.write_rows(Path("corpus.jsonl"), rows).read_bytes()))
 

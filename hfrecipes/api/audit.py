@@ -88,7 +88,7 @@ def _user_rows(source: LoadedData, data: Any, resolved: ResolvedRecipe) -> dict[
     """All columns of each row, by its place. A Hub data set may have no end, and is not read again."""
     if source.table.kind == "hub":
         return {}
-    rows = read_inputs(find_sample(resolved.file) if source.is_sample else data, resolved.recipe.data)
+    rows = read_inputs(find_sample(resolved.file, data) if source.is_sample else data, resolved.recipe.data)
     return {row.place: row.cells for row in rows}
 
 

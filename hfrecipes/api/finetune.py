@@ -25,7 +25,7 @@ from hfrecipes.evaluate.baselines import with_linear_baselines
 from hfrecipes.evaluate.classes import calibrate_export, confidence_figures
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.prompting import with_writing_baselines
+from hfrecipes.evaluate.prompting import with_output_baselines
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
 from hfrecipes.metrics.calibration import Calibration
@@ -122,7 +122,7 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
-    base = with_writing_baselines(base, model, plan.splits.own_rows(), plan.scored)
+    base = with_output_baselines(base, model, plan.splits)
     return with_linear_baselines(base, model, plan.train, plan.scored)
 
 

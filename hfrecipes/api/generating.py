@@ -18,11 +18,11 @@ from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.job import BulkJob
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS
+from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS, field_column
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.progress import progress_bar
-from hfrecipes.recipe.catalog import find_sample
+from hfrecipes.recipe.catalog import find_sample, is_sample
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.writing import Json
@@ -64,7 +64,8 @@ def generate_to_file(
     generator = open_generator(resolved)
     read = _reader(resolved, generator, inputs, data, options)
     added = ADDED_BY_CLASSIFIERS if generator.predictor.gives_confidence else ADDED
-    job = BulkJob(path, read, options.samples, mark_utf8=_from_spreadsheet(data), added=added)
+    fields = map(field_column, generator.predictor.output_fields)
+    job = BulkJob(path, read, options.samples, mark_utf8=_from_spreadsheet(data), added=(*fields, *added))
     with job.claimed(_identity(resolved, generator.spec, options), resume=resume) as done:
         if done:
             logger.info(f"{path} has {done:,} of the {job.rows:,} rows. Going on from there.")
@@ -105,7 +106,7 @@ def _reader(
         return lambda: generator.requests(inputs, options)
     if inputs:
         raise UserError("Give inputs on the command line or with --data, not both.")
-    source = find_sample(resolved.file) if isinstance(data, str) and data == "sample" else data
+    source = find_sample(resolved.file, data) if is_sample(data) else data
     limit = resolved.recipe.data.limit if "data.limit" in resolved.settings else None
     return lambda: itertools.islice(read_inputs(source, resolved.recipe.data), limit)
 

@@ -41,6 +41,7 @@ from hfrecipes.recipe.values import Settings
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import objective_of, open_task
+from hfrecipes.tasks.outputs import OutputMetric
 from hfrecipes.tasks.task import Task
 from hfrecipes.train.arguments import (
     TRAINING_TYPES,
@@ -57,8 +58,6 @@ from hfrecipes.train.streaming import StreamedExamples
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
-CHEAP_TO_WRITE = 500
-"""Up to this many validation examples, what a model writes for them picks its best checkpoint."""
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -227,7 +226,9 @@ def _follow_data(resolved: ResolvedRecipe, train: Table, named: ModelSpec | None
 
 def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:
     keeps_best = training.get("load_best_model_at_end") or training.get("early_stopping_patience")
-    return bool(keeps_best) and "metric_for_best_model" not in training and len(validation) <= CHEAP_TO_WRITE
+    metric = validation.task.metric
+    picks = isinstance(metric, OutputMetric) and metric.picks_checkpoint(len(validation))
+    return bool(keeps_best) and "metric_for_best_model" not in training and picks
 
 
 def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:

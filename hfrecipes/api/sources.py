@@ -15,7 +15,7 @@ from hfrecipes.data.split import limit_rows, mixed_count, split, with_mixed
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_sample
+from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_sample, is_sample
 from hfrecipes.runs import DataRecord
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.objective import objective_of
@@ -54,10 +54,11 @@ def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> Lo
             return _read(spec.hub, spec, reading)
         except HubUnreachable:
             logger.warning(f"The Hub's data set {spec.hub} cannot be reached, so the recipe's sample is used.")
-    if data is None or (isinstance(data, str) and data == "sample"):
+    if data is None or is_sample(data):
         # The user's reading settings describe their own file.
         plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
-        return dataclasses.replace(_read(find_sample(file), plain, reading), is_sample=True, location="sample")
+        name = data or "sample"
+        return dataclasses.replace(_read(find_sample(file, name), plain, reading), is_sample=True, location=name)
     return _read(data, spec, reading)
 
 

@@ -1,6 +1,6 @@
 """Runs the body of BERT and its kin on packed rows, while its head sees the padded batch that it expects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,12 +10,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
+from hfrecipes.compute.batch import Batch
 from hfrecipes.compute.batching import Batching, Rows
 from hfrecipes.compute.kernels import Kernels, cpu_kernels
 from hfrecipes.compute.packing import Layout
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.compute.shapes import Shape
+from hfrecipes.compute.tokens import bare_model
+from hfrecipes.modeling.compat import without_autocast
 
 
 def body_batching(body: PreTrainedModel, own_forward: Callable[..., Any] | None = None) -> Batching:
@@ -94,3 +97,14 @@ def _kernels_match(body: PreTrainedModel, own_forward: Callable[..., Any]) -> bo
         return logits_agree(torch.cat(found), torch.cat(_each_example(body, own_forward, batch, None)), body.dtype)
 
     return body.device.type == "cpu" and found_once(body, "kernels", probe)
+
+
+def token_states(model: PreTrainedModel, batch: Batch, token_budget: int) -> Iterator[tuple[list[int], Tensor]]:
+    """Rows of a right-padded batch with their last hidden states, a forward pass at a time."""
+    body, lengths = bare_model(model), batch["attention_mask"].sum(1).tolist()
+    for rows in encoder_passes(body, lengths, token_budget):
+        longest = max(lengths[at] for at in rows)
+        with packed_body(body):
+            ids, mask = (batch[name][rows, :longest] for name in ("input_ids", "attention_mask"))
+            states = without_autocast(body)(ids, attention_mask=mask).last_hidden_state
+        yield rows, states

@@ -9,13 +9,15 @@ from typing import Any
 
 from hfrecipes.data.columns import account_for_columns, choose_columns, find_column, name_key, usual_names
 from hfrecipes.data.facts import fact_columns, gathered, read_facts
+from hfrecipes.data.flags import find_flags
 from hfrecipes.data.labels import LabelReader
 from hfrecipes.data.layouts import find_layout
-from hfrecipes.data.messages import UNLEARNED, read_messages
+from hfrecipes.data.messages import UNLEARNED, is_stored_turns, read_messages, role_of, with_weights
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Request, Unusable, listing
+from hfrecipes.data.spans import find_spans
 from hfrecipes.data.spec import PROMPT_COLUMNS, TEXT_OR_TURNS, Row
-from hfrecipes.data.values import as_text, is_empty, sheet_fault, written_list
+from hfrecipes.data.values import as_text, is_empty, read_object, sheet_fault, written_list
 from hfrecipes.errors import UserError
 
 _MARK = re.compile(r"[,，、;；\n]")
@@ -41,7 +43,7 @@ class RowMaker:
 
     def __init__(self, part: Part, request: Request, labels: dict[str, str] | None = None) -> None:
         self._part, self._request, self._spec = part, request, request.spec
-        self._layout = find_layout(part, request)
+        self._layout = find_layout(part, request) or find_spans(part, request) or find_flags(part, request)
         uses = self._layout.uses if self._layout else {}
         self.columns = choose_columns(part, request, uses)
         facts = self._spec.facts
@@ -81,11 +83,13 @@ class RowMaker:
             faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
             fault = None if self._request.is_version_1 else next(filter(None, faults), None)
             row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
+        if self._request.for_inputs and self._request.takes_tools:
+            row |= {name: with_weights(value) for name, value in row.items() if is_stored_turns(value)}
         return row
 
     def count_turns(self, row: Row) -> None:
         for turns in (row[name] for name, kind in self._spec.columns.items() if kind == list[dict] and row.get(name)):
-            roles = [turn["role"] for turn in turns]
+            roles = list(map(role_of, turns))
             replies = [at for at, role in enumerate(roles) if role in ("assistant", UNLEARNED)]
             self._request.turns += Counter(
                 {
@@ -158,8 +162,14 @@ class RowMaker:
         is_verse = self._spec.unit == "poem" and name in self._spec.required
         if is_verse or name in self._splitters:
             value = written_list(value)
+        if self._spec.columns[name] is object:
+            is_one_text = name == "negatives" and isinstance(written_list(value), str) and not is_empty(value)
+            return read_object(name, [value] if is_one_text else value)
+        if name == "text" and self._spec.annotations:
+            return _as_written(value) if self._request.for_inputs or not is_empty(value) else None
+        is_label = name == "label" and self._spec.columns[name] is str and not self._request.for_inputs
         if is_empty(value):
-            return None
+            return self._labels.read(value) if is_label else None
         if self._spec.columns[name] is dict:
             return read_facts(value)
         if self._spec.columns[name] == list[dict]:
@@ -176,6 +186,10 @@ class RowMaker:
             return "\n".join(line.rstrip() for line in as_text(value, "\n").split("\n")).strip("\n")
         if self._spec.is_running_text:
             return as_text(value, "\n")
-        if name == "label" and not self._request.for_inputs:
+        if is_label:
             return self._labels.read(value)
         return as_text(value, "\n" if name == "text" else ", ").strip()
+
+
+def _as_written(value: Any) -> str:
+    return str(value) if isinstance(value, str) else as_text(value)

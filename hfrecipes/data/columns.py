@@ -17,6 +17,10 @@ _USUAL_NAMES = {
     "story message description 文本 内容 正文 句子",
     "keywords": "keyword concepts concept_set tags terms keyphrases words mr 关键词 关键字",
     "facts": "mr attributes",
+    "fields": "json output outputs target extraction answer",
+    "query": "question anchor queries",
+    "passage": "positive context document answer text",
+    "negatives": "negative hard_negatives hard_negative",
     "title": "name heading theme topic 标题 题目",
     "lines": "text poem verses paragraphs content body 正文 内容",
     "tune": "title rhythmic cipai 词牌 词牌名 标题",
@@ -43,6 +47,10 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
+def is_row_number(column: str) -> bool:
+    return bool(_ROW_NUMBER.search(column))
+
+
 def header_key(column: str) -> str:
     """A repeated header is numbered "text (2)", and is as good a match as the first."""
     return name_key(re.sub(r" \(\d+\)$", "", column))
@@ -54,7 +62,9 @@ def usual_names(name: str, spec: Data) -> set[str]:
         names += [first for first, _ in _PAIRS] if "text_pair" in spec.columns else ["text_a"]
         if spec.unit == "poem":
             names += ["lines", "poem", "verses", "paragraphs", "lyrics"]
-        if "keywords" in spec.columns or spec.facts:
+        if "fields" in spec.annotations:
+            names += ["input", "source"]
+        elif "keywords" in spec.columns or spec.facts:
             names += ["target", "ref", "reference", "output", "completion", "lines", "paragraphs"]
     elif name == "text_pair":
         names += [second for _, second in _PAIRS]
@@ -103,7 +113,7 @@ def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[s
     _add_matches(chosen, {name: usual_names(name, spec) for name in wanted}, free, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
-    if len(part.columns) == len(request.needed) == 1 and not (chosen or filled or spec.facts):
+    if len(part.columns) == len(request.needed) == 1 and not (chosen or filled or spec.facts in spec.required):
         chosen[request.needed[0]] = part.columns[0]
     if missing := [name for name in request.needed if name in wanted and name not in (*chosen, spec.facts)]:
         other = ", or give a prompt column and a completion column" if spec.columns[missing[0]] == list[dict] else ""
@@ -129,10 +139,10 @@ def account_for_columns(part: Part, request: Request, uses: Mapping[str, Sequenc
     elif renamed or not (part.plain or request.for_inputs):
         request.tell(f"{part.name}: reading {read}.")
     for name in request.spec.optional:
-        candidates = [column for column in unused if not _ROW_NUMBER.search(column)]
+        candidates = [column for column in unused if not is_row_number(column)]
         if name == "text_pair":
             candidates = _with_sentences(part, candidates)
-        if name not in uses and candidates and not part.plain:
+        if name not in uses and candidates and not (part.plain or request.spec.annotations):
             request.warn(
                 f"{part.name} has no {name} column, so none is used. "
                 f"If it is one of {listing(candidates, 6)}, set data.columns.{name}=NAME."

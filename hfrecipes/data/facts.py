@@ -22,7 +22,7 @@ def fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str
     wanted = [name for name in request.spec.inputs if name not in request.spec.columns]
     if not wanted or request.for_inputs:
         others = [column for column in part.columns if column not in set(taken)]
-        if not others:
+        if not others and request.spec.facts in request.spec.required:
             raise UserError(f"{part.name} has no columns of facts, only {listing(part.columns)}. Add one for each.")
         return others
     found = {name: find_column(name, part.columns) for name in wanted}

@@ -1,13 +1,15 @@
 """Reads labels. Where a cell such as 1,200 can be read in several ways, the rest of its column decides."""
 
 import itertools
+import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from hfrecipes.data.records import Part, Request, SheetCell, listing
-from hfrecipes.data.values import as_text, written_list
+from hfrecipes.data.records import Part, Request, SheetCell
+from hfrecipes.data.values import as_text, is_empty, written_list
 from hfrecipes.errors import UserError
 
 _STREAMED_ROWS = 100_000
@@ -18,7 +20,18 @@ _IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))+")
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _MARKS = {"decimal_point": (".", ","), "decimal_comma": (",", ".")}
 _SEVERAL = "several"
-_NOT_YET = "A text with several labels cannot be trained on: keep one for each row"
+
+
+def stored_labels(label: object) -> list[str] | None:
+    """A table keeps no label, or more than one, as a JSON list. None for a lone label."""
+    if isinstance(label, str) and (label == "[]" or label.startswith('["')):
+        label = written_list(label)
+    return [str(each) for each in label] if isinstance(label, list | tuple) else None
+
+
+def as_stored(labels: Iterable[str]) -> str:
+    found = sorted(set(labels) - {""})
+    return found[0] if len(found) == 1 else json.dumps(found, ensure_ascii=False)
 
 
 def readings(cell: str) -> dict[str, str]:
@@ -45,13 +58,15 @@ class LabelReader:
 
     def read(self, value: Any) -> str | None:
         if self._request.is_version_1:
-            return self._first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", _text(value)))
-        if (items := _items(value)) is not None:
-            if len(items) > 1 and self._request.spec.labels != "as_written":
-                raise UserError(
-                    f"{self._part.name}: a row has several labels, {listing(items, 4)}. {_NOT_YET}, or make each "
-                    "combination a class with data.labels=as_written"
-                )
+            return None if is_empty(value) else self._first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", _text(value)))
+        items = _items(value)
+        is_lone = len(items) == 1 if items is not None else not (is_empty(value) or self._splitter.search(_text(value)))
+        if not is_lone and self._has_several:
+            pieces = self._splitter.split(_text(value)) if items is None else items
+            return as_stored(self._first_spelling(piece.strip()) for piece in pieces)
+        if is_empty(value):
+            return None
+        if items is not None:
             if not items:
                 return None
             value = ", ".join(items)
@@ -65,12 +80,7 @@ class LabelReader:
     def _as_one_label(self, cell: str) -> str:
         found = readings(cell.replace("−", "-"))
         if chosen := self._request.spec.labels:
-            return found.get(chosen, cell)
-        if not found and _SEPARATOR.search(cell) and (example := self._combination):
-            raise UserError(
-                f'{self._part.name}: "{example}" may be several labels, {" and ".join(_SEPARATOR.split(example))}, or '
-                f"one. {_NOT_YET}. If it is one, set data.labels=as_written"
-            )
+            return cell if chosen == _SEVERAL else found.get(chosen, cell)
         if len(set(found.values())) > 1 or _SEVERAL in found:
             found = {name: value for name, value in found.items() if name in self._readings} or found
             if len(set(found.values())) > 1 or _SEVERAL in found:
@@ -83,14 +93,35 @@ class LabelReader:
         ways = [f"the number {value} (data.labels={name})" for name, value in found.items() if name != _SEVERAL]
         if _SEVERAL not in found:
             return UserError(f'{self._part.name}: the label "{cell}" may be {" or ".join(ways)}. Set one of the two.')
-        ways += ["one class (data.labels=as_written)", f"several labels, {found[_SEVERAL]}"]
-        return UserError(f'{self._part.name}: the label "{cell}" may be {", or ".join(ways)}. {_NOT_YET}.')
+        ways += ["one class (data.labels=as_written)", f"several labels, {found[_SEVERAL]} (data.labels=several)"]
+        return UserError(f'{self._part.name}: the label "{cell}" may be {", or ".join(ways)}. Set one of them.')
+
+    @cached_property
+    def _has_several(self) -> bool:
+        if chosen := self._request.spec.labels:
+            return chosen == _SEVERAL
+        if any(len(_items(value) or ()) > 1 for value in self._values()):
+            return True
+        if example := self._combination:
+            self._request.tell(
+                f'{self._part.name}: "{example}" is read as several labels, {" and ".join(_SEPARATOR.split(example))}. '
+                "If it is one, set data.labels=as_written."
+            )
+        return bool(example)
+
+    @cached_property
+    def _splitter(self) -> re.Pattern[str]:
+        separator = self._request.spec.list_separator
+        return re.compile(re.escape(separator)) if separator else _SEPARATOR
+
+    def _values(self) -> Iterable[Any]:
+        records = itertools.islice(self._part.records(), _STREAMED_ROWS if self._request.spec.streaming else None)
+        return (record.cells.get(self._column) for record in records)
 
     @cached_property
     def _cells(self) -> set[str]:
-        records = itertools.islice(self._part.records(), _STREAMED_ROWS if self._request.spec.streaming else None)
-        values = (record.cells.get(self._column) for record in records)
-        return {_text(value) for value in values if type(value) is str and 0 < len(value) <= _LONGEST}
+        texts = (value for value in self._values() if isinstance(value, str) and 0 < len(value) <= _LONGEST)
+        return {_text(value) for value in texts if not isinstance(getattr(value, "value", ""), int | float)}
 
     @cached_property
     def _readings(self) -> set[str]:

@@ -6,9 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from hfrecipes.data.columns import header_key, name_key, stated_columns, usual_names
-from hfrecipes.data.messages import UNLEARNED, Turns, as_turns, read_messages, truth, with_reasoning, with_weights
+from hfrecipes.data.messages import (
+    UNLEARNED,
+    Turns,
+    as_turns,
+    read_messages,
+    stored_turn,
+    truth,
+    with_reasoning,
+    with_weights,
+)
 from hfrecipes.data.records import Part, Record, Request, Unusable
 from hfrecipes.data.spec import TEXT_OR_TURNS, Row
+from hfrecipes.data.tools import read_tools
 from hfrecipes.data.values import as_text, is_empty, sheet_fault, written_list
 
 _PROMPTS = ("instruction", "prompt", "question", "query")
@@ -36,7 +46,7 @@ class Layout:
             if len(self.fills) == 1
             else {"source": before, "target": reply or of("turns")}
         )
-        return uses | {"which rows to learn": of("mark")}
+        return uses | {"tools": of("tools"), "which rows to learn": of("mark")}
 
     def read(self, cells: Mapping[str, Any]) -> Row:
         pieces = {piece: cells[column] for piece, column in self.columns.items() if not is_empty(cells.get(column))}
@@ -77,6 +87,12 @@ class Layout:
         if system := as_text(pieces.get("system")).strip():
             own = turns.pop(0)["content"] if turns[0]["role"] == "system" else system
             turns.insert(0, {"role": "system", "content": own if own.strip() == system else f"{system}\n\n{own}"})
+        if written_list(pieces.get("tools")):
+            if isinstance(tools := read_tools(pieces["tools"]), Unusable):
+                return tools
+            turns.insert(
+                0, stored_turn("system", turns.pop(0)["content"] if turns[0]["role"] == "system" else "", tools=tools)
+            )
         return turns
 
     def _fault(self, pieces: Mapping[str, Any]) -> Unusable | None:
@@ -95,7 +111,7 @@ def find_layout(part: Part, request: Request) -> Layout | None:
     """None for a recipe that reads no conversation, and where the file or the settings give each column as it is."""
     spec, stated = request.spec, {} if part.plain else stated_columns(part, request)
     first, kind = next(iter(spec.columns.items()))
-    is_chat, is_pair = len(spec.columns) == 1 and kind == list[dict], spec.columns == {"source": str, "target": str}
+    is_chat, is_pair = spec.is_conversation, spec.columns == {"source": str, "target": str}
     if part.plain or request.is_version_1 or not (is_chat or is_pair or (first == "prompt" and kind == TEXT_OR_TURNS)):
         return None
     if not is_chat and (spec.prompt or first in stated):
@@ -118,6 +134,7 @@ def find_layout(part: Part, request: Request) -> Layout | None:
     elif matches("input") and matches(*_PROMPTS) and not (has_input or turns):
         return None  # Either could be the prompt, and the user is asked which.
     found = {"system": matches("system", "system_prompt"), "media": matches(*_MEDIA)}
+    found["tools"] = matches("tools", "functions") if request.takes_tools else []
     if len(set(turns)) == 1 and (is_chat or not prompts or (is_pair and not replies and not request.for_inputs)):
         found |= {"turns": turns, "reply": replies if is_pair else []}
     elif len(prompts) == 1 and (first == "prompt" or request.for_inputs or len(replies) == 1):

@@ -1,26 +1,43 @@
 """Reads a cell as a conversation: a list of turns, each with a `role` and a `content`."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.data.records import Request, Unusable, listing
+from hfrecipes.data.tools import read_calls, read_tools
 from hfrecipes.data.values import as_text, is_empty, written_list
 
 Turns = list[dict[str, str]]
 
 UNLEARNED = "assistant, weight 0"
 """The role under which a table stores a reply that is context only. `with_weights` reads it back."""
+_AS_JSON = ", as JSON"
+"""Follows the role of a stored turn whose content is a JSON object of its fields, since it has more than a text."""
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "model", "bot", UNLEARNED], "assistant"),
 }
-_TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
+_RESULT_ROLES = ("tool", "function", "observation", "ipython", "function_response", "tool_response")
+_CALL_ROLES = ("function_call", "tool_call")
+_OF_RESULTS = ("name", "tool_call_id")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "train", "training", "loss")
-_KNOWN_FIELDS = {"role", "from", "content", "value", "masked", *_REASONING, *_WEIGHTS}
+_KNOWN_FIELDS = {
+    "role",
+    "from",
+    "content",
+    "value",
+    "masked",
+    "tool_calls",
+    "function_call",
+    "tools",
+    *_REASONING,
+    *_WEIGHTS,
+}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
@@ -42,25 +59,39 @@ def read_messages(value: Any, request: Request, *, text_role: str | None = None)
     for turn in turns:
         if isinstance(message := _read_turn(turn, request), Unusable):
             return message
-        if message["content"].strip():
+        if message["content"].strip() or message["role"] == "tool":
             messages.append(message)
     return messages or Unusable("the conversation has no text")
 
 
 def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Unusable:
+    if str(turn.get("role")).endswith(_AS_JSON):  # As in a run's held-out rows.
+        fields = written_list(f"[{turn.get('content')}]")
+        turn = {**fields[0], "role": role_of(turn)} if _is_objects(fields) else turn
     given = str(turn.get("role") or turn.get("from")).strip().lower()
-    if turn.get("tool_calls") or turn.get("function_call") or given in _TOOL_ROLES:
+    content = turn.get("value") if turn.get("content") is None else turn["content"]
+    calls = content if given in _CALL_ROLES else turn.get("tool_calls") or turn.get("function_call")
+    if (calls or given in _RESULT_ROLES) and not request.takes_tools:
         return Unusable("the conversation has a tool call")
+    if given in _RESULT_ROLES:
+        parts = _read_parts(content, request)
+        text = json.dumps(content, ensure_ascii=False, default=str) if isinstance(parts, Unusable) else parts[0]
+        return stored_turn("tool", text, **{key: as_text(turn[key]) for key in _OF_RESULTS if turn.get(key)})
+    if given in _CALL_ROLES:
+        given, content = "assistant", ""
+    if calls and _ROLES.get(given) != "assistant":
+        return Unusable("a tool call is not the assistant's")
+    if isinstance(calls := read_calls(calls) if calls else [], Unusable):
+        return calls
+    if isinstance(tools := read_tools(turn["tools"]) if turn.get("tools") and request.takes_tools else [], Unusable):
+        return tools
     if given not in _ROLES:
         return Unusable(f'a turn\'s role, "{listing([given])}", is none of system, user and assistant')
-    role, parts = (
-        _ROLES[given],
-        _read_parts(turn.get("value") if turn.get("content") is None else turn["content"], request),
-    )
+    role, parts = _ROLES[given], _read_parts(content, request)
     if isinstance(parts, Unusable):
         return parts
     content, reasoning = parts
-    if not (content.strip() or role == "system"):
+    if not (content.strip() or calls or role == "system"):
         return Unusable("a turn has no text")
     for name in turn.keys() - _KNOWN_FIELDS:
         if not (is_empty(turn[name]) or request.for_inputs):
@@ -74,7 +105,17 @@ def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Un
             return Unusable("a turn's weight is neither 0 nor 1")
         if (False in marks or truth(turn.get("masked")) or given == UNLEARNED) and not request.for_inputs:
             role = UNLEARNED
-    return {"role": role, "content": content.replace("\r\n", "\n")}
+    return stored_turn(role, content.replace("\r\n", "\n"), tool_calls=calls, tools=tools)
+
+
+def stored_turn(role: str, content: str, **fields: object) -> dict[str, str]:
+    if not (given := {name: value for name, value in fields.items() if value}):
+        return {"role": role, "content": content}
+    return {"role": role + _AS_JSON, "content": json.dumps({"content": content, **given}, ensure_ascii=False)}
+
+
+def role_of(turn: Mapping[str, str]) -> str:
+    return turn["role"].removesuffix(_AS_JSON)
 
 
 def _read_parts(content: Any, request: Request) -> tuple[str, str] | Unusable:
@@ -105,8 +146,12 @@ def is_stored_turns(value: Any) -> bool:
 
 
 def with_weights(turns: Turns) -> list[dict[str, Any]]:
-    """As a mapper sees them: a reply that is not to be learned has `"weight": 0`."""
-    return [{**turn, "role": "assistant", "weight": 0} if turn["role"] == UNLEARNED else turn for turn in turns]
+    """As a mapper sees them: a reply that is not to be learned has `"weight": 0`, and tools and calls are fields."""
+    whole = [
+        {**json.loads(each["content"]), "role": role_of(each)} if each["role"].endswith(_AS_JSON) else each
+        for each in turns
+    ]
+    return [{**turn, "role": "assistant", "weight": 0} if turn["role"] == UNLEARNED else turn for turn in whole]
 
 
 def with_reasoning(content: str, reasoning: str | None) -> str:

@@ -22,8 +22,8 @@ _WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")
 
 def row_keys(table: Table, spec: Data) -> NDArray[np.int64]:
     """A number for each row, within this process. A text under another label, title or keywords is no new text."""
-    names = (*spec.required, "text_pair", "prompt")
-    columns = [name for name in dict.fromkeys(names) if name in table.rows.column_names and name != "label"]
+    names, answers = (*spec.required, "text_pair", "prompt"), ("label", *spec.annotations)
+    columns = [name for name in dict.fromkeys(names) if name in table.rows.column_names and name not in answers]
     texts = (
         [" ".join(str(value).casefold().split(maxsplit=100_000)) for value in row.values()]
         for row in table.rows.select_columns(columns)

@@ -13,7 +13,7 @@ from hfrecipes.limits import MAX_ROW_CHARACTERS
 LONG_TEXT_CHARACTERS = 4_000_000
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)」]*\s*$""")
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
-_WIDE = re.compile("[\u2e80-\u9fff\uff00-\uffef]")
+WIDE = re.compile("[\u2e80-\u9fff\uff00-\uffef]")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def joined(pieces: Iterator[str], separator: str, place: str) -> str:
 
 
 def _unwrap(paragraph: str) -> str:
-    return re.sub(f"(?<={_WIDE.pattern})\n(?={_WIDE.pattern})", "", paragraph).replace("\n", " ")
+    return re.sub(f"(?<={WIDE.pattern})\n(?={WIDE.pattern})", "", paragraph).replace("\n", " ")
 
 
 def _first_lines(text: TextFile) -> list[str]:
@@ -122,7 +122,7 @@ def _is_hard_wrapped(text: TextFile) -> bool:
 
 
 def _stop_at_a_margin(continued: list[str]) -> bool:
-    widths = sorted(len(line) + len(_WIDE.findall(line)) for line in continued)
+    widths = sorted(len(line) + len(WIDE.findall(line)) for line in continued)
     margin = widths[len(widths) * 9 // 10]
     at_margin = sum(width >= margin * 0.75 for width in widths)
     in_mid_sentence = sum(not _SENTENCE_END.search(line) for line in continued)

@@ -76,7 +76,7 @@ class File:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
-READING_VERSION = 3
+READING_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Reading:
     """A resumed run reads as it did when it started, so as to get the same rows.
 
     Version 1 takes one column for each of the recipe's, each cell by itself, with no marks, reasoning or formats.
-    Versions 1 and 2 hold rows out with no regard to their labels.
+    Versions 1 and 2 hold rows out with no regard to their labels. Versions 1 to 3 drop rows with tool calls.
     """
     splits: tuple[str, ...] = ("train",)
     """The first of these that a Hub data set has is read, unless its name gives one."""
@@ -111,6 +111,10 @@ class Request:
     @property
     def is_version_1(self) -> bool:
         return self.reading.version == 1
+
+    @property
+    def takes_tools(self) -> bool:
+        return self.spec.is_conversation and self.reading.version > 3
 
     @property
     def needed(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, sheets
+from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, sheets, spans
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import File, Part, Request, counted, listing
 from hfrecipes.errors import UserError
@@ -25,7 +25,8 @@ Kind = Literal["file", "hub", "memory"]
 _TEXT = {".txt", ".text", ".md", ".markdown", ".rst", ".raw"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _DELIMITED = {".csv", ".tsv", ".tab"}
-_READABLE = _TEXT | _JSON | _DELIMITED | {".xlsx", ".xlsm", ".parquet"}
+_CONLL = {".conll", ".iob", ".iob2", ".bio", ".bmes"}
+_READABLE = _TEXT | _CONLL | _JSON | _DELIMITED | {".xlsx", ".xlsm", ".parquet"}
 _UNREADABLE = {
     **dict.fromkeys((".doc", ".docx", ".odt", ".rtf", ".pdf", ".epub", ".pages"), "Save it as plain text"),
     **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as xlsx or CSV"),
@@ -153,6 +154,8 @@ def read_file(file: File, request: Request) -> Part:
         raise UserError(f"{file.name} is a Git LFS pointer and not the data. Run `git lfs pull`.")
     if file.suffix in _JSON:
         return json_files.read_json(text, request)
+    if "spans" in request.spec.annotations and (file.suffix in _CONLL or spans.is_conll(text)):
+        return spans.read_conll(text)
     if file.suffix in _DELIMITED:
         return delimited.read_delimited(text, request)
     return _read_plain(text, request)

@@ -27,6 +27,8 @@ class Data:
 
     `dict` is the file's other columns, by their names, unless one column has them all.
 
+    `object` is any JSON value, such as fields or spans. It points into `text`, which is then kept exactly as written.
+
     `str | list[dict]` also takes text, as one turn: the user's in an input column, and else the assistant's.
     """
     optional: tuple[str, ...] = ()
@@ -63,7 +65,7 @@ class Data:
 
     `auto` also cuts a document that has one text on each line.
     """
-    labels: Literal["decimal_point", "decimal_comma", "as_written"] | None = None
+    labels: Literal["decimal_point", "decimal_comma", "as_written", "several"] | None = None
     """How to read a label such as 1,200. By default the whole column decides, or is refused."""
     skip_bad_lines: bool = False
     """Drop and count a line that does not parse, where it would stop the run."""
@@ -82,7 +84,7 @@ class Data:
         if self.cut_at is not None:
             self._check_choice("cut_at", "titles", "blank_lines", "lines", "auto")
         if self.labels is not None:
-            self._check_choice("labels", "decimal_point", "decimal_comma", "as_written")
+            self._check_choice("labels", "decimal_point", "decimal_comma", "as_written", "several")
         if self.cut_at == "auto" and self.unit != "document":
             object.__setattr__(self, "cut_at", None)
         for key in ("limit", "eval_limit"):
@@ -117,6 +119,11 @@ class Data:
         return next((name for name, kind in self.columns.items() if kind is dict), None)
 
     @property
+    def annotations(self) -> list[str]:
+        """The columns whose kind is `object`."""
+        return [name for name, kind in self.columns.items() if kind is object]
+
+    @property
     def required(self) -> tuple[str, ...]:
         return tuple(name for name in self.columns if name not in self.optional)
 
@@ -136,6 +143,10 @@ class Data:
         return tuple(name for name in names if not (self.prompt and name in PROMPT_COLUMNS))
 
     @property
+    def is_conversation(self) -> bool:
+        return list(self.columns.values()) == [list[dict]]
+
+    @property
     def is_running_text(self) -> bool:
         """Whether a row is just a document, which is kept byte for byte and may be cut into passages."""
         return self.unit == "document" and list(self.columns.values()) == [str]
@@ -146,7 +157,7 @@ class Data:
 
     def _check_columns(self) -> None:
         if not self.columns or any(
-            kind not in (str, list, dict, list[dict], TEXT_OR_TURNS) for kind in self.columns.values()
+            kind not in (str, list, dict, object, list[dict], TEXT_OR_TURNS) for kind in self.columns.values()
         ):
             raise UserError(
                 'Data(columns=…) takes names, each with `str`, `list` or `list[dict]`, as in {"text": str}.'

@@ -25,6 +25,7 @@ _NOT_ABOUT_READING = {"sample", "hub", "hub_rows", "public", "inputs", "streamin
 _NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size"}
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
+    object: pa.string(),
     list: pa.list_(pa.string()),
     dict: pa.list_(pa.list_(pa.string())),
     **dict.fromkeys([list[dict], TEXT_OR_TURNS], pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))),

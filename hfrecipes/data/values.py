@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from hfrecipes.data.records import SheetCell, Unusable
@@ -13,6 +14,7 @@ _LIST = re.compile(r"""\[\s*(['"{\[].*)?\]""", re.DOTALL)
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_PARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _SHEET_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
 
@@ -67,7 +69,7 @@ def written_list(value: Any) -> Any:
         try:
             with warnings.catch_warnings(action="ignore"):
                 items = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except _NOT_PARSED:
             continue
         if isinstance(items, list):
             return items
@@ -81,3 +83,16 @@ def sheet_fault(column: str, value: Any) -> Unusable | None:
     if isinstance(value, str) and len(value) < 12 and value.strip() in _SHEET_ERRORS:
         return Unusable(f"{column} is the spreadsheet error {value.strip()}")
     return None
+
+
+def read_object(column: str, value: Any) -> str | Unusable:
+    """A cell as JSON text. A table has it written out, by pandas in Python's way. An empty cell is null."""
+    if isinstance(value, str) and not is_empty(value):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(*_NOT_PARSED), warnings.catch_warnings(action="ignore"):
+                return json.dumps(parse(value.strip()), ensure_ascii=False, allow_nan=False)
+        return Unusable(f"{column} is not JSON")
+    try:
+        return json.dumps(None if is_empty(value) else value, ensure_ascii=False, allow_nan=False, default=str)
+    except (ValueError, TypeError):
+        return Unusable(f"{column} holds what JSON cannot, such as NaN")

@@ -15,7 +15,7 @@ from hfrecipes.evaluate.loop import batch_size
 from hfrecipes.evaluate.scores import Score
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.engine import Engine
-from hfrecipes.metrics.calibration import Calibration, calibrate, calibration_error
+from hfrecipes.metrics.calibration import Calibration, calibration_error
 from hfrecipes.runs.writing import Json, write_atomically
 from hfrecipes.tasks.dataset import Examples, without_gaps
 
@@ -25,21 +25,21 @@ CONFUSED_PAIRS = 8
 
 
 def calibrate_export(model: PreTrainedModel, validation: Examples, folder: Path) -> None:
-    """Fits the confidence of a classifier that was loaded from `folder`, and adds it to the config there."""
-    if not validation.task.metric.has_classes:
-        return
+    """Fits the confidence or the thresholds of a model that was loaded from `folder`, and adds them to its config."""
     engine, size, count = Engine(model.eval(), validation.spec), batch_size(validation), len(validation)
 
     def one_batch(first: int) -> np.ndarray:
         return engine.class_logits(validation.batch(range(first, min(first + size, count)), model.device)).numpy()
 
-    logits = np.concatenate(ranks.in_turns(range(0, count, size), one_batch))
-    if np.isfinite(logits).all():
-        calibrate(logits, np.array([validation[at].label for at in range(count)])).store(model.config)
+    def logits() -> np.ndarray:
+        return np.concatenate(ranks.in_turns(range(0, count, size), one_batch))
+
+    if entries := validation.task.metric.fit(logits, (validation[at] for at in range(count))):
+        model.config.update(entries)
+        validation.spec.config.update(entries)
         if ranks.is_main():
             path = folder / "config.json"
-            stored = json.loads(path.read_bytes()) | {"calibration": model.config.calibration}
-            write_atomically(path, json.dumps(stored, indent=2, sort_keys=True) + "\n")
+            write_atomically(path, json.dumps(json.loads(path.read_bytes()) | entries, indent=2, sort_keys=True) + "\n")
 
 
 def confidence_figures(calibration: Calibration, tuned: Score) -> Json:

@@ -20,6 +20,8 @@ from hfrecipes.metrics.statistics import class_metrics, correlations
 from hfrecipes.metrics.tally import Tally
 from hfrecipes.progress import progress_bar
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.outputs import OutputMetric
+from hfrecipes.tasks.task import GenerativeLoader
 from hfrecipes.tasks.writing import WritingMetric
 
 Given = TypeVar("Given")
@@ -52,7 +54,7 @@ def score_engine(engine: Engine, examples: Examples, label: str, *, beams: bool)
     metric = examples.task.metric
     if metric.has_labels:
         return _by_labels(engine, examples, label)
-    if isinstance(metric, WritingMetric) and written_metric(examples):
+    if isinstance(metric, OutputMetric) and written_metric(examples):
         return _by_outputs(engine, examples, metric, label, beams)
     if isinstance(metric, WritingMetric) and examples.spec.is_encoder_decoder:
         return _by_outputs(engine, examples, replace(metric, wanted=["rouge_l"]), label, beams)
@@ -88,11 +90,15 @@ def _by_labels(engine: Engine, examples: Examples, label: str) -> EngineScore:
     return EngineScore(metrics, predicted.tolist(), seconds, method, tally)
 
 
-def _by_outputs(engine: Engine, examples: Examples, metric: WritingMetric, label: str, beams: bool) -> EngineScore:
-    own = engine.generation_config
-    width = (own.num_beams or 1) if beams and not own.do_sample else 1
-    plain = {} if beams else {"no_repeat_ngram_size": 0}
-    options = GenerationOptions(temperature=0, beams=width, free=True, config=plain)
+def _by_outputs(engine: Engine, examples: Examples, metric: OutputMetric, label: str, beams: bool) -> EngineScore:
+    options, method = GenerationOptions(), ""
+    if isinstance(examples.task.loader, GenerativeLoader):
+        own = engine.generation_config
+        width = (own.num_beams or 1) if beams and not own.do_sample else 1
+        plain = {} if beams else {"no_repeat_ngram_size": 0}
+        options = GenerationOptions(temperature=0, beams=width, free=metric.has_free, config=plain)
+        search = f"with {width} beams" if width > 1 else "greedily"
+        method = f", decoded {search}{' and with the constraint off' * metric.has_free}"
     cases, predictor = metric.cases(examples.mapped_rows()), examples.task.predictor
     written, seconds = _timed(
         lambda rows: [each[0] for each in predict_batch(predictor, engine, rows, options)],
@@ -102,8 +108,7 @@ def _by_outputs(engine: Engine, examples: Examples, metric: WritingMetric, label
     )
     outputs = [each.output for each in written]
     tally, figures = metric.tally(examples.mapped_rows(), outputs), metric.figures(cases, outputs)
-    search = f"with {width} beams" if width > 1 else "greedily"
-    method = f"{len(cases):,} held-out inputs, decoded {search}{' and with the constraint off' * metric.has_free}"
+    method = f"{len(cases):,} held-out inputs{method}"
     first = {tally.metric: tally.value} if tally else {}
     return EngineScore(first | figures, outputs, seconds, method, tally)
 

@@ -23,6 +23,7 @@ from hfrecipes.runs.record import BASELINES
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, without_gaps
 from hfrecipes.tasks.objective import objective_of
+from hfrecipes.tasks.outputs import OutputMetric
 
 UNIGRAM_TOKENS = 2_000_000
 WORST_ROWS = 8
@@ -44,8 +45,9 @@ def write_findings(
     verdict, warnings = _verdict(splits.scored, base, tuned), []
     if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
         warnings.append("Not ready to use: most outputs ran to the limit of tokens without stopping.")
-    if best_step and splits.validation is splits.scored:
-        warnings.append("The scored rows also picked the checkpoint, which flatters it. --test-data scores others.")
+    picked = " and ".join(filter(None, ["the checkpoint" if best_step else None, splits.scored.task.metric.fitted]))
+    if picked and splits.validation is splits.scored:
+        warnings.append(f"The scored rows also picked {picked}, which flatters it. --test-data scores others.")
     general = forgetting(base, tuned, splits.scored.seed)
     advice = advise(Evidence(splits, tuned, folder.read_lines("log.jsonl"), steps, best_step, general))
     warnings += [each.text for each in advice]
@@ -71,6 +73,9 @@ def write_findings(
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
     analysis = {"worst": _worst_rows(splits.scored, tuned), **class_analysis(splits.scored, tuned)}
+    if isinstance(metric := splits.scored.task.metric, OutputMetric) and tuned.tally():
+        errors = metric.errors(metric.cases(splits.scored.mapped_rows()), tuned.outputs)
+        analysis |= {"errors": dataclasses.asdict(errors), "worst": []} if errors else {}
     folder.write_json("analysis.json", analysis)
 
 

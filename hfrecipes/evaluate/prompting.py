@@ -1,19 +1,19 @@
-"""What a writer's user could have with no fine-tuning: the nearest training row, or such rows in the base's prompt."""
+"""Outputs with no fine-tuning: a task's own baselines, the nearest training row, or such rows in the base's prompt."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from transformers import PreTrainedModel
 
-from hfrecipes.data.spec import Row
-from hfrecipes.evaluate.baselines import tfidf_vectors
 from hfrecipes.evaluate.scores import Score, predict_all
+from hfrecipes.evaluate.splits import Splits
 from hfrecipes.generate.engine import Engine
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.writing import WritingMetric
+from hfrecipes.tasks.outputs import Baseline, Case, Known, OutputMetric
+from hfrecipes.tasks.tfidf import tfidf_vectors
 
 SHOTS = 3
 SEARCHED_ROWS = 50_000
@@ -22,31 +22,37 @@ _MARKUP_TOKENS = 16
 """About what a chat template adds to an exchange, and a little more."""
 _COMPARED_CHARACTERS = 1000
 
-_EXPLAINED = {
-    "few_shot": f"few-shot is the base model with the {SHOTS} nearest training rows in its prompt",
-    "nearest": "the nearest row is the answer of the training row whose input is most alike",
-}
 
-
-def with_writing_baselines(base: Score, model: PreTrainedModel, train: Iterable[Row], scored: Examples) -> Score:
-    metric = scored.task.metric
-    if not (isinstance(metric, WritingMetric) and base.tally()):
+def with_output_baselines(base: Score, model: PreTrainedModel, splits: Splits) -> Score:
+    scored, metric = splits.scored, splits.scored.task.metric
+    if not (isinstance(metric, OutputMetric) and base.tally()):
         return base
     cases = metric.cases(scored.mapped_rows())
-    shots = list(itertools.islice((shot for row in train for shot in metric.shots(row)), SEARCHED_ROWS))
-    nearest, outputs = nearest_shots([case.question for case in cases], shots), {}
+    found = metric.baselines(Known(splits.own_rows, splits.validation.mapped_rows, model), cases)
+    if shots := list(
+        itertools.islice((shot for row in splits.own_rows() for shot in metric.shots(row)), SEARCHED_ROWS)
+    ):
+        found += _from_shots(model, shots, cases, scored)
+    metrics, tallies = dict(base.metrics), dict(base.tallies)
+    for each in found:
+        metrics |= metric.figures(cases, each.outputs, f"{each.kind}_")
+        if tally := metric.tally(scored.mapped_rows(), each.outputs):
+            tallies[each.kind] = dataclasses.asdict(tally)
+    explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in found)]))
+    return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})
+
+
+def _from_shots(
+    model: PreTrainedModel, shots: Sequence[Shot], cases: Sequence[Case], scored: Examples
+) -> Iterator[Baseline]:
+    nearest = nearest_shots([case.question for case in cases], shots)
     if not scored.spec.has_own_vocabulary:  # A model from scratch has not learned to follow examples.
         rows = [case.row | {"_shots": _fitting(own, scored)} for case, own in zip(cases, nearest, strict=True)]
-        written = predict_all(Engine(model, scored.spec), scored, rows, "Few-shot, writing", free=False)
-        outputs["few_shot"] = [each.output for each in written]
-    outputs["nearest"] = [own[0].answer for own in nearest]
-    metrics, tallies = dict(base.metrics), dict(base.tallies)
-    for kind, texts in outputs.items():
-        metrics |= metric.figures(cases, texts, f"{kind}_")
-        if tally := metric.tally(scored.mapped_rows(), texts):
-            tallies[kind] = dataclasses.asdict(tally)
-    explained = "; ".join(filter(None, [base.method.get("baseline"), *map(_EXPLAINED.get, outputs)]))
-    return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})
+        written = predict_all(Engine(model, scored.spec), scored, rows, "Few-shot, outputs", free=False)
+        explanation = f"few-shot is the base model with the {SHOTS} nearest training rows in its prompt"
+        yield Baseline("few_shot", explanation, [each.output for each in written])
+    explanation = "the nearest row is the answer of the training row whose input is most alike"
+    yield Baseline("nearest", explanation, [own[0].answer for own in nearest])
 
 
 def nearest_shots(questions: Sequence[str], shots: Sequence[Shot]) -> list[list[Shot]]:

@@ -25,8 +25,8 @@ from hfrecipes.modeling.sparsity import sparsity
 from hfrecipes.progress import progress_bar
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.outputs import OutputMetric
 from hfrecipes.tasks.task import Evaluation
-from hfrecipes.tasks.writing import WritingMetric
 
 logger = logging.getLogger("hfrecipes")
 
@@ -64,7 +64,7 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
     written: list[tuple[Row, Prediction]] = []
 
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
-        predictions = predict_all(Engine(model, task.spec), examples, rows, f"{label}, writing", free=free)
+        predictions = predict_all(Engine(model, task.spec), examples, rows, f"{label}, outputs", free=free)
         if not free:
             written.extend(zip(rows, predictions, strict=True))
         return predictions
@@ -99,16 +99,16 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
 def written_metric(examples: Examples) -> str | None:
     """The verdict's metric, where that is one of what the model writes."""
     metric = examples.task.metric
-    if isinstance(metric, WritingMetric) and metric.wanted:
+    if isinstance(metric, OutputMetric) and metric.wanted:
         return metric.headline(metric.cases(examples.mapped_rows()))
     return None
 
 
 def written_score(model: PreTrainedModel, examples: Examples) -> dict[str, float]:
     """That metric alone, for a model in training."""
-    metric = cast(WritingMetric, examples.task.metric)
+    metric = cast(OutputMetric, examples.task.metric)
     rows = [case.row for case in metric.cases(examples.mapped_rows())]
-    written = predict_all(Engine(model, examples.spec), examples, rows, "Validation, writing", free=False)
+    written = predict_all(Engine(model, examples.spec), examples, rows, "Validation, outputs", free=False)
     tally = metric.tally(examples.mapped_rows(), [each.output for each in written])
     return {tally.metric: tally.value} if tally else {}
 

@@ -28,6 +28,7 @@ class ExportEngine(Engine):
 
     title: ClassVar[str]
     has_beams: ClassVar[bool] = True
+    steers = False
 
     def __init__(self, folder: Path, spec: ModelSpec, load: Load) -> None:
         self.folder, self.spec, self._load = folder, spec, load

@@ -1,7 +1,9 @@
-"""ONNX, for classifiers."""
+"""ONNX, for classifiers, taggers and embedding models."""
 
 import inspect
 import logging
+import shutil
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from hfrecipes.compute.batch import Batch
 from hfrecipes.compute.packing import padding_allowance, plan_passes
@@ -34,15 +37,19 @@ class OnnxEngine(ExportEngine):
         options.intra_op_num_threads = torch.get_num_threads()
         return onnxruntime.InferenceSession(self.folder / FILE, options, providers=["CPUExecutionProvider"])
 
-    def class_logits(self, batch: Batch) -> Tensor:
-        """Rows of like length go together, so that little is padding."""
-        lengths, found = batch["attention_mask"].sum(1).tolist(), dict[int, Tensor]()
+    def token_states(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
+        """The model's one output. Rows of like length go together, so that little is padding."""
+        lengths = batch["attention_mask"].sum(1).tolist()
+        batch = {"token_type_ids": torch.zeros_like(batch["input_ids"])} | batch
         names = [each.name for each in self._session.get_inputs()]
         for rows in plan_passes(lengths, _TOKENS_A_PASS, padding_allowance(self.device)):
             longest = max(lengths[at] for at in rows)
-            (logits,) = self._session.run(["logits"], {name: batch[name][rows, :longest].numpy() for name in names})
-            found |= dict(zip(rows, torch.from_numpy(logits), strict=True))
-        return torch.stack([found[at] for at in range(len(lengths))])
+            (output,) = self._session.run(None, {name: batch[name][rows, :longest].numpy() for name in names})
+            yield rows, torch.from_numpy(output)
+
+    def class_logits(self, batch: Batch) -> Tensor:
+        found = {row: each for rows, output in self.token_states(batch) for row, each in zip(rows, output, strict=True)}
+        return pad_sequence([found[at] for at in range(len(found))], batch_first=True)
 
 
 class Onnx(Format):
@@ -52,10 +59,12 @@ class Onnx(Format):
     engine = OnnxEngine
 
     def unfit(self, spec: ModelSpec) -> str | None:
-        return None if architecture(spec).endswith("ForSequenceClassification") else "it is written for classifiers"
+        return None if _auto_class(spec) else "it is written for classifiers, taggers and embedding models"
 
     def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
         copy_settings(spec, folder)
+        if (pooling := Path(spec.location, "1_Pooling", "config.json")).is_file():
+            shutil.copyfile(pooling, folder / "pooling_config.json")
         if size == "fp32":
             _trace(spec, folder / FILE)
             return
@@ -73,8 +82,19 @@ class Onnx(Format):
             )
 
 
+def _auto_class(spec: ModelSpec) -> Any:
+    if Path(spec.location, "modules.json").is_file():
+        return AutoModel
+    classes = {"Sequence": AutoModelForSequenceClassification, "Token": AutoModelForTokenClassification}
+    return next(
+        (each for kind, each in classes.items() if architecture(spec).endswith(f"For{kind}Classification")), None
+    )
+
+
 def _trace(spec: ModelSpec, path: Path) -> None:
-    model = load_model(AutoModelForSequenceClassification, spec, torch.float32)
+    model, is_bare = load_model(_auto_class(spec), spec, torch.float32), _auto_class(spec) is AutoModel
+    if is_bare and hasattr(model, "pooler"):
+        model.pooler = None
     model.config.use_cache = False
     encoded = spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt")
     # DistilBERT's tokenizer gives token types, which the model does not take.
@@ -85,7 +105,7 @@ def _trace(spec: ModelSpec, path: Path) -> None:
             model,
             kwargs=inputs,
             dynamic_shapes={name: {0: "batch", 1: "tokens"} for name in inputs},
-            output_names=["logits"],
+            output_names=["last_hidden_state" if is_bare else "logits"],
             dynamo=True,
             verbose=False,
         )

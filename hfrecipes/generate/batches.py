@@ -38,6 +38,8 @@ class Generation:
     """The input's row, as the user gave it."""
     confidence: float | None = None
     """The chance that a classifier's answer is right."""
+    fields: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What was extracted, as a dict."""
 
 
 def describe_input(row: Row, data: Data) -> str:
@@ -133,6 +135,7 @@ class Generator:
                     each.note,
                     request.cells,
                     each.confidence,
+                    each.fields,
                 )
                 for at, request in enumerate(batch)
                 for each in results[at]

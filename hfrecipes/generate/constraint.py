@@ -20,6 +20,8 @@ class Constraint(LogitsProcessor, ABC, Generic[State]):
     """`starts` has the first state of each row of the batch. The state of a finished output is None."""
 
     supports_continuous_batching = False
+    needs_only_states = False
+    """Whether `restrict` does without `step` and takes any of the outputs, so that finished ones may leave."""
 
     def __init__(self, starts: Sequence[State], end_tokens: Collection[int]) -> None:
         self.starts, self.end_tokens = starts, list(end_tokens)

@@ -33,11 +33,12 @@ def decode(
 ) -> list[list[int]]:
     """The new tokens of each sequence, up to and with its end token. Each may have a watcher, which beams ignore."""
     whole = completed(config, model.generation_config)
-    is_plain = not (constraint or steering) and inputs.keys() == {"input_ids", "attention_mask"}
+    is_simple = not constraint or (constraint.needs_only_states and whole.num_beams == 1)
+    is_plain = is_simple and not steering and inputs.keys() == {"input_ids", "attention_mask"}
     if is_plain and (stepper := open_stepper(model, unpadded(inputs), whole)):
         if whole.num_beams > 1:
             return with_beams(stepper, whole, end_ids(whole))
-        return one_by_one(stepper, whole, end_ids(whole), watchers)
+        return one_by_one(stepper, whole, end_ids(whole), watchers, constraint)
     start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     config, processors = copy.deepcopy(config), LogitsProcessorList()
     config.return_dict_in_generate = False

@@ -1,7 +1,7 @@
 """Runs a model for a predictor."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, pad, to_device
 from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.encoders import token_states
 from hfrecipes.generate.decoding import decode
 from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.limits import MAX_ENCODER_TOKENS
+from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.spec import ModelSpec
 
 TOO_LONG = "the input has"
@@ -20,6 +22,9 @@ TOO_LONG = "the input has"
 
 class Engine:
     """A torch model, with the tokenizer and the limits of `spec`."""
+
+    steers = True
+    """Whether a constraint can act on each of its tokens."""
 
     def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
         self.model, self.spec = model, spec
@@ -43,6 +48,11 @@ class Engine:
     @torch.no_grad()
     def class_logits(self, batch: Batch) -> Tensor:
         return Classifier(self.model).logits(to_device(batch, self.model.device)).cpu()
+
+    @torch.no_grad()
+    def token_states(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
+        """Rows of the batch with their last hidden states, a few at a time."""
+        yield from token_states(self.model, to_device(batch, self.device), token_budget(self.model, self.device))
 
     def generate(
         self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()

@@ -35,7 +35,14 @@ def column_names(columns: Iterable[str], added: Sequence[str]) -> dict[str, str]
 
 def as_record(generation: Generation, names: Mapping[str, str], added: Sequence[str]) -> Json:
     cells = {names[column]: value for column, value in generation.columns.items()}
-    return cells | {name: getattr(generation, name) for name in added}
+    fields = {field_column(name): value for name, value in generation.fields.items()}
+    return cells | {
+        name: getattr(generation, name) if name in ADDED_BY_CLASSIFIERS else fields.get(name) for name in added
+    }
+
+
+def field_column(name: str) -> str:
+    return f"field_{name}" if name in ADDED_BY_CLASSIFIERS else name
 
 
 def as_json(generation: Generation) -> Json:
@@ -52,7 +59,7 @@ class OutputFile:
             raise UserError(f"Cannot write {path}: --output takes a .csv, .tsv, .jsonl or .xlsx file.")
         self.path, self.samples, self.mark_utf8 = path, samples, mark_utf8
         self.delimiter = _DELIMITERS[path.suffix.lower()]
-        self.added = added if added == ADDED or self._takes_confidence() else ADDED
+        self.added = added if "confidence" not in added or self._takes_confidence() else ADDED
         self.names = column_names(columns, self.added)
         self.header = [*self.names.values(), *self.added]
         self.statuses: Counter[str] = Counter()

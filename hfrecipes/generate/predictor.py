@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -25,6 +25,8 @@ class Prediction:
     """The stretches of the output that a report highlights, such as its keywords."""
     confidence: float | None = None
     """The chance that a classifier's answer is right."""
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The output's parts, where a table of results has a column for each."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,10 @@ class Usage:
 
     pipeline_tag: str
     code: str
-    """Python that needs only transformers, with the model's name in the variable `name`."""
+    """Python that needs only `library`, with the model's name in the variable `name`."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """Further code, each piece under the sentence that introduces it."""
+    library: str = "transformers"
 
 
 class Predictor:
@@ -49,6 +52,8 @@ class Predictor:
     """Whether people also ask it things that its training rows do not cover, so that forgetting is a fault."""
     cuts_inputs: ClassVar[bool] = False
     """Whether it reads the start of an input that is too long, and does not refuse it."""
+    gives_vectors: ClassVar[bool] = False
+    """Whether each output is a list of numbers, as JSON."""
     takes_turns: ClassVar[bool] = False
     """Whether its first input column may hold a whole conversation."""
 
@@ -59,6 +64,11 @@ class Predictor:
     @property
     def gives_confidence(self) -> bool:
         return False
+
+    @property
+    def output_fields(self) -> Sequence[str]:
+        """The names that a prediction's `fields` may have."""
+        return ()
 
     @property
     def takes_restrictions(self) -> bool:

@@ -36,6 +36,10 @@ class Loss(ABC):
         labels[first:] = UNSCORED
         return batch | {"labels": labels}
 
+    def whole_step(self, batches: list[Batch], token_budget: int, label_smoothing: float) -> list[Batch]:
+        """This process's batches of a step, with whatever each must know of the step's other examples."""
+        return batches
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         """The batch's rows, grouped into forward passes."""
         return [list(range(len(batch["labels"])))]

@@ -26,8 +26,9 @@ class Calibration:
         stored = getattr(config, "calibration", None)
         return cls(**stored) if isinstance(stored, dict) and stored.keys() == {"temperature", "precisions"} else None
 
-    def store(self, config: PreTrainedConfig) -> None:
-        config.calibration = asdict(self)
+    def entries(self) -> dict[str, object]:
+        """As a model's config has it."""
+        return {"calibration": asdict(self)}
 
     def least_confidence(self, precision: float) -> float:
         """Infinite where no answers were that precise."""

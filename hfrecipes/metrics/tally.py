@@ -30,5 +30,5 @@ def figures(metric: str, totals: NDArray[np.float64]) -> NDArray[np.float64]:
     """The metric for each row of summed counts. Perplexity's sum is the negative log-likelihood."""
     if metric == "bleu":
         return np.array([bleu_from_counts(each) for each in totals.tolist()])
-    means = totals[:, 0] / totals[:, 1]
+    means = totals[:, 0] / np.where(totals[:, 1], totals[:, 1], 1)  # The F1 of nothing is 0.
     return np.exp(np.minimum(means, 700)) if metric == "perplexity" else means

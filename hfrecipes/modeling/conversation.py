@@ -3,17 +3,19 @@
 import bisect
 import contextlib
 import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from jinja2 import UndefinedError
+from jinja2 import TemplateError, UndefinedError
 
 from hfrecipes.data.messages import split_reasoning, with_reasoning
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.modeling.tool_calls import PROBE, CallForm, ToolCall
 
 Turn = Mapping[str, Any]
 
@@ -23,6 +25,7 @@ _ANSWER: Turn = {"role": "assistant", "content": "Answer"}
 _REASONED: Turn = {"role": "assistant", "content": with_reasoning("Answer", "Thoughts")}
 # The names under which templates look for a turn's reasoning.
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_OUR_FIELDS = ("reasoning_content", "weight", "tools")
 # Goes inside a special token that a user's text spells, while the template is rendered. Unicode never assigns it.
 _BREAK = "\ufdd0"
 
@@ -34,6 +37,15 @@ class Exchange:
     """With the end token last."""
     lost_reasoning: bool
     """The answer has reasoning, and the prompt has already closed the place for it."""
+
+
+def tools_of(turns: Sequence[Turn]) -> list[Turn]:
+    """They travel with the system turn, whose content may then be empty."""
+    return [tool for turn in turns for tool in turn.get("tools") or ()]
+
+
+def uses_tools(turns: Sequence[Turn]) -> bool:
+    return any(turn.get("tools") or turn.get("tool_calls") or turn["role"] == "tool" for turn in turns)
 
 
 def chat_format(spec: ModelSpec) -> "ChatFormat":
@@ -68,7 +80,7 @@ class ChatFormat:
         if self.end_id in reply:
             reply = reply[: len(reply) - reply[::-1].index(self.end_id)]
         else:
-            before, found, _ = text.rpartition(content.strip())
+            before, found, _ = text.rpartition(text.strip() if answer.get("tool_calls") else content.strip())
             reply = [*self._tokenize(before + found if found else text), self.end_id]
         return Exchange(prompt, reply, bool(reasoning) and reasoning not in text)
 
@@ -101,6 +113,29 @@ class ChatFormat:
         shared = self.spec.spell(ids[:start]).partition(marker)[2]
         return reasoning, shared + self.spec.detokenize(ids[start:])
 
+    def read_calls(self, ids: list[int], history: Sequence[Turn]) -> tuple[str, list[ToolCall]] | None:
+        """The text before them and the tool calls in what a model wrote, if it has any."""
+        text, marker = self.spec.spell(ids), self._answer_marker
+        answer = text.partition(marker)[2] if marker and marker in text else text
+        before, calls = self.call_form.read(answer, tools_of(history)) if self.call_form else ("", [])
+        return (self.spec.special_token.sub("", before).strip(), calls) if calls else None
+
+    @cached_property
+    def call_form(self) -> CallForm | None:
+        """None unless the template prints tools, calls and results, and its calls can be read back."""
+        schema = {key: {"type": "string", "description": "Any"} for key in PROBE.arguments}
+        parameters = {"type": "object", "properties": schema, "required": list(schema)}
+        tool = {"type": "function", "function": {"name": PROBE.name, "description": "Offer", "parameters": parameters}}
+        history = [{"role": "system", "content": "", "tools": [tool]}, *_QUESTION]
+        call = {"id": "call00000", "type": "function", "function": PROBE._asdict()}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": "Result", "name": PROBE.name, "tool_call_id": call["id"]}
+        with contextlib.suppress(TemplateError, TypeError):
+            if all(word in self._render([*history, answer, result], prompt=True) for word in ("Offer", "Result")):
+                text = self._continuation(self._render(history, prompt=True), history, answer)
+                return CallForm.of(text.removeprefix(self._before_answer(_ANSWER)))
+        return None
+
     def is_reasoning(self, ids: list[int]) -> bool:
         """Whether an unfinished output may not have come to its answer yet."""
         marker, text = self._answer_marker, self.spec.spell(ids).lstrip()
@@ -125,7 +160,10 @@ class ChatFormat:
         """The text that follows `prompt`: the template's own, if it writes that prompt and the whole answer."""
         reasoning, content = self._parts(answer)
         if self._closes_block:
-            reasoning, answer = "", {"role": "assistant", "content": split_reasoning(answer["content"])[1]}
+            reasoning, answer = (
+                "",
+                {**answer, "content": split_reasoning(answer["content"])[1], "reasoning_content": None},
+            )
         # Some templates rewrite the earlier turns once there is an answer. A lone question shows their reply's form.
         for turns, start in ((history, prompt), (_QUESTION, self._render(_QUESTION, prompt=True))):
             whole = self._render([*turns, answer])
@@ -189,14 +227,19 @@ class ChatFormat:
 
     def _render(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
         messages = []
-        for turn in turns:
-            message = {name: value for name, value in turn.items() if name not in ("reasoning_content", "weight")}
+        for turn in (turn for turn in turns if turn["content"] or not turn.get("tools")):
+            message = {name: value for name, value in turn.items() if name not in _OUR_FIELDS}
+            if "tool_calls" in turn:
+                message["tool_calls"] = self._as_data(turn["tool_calls"])
             message["content"] = self._content(turn)
             reasoning, content = self._parts(turn)
             if reasoning and turn["role"] == "assistant" and self._takes_reasoning:
                 message |= {"content": content, **dict.fromkeys(_REASONING_KEYS, reasoning)}
             messages.append(message)
-        return self._apply(messages, prompt=prompt)
+        return self._apply(messages, prompt=prompt, tools=self._as_data(tools_of(turns)))
+
+    def _as_data(self, value: Any) -> Any:
+        return json.loads(self._as_text(json.dumps(value, ensure_ascii=False)))
 
     @cached_property
     def needs_parts(self) -> bool:
@@ -207,13 +250,17 @@ class ChatFormat:
                     return parts
         raise UserError(f"The chat template of {self.spec.name} does not print a question. Set model.tokenizer.")
 
-    def _apply(self, messages: Sequence[Turn], *, prompt: bool) -> str:
-        return self._apply_as(messages, prompt=prompt, parts=self.needs_parts)
+    def _apply(self, messages: Sequence[Turn], *, prompt: bool, tools: Sequence[Turn] = ()) -> str:
+        return self._apply_as(messages, prompt=prompt, parts=self.needs_parts, tools=tools)
 
-    def _apply_as(self, messages: Sequence[Turn], *, prompt: bool, parts: bool) -> str:
+    def _apply_as(self, messages: Sequence[Turn], *, prompt: bool, parts: bool, tools: Sequence[Turn] = ()) -> str:
         if parts:
             messages = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt
+            )
+        )
 
     def _tokenize(self, text: str) -> list[int]:
         """Only the special tokens that the template wrote are tokens."""

@@ -105,6 +105,14 @@ def _hold_unsaved_weights(model: PreTrainedModel) -> None:
             owner.register_forward_hook(lambda module, inputs, output: output.detach())
 
 
+def without_dropout(model: PreTrainedModel) -> PreTrainedModel:
+    for module in model.modules():
+        for name in ("p",) if isinstance(module, nn.Dropout) else ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    return model
+
+
 def last_layer(model: PreTrainedModel) -> nn.Linear:
     in_body = set(model.base_model.modules())
     return [module for module in model.modules() if isinstance(module, nn.Linear) and module not in in_body][-1]

@@ -81,7 +81,7 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
 def _logits(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
     mixed = torch.autocast("cpu", enabled=model.dtype == torch.bfloat16)  # A head that is trained whole is fp32.
     with torch.no_grad(), torch.random.fork_rng(devices=[]), mixed:
-        return model(**inputs).logits.float()
+        return model(**inputs)[0].float()
 
 
 def _change(before: Tensor, after: Tensor) -> float:
@@ -94,7 +94,7 @@ def _tolerance(model: PreTrainedModel) -> float:
 
 def _trained_whole(model: PreTrainedModel) -> list[str]:
     """A head that predicts no tokens is small and usually new, so it is trained itself, with BERT's pooler."""
-    if model.get_output_embeddings() is not None:
+    if model.get_output_embeddings() is not None or model.base_model is model:
         return []
     heads = [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
     if getattr(model.base_model, "pooler", None) is not None:
@@ -107,7 +107,7 @@ def save_adapter(model: PreTrainedModel, spec: ModelSpec, folder: Path) -> None:
         model.active_peft_config.base_model_name_or_path = ""
     model.save_pretrained(folder, save_embedding_layers=False)
     spec.tokenizer.save_pretrained(folder)
-    if type(base := model.get_base_model()).__name__.endswith("ForSequenceClassification"):
+    if type(base := model.get_base_model()).__name__.endswith("Classification"):
         # Under the name config.json, it would make transformers look for the base's weights in this folder.
         base.config.architectures = [type(base).__name__]
         base.config.to_json_file(folder / CLASSIFIER_CONFIG)

@@ -28,6 +28,9 @@ EVERYDAY = (
     "wiki_ppl",
     "poetry",
     "classify",
+    "extract",
+    "tag",
+    "embed",
     "mlm",
     "prune",
 )
@@ -142,7 +145,17 @@ def bundled_rows(name: str) -> list[dict[str, Any]]:
     return list(map(json.loads, lines))
 
 
-def find_sample(file: RecipeFile) -> Path:
+def is_sample(data: object) -> bool:
+    """Whether `--data` names the recipe's sample, or another bundled one as `sample:NAME`."""
+    return isinstance(data, str) and data.partition(":")[0] == "sample"
+
+
+def find_sample(file: RecipeFile, data: str = "sample") -> Path:
+    if name := data.partition(":")[2]:
+        bundled = {path.stem: path for path in sorted((bundled_folder() / "samples").glob("*.jsonl"))}
+        if name not in bundled:
+            raise UserError(f"There is no sample {name}. The samples are: {', '.join(bundled)}.")
+        return bundled[name]
     sample = file.recipe.data.sample
     if sample is None:
         raise UserError(f"The recipe {file.name} has no sample. Give it data with --data FILE.")

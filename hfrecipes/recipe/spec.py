@@ -1,5 +1,6 @@
 """The values that a recipe file is made of."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
@@ -123,6 +124,7 @@ class Recipe:
         place = row.get("_place", "an input")
         if self.data.facts and self.data.facts in row:
             row = row | {self.data.facts: dict(row[self.data.facts])}
+        row = row | {name: json.loads(row[name]) for name in self.data.annotations if isinstance(row.get(name), str)}
         try:
             fields = self.mapper(row) if self.mapper else {}
         except UserError:

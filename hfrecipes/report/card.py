@@ -24,7 +24,7 @@ def write_card(folder: RunFolder, recipe: Recipe, predictor: Predictor, base: Mo
     usage = _usage(recipe, predictor)
     task, data = usage.pipeline_tag if usage else "other", record.scored_data or record.data
     metadata = ModelCardData(
-        library_name="transformers",
+        library_name=usage.library if usage else "transformers",
         base_model=record.base_model,
         pipeline_tag=task if usage else None,
         datasets=[_repository(record.data.name)] if record.data.kind == "hub" else None,

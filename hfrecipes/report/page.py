@@ -28,6 +28,7 @@ def write_report(folder: RunFolder) -> None:
         confusion=analysis.get("confusion"),
         classes=analysis.get("classes"),
         confused=analysis.get("confused"),
+        errors=analysis.get("errors"),
         worst=analysis.get("worst"),
         exports=export_table(exports) if exports else None,
         export_notes=[*map(export_verdict, exports), NOTE],

@@ -10,6 +10,7 @@ from hfrecipes.runs.record import BASELINES, UNTRAINED
 from hfrecipes.runs.writing import Json
 
 _UNSHOWN = ("scoring", "nll")
+_HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25"}
 
 
 def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:
@@ -30,7 +31,7 @@ def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:
         for name in names
         if not name.startswith(prefixes)
     ]
-    return [["", *scores, *(kind.replace("tfidf", "TF-IDF").replace("_", "-") for kind in baselines)], *rows]
+    return [["", *scores, *(_HEADINGS.get(kind, kind) for kind in baselines)], *rows]
 
 
 def run_table(metrics: Json) -> list[list[str]]:

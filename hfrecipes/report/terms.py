@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 _SHARES: tuple[str, ...] = ("accuracy", "coverage", "covered", "valid", "match", "sparsity", "precision")
 _SHARES += ("recall", "recall_at_10", "general_knowledge", "cut_off", "copied", "faithful", "missing", "invented")
-_TITLES = {"bleu": "BLEU", "rouge_l": "ROUGE-L", "set_f1": "Set F1", "mrr": "MRR"}
+_TITLES = {"bleu": "BLEU", "rouge_l": "ROUGE-L", "set_f1": "Set F1", "mrr": "MRR", "ndcg_at_10": "nDCG at 10"}
+_TITLES |= {"field_f1": "Field F1", "micro_f1": "Micro-F1"}
 
 _MEANINGS = {
     "loss": "the error that training lowers",
@@ -17,7 +18,7 @@ _MEANINGS = {
     "all_covered": "outputs that use every keyword",
     "bleu": "runs of words shared with the held-out texts, from 0 to 100",
     "rouge_l": "words shared in order with the held-out text, from 0 to 1",
-    "exact_match": "outputs equal to the held-out text",
+    "exact_match": "outputs equal to the held-out answer",
     "set_f1": "comma-separated items shared with the held-out text, from 0 to 1",
     "faithful": "outputs that state every fact of their row and no other, as the run itself reads them",
     "facts_missing": "outputs that lack a fact",
@@ -29,14 +30,21 @@ _MEANINGS = {
     "distinct_1": "different words over all words",
     "distinct_2": "different pairs of words over all pairs",
     "f1": "the balance of finding each label and being right about it, from 0 to 1",
+    "micro_f1": "the balance of finding the labels and being right about them, from 0 to 1",
+    "macro_f1": "the same with every label counting alike, however rare",
+    "field_f1": "the balance of finding the fields and getting their values exactly right, from 0 to 1",
+    "valid": "outputs that the schema accepts",
+    "ndcg_at_10": "how high the right passages stand in its first ten, from 0 to 1",
+    "tool_match": "turns in which it calls the right tools, or rightly none",
+    "call_match": "turns in which the arguments are exactly right too",
     "mcc": "agreement with the labels, where guessing gives 0 and no mistake 1",
     "pearson": "how closely its numbers follow the labels, from -1 to 1",
     "spearman": "the same for their order",
     "reward_accuracy": "pairs in which it has moved towards the chosen reply",
     "reward_margin": "how far it has moved, on average",
     "sparsity": "weights that are zero",
-    "precision": "how often it is right when it flags a token",
-    "recall": "the share of replaced tokens that it flags",
+    "precision": "how much of what it marks is right",
+    "recall": "how much of what it should mark it finds",
     "auc": "how often a replaced token looks more suspect to it than an original one",
     "discriminator_loss": "its error in telling replaced tokens from original ones",
     "generator_loss": "the error of the model that replaces them",

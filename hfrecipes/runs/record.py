@@ -8,6 +8,7 @@ from hfrecipes.runs.writing import Json
 FORMAT_VERSION = 1
 
 UNTRAINED = {"tfidf": "TF-IDF", "frozen": "the frozen base", "few_shot": "few-shot", "nearest": "the nearest row"}
+UNTRAINED |= {"dictionary": "the dictionary", "bm25": "BM25"}
 """What a user could do in place of fine-tuning."""
 BASELINES = {"baseline": "the baseline", "chance": "chance", **UNTRAINED}
 """Prefixes of a metric's name, for what that metric comes to without fine-tuning."""

@@ -8,9 +8,10 @@ from fastapi import FastAPI, Request, Response
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.output_file import as_json
 from hfrecipes.runs import Json, to_json
-from hfrecipes.serve.bodies import ChatRequest, Predict
+from hfrecipes.serve.bodies import ChatRequest, EmbeddingRequest, Predict
 from hfrecipes.serve.call import events
 from hfrecipes.serve.completions import complete
+from hfrecipes.serve.embeddings import embed
 from hfrecipes.serve.guard import HANDLED, admit, read_body, respond_to_error
 from hfrecipes.serve.worker import Ticket, Worker
 
@@ -45,5 +46,10 @@ def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str |
     async def completions(request: Request) -> Response:
         admit(request, key)
         return await complete(worker, name, defaults, await read_body(request, ChatRequest), request)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(request: Request) -> Response:
+        admit(request, key)
+        return await embed(worker, name, defaults, await read_body(request, EmbeddingRequest), request)
 
     return app

@@ -56,13 +56,15 @@ class _Part(BaseModel):
 class Message(BaseModel):
     """Clients send back whatever fields a reply had, so others are let through."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
 
-    def as_turn(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return {"role": self.role.replace("developer", "system"), "content": text}
+    def as_turn(self) -> dict[str, Any]:
+        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        fields = self.model_dump(include={"tool_calls", "tool_call_id"}, exclude_none=True)
+        return {"role": self.role.replace("developer", "system"), "content": text, **fields}
 
 
 class _Streaming(BaseModel):
@@ -86,12 +88,14 @@ class ChatRequest(_Strict):
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
     # These are taken only where they ask for nothing.
     frequency_penalty: Zero | None = None
     presence_penalty: Zero | None = None
     logprobs: Literal[False] | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
-    tools: Annotated[list[Any], Field(max_length=0)] | None = None
+    parallel_tool_calls: Literal[True] | None = None
     response_format: _Text | None = None
     store: Literal[False] | None = None
     user: str | None = None
@@ -101,6 +105,10 @@ class ChatRequest(_Strict):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def offered(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
     def options(self, choice: int) -> Options:
         return Options(
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
@@ -109,3 +117,12 @@ class ChatRequest(_Strict):
             top_k=self.top_k,
             seed=None if self.seed is None or self.temperature == 0 else self.seed + choice,
         )
+
+
+class EmbeddingRequest(_Strict):
+    model: str | None = None
+    input: str | Annotated[list[str], Field(min_length=1, max_length=MAX_WAITING_INPUTS)]
+    encoding_format: Literal["float", "base64"] | None = None
+    input_type: Literal["query", "passage", "document"] | None = None
+    """Which of the model's prompts goes before the texts. OpenAI has no such field."""
+    user: str | None = None

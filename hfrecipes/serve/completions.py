@@ -14,6 +14,8 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.modeling.conversation import uses_tools
+from hfrecipes.modeling.tool_calls import from_output
 from hfrecipes.runs import Json, to_json
 from hfrecipes.serve.bodies import ChatRequest
 from hfrecipes.serve.call import events
@@ -30,11 +32,11 @@ async def complete(
         async with aclosing(events(worker, tickets, request, pieces=False)) as done:
             ends = {at: _ending(tickets[at], news[0]) async for at, news in done if not isinstance(news, str)}
         choices = [
-            {"index": at, "message": {"role": "assistant", "content": text}, **ending}
-            for at, (text, ending) in sorted(ends.items())
+            {"index": at, "message": {"role": "assistant", **message}, **ending}
+            for at, (message, ending) in sorted((at, _with_calls(*end, body)) for at, end in ends.items())
         ]
         return JSONResponse(head | {"object": "chat.completion", "choices": choices, "usage": _usage(tickets)})
-    choices_of_chunks = _deltas(worker, tickets, request)
+    choices_of_chunks = _deltas(worker, tickets, body, request)
     first = await anext(choices_of_chunks)  # So that a refusal still has a status of its own.
 
     def line(choices: list[Json], **more: Json) -> str:
@@ -67,7 +69,10 @@ def _tickets(generator: Generator, defaults: GenerationOptions, body: ChatReques
     if not predictor.writes_text:  # Its answer is short, and never sampled, as these ask.
         unasked = {"max_tokens": None, "max_completion_tokens": None, "temperature": body.temperature or None}
         body = body.model_copy(update=unasked)
-    given = {generator.recipe.data.input_columns[0]: turns} if predictor.takes_turns else asked[-1]
+    if (body.offered or uses_tools(turns)) and not generator.recipe.data.is_conversation:
+        raise Refusal(400, "This recipe calls no tools. Leave them out.", param="tools")
+    tools = {"tools": body.offered} if body.offered else {}
+    given = {generator.recipe.data.input_columns[0]: turns, **tools} if predictor.takes_turns else asked[-1]
     (row,) = generator.requests([given], defaults)
     return [
         Ticket(row, replace(body.options(choice).over(defaults), samples=1), Listener(stops=body.stops))
@@ -75,18 +80,33 @@ def _tickets(generator: Generator, defaults: GenerationOptions, body: ChatReques
     ]
 
 
-async def _deltas(worker: Worker, tickets: list[Ticket], request: Request) -> AsyncGenerator[Json]:
-    async with aclosing(events(worker, tickets, request, pieces=True)) as coming:
+async def _deltas(worker: Worker, tickets: list[Ticket], body: ChatRequest, request: Request) -> AsyncGenerator[Json]:
+    """With tools a reply comes in one piece, since its start does not tell whether a call follows."""
+    async with aclosing(events(worker, tickets, request, pieces=not body.offered)) as coming:
         async for at, news in coming:
-            pieces = [news] if isinstance(news, str) else []
-            ending = None
-            if not isinstance(news, str):
-                tickets[at].listener.on_text = pieces.append
-                _, ending = _ending(tickets[at], news[0])
-            for piece in pieces:
-                yield {"index": at, "delta": {"content": piece}, "finish_reason": None}
-            if ending:
-                yield {"index": at, "delta": {}, **ending}
+            if isinstance(news, str):
+                yield {"index": at, "delta": {"content": news}, "finish_reason": None}
+                continue
+            pieces: list[str] = []
+            tickets[at].listener.on_text = pieces.append
+            message, ending = _with_calls(*_ending(tickets[at], news[0]), body)
+            for delta in [message] if body.offered else [{"content": piece} for piece in pieces]:
+                yield {"index": at, "delta": delta, "finish_reason": None}
+            yield {"index": at, "delta": {}, **ending}
+
+
+def _with_calls(text: str, ending: Json, body: ChatRequest) -> tuple[Json, Json]:
+    """The message, and the last fields of its choice."""
+    content, calls = from_output(text) if body.offered else (text, [])
+    if not calls:
+        return {"content": text}, ending
+    functions = [{"name": name, "arguments": to_json(arguments)} for name, arguments in calls]
+    listed = [
+        {"index": at, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}  # Mistral's takes nine.
+        for at, function in enumerate(functions)
+    ]
+    reason = ending["finish_reason"].replace("stop", "tool_calls")
+    return {"content": content or None, "tool_calls": listed}, ending | {"finish_reason": reason}
 
 
 def _ending(ticket: Ticket, generation: Generation) -> tuple[str, Json]:

@@ -1,9 +1,8 @@
 """Answer as the assistant of a conversation."""
 
 import dataclasses
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,25 +15,27 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts, refused
-from hfrecipes.modeling.conversation import Exchange, chat_format
+from hfrecipes.modeling.conversation import Exchange, chat_format, uses_tools
 from hfrecipes.modeling.kinds import causal_class, require_kind
-from hfrecipes.modeling.prompts import Prompter, Shot, shot_turns
+from hfrecipes.modeling.prompts import Prompter, shot_turns
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.replies import Messages, ReplyMetric, learned_replies, messages_of
 from hfrecipes.tasks.task import GenerativeLoader, Task
-from hfrecipes.tasks.writing import OF_REFERENCES, Case, WritingMetric
+from hfrecipes.tasks.writing import OF_REFERENCES
 
 logger = logging.getLogger("hfrecipes")
 
-Messages = list[dict[str, str]]
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+_NO_TOOLS = "the model's chat template has no tool calls: train it on conversations that have some"
 _LOST_REASONING = Flaw("the reasoning is not learned, since the template's prompt has switched reasoning off")
 
 
@@ -59,7 +60,16 @@ class Chat(BundledObjective):
         return causal_class(spec)
 
     def corpus_text(self, row: Row) -> str:
-        return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in _messages(row))
+        return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in messages_of(row))
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        if not any(uses_tools(messages_of(row)) for row in rows if "messages" in row) or chat_format(spec).call_form:
+            return spec
+        logger.info(f"The chat template of {spec.name} has no tool calls that can be read back, so it gets plain ones.")
+        spec.tokenizer.chat_template = TOOLS_AS_TEXT + spec.tokenizer.get_chat_template()
+        if not chat_format(spec).call_form:
+            raise UserError(f"The chat template of {spec.name} cannot be given tools. Choose another --model.")
+        return spec
 
     def fit(self, longest_label: int, usual_label: int) -> "Chat":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
@@ -67,7 +77,7 @@ class Chat(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
-        encoder, metric = ChatEncoder(spec, self.window(spec)), _ReplyMetric(wanted=self.metrics)
+        encoder, metric = ChatEncoder(spec, self.window(spec)), ReplyMetric(wanted=self.metrics)
         return Task(loader, encoder, self.build_loss, ChatPredictor(spec), metric)
 
 
@@ -80,11 +90,13 @@ class ChatEncoder(Encoder):
         Replies share an example while one's tokens begin the next one's. A template that rewrites earlier turns
         breaks that, and so does a conversation that outgrows the window.
         """
-        messages, chat, window = _messages(row), chat_format(self.spec), self.window
+        messages, chat, window = messages_of(row), chat_format(self.spec), self.window
         examples: list[Example] = []
         truncated, flaw = False, None
+        if uses_tools(messages) and not chat.call_form:
+            return Encoded([], dropped=_NO_TOOLS)
         try:
-            for at, _ in _replies(messages):
+            for at, _ in learned_replies(messages):
                 for history in shorter_histories(messages[:at]):
                     exchange = chat.exchange(history, messages[at])
                     prompt, reply = exchange.prompt, exchange.reply
@@ -92,7 +104,7 @@ class ChatEncoder(Encoder):
                         break
                 truncated |= len(history) < at or len(prompt) + len(reply) > window
                 if not (scoring or flaw):
-                    flaw = reply_flaw(self.spec, messages[at], exchange)
+                    flaw = reply_flaw(self.spec, messages[at], exchange, history)
                 if len(prompt) < window:
                     _append(examples, prompt, reply[: window - len(prompt)])
         except TemplateError as error:
@@ -117,13 +129,20 @@ class ChatPredictor(Predictor):
         for at, row in enumerate(rows):
             history = self.turns(row)
             first = int(bool(history) and history[0]["role"] == "system")
+            if uses_tools(history) and not chat.call_form:
+                results[at] = refused(_NO_TOOLS, options)
+                continue
             try:
                 prompts[at] = chat.prompt(history[:first] + shot_turns(row.get("_shots", ())) + history[first:])
             except (TemplateError, ValueError) as error:
                 results[at] = refused(f"the chat template refuses it ({error})", options)
 
+        with_tools = {tuple(ids): turns for at, ids in prompts.items() if uses_tools(turns := self.turns(rows[at]))}
+
         def read(prompt: list[int], ids: list[int]) -> Prediction:
             reasoning, answer = chat.split_output(ids)
+            if (history := with_tools.get(tuple(prompt))) and (called := chat.read_calls(ids, history)):
+                answer = as_output(*called)
             return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
 
         asked = [rows[at] for at in prompts]
@@ -133,7 +152,7 @@ class ChatPredictor(Predictor):
 
     def turns(self, row: Row) -> Messages:
         """A conversation that ends with the assistant gets another answer in place of that one."""
-        messages = _messages(row)
+        messages = messages_of(row)
         return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
     def sample_input(self, row: Row) -> Row:
@@ -144,42 +163,15 @@ class ChatPredictor(Predictor):
         return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ReplyMetric(WritingMetric):
-    def cases(self, rows: Iterable[Row]) -> list[Case]:
-        """The last reply of each conversation that is learned."""
-        cases = []
-        for row in rows:
-            messages = _messages(row)
-            *_, (at, (asked, reply)) = _replies(messages)
-            cases.append(Case(row | {"messages": messages[:at]}, asked, [reply], []))
-        return cases
-
-    def shots(self, row: Row) -> Iterator[Shot]:
-        return (shot for _, shot in _replies(_messages(row)))
-
-
-def _replies(messages: Messages) -> Iterator[tuple[int, Shot]]:
-    """Each reply that is learned, with its place and the turn before it."""
-    for at, (before, turn) in enumerate(itertools.pairwise(messages), 1):
-        if turn["role"] == "assistant" and turn.get("weight", True):
-            yield at, Shot(before["content"], split_reasoning(turn["content"])[1].strip())
-
-
-def _messages(row: Row) -> Messages:
-    if not isinstance(messages := row.get("messages"), list) or not all(isinstance(turn, dict) for turn in messages):
-        raise UserError(
-            f"The objective reads `messages`, a list of dicts with a role and a content, and "
-            f"{row.get('_place', 'the input')} has none. Declare it as list[dict], or have the mapper return it."
-        )
-    return messages
-
-
-def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange) -> Flaw | None:
+def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange, history: Sequence[Row] = ()) -> Flaw | None:
     """The template may add to an answer, and neither it nor the tokenizer may alter it."""
     if exchange.lost_reasoning:
         return _LOST_REASONING
     content, ids = split_reasoning(answer["content"])[1].strip(), exchange.reply[:-1]
+    if calls := calls_of(answer):
+        found = chat_format(spec).read_calls(ids, history)
+        if not found or found[1] != calls:
+            return Flaw("a tool call does not read back from the template as it was given", as_output("", calls)[:200])
     if content in spec.detokenize(ids):
         return None
     return changed_by_tokenizer(content, chat_format(spec).split_output(ids)[1])

@@ -1,5 +1,6 @@
 """Chooses a classifier's starting point from its training rows."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.objective import Suggestion
+from hfrecipes.tasks.several_labels import labels_of
 
 # A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.
 FEW_ROWS_A_SUBJECT = 200
@@ -41,21 +43,27 @@ class Survey:
     @classmethod
     def of(cls, rows: Iterable[Row], task: str) -> "Survey":
         labels: Counter[str] = Counter()
-        words: list[str] = []
+        first: list[Row] = []
         pairs = False
         for number, row in enumerate(rows):
-            labels[str(row.get("label"))] += 1
+            labels.update(labels_of(row))
             pairs |= bool(row.get("text_pair"))
             if number < _TEXTS_READ:
-                words += re.findall(r"[^\W\d_]+", str(row.get("text"))[:500].lower())
-        english = sum(word in ENGLISH_STOP_WORDS for word in words) >= FEWEST_STOP_WORDS * len(words)
+                first.append({"text": str(row.get("text"))[:500]})
+        english = is_english(first)
         total = labels.total()
-        if label_map.means_regression(labels, task):
+        if not labels or label_map.means_regression(labels, task):
             few = f"are only {total:,}" if total < FEW_ROWS_OF_NUMBERS else None
         else:
             enough = (FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE) * len(labels)
             few = f"are about {math.ceil(total / len(labels)):,} to a label" if total < enough else None
         return cls(pairs, english, None if pairs else few)
+
+
+def is_english(rows: Iterable[Row], name: str = "text") -> bool:
+    texts = (str(row.get(name))[:500].lower() for row in itertools.islice(rows, _TEXTS_READ))
+    words = [word for text in texts for word in re.findall(r"[^\W\d_]+", text)]
+    return sum(word in ENGLISH_STOP_WORDS for word in words) >= FEWEST_STOP_WORDS * len(words)
 
 
 def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:

@@ -1,6 +1,7 @@
-"""Give a text, or a pair of texts, a label or a number."""
+"""Give a text, or a pair of texts, a label, several labels or a number."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -8,11 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.data.clipping import clipped
+from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -20,17 +23,20 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
-from hfrecipes.metrics.calibration import Calibration
+from hfrecipes.losses.base import Loss
+from hfrecipes.metrics.calibration import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.loading import last_layer
 from hfrecipes.modeling.pooling import add_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
+from hfrecipes.tasks import several_labels as several
 from hfrecipes.tasks.classifier_defaults import Survey, suggest_head, suggest_model
-from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.encoder import text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.frozen import fit_head
+from hfrecipes.tasks.label_inputs import NEEDS_PAIR, TextEncoder, input_texts, require_head
 from hfrecipes.tasks.objective import BundledObjective, Suggestion
 from hfrecipes.tasks.task import Loader, Metric, Task
 
@@ -70,6 +76,8 @@ class Classify(BundledObjective):
 
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         labels = [str(row.get("label")) for row in rows]
+        if any(stored_labels(label) is not None for label in labels):
+            return None
         return None if label_map.means_regression(Counter(labels), self.task) else labels
 
     def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
@@ -90,25 +98,48 @@ class Classify(BundledObjective):
 
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels: Counter[str] = Counter()
-        pairs = False
+        pairs = lists = False
         for row in rows:
-            labels[_label(row)] += 1
-            pairs |= bool(row.get("text_pair"))
+            listed = stored_labels(row.get("label"))
+            labels.update([_label(row)] if listed is None else listed)
+            pairs, lists = pairs or bool(row.get("text_pair")), lists or listed is not None
         del labels[NO_LABEL]
         spec.config.takes_pairs = pairs
-        vars(spec.config).pop("calibration", None)  # It was fitted to weights that are about to change.
-        return dataclasses.replace(spec, new_head=label_map.fit_labels(spec.config, labels, self.task))
+        for fitted in ("calibration", "thresholds"):  # They were fitted to weights that are about to change.
+            vars(spec.config).pop(fitted, None)
+        if not lists:
+            return dataclasses.replace(spec, new_head=label_map.fit_labels(spec.config, labels, self.task))
+        if self.task == "regression":
+            raise UserError("objective.task=regression takes one number for each row, and these have lists.")
+        several.check_names(labels)
+        return dataclasses.replace(spec, new_head=label_map.fit_several(spec.config, labels))
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        if label_map.has_several(model.config):
+            return several.SeveralLabelsLoss(model, sharded=sharded)
+        return super().build_loss(model, sharded=sharded)
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
+        if label_map.has_several(spec.config):
+            own = several.SeveralLabelsEncoder(spec, encoder.window)
+            judge = several.SeveralLabelsMetric(encoder=own, method={"unit": "labels"})
+            return Task(loader, own, self.build_loss, several.SeveralLabeller(own), judge)
         names: tuple[str, ...]
         if label_map.is_regression(spec.config):
             names, baseline = ("loss", "pearson", "spearman"), "the mean training label"
         else:
             names, baseline = ("accuracy", "loss", "f1", "mcc"), "the commonest training label"
         method = {"unit": "labels", "baseline": baseline if hasattr(spec.config, "usual_label") else None}
-        metric = Metric(names=names, method=method, has_labels=True, has_classes=names[0] == "accuracy")
+        metric = _LabelMetric(names=names, method=method, has_labels=True, has_classes=names[0] == "accuracy")
         return Task(loader, encoder, self.build_loss, _Labeller(encoder), metric)
+
+
+class _LabelMetric(Metric):
+    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
+        if not (self.has_classes and np.isfinite(found := logits()).all()):
+            return {}
+        return calibrate(found, np.array([example.label for example in examples])).entries()
 
 
 @dataclass(frozen=True)
@@ -131,6 +162,8 @@ class _ClassifierLoader(Loader):
 
     def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
         if not (self.spec.new_head and self.settings.head == "fitted"):
+            if self.spec.new_head and label_map.has_several(self.spec.config):
+                _start_at_shares(model, examples)
             return
         if last_layer(model).bias is None:
             raise UserError(
@@ -141,23 +174,22 @@ class _ClassifierLoader(Loader):
         fit_head(model.to(device), rows, self.spec.pad_id, "" if hidden else "Fitting the head")
 
 
-class _LabelEncoder(Encoder):
-    cuts_rows = True
+def _start_at_shares(model: PreTrainedModel, examples: Iterable[Example]) -> None:
+    """Most labels are rare, and a head that starts at even odds spends its first steps on learning only that."""
+    shares = torch.tensor([example.label for example in itertools.islice(examples, 10_000)]).mean(0)
+    if (bias := last_layer(model).bias) is not None:
+        bias.data.copy_(shares.logit(1e-3))
 
+
+class _LabelEncoder(TextEncoder):
     @cached_property
     def _label_ids(self) -> dict[str | float, int]:
         return label_map.label_ids(self.spec.config)
 
-    def tokens(self, text: str, pair: str | None) -> tuple[Example, bool]:
-        """The model's inputs, and whether they were cut."""
-        tokenizer = self.spec.tokenizer_for(text, pair or "")
-        inputs = tokenizer(text, pair or None, verbose=False, return_attention_mask=False)
-        if cut := len(inputs["input_ids"]) > self.window:
-            inputs = tokenizer(text, pair or None, truncation=True, max_length=self.window, return_attention_mask=False)
-        return Example.of(**inputs), cut
-
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        _require_head(self.spec)
+        require_head(self.spec)
+        if stored_labels(row.get("label")) is not None:
+            return Encoded([], dropped="it has a list of labels, and every training row has one")
         config, label = self.spec.config, _label(row)
         if label == NO_LABEL:
             return Encoded([], dropped=f'the label is "{NO_LABEL}"')
@@ -198,17 +230,17 @@ class _Labeller(Predictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample is the likeliest label, the second the next, and so on."""
         spec = self.encoder.spec
-        _require_head(spec)
+        require_head(spec)
         options.refuse_search("A classifier")
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
         calibration = Calibration.of(spec.config)
         least = _least_confidence(options, calibration, spec.name)
-        results = [refused('it takes two texts: type "first | second"', options)] * len(rows)
+        results = [refused(NEEDS_PAIR, options)] * len(rows)
         encoded = {
             at: self.encoder.tokens(*texts)
             for at, row in enumerate(rows)
-            if (texts := _texts(clipped(row, self.encoder.window), spec))
+            if (texts := input_texts(clipped(row, self.encoder.window), spec))
         }
         if not encoded:
             return results
@@ -258,20 +290,3 @@ def _least_confidence(options: GenerationOptions, calibration: Calibration | Non
 def _label(row: Row) -> str:
     """A mapper may return a number."""
     return str(row["label"]) if isinstance(row.get("label"), int | float) else text_field(row, "label")
-
-
-def _texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:
-    """None if the model was trained on pairs, and the row has one text."""
-    text, pair = text_field(row, "text"), row.get("text_pair")
-    if pair or not getattr(spec.config, "takes_pairs", False):
-        return text, pair
-    text, _, pair = text.partition(" | ")
-    return (text, pair) if pair else None
-
-
-def _require_head(spec: ModelSpec) -> None:
-    if not (spec.new_head or label_map.has_head(spec.config)):
-        raise UserError(
-            f"{spec.name} has no classification head yet. Train one with `hfrecipes run classify`, or name a "
-            "classifier, as in --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-        )

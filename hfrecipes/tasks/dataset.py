@@ -130,7 +130,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             return
         stats.kept.append(index)
         stats.truncated += result.truncated
-        for flaw in filter(None, (result.flaw, self._spelled_special(row))):
+        for flaw in filter(None, (result.flaw, *result.more_flaws, self._spelled_special(row))):
             stats.flawed[flaw.what] += 1
             stats.first_flawed.setdefault(flaw.what, f"{row['_place']}: {flaw.instance}".removesuffix(": "))
         unknown_id = self.spec.tokenizer.unk_token_id

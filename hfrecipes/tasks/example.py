@@ -24,8 +24,8 @@ class TokenSequence:
 @dataclass(frozen=True)
 class Example:
     sequences: tuple[TokenSequence, ...]
-    label: float | None = None
-    """A class or a number, for the example as a whole."""
+    label: float | tuple[float, ...] | None = None
+    """A class, a number, or 1 or 0 for each of several labels, for the example as a whole."""
     reference: tuple[float, ...] = ()
     """What the loss noted of this example under the model that the run started from."""
 
@@ -65,6 +65,7 @@ class Encoded(Generic[T]):
     dropped: str | None = None
     """Why there are no examples."""
     flaw: Flaw | None = None
+    more_flaws: Sequence[Flaw] = ()
 
 
 def collate(examples: Sequence[Example], pad_id: int) -> Batch:

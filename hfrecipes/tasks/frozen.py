@@ -34,7 +34,10 @@ class Linear:
 
 
 def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int) -> Linear:
-    """A score for each class, or with one class the ridge regression of a number."""
+    """A score for each class, or for each column of `labels`. With one class, the ridge regression of a number."""
+    if labels.ndim == 2:
+        each = [fit_linear(vectors, column.astype(int), 2) for column in labels.T]
+        return Linear(np.stack([one.weight[1] for one in each]), np.array([np.diff(one.bias)[0] for one in each]))
     centre = vectors.mean(0)
     spread = float(np.linalg.norm(vectors - centre, axis=1).mean()) or 1.0
     scaled = (vectors - centre) / spread

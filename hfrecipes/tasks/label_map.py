@@ -52,7 +52,7 @@ def is_regression(config: PreTrainedConfig) -> bool:
 def label_ids(config: PreTrainedConfig) -> dict[str | float, int]:
     """A published model whose labels are words also takes their positions, as GLUE's files give them."""
     ids = {_key(name): int(index) for index, name in config.id2label.items()}
-    if not hasattr(config, "usual_label") and all(isinstance(key, str) for key in ids):
+    if not (hasattr(config, "usual_label") or has_several(config)) and all(isinstance(key, str) for key in ids):
         ids |= {float(index): index for index in range(config.num_labels)}
     return ids
 
@@ -87,16 +87,16 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     if len(names) > MAX_LABELS:
         raise UserError(f"The rows have {len(names):,} different labels, and the limit is {MAX_LABELS:,}. Merge some.")
     ids = label_ids(config)
-    keep = has_head(config) and config.problem_type != "multi_label_classification" and not is_regression(config)
+    keep = has_head(config) and not has_several(config) and not is_regression(config)
     own_names = {_key(name) for name in config.id2label.values()}
     if keep and names.keys() <= own_names:
         if len(names) < config.num_labels:
             logger.info(f"The rows have {len(names)} of the model's {config.num_labels} labels. Its head is kept.")
     elif keep := keep and names.keys() <= ids.keys() and len({ids[key] for key in names}) == config.num_labels:
         if all(isinstance(key, float) for key in names):  # Positions stay labels once the config is ours.
-            _name_labels(config, [names[key] for key in sorted(names, key=lambda key: ids[key])])
+            name_labels(config, [names[key] for key in sorted(names, key=lambda key: ids[key])])
     else:
-        _name_labels(config, [names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
+        name_labels(config, [names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
     ids = label_ids(config)
     counts: Counter[int] = Counter()
     for label, count in labels.items():
@@ -105,16 +105,36 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     return not keep
 
 
+def has_several(config: PreTrainedConfig) -> bool:
+    return bool(config.problem_type == "multi_label_classification")
+
+
+def fit_several(config: PreTrainedConfig, labels: Counter[str]) -> bool:
+    """As `fit_labels`, where a row may have any number of them."""
+    names = {_key(label): label for label in reversed(list(labels))}
+    if not 2 <= len(names) <= MAX_LABELS:
+        raise UserError(
+            f"The rows have lists of {len(names):,} different labels, and it takes 2 to {MAX_LABELS:,}. "
+            "For one label, give the rows without it another, such as none."
+        )
+    keep = has_head(config) and has_several(config) and names.keys() <= set(map(_key, config.id2label.values()))
+    if not keep:
+        name_labels(config, [names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
+    vars(config).pop("usual_label", None)
+    config.problem_type = "multi_label_classification"
+    return not keep
+
+
 def _fit_regression(config: PreTrainedConfig, counts: list[tuple[float, int]]) -> bool:
     if not counts:
         raise UserError("objective.task=regression needs labels that are numbers, and these are words.")
     keep = has_head(config) and is_regression(config)
-    _name_labels(config, ["score"])
+    name_labels(config, ["score"])
     config.problem_type = "regression"
     config.usual_label = sum(number * count for number, count in counts) / sum(count for _, count in counts)
     logger.info("The labels are real numbers, so this is regression. objective.task=classification overrules that.")
     return not keep
 
 
-def _name_labels(config: PreTrainedConfig, names: list[str]) -> None:
+def name_labels(config: PreTrainedConfig, names: list[str]) -> None:
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

@@ -1,6 +1,7 @@
 """What a recipe names as its `objective`: the `objective.*` settings, and the task that they come to."""
 
 import logging
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +29,7 @@ logger = logging.getLogger("hfrecipes")
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
 DEFAULT_WINDOW = 2048
+MOST_EPOCHS = 20
 
 Features = Mapping[str, Any]
 """An example as users write it: lists of token ids and the like, by the name of the model's argument."""
@@ -37,6 +39,15 @@ Features = Mapping[str, Any]
 class Suggestion:
     settings: Settings
     reason: str
+
+
+def enough_epochs(recipe: Recipe, rows: int, steps: int) -> Suggestion | None:
+    """More than the recipe's, where its own would make fewer steps than these."""
+    batch, own = recipe.training.get("per_device_train_batch_size", 8), recipe.training.get("num_train_epochs", 3)
+    epochs = min(MOST_EPOCHS, math.ceil(steps / math.ceil(rows / batch)))
+    if epochs <= own or recipe.data.streaming or "max_steps" in recipe.training:
+        return None
+    return Suggestion({"num_train_epochs": epochs}, f"The rows are only {rows:,}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,13 +164,17 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
 
 
 def as_example(features: Features) -> Example:
-    """`labels` is a list, or one class or number."""
+    """`labels` is a list of tokens or classes, or one class or number, or a float for each of several labels."""
     if "sequences" in features:
         return Example(features["sequences"])
     values = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in features.items()}
-    label = values.pop("labels") if isinstance(values.get("labels"), int | float) else None
+    label = values.pop("labels") if _is_of_whole(values.get("labels")) else None
     input_ids, labels = list(values.pop("input_ids")), values.pop("labels", None)
     return Example((TokenSequence(input_ids, None if labels is None else list(labels), values),), label)
+
+
+def _is_of_whole(labels: Any) -> bool:
+    return isinstance(labels, int | float) or (isinstance(labels, list | tuple) and float in map(type, labels))
 
 
 def as_features(example: Example) -> Features:

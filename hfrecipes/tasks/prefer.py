@@ -14,10 +14,12 @@ from hfrecipes.errors import UserError
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.preference import PreferenceLoss
 from hfrecipes.modeling.conversation import chat_format
+from hfrecipes.modeling.loading import without_dropout
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.tasks.chat import Chat, ChatPredictor, Messages, reply_flaw, shorter_histories
+from hfrecipes.tasks.chat import Chat, ChatPredictor, reply_flaw, shorter_histories
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence
+from hfrecipes.tasks.replies import Messages
 from hfrecipes.tasks.task import GenerativeLoader, Metric, Task
 
 
@@ -57,12 +59,7 @@ class _LoaderWithoutDropout(GenerativeLoader):
     """Dropout would set the model apart from its reference before it has learned anything."""
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model = super().load(dtype, announce=announce)
-        for module in model.modules():
-            for name in ("p",) if isinstance(module, torch.nn.Dropout) else ("dropout", "attention_dropout"):
-                if isinstance(getattr(module, name, None), float):
-                    setattr(module, name, 0.0)
-        return model
+        return without_dropout(super().load(dtype, announce=announce))
 
 
 class _PreferenceEncoder(Encoder):

@@ -11,15 +11,15 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.language.fact_learning import learn_wording
 from hfrecipes.language.facts import Wording
-from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.describing import Describer, facts_of, source_for
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, Flaw
+from hfrecipes.tasks.outputs import Case
 from hfrecipes.tasks.task import Task
 from hfrecipes.tasks.text_to_text import TextToText
-from hfrecipes.tasks.writing import OF_REFERENCES, Case, WritingMetric, documents_of
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingMetric
 
 LEARNED_ROWS = 20_000
 _LONGEST_READ = 5_000
@@ -135,10 +135,7 @@ class _FactMetric(WritingMetric):
     def headline(self, cases: Sequence[Case]) -> str | None:
         return "faithful" if "faithful" in self.wanted else super().headline(cases)
 
-    def tally(self, rows: Iterable[Row], outputs: Sequence[str]) -> Tally | None:
-        if not (outputs and "faithful" in self.wanted):
-            return super().tally(rows, outputs)
-        cases = self.cases(rows)
-        return Tally(
-            "faithful", [[float(each), 1.0] for each in self._of_facts(cases, outputs)["faithful"]], documents_of(cases)
-        )
+    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
+        if name != "faithful":
+            return super().counts(name, cases, outputs)
+        return [[float(each), 1.0] for each in self._of_facts(cases, outputs)[name]]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -33,6 +35,9 @@ class Loader:
 
     def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
         """Sets whatever weights follow from the training examples, before the first step."""
+
+    def write_beside(self, folder: Path) -> None:
+        """Adds whatever files other libraries need to a saved model."""
 
     def exports(self, model: PreTrainedModel) -> dict[str, PreTrainedModel]:
         """What to save, by the name of its folder in the run."""
@@ -76,6 +81,12 @@ class Metric:
     has_labels: bool = False
     """Whether each example has one class or number, which a linear model could learn as well."""
     has_classes: bool = False
+    fitted: str | None = None
+    """What `fit` chooses, if that changes the scores."""
+
+    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
+        """Entries for the trained model's config, from its logits for the validation examples."""
+        return {}
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         """The metrics that need more than the loss's sums, such as those of what the model writes."""

@@ -25,8 +25,9 @@ from hfrecipes.modeling.tokenizer import marks_languages
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.outputs import Case
 from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Task
-from hfrecipes.tasks.writing import OF_REFERENCES, Case, WritingMetric
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingMetric
 
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 

@@ -1,16 +1,13 @@
-"""Judges a model by what it writes for the held-out inputs."""
+"""Judges a model by the text that it writes."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from hfrecipes.data.spec import Row
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
 from hfrecipes.metrics.overlap import bleu_counts, plain_words
-from hfrecipes.metrics.tally import Tally
-from hfrecipes.modeling.prompts import Shot
-from hfrecipes.tasks.task import OF_TOKENS, Evaluation, Metric
+from hfrecipes.tasks.outputs import Case, OutputMetric
+from hfrecipes.tasks.task import OF_TOKENS
 
 OF_REFERENCES = ("bleu", "rouge_l", "set_f1", "exact_match")
 """The first of these that a recipe has gives the verdict."""
@@ -18,45 +15,9 @@ BLEU_WORDS = 4
 """BLEU counts runs of up to this many words, so it says nothing of shorter texts."""
 
 
-@dataclass(frozen=True)
-class Case:
-    """One input to write for."""
-
-    row: Row
-    question: str
-    references: list[str]
-    demands: list[str]
-
-
-def documents_of(cases: Sequence[Case]) -> list[int]:
-    numbers: dict[str, int] = {}
-    return [numbers.setdefault(case.row["_group"], len(numbers)) for case in cases]
-
-
 @dataclass(frozen=True, kw_only=True)
-class WritingMetric(Metric, ABC):
+class WritingMetric(OutputMetric):
     names: tuple[str, ...] = OF_TOKENS
-    wanted: Sequence[str]
-    """The metrics of the outputs."""
-    has_free: bool = False
-    """Whether they are also given with the constraint off, as `free_*`."""
-
-    @abstractmethod
-    def cases(self, rows: Iterable[Row]) -> list[Case]:
-        """What to write for, from the mapped rows that are scored."""
-
-    @abstractmethod
-    def shots(self, row: Row) -> Iterator[Shot]:
-        """A mapped training row as questions with their answers."""
-
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        if not self.wanted:
-            return {}
-        cases, values = self.cases(evaluation.rows()), dict[str, float]()
-        for free in (False, True) if self.has_free else (False,):
-            written = evaluation.predict([case.row for case in cases], free)
-            values |= self.figures(cases, [each.output for each in written], "free_" * free)
-        return values
 
     def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
@@ -71,11 +32,8 @@ class WritingMetric(Metric, ABC):
         short = median(len(plain_words(case.references[0])) for case in cases) < BLEU_WORDS
         return next((name for name in OF_REFERENCES if name in self.wanted and not (short and name == "bleu")), None)
 
-    def tally(self, rows: Iterable[Row], outputs: Sequence[str]) -> Tally | None:
-        if not (self.wanted and outputs and (name := self.headline(cases := self.cases(rows)))):
-            return None
-        documents = documents_of(cases)
+    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
         if name == "bleu":
-            return Tally(name, bleu_counts(outputs, [case.references for case in cases]), documents)
+            return bleu_counts(outputs, [case.references for case in cases])
         each = (self.outputs([case], [text]) for case, text in zip(cases, outputs, strict=True))
-        return Tally(name, [[TEXT_METRICS[name](one) or 0.0, 1.0] for one in each], documents)
+        return [[TEXT_METRICS[name](one) or 0.0, 1.0] for one in each]

@@ -149,6 +149,7 @@ def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
     for name, part in sorted(train.task.loader.exports(model).items(), key=lambda item: item[0] == folder.model.name):
         with folder_written_aside(folder.path / name) as aside:
             export_model(part, spec, stored_dtype(spec), aside)
+            train.task.loader.write_beside(aside)
     folder.note_export()
 
 

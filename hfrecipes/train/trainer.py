@@ -97,6 +97,10 @@ class RecipeTrainer(compat.HookedTrainer):
             self._token_budget = token_budget(self.model, self.args.device)
         return self._built_loss
 
+    @property
+    def _budget(self) -> int:
+        return min(self._token_budget, self._budget_cap or self._token_budget)
+
     def _passes(self, batch: Batch) -> list[list[int]]:
         if "labels" not in batch:
             raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
@@ -104,7 +108,7 @@ class RecipeTrainer(compat.HookedTrainer):
             return [list(range(len(batch["labels"])))]
         if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
             return self._model_loss.passes(batch, 1)
-        return self._model_loss.passes(batch, min(self._token_budget, self._budget_cap or self._token_budget))
+        return self._model_loss.passes(batch, self._budget)
 
     def _sums(self, model: nn.Module, batch: Batch) -> Sums:
         """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
@@ -139,6 +143,10 @@ class RecipeTrainer(compat.HookedTrainer):
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             self._passes(batch)
             batches.append(self._without_repeats(dict(batch)))
+        with self.accelerator.autocast():
+            batches = (
+                self._model_loss.whole_step(batches, self._budget, self.args.label_smoothing_factor) if batches else []
+            )
         self._step_so_far, self._logged_before_step = [], self._since_log.copy()
         count = sum((self._model_loss.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
         return batches, self.accelerator.reduce(count, "sum").clamp(min=1)

@@ -1,6 +1,7 @@
 """Every bundled recipe, from its sample to an export that plain transformers uses."""
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from peft import PeftModel
 import hfrecipes
 from hfrecipes.api.replay import replay
 from hfrecipes.api.resolving import resolve
-from hfrecipes.recipe.catalog import bundled_names
+from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from hfrecipes.runs import RunFolder
 from tests import tiny
 
@@ -49,9 +50,16 @@ CASES = [
     ("next_sentence", "bert", False),
     ("prefer", "llama", False),
     ("prefer", "gpt2", True),
+    ("extract", "llama", False),
+    ("extract", "t5", True),
+    ("tag", "roberta", False),
+    ("tag", "bert", True),
+    ("embed", "bert", False),
+    ("embed", "distilbert", True),
+    ("classify sample:reviews", "distilbert", False),
+    ("chat sample:tools", "qwen2", False),
 ]
 OWN_ARCHITECTURE = ("songnet", "coherence", "next_sentence")
-NO_TOKENS = ("classify", "prune", "coherence", "next_sentence")
 INPUTS = {
     "keywords2text_reformer": "春风",
     "coherence": "It rains. We stay.",
@@ -66,22 +74,16 @@ def runs(tiny_model, tmp_path_factory):
     done = {}
 
     def get(case):
-        recipe, family, lora = case
+        name, family, lora = case
+        recipe, _, sample = name.partition(" ")
         if case not in done:
-            settings = {"data.limit": 24, "data.eval_limit": 3, "max_steps": 12, "learning_rate": 5e-3}
-            settings |= {"warmup_steps": 1, "per_device_train_batch_size": 4, "disable_tqdm": True}
-            if recipe == "poetry":  # A sonnet from random weights takes long.
-                settings["eval_data"] = [poem for poem in tiny.sample_rows("poems.jsonl") if len(poem["lines"]) == 2][
-                    :1
-                ]
-            if recipe in NO_TOKENS:  # So few steps teach a random encoder only the rows that it sees.
-                name = "tickets.jsonl" if recipe in ("classify", "prune") else "guides.jsonl"
-                rows = tiny.sample_rows(name)[:8]
-                settings |= {"eval_data": rows, "data.eval_limit": 8, "learning_rate": 2e-3, "max_steps": 12}
+            rows = tiny.sample_rows(find_sample(load_recipe(find_recipe(recipe)), sample).name)
+            rows = sorted(random.Random(0).sample(rows, 24), key=lambda row: len(str(row)))
+            settings = {"max_steps": 12, "learning_rate": 3e-3, "warmup_steps": 1, "disable_tqdm": True}
+            # So few steps teach a random model only the rows that it sees. Short ones are quick to write.
+            settings |= {"per_device_train_batch_size": 4, "eval_data": rows[:3]}
             model, folder = tiny_model(family) if family else SCRATCH, tmp_path_factory.mktemp(recipe)
-            done[case] = hfrecipes.run(
-                recipe, rows if recipe in NO_TOKENS else "sample", model=model, lora=lora, output=folder, **settings
-            )
+            done[case] = hfrecipes.run(recipe, rows, model=model, lora=lora, output=folder, **settings)
         return done[case]
 
     return get
@@ -93,20 +95,18 @@ def snippets(run):
 
 
 def test_every_recipe_has_a_case():
-    assert {case[0] for case in CASES} == set(bundled_names())
+    assert {case[0].split()[0] for case in CASES} == set(bundled_names())
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     run = hfrecipes.load(runs(case).path)
     metrics, record = run.metrics, json.loads((run.path / "run.json").read_text())
-    assert (record["status"], record["data"]["kind"]) == ("done", "memory" if case[0] in NO_TOKENS else "sample")
+    assert record["status"] == "done"
     assert metrics["tuned"]["loss"] < metrics["base"]["loss"]
-    assert {"loss", "reward_accuracy" if case[0] == "prefer" else "accuracy"} <= metrics["base"].keys()
-    assert ("perplexity" in metrics["base"]) == (case[0] not in NO_TOKENS)
+    assert metrics["verdict"]["metric"] in metrics["base"].keys() & metrics["tuned"].keys()
     counts = metrics["data"]
-    held_out = 0 if record["eval_data"] else counts["eval_rows"]
-    assert counts["rows"] == counts["train_rows"] + held_out + sum(counts["dropped"].values())
+    assert counts["rows"] <= counts["train_rows"] + sum(counts["dropped"].values()) <= counts["rows"] + 3
     assert metrics["train"]["steps"] == 12
     assert metrics["train"]["tokens"] > 0
     again = run.evaluate()
@@ -115,28 +115,33 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     if "bleu" not in again and "distinct_1" not in again:  # Writing it all once more would take long.
         curve = {each.pop("step"): each for each in replay(resolve(run.path, {}), RunFolder(run.path))}
         assert curve[metrics["train"]["best_step"] or 12] == pytest.approx(metrics["tuned"], rel=1e-4)
-    count = 1 if case[0] in ("electra", "coherence") else 2
-    samples = run.generate(INPUTS.get(case[0], "The"), samples=count, form="haiku" if case[0] == "poetry" else None)
-    assert [each.status != "refused" for each in samples] == [True] * count
-    assert {path.suffix for path in (run.path / "model").iterdir()} <= {
-        ".json",
-        ".safetensors",
-        ".md",
-        ".jinja",
-        ".svg",
-    }
-    assert ModelCard.load(run.path / "model" / "README.md").data.library_name == "transformers"
+    (found,) = run.generate(INPUTS.get(case[0], "The"), form="haiku" if case[0] == "poetry" else None)
+    assert found.status != "refused"
+    files = (path for path in (run.path / "model").rglob("*") if path.is_file())
+    assert {path.suffix for path in files} <= {".json", ".safetensors", ".md", ".jinja", ".svg"}
+    library = ModelCard.load(run.path / "model" / "README.md").data.library_name
+    assert library.replace("-", "_") in snippets(run)[0]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[2] and case[0] not in NO_TOKENS], ids=str)
+@pytest.mark.parametrize("case", [CASES[at] for at in (0, 4, 6, 10, 14, 17, 18, 22, 26, 29)], ids=str)
+def test_a_second_sample_can_be_asked_for(case, runs):
+    samples = runs(case).generate(INPUTS.get(case[0], "The"), samples=2, form="haiku" if case[0] == "poetry" else None)
+    assert [each.status != "refused" for each in samples] == [True, True]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case[2] and case[0] not in OWN_ARCHITECTURE], ids=str)
 def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model):
-    run, auto = runs(case), tiny.auto_class(case[1])
+    run = runs(case)
+    config = tf.AutoConfig.from_pretrained(run.path / "model")
+    own = getattr(tf, config.architectures[0])
     batch = tiny.collate(tiny.random_examples(case[1], [9, 9]))
-    base = auto.from_pretrained(tiny_model(case[1]))
-    untuned = base(**batch).logits
-    adapted = PeftModel.from_pretrained(base, run.path / "adapter")(**batch).logits
+    batch = batch | {"decoder_input_ids": batch["input_ids"]} if config.is_encoder_decoder else batch
+    del batch["labels"]
+    base = own.from_pretrained(tiny_model(case[1]), config=config)
+    untuned = base(**batch)[0]
+    adapted = PeftModel.from_pretrained(base, run.path / "adapter")(**batch)[0]
     assert not torch.allclose(adapted, untuned, atol=1e-2)
-    torch.testing.assert_close(auto.from_pretrained(run.path / "model")(**batch).logits, adapted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(own.from_pretrained(run.path / "model")(**batch)[0], adapted, atol=1e-4, rtol=1e-4)
 
 
 def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):

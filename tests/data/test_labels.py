@@ -50,10 +50,6 @@ def test_the_column_decides(cells, expected):
         (["950", "1.200"], r"1\.200 .*decimal_point.* 1200 .*decimal_comma"),
         (["27", "4,27"], r"4\.27 .*several labels, 4 and 27"),
         (["4,27", "8,20,3"], r"may be one class .*several labels, 4 and 27"),
-        ([["chair", "kettle"], ["kettle", "chair"]], "several labels, chair, kettle"),
-        (["[4, 27]"], "several labels, 27, 4"),
-        (["chair", "chair; kettle"], "several labels, chair and kettle, or one"),
-        (["kettle|chair", "chair|kettle"], "several labels"),
     ],
 )
 def test_two_readings_are_both_shown(cells, message):
@@ -61,7 +57,32 @@ def test_two_readings_are_both_shown(cells, message):
         labels(cells)
 
 
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([["kettle", "chair"], [], ["Chair"], None], ['["chair", "kettle"]', "[]", "chair", "[]"]),
+        (["[4, 27]", "[]", "[4]"], ['["27", "4"]', "[]", "4"]),
+        (["", "chair", "chair; kettle"], ["[]", "chair", '["chair", "kettle"]']),
+        (["kettle|chair", "chair|kettle"], ['["chair", "kettle"]'] * 2),
+        (["['a', 'b']", "a, b"], ['["a", "b"]'] * 2),
+    ],
+)
+def test_a_column_with_several_labels_in_a_cell_may_also_have_none(cells, expected):
+    assert labels(cells) == expected
+
+
+def test_where_each_row_has_one_label_an_empty_cell_is_dropped():
+    assert labels(["a", "", "b", []]) == ["a", "b"]
+
+
+def test_a_column_for_each_label(save):
+    path = save("t.csv", "id,text,Urgent,billing,never\n1,Pay now,x,TRUE,0\n2,Hello,,0,0\n3,Bill,no,1,0\n")
+    assert read(path, LABELS) == [("Pay now", '["Urgent", "billing"]'), ("Hello", "[]"), ("Bill", "billing")]
+
+
 def test_the_setting_chooses():
+    assert labels(["4,27", "3", ""], labels="several") == ['["27", "4"]', "3", "[]"]
+    assert labels(["a/b", "c"], labels="several", list_separator="/") == ['["a", "b"]', "c"]
     assert labels(["950", "1,200"], labels="decimal_point") == ["950", "1200"]
     assert labels(["950", "1,200"], labels="decimal_comma") == ["950", "1.200"]
     assert labels(["4,27", ["b", "a"], ["a", "b"]], labels="as_written") == ["4,27", "a, b", "a, b"]
@@ -72,8 +93,7 @@ def test_a_list_of_class_numbers_gets_its_names(tmp_path):
     dataset = datasets.Dataset.from_dict({"text": ["t"], "label": [[0, 2]]}, datasets.Features(features))
     dataset.to_parquet(tmp_path / "t.parquet")
     for source in (dataset, tmp_path / "t.parquet"):
-        with pytest.raises(UserError, match="several labels, a, c"):
-            read(source, LABELS)
+        assert read(source, LABELS) == [("t", '["a", "c"]')]
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -97,5 +117,4 @@ def test_numbers_in_one_locale_come_back_equal_or_are_refused(seed, save):
 def test_fasttext_lines_are_read(save):
     path = save("cooking.train", "__label__soup How much salt?\n\nIs it done? __label__bread\n")
     assert read(path, LABELS) == [("How much salt?", "soup"), ("Is it done?", "bread")]
-    with pytest.raises(UserError, match="several labels, salt, soup"):
-        read(save("t.txt", "__label__soup __label__salt How much salt?\n"), LABELS)
+    assert read(save("t.txt", "__label__soup __label__salt Salt?\n"), LABELS) == [("Salt?", '["salt", "soup"]')]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from hfrecipes.generate.constraint import Constraint
 from hfrecipes.generate.fast.stepper import Stepper
 
 Watcher = Callable[[list[int]], bool]
@@ -37,21 +38,30 @@ def ban_repeats(scores: Tensor, written: Sequence[Sequence[int]], size: int | No
 
 
 def one_by_one(
-    stepper: Stepper, config: GenerationConfig, ends: Collection[int], watchers: Sequence[Watcher | None] = ()
+    stepper: Stepper,
+    config: GenerationConfig,
+    ends: Collection[int],
+    watchers: Sequence[Watcher | None] = (),
+    constraint: Constraint | None = None,
 ) -> list[list[int]]:
     """Greedy decoding or sampling."""
     copies = config.num_return_sequences
     outputs: list[list[int]] = [[] for _ in range(len(stepper.logits) * copies)]
     live, places = list(range(len(outputs))), torch.arange(len(outputs)) // copies
     scores = stepper.logits[places]
+    states = [constraint.starts[at // copies] for at in live] if constraint else []
     while True:
         ban_repeats(scores, [outputs[at] for at in live], config.no_repeat_ngram_size)
+        if constraint:
+            scores = constraint.restrict([at // copies for at in live], [states[at] for at in live], scores)
         tokens, going = _sample(scores, config) if config.do_sample else top_tokens(scores, 1)[1][:, 0], []
         for place, (at, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             outputs[at].append(token)
             watcher = watchers[at] if watchers else None
             if not (token in ends or (watcher and watcher(outputs[at])) or len(outputs[at]) == config.max_new_tokens):
                 going.append(place)
+                if constraint:
+                    states[at] = constraint.advance(at // copies, states[at], token)
         if not going:
             return outputs
         scores = stepper.step(places[going], tokens[going])
