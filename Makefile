@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # A value as one shell word, whatever quotes or spaces it holds.
 quote = '$(subst ','\'',$(1))'
 
-.PHONY: help finetune test test-oldest conformance lint format wheel bench
+.PHONY: help finetune test test-oldest conformance lint format wheel bench gpu-check gpu-bench
 
 help:
 	@echo 'make finetune RECIPE=keywords2text [DATA=file] [MODEL=name] [ARGS="key=value ..."]'
@@ -22,6 +22,8 @@ help:
 	@echo 'make format    let ruff fix and format the code'
 	@echo 'make wheel     build the wheel, and run it from another folder'
 	@echo 'make bench     time training against a plain Trainer script and TRL [DATA=folder] [ARGS=rows]'
+	@echo 'make gpu-check  run every recipe on a GPU, against the CPU [BIN=ENVIRONMENT/bin]'
+	@echo 'make gpu-bench  time training on a GPU [BIN=ENVIRONMENT/bin]'
 
 finetune: $(VENV)/installed
 	@$(BIN)/hfrecipes run $(call quote,$(RECIPE)) $(if $(DATA),--data $(call quote,$(DATA))) $(if $(MODEL),--model $(call quote,$(MODEL))) $(ARGS)
@@ -50,6 +52,10 @@ wheel: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/speed/compare.py $(if $(DATA),--data $(call quote,$(DATA))) $(ARGS)
+
+# With BIN, they use that environment as it is, for a machine with no network.
+gpu-check gpu-bench: $(if $(filter command line,$(origin BIN)),,$(VENV)/installed-dev)
+	$(BIN)/python -m benchmarks.gpu.$(@:gpu-%=%) $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hfrecipes needs Python 3.11 or later: add PYTHON=python3.12")'

@@ -30,7 +30,7 @@ WAYS = {
     "trl": "TRL",
     "trl best": "TRL at its best",
 }
-ROWS = [*(name for name in JOBS if CUDA or name != "llama"), "batch", "evaluate", "generate"]
+ROWS = [*JOBS, "batch", "evaluate", "generate"]
 
 
 def multiply_rate(bf16: bool) -> float:
@@ -61,20 +61,12 @@ class Bench:
     def prepared(self, job: Job) -> Iterator[tuple[Job, Path, list[dict]]]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            model = self.random_llama(folder) if job.model == "llama-1.5b" else self.located(job.model)
+            model = self.located(job.model)
             job, tokenizer = dataclasses.replace(job, model=model), tf.AutoTokenizer.from_pretrained(model)
             held_out, rows = read_rows(job, self.data, tokenizer, job.batch * job.steps)
             for part, chosen in {"held_out": held_out, "train": rows}.items():
                 (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen))
             yield job, folder, [encode(job, row, tokenizer) for row in rows]
-
-    def random_llama(self, folder: Path) -> str:
-        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 20, "num_key_value_heads": 8}
-        config = tf.LlamaConfig(**sizes, vocab_size=128256, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0)
-        with torch.device("cuda"):
-            tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "llama")
-        tf.AutoTokenizer.from_pretrained(self.located(JOBS["lora"].model)).save_pretrained(folder / "llama")
-        return str(folder / "llama")
 
     def run(self, task: str, way: str, job: Job, folder: Path) -> dict[str, Any]:
         shutil.rmtree(folder / "run", ignore_errors=True)

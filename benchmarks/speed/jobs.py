@@ -44,7 +44,6 @@ JOBS = {
     "keywords2text": Job("keywords2text", "google-t5/t5-small", "commongen", 32, 5e-4, 12, held_out=160),
     "text2text": Job("text2text", "distilbert/distilgpt2", "e2e", 16, 5e-5, 8),
     "lora": Job("causal_lm", "HuggingFaceTB/SmolLM2-135M", "wikitext", 8, 2e-4, 4, lora=True),
-    "llama": Job("causal_lm", "llama-1.5b", "wikitext", 8, 2e-4, 6, lora=True),
 }
 
 

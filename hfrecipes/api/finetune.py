@@ -55,6 +55,7 @@ def run(
     output: PathLike | None = None,
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
+    qlora: bool = False,
     resume: bool = False,
     trust_remote_code: bool = False,
     push: str | None = None,
@@ -67,7 +68,13 @@ def run(
     A dotted setting is passed as `**{"data.limit": 100}`, or nested, as in `objective={"max_length": 128}`.
     """
     places = {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}
-    flags: Settings = {"lora": lora, "trust_remote_code": trust_remote_code, "push": push, "public": public}
+    flags: Settings = {
+        "lora": lora,
+        "qlora": qlora,
+        "trust_remote_code": trust_remote_code,
+        "push": push,
+        "public": public,
+    }
     request = gather_request(recipe, settings, model=model, config=config, **flags, **places)
     folder = choose_folder(request.output, request.file.name, resume=resume)
     request = resumed(request, folder) if resume else request

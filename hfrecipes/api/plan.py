@@ -28,10 +28,12 @@ from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import written_metric
 from hfrecipes.evaluate.splits import ScoredOn, Splits
+from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora_targets import candidates
 from hfrecipes.modeling.memory import check_training_fits
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.quantizing import check_installed
 from hfrecipes.modeling.scratch import build_scratch
 from hfrecipes.modeling.sparsity import prunable_weights
 from hfrecipes.modeling.spec import ModelSpec
@@ -181,10 +183,11 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         examples.recipe = recipe
 
     if not (training.get("fsdp") or training.get("deepspeed")):
-        longest, lora = train.stats.longest, bool(recipe.lora)
-        check_training_fits(spec.name, model, longest, device, lora=lora, bf16=training["bf16"])
+        way = "full" if not recipe.lora else "--qlora" if recipe.lora.quantized else "--lora"
+        savers = {"bf16": bool(training["bf16"]), "recomputed": bool(training.get(RECOMPUTING))}
+        check_training_fits(spec.name, model, train.stats.longest, device, way=way, **savers)
     device = working_device(train, device)
-    training = resolve_training(recipe.training, device)
+    training = resolve_training(recipe.training, device, overflows="t5" in spec.config.model_type)
     stream = None
     if source.stream:
         stream = StreamedExamples(source.stream, train, set(held_out.rows["_group"]) if held_out else set())
@@ -200,6 +203,12 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
     if recipe.data.prompt and not (recipe.mapper or recipe.data.columns.keys() & PROMPT_COLUMNS):
         logger.warning("data.prompt has no effect: this recipe has no source for it to stand in for, and no mapper.")
+    if recipe.lora and recipe.lora.quantized:
+        check_installed()
+        if training.get("fsdp") or training.get("deepspeed"):
+            raise UserError(
+                "--qlora keeps the whole base on each device, and is not sharded. Use --lora with sharding."
+            )
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if recipe.pruning and (training.get("fsdp") or training.get("deepspeed")):

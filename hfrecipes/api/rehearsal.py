@@ -27,7 +27,9 @@ from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
-from hfrecipes.modeling.hardware import peak_memory_mb
+from hfrecipes.modeling.hardware import peak_memory_mb, total_memory
+from hfrecipes.modeling.loading import skeleton
+from hfrecipes.modeling.memory import least_memory
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
@@ -55,6 +57,9 @@ class Estimate:
     training_seconds: int
     memory_mb: int
     disk_mb: int
+    device_mb: int
+    least_mb: dict[str, int]
+    """By the config alone: to train in full, with `--lora` and with `--qlora`."""
 
 
 @dataclass(frozen=True)
@@ -144,11 +149,16 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.metric.has_labels else 0
     scoring = loaded - began + by_token * plan.scored.stats.tokens
+    least = least_memory(
+        skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, bf16=training["bf16"]
+    )
     estimate = Estimate(
         steps=steps,
         seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing + baselines),
         training_seconds=round(during),
         memory_mb=peak_memory_mb(plan.device),
+        device_mb=total_memory(plan.device) // 2**20,
+        least_mb={way: size // 2**20 for way, size in least.items()},
         # The newest checkpoint is written before an old one goes.
         disk_mb=math.ceil((exported + min(saves, (training["save_total_limit"] or saves) + 1) * checkpoint) / 2**20),
     )

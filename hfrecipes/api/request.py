@@ -50,6 +50,7 @@ def gather_request(
     model: PathLike | Mapping[str, Any] | None = None,
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
+    qlora: bool = False,
     trust_remote_code: bool = False,
     push: str | None = None,
     public: bool = False,
@@ -69,7 +70,9 @@ def gather_request(
         given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
     if trust_remote_code:
         given["model.trust_remote_code"] = True
-    if lora:
+    if qlora:
+        given["lora.quantized"] = True
+    if lora or qlora:
         given |= flatten({"lora": lora}) if isinstance(lora, Mapping) else {}
         given.setdefault("lora.r", (file.recipe.lora or Lora()).r)
     names = ("data", "eval_data", "test_data", "output")

@@ -15,7 +15,7 @@ from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.hardware import best_device
 from hfrecipes.modeling.loading import skeleton
-from hfrecipes.modeling.memory import scoring_dtype
+from hfrecipes.modeling.memory import scoring_device, scoring_dtype
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import RecipeFile, find_recipe, load_recipe
@@ -162,7 +162,8 @@ def check_window(resolved: ResolvedRecipe, spec: ModelSpec) -> None:
 
 def load_for_use(task: Task, device: torch.device, *, announce: bool = True) -> PreTrainedModel:
     """The model on its device, to score or to generate with."""
-    dtype = scoring_dtype(task.spec.name, skeleton(task.loader.auto_class, task.spec).num_parameters(), device)
-    model = task.loader.load(dtype, announce=announce)
+    parameters = skeleton(task.loader.auto_class, task.spec).num_parameters()
+    device = scoring_device(parameters, device)
+    model = task.loader.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
     speed_up_inference(model.to(device))
     return model

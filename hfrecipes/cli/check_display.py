@@ -37,9 +37,19 @@ def check_summary(check: "Check") -> str:
         "A few steps, an evaluation, saving, reloading and generating all worked.\n"
         f"The run should take about {duration(estimate.seconds)}, of which {duration(estimate.training_seconds)} "
         f"are its {estimate.steps:,} steps. It needs about {estimate.memory_mb / 1024:.1f} GB of memory and "
-        f"{estimate.disk_mb / 1024:.1f} GB of disk."
+        f"{estimate.disk_mb / 1024:.1f} GB of disk.\n{_ways(estimate.least_mb, estimate.device_mb)}"
     )
     return "\n\n".join(parts)
+
+
+def _ways(least_mb: dict[str, int], device_mb: int) -> str:
+    """Which way to train, leaving a fifth of the memory for larger passes."""
+    full, lora, qlora = (f"{size / 1024:.1f}" for size in least_mb.values())
+    roomy = next((way for way, size in least_mb.items() if size <= 0.8 * device_mb), "--qlora")
+    return (
+        f"Of the {device_mb / 1024:.1f} GB here, full tuning takes at least {full}, --lora {lora} and --qlora {qlora}. "
+        + ("There is room to tune in full." if roomy == "full" else f"Use {roomy}.")
+    )
 
 
 def _shortened(text: str) -> str:

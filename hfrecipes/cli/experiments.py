@@ -68,7 +68,9 @@ def sweep(arguments: Namespace) -> int:
     values = {name: getattr(arguments, name) for name in ("data", "eval_data", "test_data", "model", "config")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
     flags += [
-        f"--{name.replace('_', '-')}" for name in ("lora", "trust_remote_code", "verbose") if getattr(arguments, name)
+        f"--{name.replace('_', '-')}"
+        for name in ("lora", "qlora", "trust_remote_code", "verbose")
+        if getattr(arguments, name)
     ]
     folder = Path(arguments.output or f"runs/{recipe.stem}-sweep")
     found = sweep(arguments.recipe, parse_pairs(arguments.settings), flags, folder, resume=arguments.resume)

@@ -152,6 +152,9 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
     parser.add_argument("--output", metavar="DIR", help="the run folder; by default a new one under runs/")
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, which the command line overrules")
     parser.add_argument("--lora", action="store_true", help="train adapters, which takes far less memory")
+    parser.add_argument(
+        "--qlora", action="store_true", help="train adapters on a base in four bits, which takes the least"
+    )
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     if push:
         parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")

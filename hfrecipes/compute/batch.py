@@ -23,4 +23,9 @@ def take_rows(batch: Batch, rows: list[int]) -> Batch:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return {name: values.to(device) for name, values in batch.items()}
+    return {name: send(values, device) if isinstance(values, Tensor) else values for name, values in batch.items()}
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for what a GPU has yet to compute."""
+    return values.to(device, non_blocking=torch.device(device).type == "cuda")

@@ -52,11 +52,12 @@ class Batching:
             return [[at] for at in range(len(sizes))]
         return plan_passes(sizes, token_budget, None if self._packs(lengths) else padding_allowance(self.model.device))
 
-    def rows(self, lengths: list[list[int]]) -> Rows | None:
+    def rows(self, lengths: list[list[int]], *, in_one: bool = False) -> Rows | None:
         """Which examples share each packed row, or None if these are not to be packed."""
         if not self._packs(lengths):
             return None
-        rows, positions = rows_for(self.model, lengths), self.shape.positions()
+        rows = [list(range(len(lengths[0])))] if in_one else rows_for(self.model, lengths)
+        positions = self.shape.positions()
         widest = max(sum(side[at] for at in row) for side in lengths for row in rows)
         if positions and widest > positions and not self._found("long rows", partial(self._takes_row_over, positions)):
             return None

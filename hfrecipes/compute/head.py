@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hfrecipes.compute.linear import linear
 from hfrecipes.modeling import compat
+from hfrecipes.modeling.hardware import takes_gpu_path
 
 # 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
 CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
@@ -62,11 +63,10 @@ def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k
     nll = -log_probs.gather(1, targets[:, None])[:, 0]
     loss = (1 - smoothing) * nll - smoothing * log_probs.mean(1) if smoothing else nll
     with torch.no_grad():
-        # `argmax` is many times slower than `amax` on a CPU, so it only settles the rows that can be hits.
-        hits = log_probs.amax(1) == -nll
-        if not targets.is_cpu:
+        if takes_gpu_path(targets.device) or not targets.is_cpu:
             hits = log_probs.argmax(1) == targets
-        elif hits.any():
+        # `argmax` is many times slower than `amax` on a CPU, so it only settles the rows that can be hits.
+        elif (hits := log_probs.amax(1) == -nll).any():
             hits[hits.clone()] = torch.from_numpy(log_probs.detach()[hits].numpy().argmax(1)) == targets[hits]
         metrics = {"loss": loss, "nll": nll, "accuracy": hits}
         if top_k:

@@ -15,6 +15,7 @@ from hfrecipes.compute.dropout import dropout
 from hfrecipes.compute.linear import linear
 from hfrecipes.compute.probes import holds, is_mixture, logits_agree
 from hfrecipes.modeling import compat
+from hfrecipes.modeling.hardware import takes_gpu_path
 
 _TILED_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -22,7 +23,7 @@ _TILED_DTYPES = (torch.float32, torch.bfloat16)
 def _applies(model: PreTrainedModel) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
     recomputes = model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer")
-    return bool(model.device.type == "cpu" and not recomputes)
+    return bool(model.device.type == "cpu" and not (recomputes or takes_gpu_path(model.device)))
 
 
 def cpu_kernels(

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfrecipes.compute.batch import send
+
 
 def plan_rows(lengths: Sequence[Sequence[int]], hidden_size: int, *, balance: bool = False) -> list[list[int]]:
     """Share examples out over rows. `lengths` has a list for each side: the input, and the decoder's if any.
@@ -75,7 +77,10 @@ class Layout:
                 example[number, start:end] = index
                 position[number, start:end] = torch.arange(end - start)
                 start = end
-        return cls(example.to(device), position.to(device))
+        return cls(example, position) if device.type == "cpu" else cls(example, position).to(device)
+
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(send(self.example, device), send(self.position, device))
 
     def gather(self, values: Tensor, padding: int | None = None) -> Tensor:
         packed = values[self.example.clamp(min=0), self.position]

@@ -78,3 +78,11 @@ def logits_agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 def is_mixture(model: PreTrainedModel) -> bool:
     """An expert multiplies the tokens of all examples together, so their rounding depends on each other."""
     return any("expert" in f"{name} {type(module).__name__}".lower() for name, module in model.named_modules())
+
+
+def reach(model: PreTrainedModel) -> float:
+    """The most tokens at which every layer still sees all earlier ones, with the same rotation of positions."""
+    config = model.config.get_text_config(decoder=True)
+    settings = {**vars(config), **(getattr(config, "rope_parameters", None) or {})}
+    names = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
+    return min((settings[name] for name in names if settings.get(name)), default=torch.inf)

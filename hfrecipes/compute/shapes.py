@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batch import UNSCORED, Batch, to_device
 from hfrecipes.compute.kernels import tiles_attention
 from hfrecipes.compute.packing import Layout, plan_rows
 
 
 @dataclass(frozen=True)
 class Arranged:
-    """A batch as the model will see it."""
+    """A batch as the model will see it. Only `inputs` is moved to the model's device."""
 
     inputs: dict[str, Any]
     targets: Tensor
@@ -83,7 +83,7 @@ class Shape:
             }
         targets = self.targets(batch)
         example = torch.arange(len(targets), device=targets.device)[:, None].expand_as(targets)
-        return Arranged(self._inputs(batch), targets, example)
+        return Arranged(to_device(self._inputs(batch), self.model.device), targets, example)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         return {name: _dense(values) for name, values in batch.items() if name != "labels"}
@@ -92,7 +92,9 @@ class Shape:
         rows = rows or rows_for(self.model, lengths)
         layouts = [Layout.of(rows, side, batch["input_ids"].device) for side in lengths]
         targets = layouts[-1].gather(self.targets(batch), UNSCORED)
-        return Arranged(self.packed_inputs(batch, layouts), targets, layouts[-1].example)
+        device = self.model.device
+        inputs = self.packed_inputs(to_device(batch, device), [each.to(device) for each in layouts])
+        return Arranged(inputs, targets, layouts[-1].example)
 
     def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
         (layout,) = layouts

@@ -1,5 +1,6 @@
 """The log-probability of each labelled token, by the fast path wherever that gives the model's own logits."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,16 +10,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.batching import Batching, Rows
 from hfrecipes.compute.head import Head, position_metrics
 from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions
 from hfrecipes.compute.packing import padding_allowance, plan_passes
-from hfrecipes.compute.probes import holds, logits_agree, probe_batch, probing
+from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.compute.shapes import Arranged, CausalShape, Shape
+from hfrecipes.compute.varlen import PackedRow, half_precision
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
+from hfrecipes.modeling.hardware import takes_gpu_path
+
+logger = logging.getLogger("hfrecipes")
 
 
 @dataclass(frozen=True)
@@ -80,25 +85,60 @@ class TokenModel:
     ) -> TokenLogprobs:
         """`summed` saves the backward pass a second run of the head, where that is trained."""
         lengths = None if self._plain else self.shape.lengths(batch)
-        rows = self.batching.rows(lengths) if lengths else None
+        by_length = bool(lengths and self._attends_by_length(max(lengths[0])))
+        rows = self.batching.rows(lengths, in_one=by_length) if lengths else None
         with self._kernels():  # Packing runs an encoder-decoder's encoder.
-            arranged = self._arranged(batch, rows)
+            arranged = self._arranged(batch, rows, by_length=by_length)
         scored = arranged.targets != UNSCORED
         with self._kernels(scored):
             output = self._output(arranged)
-        targets = arranged.targets[scored]
+        # By their places, since the device would have to be asked how many a mask picks.
+        output = output.flatten(0, 1).index_select(0, send(scored.flatten().nonzero()[:, 0], output.device))
+        targets = send(arranged.targets[scored], output.device)
         if self.head:
-            loss, metrics = self.head.cross_entropy(output[scored], targets, smoothing, top_k, summed=summed)
+            loss, metrics = self.head.cross_entropy(output, targets, smoothing, top_k, summed=summed)
         else:
-            metrics = position_metrics(output[scored].float().log_softmax(1), targets, smoothing, top_k)
+            metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
             loss = metrics["loss"].sum() if summed else metrics["loss"]
         return TokenLogprobs(-loss, metrics, arranged.example[scored])
 
-    def _arranged(self, batch: Batch, rows: Rows | None) -> Arranged:
-        return self.shape.packed(batch, self.shape.lengths(batch) or [], rows) if rows else self.shape.padded(batch)
+    @property
+    def takes_host_batches(self) -> bool:
+        return self.shape.is_probed and not self._plain
+
+    def _arranged(self, batch: Batch, rows: Rows | None, *, by_length: bool = False) -> Arranged:
+        if not rows:
+            return self.shape.padded(batch)
+        lengths = self.shape.lengths(batch) or []
+        arranged = self.shape.packed(batch, lengths, rows)
+        if by_length:
+            arranged.inputs["attention_mask"] = PackedRow.of(lengths[0], self.shape.model.device)
+        return arranged
+
+    def _attends_by_length(self, longest: int) -> bool:
+        """The flash kernel takes half precision and no dropout. Without it, a mask costs less than a call each."""
+        model, config = self.shape.model, self.shape.model.config.get_text_config()
+        if not (takes_gpu_path(model.device) and isinstance(self.shape, CausalShape) and self.packs):
+            return False
+        dtype = half_precision(model.get_input_embeddings().weight)
+        drops = model.training and any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        if longest > reach(model) or drops or (model.device.type == "cuda" and not dtype):
+            return False
+
+        def probe() -> bool:
+            batch = probe_batch(model)
+            with torch.autocast(model.device.type, dtype, enabled=bool(dtype)):
+                packed = self._arranged(batch, [list(range(len(batch["labels"])))], by_length=True)
+                found, expected = self._output(packed)[packed.targets != UNSCORED], self._each_example(batch, None)
+            return logits_agree(found, torch.cat(expected), dtype or model.dtype)
+
+        is_new, works = ("by length", dtype) not in findings(model), found_once(model, ("by length", dtype), probe)
+        if is_new and not works:
+            logger.info("This model's attention needs a mask over packed rows here, which is slower.")
+        return works
 
     def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
-        if not self._plain and not self._kernels_match:
+        if takes_gpu_path(self.shape.model.device) or not (self._plain or self._kernels_match):
             return nullcontext()
         tied = self.head.linear.weight if self.head and type(self.head.linear) is torch.nn.Linear else None
         return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batch import UNSCORED, Batch, send
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Sums:
 
 class Loss(ABC):
     """One model's loss, as sums."""
+
+    @property
+    def takes_host_batches(self) -> bool:
+        """Whether it plans a pass from a batch on the CPU, and so never waits for a GPU."""
+        return False
 
     def count(self, batch: Batch) -> Tensor:
         """The number of things that the batch's loss adds up, for each of its terms."""
@@ -60,7 +65,7 @@ class Loss(ABC):
 def in_batch_order(passes: Sequence[list[int]], parts: Sequence[Sums]) -> Sums:
     """The sums of a batch's passes as those of the batch, on the CPU and with no gradient."""
     order = torch.tensor([row for rows in passes for row in rows]).argsort()
-    examples = {name: torch.cat([part.examples[name] for part in parts])[order] for name in parts[0].examples}
+    examples = {name: torch.cat([part.examples[name].cpu() for part in parts])[order] for name in parts[0].examples}
     details = {}
     for name in parts[0].details:
         rows = [row for part in parts for row in part.details[name].detach().cpu().double()]
@@ -69,13 +74,12 @@ def in_batch_order(passes: Sequence[list[int]], parts: Sequence[Sums]) -> Sums:
 
 
 def sum_by_example(values: Mapping[str, Tensor], example: Tensor, size: int) -> dict[str, Tensor]:
-    """Add per-position `values` up by `example`, on the CPU because Apple GPUs have no float64."""
-    example = example.cpu()
-    values = {**values, "count": torch.ones(len(example))}
-    return {
-        name: torch.zeros(size, dtype=torch.float64).index_add_(0, example, value.detach().cpu().double())
-        for name, value in values.items()
-    }
+    """Add per-position `values` up by `example`, where they are. An Apple GPU has no float64."""
+    device = next(iter(values.values())).device
+    device = torch.device("cpu") if device.type == "mps" else device
+    example, values = send(example, device), {**values, "count": torch.ones(len(example), device=device)}
+    zeros = torch.zeros(size, dtype=torch.float64, device=device)
+    return {name: zeros.index_add(0, example, send(each.detach(), device).double()) for name, each in values.items()}
 
 
 def divide(totals: Mapping[str, float]) -> dict[str, float]:

@@ -16,6 +16,10 @@ class Likelihood(Loss):
     def __init__(self, tokens: TokenModel, *, top_k: int | None = None) -> None:
         self.tokens, self.top_k = tokens, top_k
 
+    @property
+    def takes_host_batches(self) -> bool:
+        return self.tokens.takes_host_batches
+
     def count(self, batch: Batch) -> Tensor:
         return (self.tokens.shape.targets(batch) != UNSCORED).sum()
 
@@ -46,6 +50,10 @@ class RoutedLikelihood(Likelihood):
     The router's loss is no sum over tokens: taken over a pass, it would depend on how the batch was divided.
     The metrics that are logged leave it out.
     """
+
+    @property
+    def takes_host_batches(self) -> bool:
+        return False
 
     def remarks(self) -> list[str]:
         return ["its router's loss is added for each example, so each has a forward pass to itself"]

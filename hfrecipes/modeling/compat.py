@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -23,6 +23,12 @@ def without_autocast(module: nn.Module) -> Callable[..., Any]:
 
 def has_device_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
+
+
+RECOMPUTING = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
+"""The setting's name."""
 
 
 def recomputes_activations(model: PreTrainedModel) -> bool:
@@ -57,6 +63,16 @@ def takes_dynamic_cache(model: PreTrainedModel) -> bool:
 def unsaved_weights(model: PreTrainedModel) -> Collection[str]:
     """Those that `save_pretrained` leaves out, since loading computes them."""
     return model._keys_to_ignore_on_save or ()
+
+
+def kept_in_fp32(model: PreTrainedModel) -> Collection[str]:
+    """The names of layers that transformers neither casts nor quantizes, such as T5's `wo`."""
+    return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+
+
+def unsplit_blocks(model: nn.Module) -> Collection[str]:
+    """The names of the classes that are a unit of sharding."""
+    return getattr(model, "_no_split_modules", None) or ()
 
 
 def as_saved(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:

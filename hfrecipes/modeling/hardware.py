@@ -3,6 +3,9 @@
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -10,6 +13,8 @@ import torch
 
 from hfrecipes.ranks import world_size
 from hfrecipes.runs.writing import Json
+
+_standing_in = ContextVar("standing_in", default=False)
 
 
 def best_device(use_cpu: bool = False) -> torch.device:
@@ -22,6 +27,21 @@ def best_device(use_cpu: bool = False) -> torch.device:
 
 def cpu_is_amd() -> bool:
     return "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
+
+
+def takes_gpu_path(device: torch.device) -> bool:
+    """Whether work is queued for the device, so that reading any of its values makes the host wait."""
+    return device.type == "cuda" or _standing_in.get()
+
+
+@contextmanager
+def standing_in_for_gpu() -> Iterator[None]:
+    """A CPU then takes a GPU's path, so that it can be checked without one."""
+    token = _standing_in.set(True)
+    try:
+        yield
+    finally:
+        _standing_in.reset(token)
 
 
 def bf16_is_faster(device: torch.device) -> bool:

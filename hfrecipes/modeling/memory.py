@@ -1,24 +1,37 @@
 """Estimates a run's memory from the model's config, before any weight is downloaded."""
 
+import logging
+from contextlib import suppress
+
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.errors import UserError
+from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import total_memory
+from hfrecipes.modeling.quantizing import BYTES_A_WEIGHT, quantizable
+
+logger = logging.getLogger("hfrecipes")
 
 # Past this a CPU multiplies no faster, and the activations only take memory.
 CPU_TOKEN_BUDGET = 1536
+QLORA_CPU_TOKEN_BUDGET = 512
+"""Whoever quantizes is short of memory, and activations would take more than it saves."""
 # The chunked head's logits and gradient, and the libraries themselves.
 FIXED_BYTES = 2**30
 
 
-def bytes_per_token(config: PreTrainedConfig) -> int:
-    """Activations kept for the backward pass: some 20 tensors of the model's width and 4 of the feed-forward's."""
+def bytes_per_token(config: PreTrainedConfig, *, recomputed: bool = False) -> int:
+    """Activations kept for the backward pass: some 20 tensors of the model's width and 4 of the feed-forward's.
+
+    Where they are recomputed, those of two layers, and the input of each.
+    """
     config = config.get_text_config()
     width = getattr(config, "hidden_size", 1024)
     names = ("intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "n_inner", "feed_forward_size")
     inner = next((size for name in names if isinstance(size := getattr(config, name, None), int)), 4 * width)
-    return int(getattr(config, "num_hidden_layers", 24) * (20 * width + 4 * inner) * 4)
+    layers, a_layer = getattr(config, "num_hidden_layers", 24), 20 * width + 4 * inner
+    return int(4 * (layers * width + 2 * a_layer if recomputed else layers * a_layer))
 
 
 def token_budget(model: PreTrainedModel, device: torch.device) -> int:
@@ -26,42 +39,72 @@ def token_budget(model: PreTrainedModel, device: torch.device) -> int:
     held = sum(
         weight.numel() * (18 if weight.requires_grad else weight.element_size()) for weight in model.parameters()
     )
-    fitting = int(0.6 * (total_memory(device) - held - FIXED_BYTES) / bytes_per_token(model.config))
-    return max(256, min(fitting, CPU_TOKEN_BUDGET) if device.type == "cpu" else fitting)
+    a_token = bytes_per_token(model.config, recomputed=compat.recomputes_activations(model))
+    fitting = int(0.6 * (total_memory(device) - held - FIXED_BYTES) / a_token)
+    on_cpu = QLORA_CPU_TOKEN_BUDGET if getattr(model, "is_loaded_in_4bit", False) else CPU_TOKEN_BUDGET
+    return max(256, min(fitting, on_cpu) if device.type == "cpu" else fitting)
 
 
-def training_bytes(config: PreTrainedConfig, parameters: int, longest: int, *, lora: bool, bf16: bool) -> int:
+def least_memory(model: PreTrainedModel, longest: int, *, bf16: bool, recomputed: bool = False) -> dict[str, int]:
+    """The bytes that training on the longest example takes: in full, with `--lora` and with `--qlora`."""
+    parameters, small = model.num_parameters(), 0
+    with suppress(UserError):  # It has no layer to adapt.
+        small = sum(layer.get_parameter("weight").numel() for layer in quantizable(model, "").values())
     trained = 18 if bf16 else 16  # An fp32 weight, its gradient and two Adam moments, and autocast's copy.
-    frozen = 2 if bf16 else 4
-    weights = parameters * (frozen + 0.01 * trained if lora else trained)  # Adapters are about 1% of a model.
-    return int(weights + longest * bytes_per_token(config) + FIXED_BYTES)
+    frozen, adapters = 2 if bf16 else 4, 0.01 * parameters * trained  # They are about 1% of a model.
+    weights = {
+        "full": parameters * trained,
+        "--lora": parameters * frozen + adapters,
+        "--qlora": (parameters - small) * frozen + small * BYTES_A_WEIGHT + adapters,
+    }
+    others = longest * bytes_per_token(model.config, recomputed=recomputed) + FIXED_BYTES
+    return {way: int(size + others) for way, size in weights.items()}
 
 
 def check_training_fits(
-    name: str, model: PreTrainedModel, longest: int, device: torch.device, *, lora: bool, bf16: bool
+    name: str, model: PreTrainedModel, longest: int, device: torch.device, *, way: str, bf16: bool, recomputed: bool
 ) -> None:
-    config, parameters, memory = model.config, model.num_parameters(), total_memory(device)
-    needed = training_bytes(config, parameters, longest, lora=lora, bf16=bf16)
-    if needed <= memory:
+    """`way` is one of `least_memory`'s."""
+    memory, needed = total_memory(device), least_memory(model, longest, bf16=bf16, recomputed=recomputed)
+    if needed[way] <= memory:
         return
-    with_lora = training_bytes(config, parameters, longest, lora=True, bf16=bf16)
-    if with_lora <= memory:
-        fix = f"Add --lora to the same command, which needs about {with_lora / 1e9:.1f} GB."
-    elif training_bytes(config, parameters, min(longest, 256), lora=True, bf16=bf16) <= memory:
-        fix = "Add --lora objective.max_length=256 to the same command."
-    else:
-        fix = f"Even --lora needs about {with_lora / 1e9:.1f} GB: choose a smaller --model."
+    ways, fix = list(needed)[list(needed).index(way) :], None
+    savers = {
+        "": needed,
+        f"{compat.RECOMPUTING}=true": least_memory(model, longest, bf16=bf16, recomputed=True),
+        f"{compat.RECOMPUTING}=true objective.max_length=256": least_memory(
+            model, min(longest, 256), bf16=bf16, recomputed=True
+        ),
+    }
+    for settings, sizes in savers.items():
+        if fitting := next((each for each in ways if sizes[each] <= memory), None):
+            words = " ".join(filter(None, [fitting if fitting != way else "", settings]))
+            fix = f"Add {words} to the same command, which needs about {sizes[fitting] / 1e9:.1f} GB."
+            break
     raise UserError(
-        f"Training {name} ({parameters / 1e9:.1f}B parameters) needs about {needed / 1e9:.1f} GB, "
-        f"and this {'machine' if device.type == 'cpu' else 'GPU'} has {memory / 1e9:.1f} GB. {fix}"
+        f"Training {name} ({model.num_parameters() / 1e9:.1f}B parameters) needs about {needed[way] / 1e9:.1f} GB, "
+        f"and this {'machine' if device.type == 'cpu' else 'GPU'} has {memory / 1e9:.1f} GB. "
+        + (fix or f"Even --qlora needs about {sizes['--qlora'] / 1e9:.1f} GB: choose a smaller --model.")
     )
+
+
+def scoring_device(parameters: int, device: torch.device) -> torch.device:
+    """A model that trains quantized or sharded may not fit one GPU whole."""
+    if device.type == "cuda" and _scoring_bytes(parameters, torch.bfloat16) > total_memory(device):
+        logger.warning("The whole model does not fit on the GPU, so it is scored and run on the CPU, which is slow.")
+        return torch.device("cpu")
+    return device
+
+
+def _scoring_bytes(parameters: int, dtype: torch.dtype) -> float:
+    return parameters * dtype.itemsize * 1.2 + FIXED_BYTES
 
 
 def scoring_dtype(name: str, parameters: int, device: torch.device) -> torch.dtype:
     """fp32 wherever it fits, so that a score does not depend on the hardware."""
     memory = total_memory(device)
     for dtype in (torch.float32, torch.bfloat16):
-        if parameters * dtype.itemsize * 1.2 + FIXED_BYTES <= memory:
+        if _scoring_bytes(parameters, dtype) <= memory:
             return dtype
     raise UserError(
         f"{name} has {parameters / 1e9:.1f}B parameters, which do not fit in this device's {memory / 1e9:.1f} GB "

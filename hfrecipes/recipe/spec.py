@@ -74,6 +74,8 @@ class Lora:
     dropout: float = 0.0
     targets: Sequence[str] = ()
     """Names of the layers to adapt. By default, all linear layers of the body."""
+    quantized: bool = False
+    """QLoRA: hold the frozen linear layers in four bits while training."""
 
     def __post_init__(self) -> None:
         if self.r < 1 or self.alpha <= 0 or not 0 <= self.dropout < 1:

@@ -15,15 +15,15 @@ from transformers.integrations import get_available_reporting_integrations
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import DEFAULT_BATCH_SIZE
 from hfrecipes.evaluate.verdict import lower_is_better
-from hfrecipes.modeling.hardware import bf16_is_faster
+from hfrecipes.modeling.hardware import bf16_is_faster, takes_gpu_path
 from hfrecipes.recipe.values import Settings
 
 logger = logging.getLogger("hfrecipes")
 
 TRAINING_TYPES: Settings = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
 TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
-TRAINING_TYPES |= {"early_stopping_patience": int | None}
-_OUR_OWN = ("noam_factor", "early_stopping_patience")
+TRAINING_TYPES |= {"early_stopping_patience": int | None, "fsdp": bool | str | None}
+_OUR_OWN = ("noam_factor", "early_stopping_patience", "torch_compile")
 
 _NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
 _REFUSED = {
@@ -42,7 +42,7 @@ _REFUSED = {
     **dict.fromkeys(["include_for_metrics", "batch_eval_metrics"], _NO_LOGITS),
     **dict.fromkeys(["bf16_full_eval", "fp16_full_eval"], "Scores are computed in fp32 wherever the model fits."),
     **dict.fromkeys(
-        ["use_liger_kernel", "liger_kernel_config", "torch_compile", "torch_compile_backend", "torch_compile_mode"],
+        ["use_liger_kernel", "liger_kernel_config", "torch_compile_backend", "torch_compile_mode"],
         "The Trainer computes the loss with its own chunked head.",
     ),
     "parallelism_config": "A run splits examples over processes, and no more. Use fsdp or deepspeed to shard weights.",
@@ -89,16 +89,19 @@ def check_ranges(given: Mapping[str, Any]) -> None:
         raise UserError("seed must be from 0 to 4294967295.")
 
 
-def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings:
-    """The preset and settings, with the defaults that follow from them and from the hardware."""
+def resolve_training(given: Mapping[str, Any], device: torch.device, *, overflows: bool = False) -> Settings:
+    """The preset and settings, with the defaults that follow from them and from the hardware.
+
+    `overflows` is whether the model does so in fp16.
+    """
     check_ranges(given)
     if (patience := given.get("early_stopping_patience")) is not None:
         if patience < 1:
             raise UserError("early_stopping_patience counts evaluations with no new best, and must be at least 1.")
         given = {**given, "load_best_model_at_end": True}
-    for name in ("fsdp", "deepspeed"):
-        if given.get(name) and (device.type != "cuda" or "RANK" not in os.environ):
-            raise UserError(f"{name} needs CUDA GPUs and torchrun or accelerate launch. It would do nothing here.")
+    _check_sharding(given, device)
+    if given.get("torch_compile") and not takes_gpu_path(device):
+        raise UserError("torch_compile is for a CUDA GPU. Elsewhere it would switch faster kernels off. Leave it out.")
     if given.get("ddp_backend") and "RANK" not in os.environ:
         raise UserError("ddp_backend needs torchrun or accelerate launch. Leave it out.")
     defaults: Settings = {
@@ -109,6 +112,8 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
         "save_total_limit": 2,
         "dataloader_pin_memory": device.type == "cuda",
     }
+    if device.type == "cuda" and not (bf16_is_faster(device) or overflows or "bf16" in given):
+        defaults["fp16"] = True  # The Trainer scales the loss.
     if given.get("bf16") and device.type == "cpu" and not bf16_is_faster(device):
         logger.warning("On this CPU, bf16 is slower than leaving it off.")
     resolved = defaults | dict(given) | _schedules(given)
@@ -117,6 +122,23 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
         if given.get("fp16"):
             resolved["fp16"] = False
     return resolved
+
+
+def _check_sharding(given: Mapping[str, Any], device: torch.device) -> None:
+    """Each of these would run as DDP, or in one process, and say nothing."""
+    for name in ("fsdp", "deepspeed"):
+        if given.get(name) and int(os.environ.get("WORLD_SIZE", "1")) < 2:
+            raise UserError(
+                f"{name} shards over the processes of torchrun or accelerate launch, and there is only one."
+            )
+        if os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true" and not given.get(name) and device.type == "cpu":
+            raise UserError(f"accelerate's own {name} does nothing on a CPU. Leave it out there, and set fsdp=true.")
+    if isinstance(own := given.get("fsdp_config"), Mapping) and "cpu_ram_efficient_loading" in own:
+        raise UserError("fsdp_config.cpu_ram_efficient_loading cannot be set. A run loads in that way wherever it can.")
+    if given.get("deepspeed") and device.type != "cuda":
+        raise UserError("deepspeed needs CUDA GPUs, and would do nothing here. On a CPU, use fsdp=true.")
+    if given.get("fsdp") and device.type == "mps":
+        raise UserError("fsdp does nothing on an Apple GPU. Leave it out, or add use_cpu=true.")
 
 
 def best_model_settings(given: Mapping[str, Any], names: Sequence[str]) -> Settings:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.data_loader import DataLoaderShard
 from torch import nn
 from torch.serialization import register_package
 from transformers import Trainer
@@ -20,6 +22,15 @@ class HookedTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if not hasattr(Trainer, "loss_is_scaled_for_ga"):  # Older versions go by this instead.
             self.model_accepts_loss_kwargs = True
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """torch can shard over CPU processes. accelerate does not know that, and would run DDP in silence."""
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        if self.args.fsdp and state.distributed_type == DistributedType.MULTI_CPU:
+            state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.is_fsdp_enabled = True
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         self.count_tokens(inputs)
@@ -67,8 +78,11 @@ class HookedTrainer(Trainer):
     def _get_eval_sampler(self, eval_dataset: Any) -> None:
         """Keeps the rows in order, which length grouping would not."""
 
-    def prepared_inputs(self, inputs: Any) -> Any:
-        return self._prepare_inputs(inputs)
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self.move_inputs(inputs)
+
+    def move_inputs(self, inputs: Any) -> Any:
+        return super()._prepare_inputs(inputs)
 
     def forget_preparation(self) -> None:
         """`evaluate` marks the model as prepared, and accelerate would then leave DDP out of `train` in silence."""
@@ -79,3 +93,9 @@ class HookedTrainer(Trainer):
 
 def use_one_gpu(arguments: Any) -> None:
     arguments._n_gpu = 1
+
+
+def keep_on_host(loader: Any) -> None:
+    """accelerate's loader then leaves its batches where they are. One that dispatches them cannot."""
+    if isinstance(loader, DataLoaderShard):
+        loader.device = None

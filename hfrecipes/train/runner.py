@@ -20,19 +20,22 @@ from transformers import (
 )
 
 from hfrecipes import ranks
+from hfrecipes.compute.compiling import compile_blocks
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import with_reference
 from hfrecipes.evaluate.scores import written_score
 from hfrecipes.modeling.export import export_model
-from hfrecipes.modeling.hardware import peak_memory_mb
+from hfrecipes.modeling.hardware import best_device, peak_memory_mb
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
+from hfrecipes.modeling.quantizing import quantize
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder, folder_written_aside
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
+from hfrecipes.train import sharding
 from hfrecipes.train.arguments import build_arguments
 from hfrecipes.train.callbacks import EpochSetter, LogFile, ProgressBar
 from hfrecipes.train.interruption import Interruption
@@ -97,19 +100,28 @@ def build_trainer(
         progress.bar.close()
 
 
-def load_for_training(examples: Examples, *, bf16: bool, checkpoint: Checkpoint | None = None) -> PreTrainedModel:
-    """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is."""
+def load_for_training(
+    examples: Examples, *, bf16: bool, checkpoint: Checkpoint | None = None, hollow: bool = False
+) -> PreTrainedModel:
+    """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is.
+
+    A `hollow` model has only their shapes. Its file is mapped and not cast, which takes no memory of its own.
+    """
     recipe, spec = examples.recipe, examples.spec
-    model = examples.task.loader.load(torch.bfloat16 if recipe.lora and bf16 else torch.float32)
-    if not recipe.lora:
-        set_seed(examples.seed)
-        return model
-    if checkpoint:
+    dtype = torch.bfloat16 if recipe.lora and bf16 else torch.float32
+    is_quantized = bool(recipe.lora and recipe.lora.quantized)
+    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or hollow else dtype), None
+    if recipe.lora and checkpoint:
         config = checkpoint_config(checkpoint.path)
-    else:
+    elif recipe.lora:
         config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
+    if is_quantized:
+        quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
     set_seed(examples.seed)
-    return add_adapters(model, config)
+    model = add_adapters(model, config) if config else model
+    if hollow:
+        sharding.drop_weights(model, dtype)
+    return model
 
 
 def working_device(examples: Examples, device: torch.device) -> torch.device:
@@ -157,7 +169,10 @@ def _train(
     job: Job, folder: RunFolder, checkpoint: Checkpoint | None, callbacks: Sequence[TrainerCallback]
 ) -> tuple[list[Any], TrainingStats]:
     arguments = build_arguments(job.training, folder.checkpoints.path)
-    model = load_for_training(job.train, bf16=arguments.bf16, checkpoint=checkpoint)
+    # Every process helps to run a reference, or to fit a head.
+    is_sent = sharding.is_sent_from_main(arguments) and not (job.train.task.needs_reference or job.train.spec.new_head)
+    hollow = is_sent and not ranks.is_main()
+    model = load_for_training(job.train, bf16=arguments.bf16, checkpoint=checkpoint, hollow=hollow)
     if job.train.task.needs_reference and not job.is_rehearsal:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
@@ -169,7 +184,10 @@ def _train(
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
     with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
-        for remark in trainer._model_loss.remarks():
+        if is_sent:
+            sharding.send_from_main(trainer)
+        compiled = compile_blocks(model) if training.get("torch_compile") else []
+        for remark in (*compiled, *trainer._model_loss.remarks()):
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
@@ -204,7 +222,7 @@ def _train(
         )
         model = _whole_model(trainer, train)
         trainer.accelerator.free_memory()
-    _check_last_step(model, train)
+    ranks.on_main(partial(_check_last_step, model, train))
     return [model], stats
 
 
@@ -231,13 +249,13 @@ def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[Trai
 
 
 def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
-    """Sharded weights are gathered into a fresh copy on the CPU."""
+    """Sharded weights are gathered into a fresh copy on the first process's CPU. The others get None."""
     if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
         return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    if (weights := sharding.gathered_weights(trainer)) is None:
+        return None
     model = load_for_training(train, bf16=False)
-    if ranks.is_main():
-        model.load_state_dict(weights)
+    model.load_state_dict(weights)
     return model
 
 

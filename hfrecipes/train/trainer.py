@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -14,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import Batch, take_rows
+from hfrecipes.compute.batch import Batch, send, take_rows, to_device
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import Measurement
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
 from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.hardware import takes_gpu_path
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.weights import can_restore, restore_weights
 from hfrecipes.ranks import from_all
@@ -27,6 +27,8 @@ from hfrecipes.runs.checkpoints import Checkpoints
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.train import compat
+from hfrecipes.train.ledger import Ledger
+from hfrecipes.train.sharding import keep_tied_weights_together
 
 logger = logging.getLogger("hfrecipes")
 
@@ -57,10 +59,13 @@ class RecipeTrainer(compat.HookedTrainer):
         self._more_metrics: Callable[[], dict[str, float]] = dict
         self._budget_cap: int | None = None
         self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.is_fsdp_enabled:
+            keep_tied_weights_together(self.accelerator, self.model)
         self._choose_loss()
         # The Trainer has just switched the cache off, which would be saved and make generation slow.
         self.model.config.use_cache = use_cache
-        self._since_log: Counter[str] = Counter()
+        self._ledger = Ledger(partial(self.accelerator.reduce, reduction="sum"))
+        self._uncounted_tokens: Tensor | int = 0
         self._step_so_far: list[Batch] = []
         self._evaluated: list[Sums] = []
         if self.args.fp16 and "t5" in self.model.config.model_type:
@@ -120,7 +125,7 @@ class RecipeTrainer(compat.HookedTrainer):
             # Only training is autocast: a score must not depend on the hardware.
             precision = self.accelerator.autocast() if module.training else nullcontext()
             with replaced_forward(module, own_forward), precision:
-                found.append(own_loss.sums(inputs, self.args.label_smoothing_factor))
+                found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
             return found[0].loss
 
         with replaced_forward(module, forward):
@@ -130,25 +135,34 @@ class RecipeTrainer(compat.HookedTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_wrapped is self.model and not self._sharded:
             self.forget_preparation()
-        return super().train(*args, **kwargs)
+        result = super().train(*args, **kwargs)
+        self._catch_up()
+        return result
 
     def get_train_dataloader(self) -> Any:
         self._choose_loss()  # `model_init` makes a new model for each call of `train`.
         if self._checkpoints is None:
-            self._since_log.clear()
-        return super().get_train_dataloader()
+            self._ledger.sums = {}
+        loader = super().get_train_dataloader()
+        if takes_gpu_path(self.args.device):
+            compat.keep_on_host(loader)
+        return loader
+
+    def move_inputs(self, inputs: Batch) -> Batch:
+        stays = self.model.training and takes_gpu_path(self.args.device) and self._model_loss.takes_host_batches
+        return inputs if stays else super().move_inputs(inputs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         batches = []
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             self._passes(batch)
             batches.append(self._without_repeats(dict(batch)))
-        with self.accelerator.autocast():
-            batches = (
-                self._model_loss.whole_step(batches, self._budget, self.args.label_smoothing_factor) if batches else []
-            )
-        self._step_so_far, self._logged_before_step = [], self._since_log.copy()
-        count = sum((self._model_loss.count(batch).to(device) for batch in batches), torch.tensor(0, device=device))
+        count = send(sum(map(self._model_loss.count, batches), torch.tensor(0)), device)
+        if batches and not self._model_loss.takes_host_batches:
+            batches, smoothing = [to_device(each, device) for each in batches], self.args.label_smoothing_factor
+            with self.accelerator.autocast():
+                batches = self._model_loss.whole_step(batches, self._budget, smoothing)
+        self._step_so_far, self._logged_before_step = [], self._ledger.sums
         return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
 
     def _without_repeats(self, batch: Batch) -> Batch:
@@ -172,11 +186,20 @@ class RecipeTrainer(compat.HookedTrainer):
                     raise
             # A backward pass that broke off has left a part of its gradient, so the whole step starts again.
             model.zero_grad()
-            batches, self._since_log = self._step_so_far, self._logged_before_step.copy()
+            batches, self._ledger.sums = self._step_so_far, self._logged_before_step
             torch.cuda.empty_cache()
-        if not torch.isfinite(self.accelerator.reduce(loss, "sum")):
-            raise RunFailed(self._diverged(f"The loss is not finite at step {self.state.global_step + 1}"))
+        self._ledger.losses.append((self.state.global_step + 1, loss))
+        if not takes_gpu_path(self.args.device):
+            self._catch_up()
         return loss
+
+    def _catch_up(self) -> None:
+        """Reads what the steps have left on the device. On a GPU, that waits for a log line or a checkpoint."""
+        if step := self._ledger.first_diverged():
+            raise RunFailed(self._diverged(f"The loss is not finite at step {step}"))
+        if self.args.world_size > 1 and isinstance(self._uncounted_tokens, Tensor):
+            self.state.num_input_tokens_seen += int(self._ledger.reduce(self._uncounted_tokens.to(self.args.device)))
+            self._uncounted_tokens = 0
 
     def _halve_budget(self, batches: list[Batch]) -> bool:
         """False where that cannot help: no pass can be split further, or other ranks are waiting for this one."""
@@ -207,18 +230,16 @@ class RecipeTrainer(compat.HookedTrainer):
             return super().compute_loss(model, inputs, True, num_items_in_batch)
         sums = self._sums(model, inputs)
         if model.training:
-            self._since_log.update({name: float(values.sum()) for name, values in sums.examples.items()})
+            self._ledger.add(sums.examples)
         if num_items_in_batch is None:
             return (sums.loss / self._model_loss.count(inputs).clamp(min=1)).sum()
         # DDP averages the ranks' gradients, and the count is already that of all ranks.
         return (sums.loss * self.args.world_size / num_items_in_batch).sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._since_log:
-            totals = torch.tensor(list(self._since_log.values()), device=self.args.device)
-            reduced = self.accelerator.reduce(totals, "sum").tolist()
-            logs |= self._model_loss.metrics(dict(zip(self._since_log, reduced, strict=True)), {})
-            self._since_log.clear()
+        if "loss" in logs and self._ledger.sums:
+            self._catch_up()
+            logs |= self._model_loss.metrics(self._ledger.take_totals(self.args.device), {})
         super().log(logs, start_time)
 
     def count_tokens(self, inputs: Batch) -> None:
@@ -234,9 +255,15 @@ class RecipeTrainer(compat.HookedTrainer):
         ).sum()
         if self.model.config.is_encoder_decoder and inputs["labels"].ndim == 2:
             tokens = tokens + self._model_loss.count(inputs)
-        self.state.num_input_tokens_seen += int(self.accelerator.reduce(tokens.to(self.args.device), "sum"))
+        if self.args.world_size == 1:
+            self.state.num_input_tokens_seen += int(tokens)
+        else:
+            self._uncounted_tokens = self._uncounted_tokens + tokens
+            if not takes_gpu_path(self.args.device):
+                self._catch_up()
 
     def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._catch_up()
         # Saving would also rotate the last good checkpoint away.
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
@@ -258,10 +285,10 @@ class RecipeTrainer(compat.HookedTrainer):
         self._budget_cap = progress.get("token_budget")
         logged = progress.get("since_log", [])
         # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
-        self._since_log = Counter(logged[self.args.process_index] if len(logged) == self.args.world_size else {})
+        self._ledger.sums = logged[self.args.process_index] if len(logged) == self.args.world_size else {}
 
     def _progress(self) -> Json:
-        return {"token_budget": self._budget_cap, "since_log": from_all(dict(self._since_log))}
+        return {"token_budget": self._budget_cap, "since_log": from_all(self._ledger.own_sums())}
 
     def on_state_ready(self) -> None:
         if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.
@@ -292,7 +319,7 @@ class RecipeTrainer(compat.HookedTrainer):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
         if "labels" in inputs:
-            batch = self.prepared_inputs(dict(inputs))
+            batch = self.move_inputs(dict(inputs))
             while True:
                 try:
                     passes = self._passes(batch)

@@ -34,6 +34,11 @@ CASES = {
     "coherence": ("bert", ["objective.train_encoder=true", "load_best_model_at_end=false"]),
     "next_sentence": ("bert", ["load_best_model_at_end=false"]),
     "text2text": ("gpt2", [*SHORT, "data.streaming=true", "data.limit=none", "max_steps=3", "objective.metrics="]),
+    "embed": ("bert", ["data.eval_size=5"]),
+    "causal_lm sharded": ("gpt2", [*SHORT, "gradient_accumulation_steps=2", "eval_steps=1"]),
+    "chat sharded": ("llama", [*SHORT, "--lora", "objective.metrics=", "load_best_model_at_end=true"]),
+    "keywords2text sharded": ("t5", [*SHORT, "objective.metrics="]),
+    "tag sharded": ("bert", []),
 }
 
 
@@ -44,7 +49,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
         family, extra = CASES[recipe]
         words = [
             "run",
-            recipe,
+            recipe.split()[0],
             "--output",
             f"{name}/{recipe}",
             *(["--model", tiny_model(family)] if family else SCRATCH),
@@ -64,6 +69,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
             "per_device_eval_batch_size=2",
             f"per_device_train_batch_size={batch}",
             *extra,
+            *["fsdp=true"] * (name == "two" and "sharded" in recipe),
         ]
 
     (tmp_path / "commands.json").write_text(json.dumps([command(recipe, "two", 2) for recipe in CASES]))
@@ -78,6 +84,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
     done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, [line for line in done.stderr.splitlines() if "Error" in line or "hfrecipes/" in line]
     assert done.stdout.count("The model is in") == len(CASES)
+    assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) >= 4
     monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)
     for recipe in CASES:
         assert cli(*command(recipe, "one", 4)).code == 0
@@ -94,10 +101,13 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
 
 
 def test_two_nodes_resume_after_one_is_killed(tiny_model, tmp_path, monkeypatch):
+    """The killed run is sharded. A run that is not goes on from its own end."""
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "notes.jsonl", tiny.sample_rows("notes.jsonl")[:40])
     words = ["run", "mlm", "--model", tiny_model("bert", hidden_dropout_prob=0.1), "--data", "notes.jsonl"]
     words += ["per_device_train_batch_size=2", "save_steps=2", "save_total_limit=20", "logging_steps=3"]
+    plain = [*words, "lr_scheduler_type=constant", "warmup_steps=0", "eval_strategy=no"]
+    words += ["fsdp=true", "max_steps=12"]
 
     def start(*program):
         with socket.socket() as probe:
@@ -113,11 +123,12 @@ def test_two_nodes_resume_after_one_is_killed(tiny_model, tmp_path, monkeypatch)
         process.kill()
     assert all(node.wait(120) for node in nodes)
     assert json.loads(Path("broken/run.json").read_text())["status"] == "failed"
-    Path("commands.json").write_text(
-        json.dumps([[*words, "--output", "whole"], [*words, "--output", "broken", "--resume"]])
-    )
+    commands = [[*words, "--output", "whole"], [*words, "--output", "broken", "--resume"]]
+    commands += [[*plain, "--output", "plain", "max_steps=6"], [*plain, "--output", "parts", "max_steps=3"]]
+    Path("commands.json").write_text(json.dumps([*commands, [*plain, "--output", "parts", "max_steps=6", "--resume"]]))
     Path("both.py").write_text(
         "import json\nfrom hfrecipes.cli import main\nassert not any(map(main, json.load(open('commands.json'))))"
     )
     assert [node.wait(200) for node in start("both.py")] == [0, 0]
     assert_same_run("whole", "broken")
+    torch.testing.assert_close(weights("parts"), weights("plain"), rtol=0, atol=0)

@@ -16,14 +16,6 @@ _CHUNK = 128
 """Tokens of each prompt in one pass, which bounds the memory that a long one takes."""
 
 
-def reach(model: PreTrainedModel) -> float:
-    """The most tokens at which every layer still sees all earlier ones, with the same rotation of positions."""
-    config = model.config.get_text_config(decoder=True)
-    settings = {**vars(config), **(getattr(config, "rope_parameters", None) or {})}
-    names = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
-    return min((settings[name] for name in names if settings.get(name)), default=torch.inf)
-
-
 class CausalStepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> None:
         self._model, self._cache = model, TreeCache()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
+from hfrecipes.compute.probes import found_once, logits_agree, probe_batch, reach
 from hfrecipes.compute.tokens import bare_model, is_prompt_tuned
-from hfrecipes.generate.fast.causal import CausalStepper, reach
+from hfrecipes.generate.fast.causal import CausalStepper
 from hfrecipes.generate.fast.t5 import FAMILIES, T5Stepper
 from hfrecipes.modeling import compat
 

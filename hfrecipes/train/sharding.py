@@ -1,0 +1,65 @@
+"""FSDP2 through accelerate: only the first process holds the whole model in fp32, at the start and at the end."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
+
+from hfrecipes import ranks
+from hfrecipes.modeling import compat
+
+_EMBEDDINGS = ("get_input_embeddings", "get_output_embeddings")
+
+
+def is_sent_from_main(arguments: TrainingArguments) -> bool:
+    """Whether the other processes get their shards from the first."""
+    return bool(arguments.fsdp) and int(arguments.fsdp_config.get("version", 2)) == 2
+
+
+def drop_weights(model: PreTrainedModel, frozen: torch.dtype) -> None:
+    """Leaves their shapes, in the dtypes that the first process has. Buffers stay, since not all are sent."""
+    empty = {
+        id(weight): nn.Parameter(
+            torch.empty_like(weight, device="meta", dtype=torch.float32 if weight.requires_grad else frozen),
+            weight.requires_grad,
+        )
+        for weight in model.parameters()
+    }
+    owned = [(module, *pair) for module in model.modules() for pair in module.named_parameters(recurse=False)]
+    for module, name, weight in owned:
+        setattr(module, name, empty[id(weight)])
+
+
+def send_from_main(trainer: Any) -> None:
+    """Not through `fsdp_config`, which would make every later `from_pretrained` skip its weights too."""
+    trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = True
+
+
+def keep_tied_weights_together(accelerator: Any, model: nn.Module) -> None:
+    """accelerate would put T5's embeddings, and BERT's, into several groups, which FSDP refuses."""
+    plugin, prepare = accelerator.state.fsdp_plugin, accelerator.prepare
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    if plugin.fsdp_version != 2 or max(uses.values()) == 1:
+        return
+    tied = {type(each).__name__ for each in model.modules() if any(uses[id(one)] > 1 for one in each.parameters())}
+    present = {type(each).__name__ for each in model.modules()}
+    if blocks := plugin.transformer_cls_names_to_wrap or sorted(present & set(compat.unsplit_blocks(model)) - tied):
+        plugin.transformer_cls_names_to_wrap = blocks
+
+    def with_embeddings_hidden(*parts: Any, **options: Any) -> Any:
+        vars(model).update(dict.fromkeys(_EMBEDDINGS, lambda: None))
+        try:
+            return prepare(*parts, **options)
+        finally:
+            for name in _EMBEDDINGS:
+                del vars(model)[name]
+
+    accelerator.prepare = with_embeddings_hidden
+
+
+def gathered_weights(trainer: Any) -> dict[str, torch.Tensor] | None:
+    """On the CPU of the first process. Every process must call it."""
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    return weights if ranks.is_main() else None

@@ -1,0 +1,124 @@
+"""The path that a GPU takes, on a CPU that stands in for one."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import transformers as tf
+
+import hfrecipes
+from hfrecipes import RecipeTrainer, RunFailed
+from hfrecipes.compute import varlen
+from hfrecipes.compute.compiling import compile_blocks
+from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.hardware import standing_in_for_gpu
+from hfrecipes.train import arguments
+from tests import tiny
+from tests.train.device_reads import DeviceReads
+
+
+class Watching(tf.TrainerCallback):
+    """From the end of the first step, which has the probes, to the end of the last, which is logged."""
+
+    def __init__(self):
+        self.reads = DeviceReads()
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            self.reads.mark(list(model.state_dict().values()))
+            self.reads.__enter__()
+        elif state.global_step == state.max_steps:
+            self.reads.close()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "lora"),
+    [("causal_lm", "llama", False), ("chat", "qwen2", True), ("mlm", "bert", False), ("text2text", "t5", False)],
+)
+def test_no_device_value_is_read_between_log_steps(recipe, family, lora, tiny_model, tmp_path, monkeypatch):
+    watching, train = Watching(), RecipeTrainer.train
+    monkeypatch.setattr(
+        RecipeTrainer, "train", lambda self, **given: self.add_callback(watching) or train(self, **given)
+    )
+    settings = {"max_steps": 4, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 3, "bf16": False}
+    settings |= {"data.eval_limit": 2, "objective.metrics": [], "disable_tqdm": True}
+    settings |= {} if recipe == "mlm" else {"objective.generation.max_new_tokens": 2}
+    try:
+        with standing_in_for_gpu():
+            hfrecipes.run(recipe, model=tiny_model(family), lora=lora, output=tmp_path / "run", **settings)
+    finally:
+        watching.reads.close()
+    assert watching.reads.places == []
+
+
+def trainer_for(model, folder, kind=RecipeTrainer, **settings):
+    settings = {"max_steps": 4, "per_device_train_batch_size": 3, "use_cpu": True, "save_strategy": "no", **settings}
+    rows = tiny.random_examples(model.config.model_type, [9, 30, 4, 17, 12, 25] * 3)
+    return kind(model, tf.TrainingArguments(str(folder), disable_tqdm=True, **settings), tiny.collate, rows)
+
+
+def test_the_count_sees_the_reads_of_a_plain_trainer(tmp_path):
+    trainer = trainer_for(tiny.model_for("llama"), tmp_path, tf.Trainer)
+    trainer.add_callback(watching := Watching())
+    trainer.train()
+    assert len(watching.reads.places) >= 9  # In each step it checks the mask, and the loss twice.
+
+
+@pytest.mark.parametrize(("family", "by_length"), [("llama", True), ("gpt2", True), ("qwen2", True), ("gemma2", False)])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_attention_without_a_mask_gives_the_models_own_loss_and_gradients(family, by_length, recomputes, monkeypatch):
+    model, rows, calls = tiny.model_for(family).train(), tiny.random_examples(family, [9, 30, 4]), []
+    sum(tiny.naive_sums(model, row)[0] for row in rows).backward()
+    expected = [weight.grad for weight in model.parameters()]
+    model.zero_grad()
+    if recomputes:
+        model.gradient_checkpointing_enable()
+    attend = varlen._attend
+    monkeypatch.setattr(varlen, "_attend", lambda *given, **more: calls.append(1) or attend(*given, **more))
+    with standing_in_for_gpu():
+        infer_loss(model)().sums(tiny.collate(rows)).loss.backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], expected, atol=2e-4, rtol=1e-3)
+    assert bool(calls) == by_length  # Gemma's window is shorter than the rows.
+
+
+def test_it_trains_to_the_weights_and_the_log_of_the_cpus_path(tmp_path):
+    found = []
+    for path in (nullcontext, standing_in_for_gpu):
+        trainer = trainer_for(tiny.model_for("llama"), tmp_path, optim="sgd", learning_rate=0.1, logging_steps=2)
+        with path():
+            trainer.train()
+        found.append([trainer.model.state_dict(), [each["perplexity"] for each in trainer.state.log_history[:2]]])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_loss_that_is_not_finite_is_named_by_its_step_though_it_is_read_later(tmp_path):
+    class Spoiling(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 2:
+                model.lm_head.weight.data.fill_(torch.nan)
+
+    trainer = trainer_for(tiny.model_for("llama"), tmp_path, max_steps=5)
+    trainer.add_callback(Spoiling())
+    with standing_in_for_gpu(), pytest.raises(RunFailed, match="not finite at step 3"):
+        trainer.train()
+
+
+def test_blocks_that_compile_wrongly_are_given_up(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, dynamic: lambda states: 2 * forward(states))
+    model, ids = tiny.model_for("llama"), torch.tensor([[7, 8, 9]])
+    expected = model(ids).logits
+    assert "runs as it is" in compile_blocks(model)[0]
+    assert torch.equal(model(ids).logits, expected)
+    monkeypatch.setattr(torch, "compile", lambda forward, dynamic: partial(forward))
+    assert (compile_blocks(model), "forward" in vars(model.model.norm)) == ([], True)
+
+
+def test_a_card_without_bf16_gets_fp16_unless_the_model_overflows(monkeypatch):
+    monkeypatch.setattr(arguments, "bf16_is_faster", lambda device: False)
+    card = partial(arguments.resolve_training, device=torch.device("cuda"))
+    assert [each.get("fp16", False) for each in (card({}), card({}, overflows=True), card({"bf16": False}))] == [
+        True,
+        False,
+        False,
+    ]
