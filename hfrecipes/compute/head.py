@@ -9,6 +9,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hfrecipes.compute.buffers import Buffer
 from hfrecipes.compute.linear import linear
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import takes_gpu_path
@@ -25,6 +26,8 @@ class Head:
     extra_bias: Tensor | None
     scale: float
     cap: float | None
+    logits: Buffer = field(default_factory=Buffer)
+    gradient: Buffer = field(default_factory=Buffer)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head | None":
@@ -51,11 +54,22 @@ class Head:
         return logits
 
     def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, smoothing: float, top_k: int | None, *, summed: bool
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        smoothing: float,
+        top_k: int | None,
+        *,
+        summed: bool,
+        weight: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss at each of (positions, width) states, or its sum, and each position's metrics."""
+        """The loss at each of (positions, width) states, or its sum, and each position's metrics.
+
+        `weight` stands in for the layer's own.
+        """
+        weight = self.linear.weight if weight is None else weight
         job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled())
-        return _ChunkedLoss.apply(hidden, self.linear.weight, self.linear.bias, job), job.metrics
+        return _ChunkedLoss.apply(hidden, weight, self.linear.bias, job), job.metrics
 
 
 def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k: int | None) -> dict[str, Tensor]:
@@ -67,7 +81,10 @@ def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k
             hits = log_probs.argmax(1) == targets
         # `argmax` is many times slower than `amax` on a CPU, so it only settles the rows that can be hits.
         elif (hits := log_probs.amax(1) == -nll).any():
-            hits[hits.clone()] = torch.from_numpy(log_probs.detach()[hits].numpy().argmax(1)) == targets[hits]
+            rows = log_probs.detach().numpy()
+            hits[hits.clone()] = (
+                torch.tensor([rows[at].argmax() for at in hits.nonzero()[:, 0].tolist()]) == targets[hits]
+            )
         metrics = {"loss": loss, "nll": nll, "accuracy": hits}
         if top_k:
             best = log_probs.topk(min(top_k, log_probs.shape[1])).indices
@@ -132,9 +149,10 @@ def _run_chunks(
     grad_bias = torch.zeros(len(weight), device=weight.device) if wants_bias else None
     cast_weight, cast_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     chunks = max(1, math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS.get(hidden.device.type, 2**25)))
-    parts, start = [], 0
+    parts, start, is_plain = [], 0, hidden.is_cpu and dtype == torch.float32 and any(wanted)
     for states, targets in zip(hidden.to(dtype).tensor_split(chunks), job.targets.tensor_split(chunks), strict=True):
-        logits = job.head.finish(linear(states, cast_weight, cast_bias))
+        room = job.head.logits.take(len(states), len(weight), room=CHUNK_LOGITS["cpu"]) if is_plain else None
+        logits = job.head.finish(linear(states, cast_weight, cast_bias, room))
         log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
         parts.append(position_metrics(log_probs, targets, job.smoothing, job.top_k))
         if not any(wanted):
@@ -147,10 +165,12 @@ def _run_chunks(
         grad = grad.to(dtype)
         if grad_hidden is not None:
             grad_hidden[start : start + len(states)] = grad @ cast_weight
-        if wants_weight:
+        if wants_weight and grad_weight is None and is_plain:
+            grad_weight = torch.mm(grad.T, states, out=job.head.gradient.take(*weight.shape))
+        elif wants_weight:
             grad_weight = _add_product(grad_weight, grad.T, states)
         start += len(states)
-        del logits, log_probs, grad  # Or they would live on beside the next chunk's.
+        del logits, log_probs, grad, room  # Or they would live on beside the next chunk's.
     metrics = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return metrics, [grad_hidden, grad_weight, grad_bias]
 

@@ -1,7 +1,7 @@
 """Swaps a few of torch's functions for faster ones during one forward pass on a CPU. The model stays as it is."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,34 +10,34 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from hfrecipes.compute.adapters import fused_adapters
 from hfrecipes.compute.attention import Tile, TiledAttention, plan_tiles
 from hfrecipes.compute.dropout import dropout
 from hfrecipes.compute.linear import linear
 from hfrecipes.compute.probes import holds, is_mixture, logits_agree
+from hfrecipes.compute.tied import Tied
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import takes_gpu_path
 
 _TILED_DTYPES = (torch.float32, torch.bfloat16)
 
 
-def _applies(model: PreTrainedModel) -> bool:
+def applies(model: PreTrainedModel) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
     recomputes = model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer")
     return bool(model.device.type == "cpu" and not (recomputes or takes_gpu_path(model.device)))
 
 
-def cpu_kernels(
-    model: PreTrainedModel, dense_gradient: Tensor | None = None, needed: Tensor | None = None
-) -> AbstractContextManager[Any]:
-    """`dense_gradient` is a weight that the head gives a full gradient, so that a lookup need not make another.
-
-    With `needed`, a (rows, length) mask, the output at other positions is garbage. Ask `may_skip_positions` first.
-    """
-    if not _applies(model):
-        return nullcontext()
-    if needed is None or needed.float().mean() > 0.8:
-        return Kernels(dense_gradient)
-    return Kernels(dense_gradient, needed, model.config.get_text_config().num_hidden_layers)
+@contextmanager
+def cpu_kernels(model: PreTrainedModel, tied: Tied | None = None, needed: Tensor | None = None) -> Iterator[None]:
+    """With `needed`, a (rows, length) mask, other positions are garbage. Ask `may_skip_positions` first."""
+    if not applies(model):
+        yield
+        return
+    skips = needed is not None and needed.float().mean() <= 0.8
+    layers = model.config.get_text_config().num_hidden_layers if skips else 0
+    with Kernels(tied, needed if skips else None, layers), fused_adapters(model):
+        yield
 
 
 def may_skip_positions(model: PreTrainedModel, needed: Tensor, run: Callable[[], Tensor]) -> bool:
@@ -53,17 +53,17 @@ def may_skip_positions(model: PreTrainedModel, needed: Tensor, run: Callable[[],
 
 def tiles_attention(model: PreTrainedModel) -> bool:
     """Whether attention will cost no more for examples that share one long row, which then needs no padding."""
-    return _applies(model) and model.dtype in _TILED_DTYPES and compat.attention_implementation(model.config) == "sdpa"
+    return applies(model) and model.dtype in _TILED_DTYPES and compat.attention_implementation(model.config) == "sdpa"
 
 
 class Kernels(TorchFunctionMode):
     def __init__(
-        self, dense_gradient: Tensor | None = None, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0
+        self, tied: Tied | None = None, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0
     ) -> None:
         super().__init__()
         self._needed = None if needed is None else needed.flatten().nonzero()[:, 0]
         self.attentions_left, self._positions, self._filler = layers, 0, filler
-        self._dense_gradient = dense_gradient
+        self._tied = tied
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,9 +85,14 @@ class Kernels(TorchFunctionMode):
         return None if options or bias.ndim != 1 else self._linear(states, weight.T, bias)
 
     def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-        if weight is not self._dense_gradient or options.get("scale_grad_by_freq"):
+        if (
+            not self._tied
+            or weight is not self._tied.parameter
+            or options.get("scale_grad_by_freq")
+            or options.get("max_norm")
+        ):
             return None
-        return functional.embedding(input, weight, **options | {"sparse": True})
+        return self._tied.look_up(input, options.get("padding_idx"))
 
     def _attention(
         self,

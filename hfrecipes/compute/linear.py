@@ -56,12 +56,14 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`functional.linear`. The other route is no faster for a single row."""
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """`functional.linear`, which may use `out`. The other route is no faster for a single row."""
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     large = weight.numel() >= _SMALLEST and states.numel() > states.shape[-1]
     if plain and large and _onednn_is_faster():
         return (_Linear.apply if torch.is_grad_enabled() else _product)(states, weight, bias)
+    if out is not None:
+        return torch.mm(states, weight.T, out=out) if bias is None else torch.addmm(bias, states, weight.T, out=out)
     return functional.linear(states, weight, bias)
 
 

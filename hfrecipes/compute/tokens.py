@@ -13,11 +13,12 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.batching import Batching, Rows
 from hfrecipes.compute.head import Head, position_metrics
-from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions
+from hfrecipes.compute.kernels import Kernels, applies, cpu_kernels, may_skip_positions
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.compute.shapes import Arranged, CausalShape, Shape
+from hfrecipes.compute.tied import Tied
 from hfrecipes.compute.varlen import PackedRow, half_precision
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
@@ -87,16 +88,19 @@ class TokenModel:
         lengths = None if self._plain else self.shape.lengths(batch)
         by_length = bool(lengths and self._attends_by_length(max(lengths[0])))
         rows = self.batching.rows(lengths, in_one=by_length) if lengths else None
-        with self._kernels():  # Packing runs an encoder-decoder's encoder.
+        tied = self._tied()
+        with self._kernels(tied):  # Packing runs an encoder-decoder's encoder.
             arranged = self._arranged(batch, rows, by_length=by_length)
         scored = arranged.targets != UNSCORED
-        with self._kernels(scored):
+        with self._kernels(tied, scored):
             output = self._output(arranged)
         # By their places, since the device would have to be asked how many a mask picks.
         output = output.flatten(0, 1).index_select(0, send(scored.flatten().nonzero()[:, 0], output.device))
         targets = send(arranged.targets[scored], output.device)
         if self.head:
-            loss, metrics = self.head.cross_entropy(output, targets, smoothing, top_k, summed=summed)
+            loss, metrics = self.head.cross_entropy(
+                output, targets, smoothing, top_k, summed=summed, weight=tied.weight if tied else None
+            )
         else:
             metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
             loss = metrics["loss"].sum() if summed else metrics["loss"]
@@ -137,10 +141,16 @@ class TokenModel:
             logger.info("This model's attention needs a mask over packed rows here, which is slower.")
         return works
 
-    def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+    def _tied(self) -> Tied | None:
+        if not (self.head and type(self.head.linear) is torch.nn.Linear and applies(self.shape.model)):
+            return None
+        return (
+            Tied(self.head.linear.weight) if self.head.linear.weight.requires_grad and torch.is_grad_enabled() else None
+        )
+
+    def _kernels(self, tied: Tied | None, needed: Tensor | None = None) -> AbstractContextManager[Any]:
         if takes_gpu_path(self.shape.model.device) or not (self._plain or self._kernels_match):
             return nullcontext()
-        tied = self.head.linear.weight if self.head and type(self.head.linear) is torch.nn.Linear else None
         return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)
 
     def _logits(self, arranged: Arranged) -> Tensor:

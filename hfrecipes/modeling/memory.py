@@ -15,8 +15,7 @@ logger = logging.getLogger("hfrecipes")
 
 # Past this a CPU multiplies no faster, and the activations only take memory.
 CPU_TOKEN_BUDGET = 1536
-QLORA_CPU_TOKEN_BUDGET = 512
-"""Whoever quantizes is short of memory, and activations would take more than it saves."""
+LORA_CPU_TOKEN_BUDGET = 512  # Adapters have next to no gradient to add up between passes, so small ones cost nothing.
 # The chunked head's logits and gradient, and the libraries themselves.
 FIXED_BYTES = 2**30
 
@@ -41,7 +40,7 @@ def token_budget(model: PreTrainedModel, device: torch.device) -> int:
     )
     a_token = bytes_per_token(model.config, recomputed=compat.recomputes_activations(model))
     fitting = int(0.6 * (total_memory(device) - held - FIXED_BYTES) / a_token)
-    on_cpu = QLORA_CPU_TOKEN_BUDGET if getattr(model, "is_loaded_in_4bit", False) else CPU_TOKEN_BUDGET
+    on_cpu = LORA_CPU_TOKEN_BUDGET if hasattr(model, "peft_config") else CPU_TOKEN_BUDGET
     return max(256, min(fitting, on_cpu) if device.type == "cpu" else fitting)
 
 

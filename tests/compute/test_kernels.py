@@ -1,10 +1,13 @@
 """The CPU's dropout and attention against torch's own."""
 
+from unittest import mock
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
-from hfrecipes.compute import attention, linear
+from hfrecipes.compute import adapters, attention, linear
 from hfrecipes.compute.dropout import dropout
 from hfrecipes.compute.kernels import cpu_kernels
 from hfrecipes.compute.packing import plan_rows
@@ -104,3 +107,35 @@ def test_balanced_rows_keep_every_example_and_pad_little():
     rows = plan_rows(lengths, 512, balance=True)
     assert sorted(at for row in rows for at in row) == list(range(32))
     assert all(len(rows) * max(sum(side[at] for at in row) for row in rows) < 1.05 * sum(side) for side in lengths)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_fused_adapters_have_pefts_own_gradients(family):
+    rows, config = (
+        tiny.random_examples(family, [9, 30]),
+        LoraConfig(target_modules="all-linear", init_lora_weights=False),
+    )
+    model = get_peft_model(tiny.model_for(family), config).train()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    expected = torch.autograd.grad(sum(tiny.naive_sums(model, row)[0] for row in rows), weights)
+    with mock.patch.object(adapters, "_forward", wraps=adapters._forward) as fused:
+        found = torch.autograd.grad(infer_loss(model)().sums(tiny.collate(rows)).loss, weights)
+    assert fused.called
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_the_heads_gradient_reuses_its_memory_but_never_one_that_is_held():
+    model, batches = (
+        tiny.model_for("gpt2").train(),
+        [tiny.collate(tiny.random_examples("gpt2", [9], seed)) for seed in (0, 1)],
+    )
+    loss, weight = infer_loss(model)(), model.get_input_embeddings().weight
+    loss.sums(batches[0]).loss.backward()
+    held, copy, place = weight.grad, weight.grad.clone(), weight.grad.data_ptr()
+    model.zero_grad()
+    loss.sums(batches[1]).loss.backward()
+    assert torch.equal(held, copy)
+    del held
+    model.zero_grad()
+    loss.sums(batches[0]).loss.backward()
+    assert (weight.grad.data_ptr(), torch.equal(weight.grad, copy)) == (place, True)
