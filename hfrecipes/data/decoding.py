@@ -74,8 +74,11 @@ class TextFile:
         return _FENCE.sub("", text) if self._fenced else text
 
     @contextmanager
-    def _open(self) -> Iterator[IO[str]]:
-        with _open_bytes(self.file) as stream, io.TextIOWrapper(cast(Any, stream), self.encoding) as text:
+    def _open(self, newline: str | None = None) -> Iterator[IO[str]]:
+        with (
+            _open_bytes(self.file) as stream,
+            io.TextIOWrapper(cast(Any, stream), self.encoding, newline=newline) as text,
+        ):
             if text.read(1) != "\ufeff":
                 text.seek(0)
             yield text
@@ -89,8 +92,9 @@ class TextFile:
             while chunk := text.read(CHUNK):
                 yield self._clean(chunk + text.readline(CHUNK) if self._fenced else chunk)
 
-    def lines(self) -> Iterator[str]:
-        with self._open() as text:
+    def lines(self, *, of_cells: bool = False) -> Iterator[str]:
+        """A cell that offsets point into keeps its own line breaks."""
+        with self._open("" if of_cells and self._request.spec.annotations else None) as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise UserError(

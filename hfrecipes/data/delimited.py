@@ -73,7 +73,7 @@ def is_table(text: TextFile, request: Request) -> bool:
 def _rows(text: TextFile, dialect: _Dialect, lines: Iterator[str] | None = None) -> Iterator[GridRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
-        islice(lines or text.lines(), dialect.skipped_lines, None),
+        islice(lines or text.lines(of_cells=True), dialect.skipped_lines, None),
         delimiter=dialect.separator,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.padded,

@@ -1,6 +1,7 @@
 """Reads a table that has a column for each label, with a mark in the rows that have it."""
 
 import itertools
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from hfrecipes.data.values import as_text
 _FLAGS = dict.fromkeys(["1", "1.0", "true", "yes", "y", "x", "✓", "✔", "是"], True)
 _FLAGS |= dict.fromkeys(["", "0", "0.0", "false", "no", "n", "-", "否"], False)
 _ROWS_READ = 1000
+_STRAY = 0.1
+"""The share of a label's cells that may be something else. Their rows are dropped, and not the label."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,13 @@ def find_flags(part: Part, request: Request) -> Flags | None:
     if {"label", *usual_names("label", spec)} & set(map(header_key, part.columns)) and spec.labels != "several":
         return None
     first = [record.cells for record in itertools.islice(part.records(), _ROWS_READ)]
-    seen = {column: {_flag(cells.get(column)) for cells in first} for column in part.columns}
+    seen = {column: [_flag(cells.get(column)) for cells in first] for column in part.columns}
     unnamed = {f"column {number}" for number in range(1, len(part.columns) + 1)}
-    columns = [column for column, flags in seen.items() if None not in flags and column not in unnamed]
+    columns = [
+        column for column, flags in seen.items() if flags.count(None) <= _STRAY * len(first) and column not in unnamed
+    ]
     return Flags(columns) if sum(True in seen[column] for column in columns) > 1 else None
 
 
 def _flag(value: Any) -> bool | None:
-    return _FLAGS.get(as_text(value)[:10].strip().lower())
+    return _FLAGS.get(unicodedata.normalize("NFKC", as_text(value)[:10]).strip().lower())

@@ -80,6 +80,11 @@ def test_a_column_for_each_label(save):
     assert read(path, LABELS) == [("Pay now", '["Urgent", "billing"]'), ("Hello", "[]"), ("Bill", "billing")]
 
 
+def test_a_stray_cell_under_a_label_drops_its_row_and_not_the_label(save):
+    path = save("t.csv", "text,a,b\n" + "t,1,１\n" * 10 + "odd,n/a,1\n")
+    assert read(path, LABELS) == [("t", '["a", "b"]')] * 10
+
+
 def test_the_setting_chooses():
     assert labels(["4,27", "3", ""], labels="several") == ['["27", "4"]', "3", "[]"]
     assert labels(["a/b", "c"], labels="several", list_separator="/") == ['["a", "b"]', "c"]

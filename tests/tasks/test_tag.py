@@ -1,5 +1,6 @@
 """Spans: how they are read, where they land, and how they are scored."""
 
+import csv
 import itertools
 import json
 import logging
@@ -46,6 +47,15 @@ def read(source):
 )
 def test_each_layout_gives_the_same_spans(row):
     assert read([row]) == [(TEXT, SPANS)]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_cell_keeps_its_own_line_breaks_and_spaces(end, tmp_path):
+    text = f" Hi,{end}Ann "
+    spans = [{"start": text.index("Ann"), "end": len(text) - 1, "label": "who"}]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["text", "spans"], [text, json.dumps(spans)]])
+    assert read(tmp_path / "a.csv") == [(text, spans)]
 
 
 @pytest.mark.parametrize("name", ["a.conll", "a.txt", "a.tsv"])
