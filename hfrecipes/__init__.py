@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Scratch
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Scratch, Teacher
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -23,6 +23,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "Scratch",
+    "Teacher",
     "UserError",
     "load",
     "run",

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
+from hfrecipes.api.dense import beside_dense, pruning_job
 from hfrecipes.api.folders import choose_folder, has_work_left, resumed
 from hfrecipes.api.lifecycle import claimed
 from hfrecipes.api.plan import Plan, make_plan
@@ -21,7 +22,7 @@ from hfrecipes.api.runs import Run
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
-from hfrecipes.evaluate.baselines import with_linear_baselines
+from hfrecipes.evaluate.baselines import with_linear_baselines, with_teacher
 from hfrecipes.evaluate.classes import calibrate_export, confidence_figures
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
@@ -39,6 +40,7 @@ from hfrecipes.runs import RunFolder, RunRecord
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.train.runner import Job, train_and_export
+from hfrecipes.train.shrinking import check_reachable
 
 logger = logging.getLogger("hfrecipes")
 
@@ -56,6 +58,7 @@ def run(
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
     qlora: bool = False,
+    teacher: PathLike | Mapping[str, Any] | None = None,
     resume: bool = False,
     trust_remote_code: bool = False,
     push: str | None = None,
@@ -71,6 +74,7 @@ def run(
     flags: Settings = {
         "lora": lora,
         "qlora": qlora,
+        "teacher": teacher,
         "trust_remote_code": trust_remote_code,
         "push": push,
         "public": public,
@@ -120,6 +124,8 @@ def _load_base(plan: Plan) -> PreTrainedModel:
     """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
     model = load_for_use(plan.task, plan.device)
     plan.task.loss(model)
+    if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
+        ranks.on_main(partial(check_reachable, model, plan.train, wanted))
     if plan.task.predictor.writes_text and not plan.spec.has_own_vocabulary:
         prompts = [[plan.spec.end_id, *plan.spec.tokenize("a b")], plan.spec.tokenize("a")]
         with own_failure(model), probing(model):
@@ -130,6 +136,8 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
     base = with_output_baselines(base, model, plan.splits)
+    if plan.teaching and not plan.base_is_teacher:
+        base = with_teacher(base, plan.teaching.load(plan.spec, model.dtype, model.device), plan.scored)
     return with_linear_baselines(base, model, plan.train, plan.scored)
 
 
@@ -137,11 +145,9 @@ def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None
     """Write the held-out rows, and drop log entries after the checkpoint."""
     folder.write_lines(folder.held_out.name, plan.scored.table.rows)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
-    step = checkpoint.step if checkpoint else 0
-    log = folder.read_lines("log.jsonl")
-    folder.write_lines("log.jsonl", [entry for entry in log if entry["step"] <= step and "export" not in entry])
+    folder.cut_log(checkpoint.step if checkpoint else 0)
     if checkpoint:
-        logger.info(f"Resuming from step {step:,}.")
+        logger.info(f"Resuming from step {checkpoint.step:,}.")
 
 
 def _train_and_judge(
@@ -150,7 +156,8 @@ def _train_and_judge(
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
-    stats = train_and_export(Job(plan.train, plan.splits.validation, plan.training, plan.stream), folder, checkpoint)
+    job = Job(plan.train, plan.splits.validation, plan.training, plan.stream, teaching=plan.teaching)
+    stats = train_and_export(pruning_job(plan, folder) if plan.prunes_dense else job, folder, checkpoint)
     if ranks.is_main():
         folder.update_metrics(train=dataclasses.asdict(stats), data=plan.data_counts())
 
@@ -161,7 +168,10 @@ def _train_and_judge(
     model = load_for_use(exported, plan.device)
     calibrate_export(model, plan.splits.validation, folder.model)
     tuned = with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported)
+    base, size = beside_dense(plan, folder, base, exported) if plan.prunes_dense else (base, None)
     if ranks.is_main():
+        if size:
+            folder.update_metrics(size=size)
         if (calibration := Calibration.of(model.config)) and "confidence" in tuned.details:
             folder.update_metrics(confidence=confidence_figures(calibration, tuned))
         write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step, request.command)

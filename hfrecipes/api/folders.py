@@ -92,7 +92,8 @@ def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint |
             raise UserError(
                 f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {folder.path}."
             )
-        logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")
+        if not folder.dense.path.exists():
+            logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")
     elif stored.hardware.get("processes") != record.hardware["processes"]:
         processes = stored.hardware.get("processes")
         raise UserError(f"{folder.path} was started with {processes} processes, which set its batch. Use as many.")

@@ -89,7 +89,7 @@ def _resume_command(folder: RunFolder, record: RunRecord) -> str:
 
 
 def _explained(error: Exception, folder: RunFolder, record: RunRecord) -> Exception:
-    kept = folder.checkpoints.all()
+    kept = folder.checkpoints.all() or folder.dense.checkpoints.all()
     saved = f"The model is whole, in {folder.model}." if folder.model.is_dir() else ""
     saved = saved or (f"Step {kept[-1].step:,} is saved." if kept else "No checkpoint was saved.")
     go_on = f"go on with: {_resume_command(folder, record)}"

@@ -56,6 +56,7 @@ from hfrecipes.train.idle import refuse_idle
 from hfrecipes.train.runner import working_device
 from hfrecipes.train.schedule import global_batch, noam_peak, warmup_count
 from hfrecipes.train.streaming import StreamedExamples
+from hfrecipes.train.teaching import Teaching, open_teacher
 
 logger = logging.getLogger("hfrecipes")
 
@@ -78,6 +79,17 @@ class Plan:
     stream: StreamedExamples | None
     chosen: Settings
     """The defaults that followed the data. A run keeps them with the user's own settings."""
+    teaching: Teaching | None
+    """Of the teacher that the user named."""
+
+    @property
+    def prunes_dense(self) -> bool:
+        return bool(self.recipe.pruning and self.recipe.pruning.from_dense)
+
+    @property
+    def base_is_teacher(self) -> bool:
+        """Then it is tuned already, and is the dense model of any pruning."""
+        return bool(self.teaching and self.teaching.task.spec.location == self.spec.location)
 
     @property
     def train(self) -> Examples:
@@ -157,6 +169,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         )
     if recipe.pruning and not prunable_weights(model):
         raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
+    recipe = _with_teaching_settled(recipe, task, resolved.settings)
     if recipe.lora:
         candidates(model, spec.name, recipe.lora)
     check_window(resolved, spec)
@@ -195,7 +208,26 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
     scored_on: ScoredOn = "test_data" if test else "eval_data" if validation else "held_out"
     splits = Splits(train, scored[0], scored[-1], scored_on, len(train_table.rows) - own_rows)
-    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen)
+    teaching = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
+    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen, teaching)
+
+
+def _with_teaching_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
+    """Pruning does without a dense model where it could not learn from one, or would have to read a stream twice."""
+    pruning, named = recipe.pruning, recipe.teacher and recipe.teacher.name
+    speedup = pruning and pruning.speedup
+    if not task.takes_teacher and (named or speedup):
+        what = "--teacher" if named else "pruning.speedup"
+        raise UserError(f"{what} is for recipes that predict tokens or labels, which this one does not. Leave it out.")
+    if speedup and recipe.data.streaming:
+        raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
+    if speedup and (zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}):
+        raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
+    if pruning and (recipe.data.streaming or not task.takes_teacher):
+        pruning = dataclasses.replace(pruning, from_dense=False)
+    if recipe.teacher and not named and not (pruning and pruning.from_dense):
+        raise UserError("The teacher settings need a teacher. Name one with --teacher, or leave them out.")
+    return dataclasses.replace(recipe, pruning=pruning)
 
 
 def _check_combination(recipe: Recipe, training: Settings) -> None:

@@ -39,6 +39,7 @@ from hfrecipes.tasks.objective import open_task
 from hfrecipes.tasks.task import Evaluation
 from hfrecipes.train.runner import Job, train_and_export
 from hfrecipes.train.schedule import global_batch, total_steps
+from hfrecipes.train.teaching import Teaching
 from hfrecipes.train.timetable import SAVE_EVERY_SECONDS
 
 logger = logging.getLogger("hfrecipes")
@@ -48,6 +49,8 @@ SCORED_TOKENS = 1500
 WRITTEN_TOKENS = 6
 CONSTRAINED_COST = 1.6
 """Writing under a constraint, in units of free writing. The searches' benchmarks give 1.1 to 2.5."""
+DENSE_COST = 0.75
+"""A step with no teacher, in steps with one of the model's own size."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,10 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     quiet |= {"early_stopping_patience": None}
     settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
-    train_and_export(Job(train, plan.splits.validation, settings, is_rehearsal=True), folder, None, callbacks=[watch])
+    # The base costs as much to learn from as the dense model will.
+    teaching = plan.teaching or (Teaching(plan.task) if plan.prunes_dense else None)
+    job = Job(train, plan.splits.validation, settings, is_rehearsal=True, teaching=teaching)
+    train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
     spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
@@ -145,6 +151,8 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     exported = sum(path.stat().st_size for path in folder.path.rglob("*") if path.is_file())
     checkpoint = 2 * watch.trained_bytes + (watch.trained_bytes if plan.recipe.lora else exported)
     during = stepping + evaluations * by_token * plan.splits.validation.stats.tokens + saves * checkpoint / 5e8
+    if plan.prunes_dense and not plan.base_is_teacher:
+        during, exported = during * (1 + DENSE_COST), 2 * exported
     if plan.task.needs_reference:
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.metric.has_labels else 0

@@ -33,7 +33,8 @@ class RunRequest:
         words = ["run", self.file.name if bundled else f"{self.file.name}.py"]
         settings = self.settings | (changes or {})
         flags = {"data": self.data, "eval-data": self.eval_data, "test-data": self.test_data}
-        for flag, value in (flags | {"model": settings.pop("model.name", None)}).items():
+        flags |= {part: settings.pop(f"{part}.name", None) for part in ("model", "teacher")}
+        for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}", os.fspath(value) if isinstance(value, str | os.PathLike) else "ROWS_FROM_PYTHON"]
         words += [f"{key}={value if isinstance(value, str) else to_json(value)}" for key, value in settings.items()]
@@ -51,6 +52,7 @@ def gather_request(
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
     qlora: bool = False,
+    teacher: PathLike | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     push: str | None = None,
     public: bool = False,
@@ -66,8 +68,9 @@ def gather_request(
     if "model.trust_remote_code" in given:
         raise UserError(f"{config} cannot allow a model's own code to run. Only --trust-remote-code can.")
     given |= flatten(settings)
-    if model is not None:
-        given |= flatten({"model": model}) if isinstance(model, Mapping) else {"model.name": str(model)}
+    for part, value in {"model": model, "teacher": teacher}.items():
+        if value is not None:
+            given |= flatten({part: value}) if isinstance(value, Mapping) else {f"{part}.name": str(value)}
     if trust_remote_code:
         given["model.trust_remote_code"] = True
     if qlora:

@@ -90,8 +90,13 @@ class ResolvedRecipe:
     def pinned(self, record: RunRecord) -> "ResolvedRecipe":
         """With the folders, the commit of the base and the template's date that the run had when it started."""
         parts = {
-            name: _anchored(getattr(self.recipe, name), name, record, self.settings) for name in ("model", "objective")
+            name: _anchored(part, name, record, self.settings)
+            for name in ("model", "objective", "teacher")
+            if (part := getattr(self.recipe, name))
         }
+        if self.recipe.pruning and not self.recipe.pruning.speedup:  # A record without the setting had no dense model.
+            from_dense = record.settings.get("pruning.from_dense", False)
+            parts["pruning"] = dataclasses.replace(self.recipe.pruning, from_dense=from_dense)
         if record.mix_data:
             parts["data"] = dataclasses.replace(self.recipe.data, mix=record.mix_data.location)
         self = dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **parts))

@@ -50,7 +50,7 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     if arguments.config:  # So that a fault in it does not wait for torch.
         read_config(Path(arguments.config))
     names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
-    names += ("qlora", "trust_remote_code")
+    names += ("qlora", "teacher", "trust_remote_code")
     for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
     quiet_libraries()

@@ -65,7 +65,9 @@ def sweep(arguments: Namespace) -> int:
     from hfrecipes.api.sweep import sweep
 
     recipe = catalog.find_recipe(arguments.recipe)
-    values = {name: getattr(arguments, name) for name in ("data", "eval_data", "test_data", "model", "config")}
+    values = {
+        name: getattr(arguments, name) for name in ("data", "eval_data", "test_data", "model", "teacher", "config")
+    }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
     flags += [
         f"--{name.replace('_', '-')}"

@@ -86,3 +86,11 @@ class Classifier:
         with packed_body(self.body, first_only=first_only) if self.packs else nullcontext():
             logits = without_autocast(self.model)(**inputs).logits.float()
         return functional.pad(logits, (0, 0, 0, padding)) if logits.ndim == 3 else logits
+
+    def logits_and_states(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """With each layer's output at the real tokens, as (tokens, width)."""
+        inputs = {name: values for name, values in batch.items() if name != "labels"}
+        with packed_body(self.body) if self._lengths(batch) and self.packs else nullcontext():
+            output = without_autocast(self.model)(**inputs, output_hidden_states=True)
+        real = batch["attention_mask"].bool()
+        return output.logits.float(), [each[real].float() for each in output.hidden_states[1:]]

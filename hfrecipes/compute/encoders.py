@@ -55,6 +55,7 @@ def _forward(
     **inputs: Any,
 ) -> Any:
     given = {name: value for name, value in inputs.items() if value is not None and name != "return_dict"}
+    every_layer = bool(given.pop("output_hidden_states", False))
     lengths = right_padded_lengths(given.get("attention_mask"))
     plain = input_ids is not None and given.keys() <= {"attention_mask", "token_type_ids"}
     rows = body_batching(body, own_forward).rows([lengths]) if plain and lengths else None
@@ -63,16 +64,22 @@ def _forward(
     layout = Layout.of(rows, lengths, input_ids.device)
     needed = layout.position == 0 if first_only else None
     with cpu_kernels(body, needed=needed) if _kernels_match(body, own_forward) else nullcontext():
-        return _packed(body, own_forward, given | {"input_ids": input_ids}, layout)
+        return _packed(body, own_forward, given | {"input_ids": input_ids}, layout, every_layer=every_layer)
 
 
-def _packed(body: PreTrainedModel, own_forward: Callable[..., Any], batch: dict[str, Tensor], layout: Layout) -> Any:
-    packed = own_forward(**Shape(body).packed_inputs(batch, [layout])).last_hidden_state
-    real = layout.example >= 0
-    states = packed.new_zeros(*batch["input_ids"].shape, packed.shape[-1])
-    states = torch.index_put(states, (layout.example[real], layout.position[real]), packed[real])
-    pooler = getattr(body, "pooler", None)
-    return BaseModelOutputWithPoolingAndCrossAttentions(states, None if pooler is None else pooler(states))
+def _packed(
+    body: PreTrainedModel, own_forward: Callable[..., Any], batch: Batch, layout: Layout, *, every_layer: bool = False
+) -> Any:
+    asked = {"output_hidden_states": True} if every_layer else {}
+    output, real = own_forward(**Shape(body).packed_inputs(batch, [layout]), **asked), layout.example >= 0
+
+    def padded(packed: Tensor) -> Tensor:
+        states = packed.new_zeros(*batch["input_ids"].shape, packed.shape[-1])
+        return torch.index_put(states, (layout.example[real], layout.position[real]), packed[real])
+
+    states, pooler = padded(output.last_hidden_state), getattr(body, "pooler", None)
+    layers = tuple(map(padded, output.hidden_states)) if every_layer else None
+    return BaseModelOutputWithPoolingAndCrossAttentions(states, None if pooler is None else pooler(states), layers)
 
 
 def _each_example(

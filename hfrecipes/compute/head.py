@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.buffers import Buffer
@@ -62,14 +63,45 @@ class Head:
         *,
         summed: bool,
         weight: Tensor | None = None,
+        soft: "SoftTargets | None" = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss at each of (positions, width) states, or its sum, and each position's metrics.
 
-        `weight` stands in for the layer's own.
+        `weight` stands in for the layer's own. `soft` is mixed into the loss, and not into the metrics.
         """
         weight = self.linear.weight if weight is None else weight
-        job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled())
+        job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled(), soft)
         return _ChunkedLoss.apply(hidden, weight, self.linear.bias, job), job.metrics
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """What a teacher predicts at the scored positions, after Hinton, Vinyals and Dean (2015)."""
+
+    output: Tensor
+    """Its logits, or the input of its `head`."""
+    head: Head | None
+    weight: float
+    temperature: float
+
+    @torch.no_grad()
+    def probabilities(self, start: int, count: int, classes: int) -> Tensor:
+        """Two models of one tokenizer may pad its vocabulary to different sizes."""
+        logits = self.output[start : start + count]
+        if head := self.head:
+            weight, bias = head.linear.weight, head.linear.bias
+            logits = head.finish(linear(logits.to(weight.dtype), weight, bias))
+        shares = (logits[:, :classes].float() / self.temperature).softmax(1)
+        return shares if shares.shape[1] == classes else functional.pad(shares, (0, classes - shares.shape[1]))
+
+    def mixed(self, own_loss: Tensor, log_probs: Tensor, wanted: Tensor) -> Tensor:
+        """Each position's loss, from the student's softened log-probabilities and the teacher's probabilities."""
+        divergence = torch.xlogy(wanted, wanted).sum(1) - (wanted * log_probs).sum(1)
+        return (1 - self.weight) * own_loss + self.weight * self.temperature**2 * divergence
+
+    def loss(self, own_loss: Tensor, logits: Tensor) -> Tensor:
+        log_probs = (logits.float() / self.temperature).log_softmax(1)
+        return self.mixed(own_loss, log_probs, self.probabilities(0, *logits.shape))
 
 
 def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k: int | None) -> dict[str, Tensor]:
@@ -100,6 +132,7 @@ class _Job:
     top_k: int | None
     summed: bool
     needs_grad: bool
+    soft: SoftTargets | None
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -121,7 +154,8 @@ class _ChunkedLoss(torch.autograd.Function):
         job.metrics, ctx.grads = _run_chunks(
             job, hidden, weight, bias, ctx.dtype, [False] * 3 if ctx.waits else ctx.wanted
         )
-        return job.metrics["loss"].sum() if job.summed else job.metrics["loss"].clone()
+        loss = job.metrics.pop("mixed", job.metrics["loss"])
+        return loss.sum() if job.summed else loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -153,24 +187,29 @@ def _run_chunks(
     for states, targets in zip(hidden.to(dtype).tensor_split(chunks), job.targets.tensor_split(chunks), strict=True):
         room = job.head.logits.take(len(states), len(weight), room=CHUNK_LOGITS["cpu"]) if is_plain else None
         logits = job.head.finish(linear(states, cast_weight, cast_bias, room))
+        softened = (logits / job.soft.temperature).log_softmax(1) if job.soft else None
         log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
         parts.append(position_metrics(log_probs, targets, job.smoothing, job.top_k))
+        places, start = slice(start, start + len(states)), start + len(states)
+        if job.soft and softened is not None:
+            taught = job.soft.probabilities(places.start, *logits.shape)
+            parts[-1]["mixed"] = job.soft.mixed(parts[-1]["loss"], softened, taught)
+            softened.exp_().sub_(taught)
         if not any(wanted):
             continue
-        grad = _logit_gradient(job.head, logits, log_probs, targets, job.smoothing)
+        grad = _logit_gradient(job, logits, log_probs, targets, softened)
         if scale is not None:
-            grad *= scale[start : start + len(states)]
+            grad *= scale[places]
         if grad_bias is not None:
             grad_bias += grad.sum(0)
         grad = grad.to(dtype)
         if grad_hidden is not None:
-            grad_hidden[start : start + len(states)] = grad @ cast_weight
+            grad_hidden[places] = grad @ cast_weight
         if wants_weight and grad_weight is None and is_plain:
             grad_weight = torch.mm(grad.T, states, out=job.head.gradient.take(*weight.shape))
         elif wants_weight:
             grad_weight = _add_product(grad_weight, grad.T, states)
-        start += len(states)
-        del logits, log_probs, grad, room  # Or they would live on beside the next chunk's.
+        del logits, log_probs, softened, grad, room  # Or they would live on beside the next chunk's.
     metrics = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return metrics, [grad_hidden, grad_weight, grad_bias]
 
@@ -182,12 +221,18 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
 
-def _logit_gradient(head: Head, logits: Tensor, log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    """The summed loss's gradient at the linear layer's output. Overwrites `logits` and `log_probs`."""
+def _logit_gradient(job: _Job, logits: Tensor, log_probs: Tensor, targets: Tensor, excess: Tensor | None) -> Tensor:
+    """The summed loss's gradient at the linear layer's output. Overwrites `logits` and `log_probs`.
+
+    `excess` is the student's softened probabilities less the teacher's.
+    """
+    head, smoothing = job.head, job.smoothing
     grad = log_probs.exp_()
     grad[torch.arange(len(targets), device=targets.device), targets] -= 1 - smoothing
     if smoothing:
         grad -= smoothing / grad.shape[1]
+    if job.soft and excess is not None:
+        grad.mul_(1 - job.soft.weight).add_(excess, alpha=job.soft.weight * job.soft.temperature)
     if head.cap:
         grad *= logits.div_(head.cap).square_().neg_().add_(1)
     if head.scale != 1.0:

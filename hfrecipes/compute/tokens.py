@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.batching import Batching, Rows
-from hfrecipes.compute.head import Head, position_metrics
+from hfrecipes.compute.head import Head, SoftTargets, position_metrics
 from hfrecipes.compute.kernels import Kernels, applies, cpu_kernels, may_skip_positions
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
@@ -82,13 +82,40 @@ class TokenModel:
         return plan_passes(sizes, token_budget, padding_allowance(batch["labels"].device))
 
     def token_logprobs(
-        self, batch: Batch, *, summed: bool = False, smoothing: float = 0.0, top_k: int | None = None
+        self,
+        batch: Batch,
+        *,
+        summed: bool = False,
+        smoothing: float = 0.0,
+        top_k: int | None = None,
+        soft: SoftTargets | None = None,
     ) -> TokenLogprobs:
         """`summed` saves the backward pass a second run of the head, where that is trained."""
+        tied = self._tied()
+        output, targets, row = self._at_labels(batch, tied)
+        if soft:
+            soft = replace(soft, output=soft.output[send(row.argsort(stable=True).argsort(), output.device)])
+        if self.head:
+            loss, metrics = self.head.cross_entropy(
+                output, targets, smoothing, top_k, summed=summed, weight=tied.weight if tied else None, soft=soft
+            )
+        else:
+            metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
+            loss = soft.loss(metrics["loss"], output) if soft else metrics["loss"]
+            loss = loss.sum() if summed else loss
+        return TokenLogprobs(-loss, metrics, row)
+
+    @torch.no_grad()
+    def soft_targets(self, batch: Batch, weight: float, temperature: float) -> SoftTargets:
+        """In the batch's order, since a student may pack its rows in another."""
+        output, _, row = self._at_labels(batch, None)
+        return SoftTargets(output[send(row.argsort(stable=True), output.device)], self.head, weight, temperature)
+
+    def _at_labels(self, batch: Batch, tied: Tied | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The `_output` at each labelled position, its label, and its row of the batch."""
         lengths = None if self._plain else self.shape.lengths(batch)
         by_length = bool(lengths and self._attends_by_length(max(lengths[0])))
         rows = self.batching.rows(lengths, in_one=by_length) if lengths else None
-        tied = self._tied()
         with self._kernels(tied):  # Packing runs an encoder-decoder's encoder.
             arranged = self._arranged(batch, rows, by_length=by_length)
         scored = arranged.targets != UNSCORED
@@ -96,15 +123,7 @@ class TokenModel:
             output = self._output(arranged)
         # By their places, since the device would have to be asked how many a mask picks.
         output = output.flatten(0, 1).index_select(0, send(scored.flatten().nonzero()[:, 0], output.device))
-        targets = send(arranged.targets[scored], output.device)
-        if self.head:
-            loss, metrics = self.head.cross_entropy(
-                output, targets, smoothing, top_k, summed=summed, weight=tied.weight if tied else None
-            )
-        else:
-            metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
-            loss = metrics["loss"].sum() if summed else metrics["loss"]
-        return TokenLogprobs(-loss, metrics, arranged.example[scored])
+        return output, send(arranged.targets[scored], output.device), arranged.example[scored]
 
     @property
     def takes_host_batches(self) -> bool:

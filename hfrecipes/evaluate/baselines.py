@@ -1,4 +1,4 @@
-"""What a classifier's user could have with no fine-tuning: TF-IDF, or the frozen base model, under a linear model."""
+"""What a user could have with no fine-tuning: TF-IDF or the frozen base under a linear model, or the teacher."""
 
 import dataclasses
 import logging
@@ -6,7 +6,8 @@ import logging
 import numpy as np
 from transformers import PreTrainedModel
 
-from hfrecipes.evaluate.scores import Score
+from hfrecipes.evaluate.loop import measure
+from hfrecipes.evaluate.scores import Score, with_rival
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.frozen import fit_linear, mean_vectors
@@ -44,3 +45,10 @@ def with_linear_baselines(base: Score, model: PreTrainedModel, train: Examples, 
         sums=base.sums | {name: values.astype(float).tolist() for name, values in sums.items()},
         method=base.method | {"baseline": "; ".join(filter(None, [base.method.get("baseline"), *explained]))},
     )
+
+
+def with_teacher(base: Score, teacher: PreTrainedModel, scored: Examples) -> Score:
+    """By its loss alone: a teacher is often too large to write the outputs in good time."""
+    found = measure(teacher, scored, "Teacher")
+    sums = {name: values.tolist() for name, values in found.sums.items()}
+    return with_rival(base, "teacher", Score(found.metrics, {}, sums, {}, [], []), scored.task)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -26,7 +26,7 @@ from hfrecipes.progress import progress_bar
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.outputs import OutputMetric
-from hfrecipes.tasks.task import Evaluation
+from hfrecipes.tasks.task import Evaluation, Task
 
 logger = logging.getLogger("hfrecipes")
 
@@ -60,7 +60,8 @@ class Score:
 def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
     recipe, task, measured = examples.recipe, examples.task, measure(model, examples, label)
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
-    metrics = measured.metrics | ({"sparsity": sparsity(model)} if recipe.pruning else {})
+    has_zeros = recipe.pruning and not recipe.pruning.speedup
+    metrics = measured.metrics | ({"sparsity": sparsity(model)} if has_zeros else {})
     written: list[tuple[Row, Prediction]] = []
 
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
@@ -93,6 +94,18 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
         samples=[{"input": describe_input(row, recipe.data), **asdict(each)} for row, each in written[:SAMPLES]],
         cut_off=sum(each.status == "cut_off" for _, each in written),
         tallies={"own": asdict(tally)} if tally else {},
+    )
+
+
+def with_rival(base: Score, kind: str, rival: Score, task: Task) -> Score:
+    """The base's score, with another model's on the same examples as the baseline `kind`."""
+    headline = task.metric.names[0].replace("perplexity", "nll")
+    return replace(
+        base,
+        metrics=base.metrics
+        | {f"{kind}_{name}": rival.metrics[name] for name in rival.metrics if not name.startswith("baseline")},
+        sums=base.sums | {f"{kind}_{headline}": rival.sums[headline]},
+        tallies=base.tallies | ({kind: rival.tallies["own"]} if rival.tallies else {}),
     )
 
 

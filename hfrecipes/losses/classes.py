@@ -23,18 +23,18 @@ class ClassLoss(Loss):
         self.classifier = Classifier(model, sharded=sharded)
 
     @property
-    def _is_regression(self) -> bool:
+    def is_regression(self) -> bool:
         return self.config.num_labels == 1 or self.config.problem_type == "regression"
 
-    def _scored(self, labels: Tensor) -> Tensor:
+    def scored(self, labels: Tensor) -> Tensor:
         """In regression -100 is a number like any other."""
-        return ~labels.isnan() if self._is_regression else labels != UNSCORED
+        return ~labels.isnan() if self.is_regression else labels != UNSCORED
 
     def count(self, batch: Batch) -> Tensor:
-        return self._scored(batch["labels"]).sum()
+        return self.scored(batch["labels"]).sum()
 
     def without_rows_from(self, batch: Batch, first: int) -> Batch:
-        if not self._is_regression:
+        if not self.is_regression:
             return super().without_rows_from(batch, first)
         labels = batch["labels"].to(torch.float32, copy=True)
         labels[first:] = torch.nan
@@ -47,11 +47,13 @@ class ClassLoss(Loss):
         return self.classifier.remarks()
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
-        labels, logits = batch["labels"], self.classifier.logits(batch)
-        scored = self._scored(labels).reshape(len(labels), -1)
+        return self.of_logits(self.classifier.logits(batch), batch["labels"], label_smoothing)
+
+    def of_logits(self, logits: Tensor, labels: Tensor, label_smoothing: float) -> Sums:
+        scored = self.scored(labels).reshape(len(labels), -1)
         targets = labels.reshape(scored.shape)[scored]
         predicted, confidence = None, {}
-        if self._is_regression:
+        if self.is_regression:
             predicted = logits.reshape(scored.shape)
             metrics = {"loss": (predicted[scored] - targets).square()}
         elif labels.is_floating_point():
@@ -66,7 +68,7 @@ class ClassLoss(Loss):
             if calibration := Calibration.of(self.config):
                 confidence = {"confidence": (logits.detach() / calibration.temperature).softmax(-1).amax(-1)}
         if not self.model.training and (usual := getattr(self.config, "usual_label", None)) is not None:
-            baseline = {"loss": (targets - usual).square()} if self._is_regression else {"accuracy": targets == usual}
+            baseline = {"loss": (targets - usual).square()} if self.is_regression else {"accuracy": targets == usual}
             metrics |= {f"baseline_{name}": values for name, values in baseline.items()}
         details = {}
         if predicted is not None and scored.shape[1] == 1:
@@ -79,5 +81,5 @@ class ClassLoss(Loss):
             return divide(totals)
         pairs = details["predicted"].numpy(), details["label"].numpy()
         return divide(totals) | (
-            correlations(*pairs) if self._is_regression else class_metrics(*pairs, self.config.num_labels)
+            correlations(*pairs) if self.is_regression else class_metrics(*pairs, self.config.num_labels)
         )

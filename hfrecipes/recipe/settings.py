@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Teacher
 from hfrecipes.recipe.values import Settings, coerce, flatten, guess
 
-PARTS = ("model", "data", "objective", "lora", "pruning")
+_OPTIONAL: dict[str, Any] = {"lora": Lora(), "pruning": Pruning(), "teacher": Teacher()}
+PARTS = ("model", "data", "objective", *_OPTIONAL)
 
 # Names that users know from elsewhere, and what to type here.
 _ELSEWHERE = {
@@ -24,21 +25,21 @@ _ELSEWHERE = {
     "model": "--model",
     "data": "--data",
     "lora": "--lora",
+    "teacher": "--teacher",
     "overwrite_output_dir": "--output with a new folder, since a run is never overwritten",
 }
 
 
 def apply_settings(recipe: Recipe, settings: Settings, training_types: Mapping[str, Any]) -> Recipe:
-    """The recipe with `settings`. A bare key is one of `training_types`; a `lora.` or `pruning.` key adds that part."""
-    if any(key.startswith("lora.") for key in settings):
-        recipe = dataclasses.replace(recipe, lora=recipe.lora or Lora())
-    if any(key.startswith("pruning.") for key in settings):
-        recipe = dataclasses.replace(recipe, pruning=recipe.pruning or Pruning())
+    """The recipe with `settings`. A bare key is one of `training_types`, and a key such as `lora.r` adds its part."""
+    for part, default in _OPTIONAL.items():
+        if any(key.startswith(f"{part}.") for key in settings):
+            recipe = dataclasses.replace(recipe, **{part: getattr(recipe, part) or default})
     if "model.name" in settings and not isinstance(recipe.model, Pretrained):
         recipe = dataclasses.replace(recipe, model=Pretrained(""))
     if isinstance(recipe.model, Pretrained) and settings.get("model.name", recipe.model.name) != recipe.model.name:
         recipe = dataclasses.replace(recipe, model=dataclasses.replace(recipe.model, revision=None))
-    known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, lora=Lora(), pruning=Pruning()))]
+    known = [*training_types, *settings_of(dataclasses.replace(recipe, training={}, **_OPTIONAL))]
     training: dict[str, Any] = {}
     changes: dict[str, Settings] = {part: {} for part in PARTS}
     for key, value in {**recipe.training, **settings}.items():

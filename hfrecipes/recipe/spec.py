@@ -84,19 +84,43 @@ class Lora:
 
 @dataclass(frozen=True, kw_only=True)
 class Pruning:
-    """Zero the smallest weights of each linear layer of the body, a few more at a time."""
+    """Zero the smallest weights of each linear layer of the body, a few more at a time, or remove whole parts."""
 
     sparsity: float = 0.7
     """The final share of zeros."""
     start: float = 0.1
     end: float = 0.7
     """The shares of the steps after which pruning starts, and after which the mask is fixed."""
+    speedup: float | None = None
+    """In place of zeros: remove layers, heads and feed-forward units until the model is this many times as fast."""
+    from_dense: bool = True
+    """Tune the dense model first, then prune that one, learn from it and compare with it."""
 
     def __post_init__(self) -> None:
+        if self.speedup is not None and not self.speedup > 1:
+            raise UserError(f"pruning.speedup must be above 1, such as 2, not {self.speedup}.")
+        if self.speedup and not self.from_dense:
+            raise UserError("pruning.speedup finds what to remove in the tuned dense model. Leave from_dense out.")
         if not 0 <= self.sparsity < 1:
             raise UserError(f"pruning.sparsity must be a share from 0 to below 1, such as 0.7, not {self.sparsity}.")
         if not 0 <= self.start <= self.end <= 1:
             raise UserError("pruning.start and pruning.end are shares of the steps: 0 ≤ start ≤ end ≤ 1.")
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A model whose probabilities are learned beside the labels: a Hub id, a model folder or a run folder."""
+
+    name: str = ""
+    """Under pruning, by default the run's own dense model."""
+    _: KW_ONLY
+    weight: float = 0.5
+    """Its share of the loss. The labels have the rest."""
+    temperature: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.weight <= 1 and self.temperature > 0):
+            raise UserError("teacher.weight must be from 0 to 1, and teacher.temperature above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +144,7 @@ class Recipe:
     training: Mapping[str, Any] = field(default_factory=dict)
     lora: Lora | None = None
     pruning: Pruning | None = None
+    teacher: Teacher | None = None
 
     def map(self, row: Row) -> Row:
         """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""

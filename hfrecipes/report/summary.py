@@ -44,6 +44,12 @@ def run_table(metrics: Json) -> list[list[str]]:
     rows, data = metric_table(scores), metrics["data"]
     if copying := metrics.get("copying"):
         rows.append(["copied", "", format_value("copied", copying["share"])])
+    if size := metrics.get("size"):
+        sizes = [["weights, millions", *(f"{size[name] / 1e6:.1f}" for name in ("nonzero", "dense_weights"))]]
+        speeds = {"speed, one row": "alone", "speed, a batch": "batched"} if "speedup" in size else {}
+        sizes += [[name, f"{size['speedup'][key]:.2f}×", "1.00×"] for name, key in speeds.items()]
+        between = [""] * (rows[0].index("dense") - 3)
+        rows += [[name, "", own, *between, its] for name, own, its in sizes]
     if data.get("leaked_exchanges"):
         rows.append(["exchanges also in training", "", f"{data['leaked_exchanges']:,} of {data['eval_exchanges']:,}"])
     elif data["leaked"]:
@@ -80,8 +86,12 @@ def table_notes(metrics: Json) -> list[str]:
     notes += glossary(row[0] for row in run_table(metrics))
     if "verdict" in metrics:
         notes.append("95% interval: where the change would lie on other rows like these; with 0 inside, it is unclear")
+    if "size" in metrics:
+        notes.append("dense: the tuned model before pruning")
+    if "speedup" in metrics.get("size", {}):
+        notes.append("speed: of a forward pass in plain transformers, in fp32 on the machine that trained it")
     if "sparsity" in metrics.get("tuned", {}):
-        notes.append("The zeros make the file smaller once it is compressed. They make inference no faster.")
+        notes.append("The zeros make the file smaller once it is compressed, and no faster: pruning.speedup does that.")
     return notes
 
 

@@ -31,6 +31,10 @@ def findings(metrics: Json) -> list[str]:
             by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
     if by_result:
         lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
+    if size := metrics.get("size"):
+        fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
+        own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
+        lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
     if (evidence := verdict.get("evidence")) and evidence["interval"]:
         lines.append(f"{_figures(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
     if general := metrics.get("forgetting"):

@@ -30,6 +30,11 @@ class RunFolder:
         self.report = path / "report.html"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
+    @property
+    def dense(self) -> "RunFolder":
+        """Where a pruned run tunes its dense model."""
+        return RunFolder(self.path / "dense")
+
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
@@ -76,6 +81,11 @@ class RunFolder:
 
     def write_lines(self, name: str, entries: Iterable[Json]) -> None:
         write_atomically(self.path / name, "".join(to_json(entry) + "\n" for entry in entries))
+
+    def cut_log(self, step: int) -> None:
+        """Drops what was logged after the step that the run goes on from."""
+        log = self.read_lines("log.jsonl")
+        self.write_lines("log.jsonl", [entry for entry in log if entry["step"] <= step and "export" not in entry])
 
     def append_log(self, entry: Json) -> None:
         with (self.path / "log.jsonl").open("a", encoding="utf-8") as log:

@@ -11,7 +11,8 @@ UNTRAINED = {"tfidf": "TF-IDF", "frozen": "the frozen base", "few_shot": "few-sh
 UNTRAINED |= {"dictionary": "the dictionary", "bm25": "BM25"}
 """What a user could do in place of fine-tuning."""
 BASELINES = {"baseline": "the baseline", "chance": "chance", **UNTRAINED}
-"""Prefixes of a metric's name, for what that metric comes to without fine-tuning."""
+BASELINES |= {"dense": "the dense model", "teacher": "the teacher"}
+"""Prefixes of a metric's name, for what that metric comes to with something else than the tuned model."""
 
 
 @dataclass(frozen=True)

@@ -210,6 +210,12 @@ class Examples(torch.utils.data.Dataset[Example]):
         examples._reference = np.reshape(values, (len(self), -1))
         return examples
 
+    def under(self, recipe: Recipe, task: Task) -> "Examples":
+        """The same examples, for a model with the same tokenizer and labels."""
+        examples = copy.copy(self)
+        examples.recipe, examples.task, examples.spec = recipe, task, task.spec
+        return examples
+
     def predicted_tokens(self, index: int) -> list[int]:
         labels = self[index].labels
         if not self.spec.is_encoder_decoder:  # Only a decoder that follows an encoder predicts its first token.

@@ -93,6 +93,7 @@ class Embed(BundledObjective):
             self.build_loss,
             _Embedder(encoder, self.side),
             RetrievalMetric(names=("loss", "accuracy"), method=method),
+            takes_teacher=False,
         )
 
 

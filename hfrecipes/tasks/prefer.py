@@ -52,6 +52,7 @@ class Prefer(Chat):
             _Replier(spec),
             Metric(names=("reward_accuracy", "loss", "reward_margin", "perplexity"), method=method),
             needs_reference=True,
+            takes_teacher=False,
         )
 
 

@@ -104,6 +104,8 @@ class Task:
     loss: Callable[[PreTrainedModel], Loss]
     predictor: Predictor
     metric: Metric
+    takes_teacher: bool = field(default=True, kw_only=True)
+    """Whether the loss is that of tokens or labels, to which a teacher's can be added."""
     needs_reference: bool = False
     """Whether the loss compares with the model that the run started from.
 

@@ -43,6 +43,7 @@ from hfrecipes.train.pruning import Pruner
 from hfrecipes.train.saving import save_checkpoint
 from hfrecipes.train.schedule import global_batch, noam_schedule, warmup_count
 from hfrecipes.train.streaming import StreamedExamples
+from hfrecipes.train.teaching import Teaching
 from hfrecipes.train.timetable import StepSeeds, Timetable
 from hfrecipes.train.trainer import RecipeTrainer
 from hfrecipes.train.unlearned import unlearned_tokens
@@ -62,6 +63,7 @@ class Job:
     """Trained on in place of `train`, which is then its first block."""
     is_rehearsal: bool = False
     """Then the model is its own reference, which saves a pass over all examples."""
+    teaching: Teaching | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,8 @@ def _train(
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
     with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
+        if job.teaching:
+            trainer._extend_loss = job.teaching.lesson(train, arguments).added_to
         if is_sent:
             sharding.send_from_main(trainer)
         compiled = compile_blocks(model) if training.get("torch_compile") else []
@@ -243,7 +247,7 @@ def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[Trai
         for_curve="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
         patience=job.training.get("early_stopping_patience"),
     )
-    pruner = [Pruner(model, recipe.pruning)] if recipe.pruning else []
+    pruner = [Pruner(model, recipe.pruning)] if recipe.pruning and not recipe.pruning.speedup else []
     log = LogFile(folder, None if job.stream else len(job.train), global_batch(job.training))
     return [StepSeeds(), EpochSetter(job.train), *pruner, log, timetable]
 

@@ -54,6 +54,7 @@ class RecipeTrainer(compat.HookedTrainer):
         super().__init__(model, args, *rest, **kwargs)
         self._refuse_unsupported()
         self._objective = objective
+        self._extend_loss: Callable[[Loss], Loss] = lambda loss: loss
         self._save_instead: Callable[[], None] | None = None
         self._checkpoints: Checkpoints | None = None
         self._more_metrics: Callable[[], dict[str, float]] = dict
@@ -98,7 +99,7 @@ class RecipeTrainer(compat.HookedTrainer):
     @property
     def _model_loss(self) -> Loss:
         if self._built_loss is None:
-            self._built_loss = self._build_loss()
+            self._built_loss = self._extend_loss(self._build_loss())
             self._token_budget = token_budget(self.model, self.args.device)
         return self._built_loss
 

@@ -80,6 +80,7 @@ class ReplacedTokens(MaskedLM):
             self.build_loss,
             _Spotter(),
             Metric(names=names, method={"temperature": self.temperature, "baseline": 'always answering "original"'}),
+            takes_teacher=False,
         )
 
 

@@ -92,7 +92,7 @@ class Coherence(_Sentences):
         loader = _SentenceLoader(spec, self.model_class(spec), CoherenceModel, self.dropout, self.train_encoder)
         encoder = _PassageEncoder(spec, self.window(spec), first=0, overlap=2, spare=1)
         metric = Metric(names=("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss"), method=_METHOD)
-        return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), metric)
+        return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), metric, takes_teacher=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +120,7 @@ class NextSentence(_Sentences):
         metric = Metric(
             names=("mrr", "accuracy", "recall_at_10", "loss"), method=_METHOD | {"candidates": self.candidates}
         )
-        return Task(loader, encoder, self.build_loss, _SentenceRanker(encoder, self.scale), metric)
+        return Task(loader, encoder, self.build_loss, _SentenceRanker(encoder, self.scale), metric, takes_teacher=False)
 
 
 @dataclass(frozen=True)

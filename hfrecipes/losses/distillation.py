@@ -1,0 +1,117 @@
+"""Another loss, mixed in training with the distance from a teacher. Scores and logged metrics are the labels' alone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import Batch
+from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.head import SoftTargets
+from hfrecipes.compute.tokens import TokenModel
+from hfrecipes.errors import UserError
+from hfrecipes.losses.base import Loss, Sums, sum_by_example
+from hfrecipes.losses.classes import ClassLoss
+from hfrecipes.losses.likelihood import Likelihood
+
+STATES_WEIGHT = float(os.environ.get("X_STATES", 8))
+
+
+@dataclass(frozen=True)
+class Lesson:
+    teacher: PreTrainedModel
+    weight: float
+    temperature: float
+    layers: Sequence[int] = ()
+    """Where a classifier was cut from its teacher: for each of its layers, the teacher's whose output it learns."""
+
+    def added_to(self, own: Loss) -> Loss:
+        if isinstance(own, ClassLoss):
+            return ClassDistillation(own, self)
+        if type(own) is Likelihood:
+            return TokenDistillation(own, self)
+        raise UserError(
+            f"A teacher cannot be added to this model's loss, {type(own).__name__}. "
+            "Leave out --teacher, and for pruning set pruning.from_dense=false."
+        )
+
+
+class TokenDistillation(Likelihood):
+    def __init__(self, own: Likelihood, lesson: Lesson) -> None:
+        super().__init__(own.tokens, top_k=own.top_k)
+        self.lesson, self.teacher = lesson, TokenModel(lesson.teacher, type(own.tokens.shape))
+
+    @property
+    def takes_host_batches(self) -> bool:
+        return self.tokens.takes_host_batches and self.teacher.takes_host_batches
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        """The teacher may be the one that cannot take padding."""
+        return max((each.passes(batch, token_budget) for each in (self.tokens, self.teacher)), key=len)
+
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        if not self.tokens.model.training:
+            return super().sums(batch, label_smoothing)
+        soft = self.teacher.soft_targets(batch, self.lesson.weight, self.lesson.temperature)
+        found = self.tokens.token_logprobs(batch, summed=True, smoothing=label_smoothing, soft=soft)
+        return Sums(-found.logprobs, sum_by_example(found.metrics, found.row, len(batch["labels"])))
+
+
+class ClassDistillation(Loss):
+    def __init__(self, own: ClassLoss, lesson: Lesson) -> None:
+        self.own, self.lesson, self.teacher = own, lesson, Classifier(lesson.teacher)
+
+    def count(self, batch: Batch) -> Tensor:
+        return self.own.count(batch)
+
+    def without_rows_from(self, batch: Batch, first: int) -> Batch:
+        return self.own.without_rows_from(batch, first)
+
+    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        return self.own.passes(batch, token_budget)
+
+    def remarks(self) -> list[str]:
+        return self.own.remarks()
+
+    def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
+        return self.own.metrics(totals, details)
+
+    def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        if not self.own.model.training:
+            return self.own.sums(batch, label_smoothing)
+        labels, lesson = batch["labels"], self.lesson
+        logits, states = self._run(self.own.classifier, batch)
+        with torch.no_grad():
+            taught, taught_states = self._run(self.teacher, batch)
+        sums, scored = self.own.of_logits(logits, labels, label_smoothing), self.own.scored(labels)
+        loss = (1 - lesson.weight) * sums.loss + lesson.weight * self._distance(logits, taught, labels)[scored].sum()
+        if states:
+            wanted = [taught_states[at] for at in lesson.layers]
+            errors = _relative_errors(states, wanted, batch["attention_mask"])
+            loss = loss + lesson.weight * STATES_WEIGHT * (errors * scored.reshape(len(labels), -1).sum(1)).sum()
+        return replace(sums, loss=loss)
+
+    def _run(self, classifier: Classifier, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        if self.lesson.layers and classifier.batching.pads:
+            return classifier.logits_and_states(batch)
+        return classifier.logits(batch), []
+
+    def _distance(self, logits: Tensor, taught: Tensor, labels: Tensor) -> Tensor:
+        """For each label. One of several is a choice between two classes."""
+        if self.own.is_regression:
+            return (logits - taught).square().reshape(labels.shape)
+        if labels.is_floating_point():
+            logits, taught = (functional.pad(each[..., None], (0, 1)) for each in (logits, taught))
+        soft = SoftTargets(taught.flatten(0, -2), None, 1.0, self.lesson.temperature)
+        return soft.loss(logits.new_zeros(()), logits.flatten(0, -2)).reshape(labels.shape)
+
+
+def _relative_errors(states: Sequence[Tensor], wanted: Sequence[Tensor], mask: Tensor) -> Tensor:
+    """Each example's squared error over the teacher's squared length, as a mean over its tokens and the layers."""
+    pairs = zip(states, wanted, strict=True)
+    errors = torch.stack([(own - its).square().sum(1) / its.square().sum(1).clamp(min=1e-6) for own, its in pairs])
+    return errors.new_zeros(len(mask)).index_add(0, mask.nonzero()[:, 0], errors.mean(0)) / mask.sum(1)
