@@ -1,4 +1,4 @@
-"""Train a classifier, and zero most of its weights on the way."""
+"""Make a classifier sparse, or with pruning.speedup smaller and faster."""
 
 from hfrecipes import Data, Pretrained, Pruning, Recipe
 from hfrecipes.objectives import Classify

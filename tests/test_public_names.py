@@ -17,7 +17,7 @@ def public_names(cli):
     names = {module.__name__: sorted(module.__all__) for module in (hfrecipes, constraints, models, objectives)}
     names["run()"] = list(inspect.signature(hfrecipes.run).parameters)
     names["Run"] = [name for name in vars(hfrecipes.Run) if not name.startswith("_")]
-    for part in (hfrecipes.Recipe, hfrecipes.Lora, hfrecipes.Pruning):
+    for part in (hfrecipes.Recipe, hfrecipes.Lora, hfrecipes.Pruning, hfrecipes.Teacher):
         names[part.__name__] = [field.name for field in dataclasses.fields(part)]
     for command in COMMANDS:
         names[f"hfrecipes {command}"] = sorted(

@@ -175,7 +175,8 @@ def _train_and_judge(
         if (calibration := Calibration.of(model.config)) and "confidence" in tuned.details:
             folder.update_metrics(confidence=confidence_figures(calibration, tuned))
         write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step, request.command)
-        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source)
+        teacher = plan.teaching.task.spec if plan.teaching else None
+        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, teacher)
 
 
 def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRecord:

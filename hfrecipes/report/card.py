@@ -19,7 +19,9 @@ from hfrecipes.runs.record import BASELINES
 _SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "lora.r", "lora.alpha")
 
 
-def write_card(folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str) -> None:
+def write_card(
+    folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str, teacher: ModelSpec | None
+) -> None:
     record, metrics = folder.read_record(), folder.read_metrics()
     usage = _usage(recipe, predictor)
     task, data = usage.pipeline_tag if usage else "other", record.scored_data or record.data
@@ -46,6 +48,7 @@ def write_card(folder: RunFolder, recipe: Recipe, predictor: Predictor, base: Mo
         **{name: record.settings[name] for name in _SHOWN if name in record.settings},
         **{name: metrics["train"][name] for name in ("steps", "tokens", "precision")},
         **({"base revision": revision} if (revision := record.settings.get("model.revision")) else {}),
+        **({"teacher": teacher.hub_id or "a model that is not on the Hub"} if teacher else {}),
         "training rows": metrics["data"]["train_rows"],
     }
     card = render(

@@ -46,8 +46,8 @@ def check_reachable(model: PreTrainedModel, train: Examples, wanted: float) -> N
     found = speedup(parts.keeping(fewest), parts.keeping(Kept(range(parts.depth), {})), train)
     if (most := min(found.alone, found.batched) / MARGIN) < wanted:
         raise UserError(
-            f"pruning.speedup={wanted:g} is out of reach: cut to one narrow layer, {train.spec.name} is {most:.1f} times "
-            "as fast on this machine. Ask for less."
+            f"pruning.speedup={wanted:g} is out of reach: cut to one narrow layer, {train.spec.name} is "
+            f"{most:.1f} times as fast on this machine. Ask for less."
         )
 
 

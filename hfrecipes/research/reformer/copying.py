@@ -6,6 +6,7 @@ is also not tied to the embeddings, so each token would have to learn on its own
 """
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,9 +47,7 @@ def start_copying(model: PreTrainedModel) -> None:
         _set_head(layer, config.num_attention_heads - 1, None, token, token)
 
 
-def _set_head(
-    layer: torch.nn.Module, head: int, match: tuple[Tensor, Tensor] | None, read: Tensor, write: Tensor
-) -> None:
+def _set_head(layer: Any, head: int, match: tuple[Tensor, Tensor] | None, read: Tensor, write: Tensor) -> None:
     """`match` is the query's and the key's projection."""
     attention = layer.attention.self_attention
     first = head * attention.attention_head_size
@@ -58,7 +57,7 @@ def _set_head(
     layer.attention.output.dense.weight[:, first : first + len(write)] = SPREAD**0.5 * write.T
 
 
-def _pass_on(layer: torch.nn.Module, dimensions: Tensor) -> None:
+def _pass_on(layer: Any, dimensions: Tensor) -> None:
     """From one stream to the other, since gelu(x) - gelu(-x) = x."""
     both = SPREAD**0.5 * torch.cat([dimensions, -dimensions])
     layer.feed_forward.dense.dense.weight[: len(both)] = both

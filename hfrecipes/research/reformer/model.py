@@ -16,12 +16,15 @@ from hfrecipes.errors import UserError
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.architectures import common_config
 from hfrecipes.recipe.spec import Scratch
+from hfrecipes.research.reformer.copying import start_copying
 
 CHUNK = 64
 
 
 def new_reformer(scratch: Scratch, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    return library.ReformerModelWithLMHead(reformer_config(scratch.dropout, **common_config(scratch, tokenizer)))
+    model = library.ReformerModelWithLMHead(reformer_config(scratch.dropout, **common_config(scratch, tokenizer)))
+    start_copying(model)
+    return model
 
 
 def reformer_config(dropout: float, *, num_hidden_layers: int, **shared: Any) -> ReformerConfig:
