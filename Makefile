@@ -29,10 +29,10 @@ finetune: $(VENV)/installed
 	@$(BIN)/hfrecipes run $(call quote,$(RECIPE)) $(if $(DATA),--data $(call quote,$(DATA))) $(if $(MODEL),--model $(call quote,$(MODEL))) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(OLDEST)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python -m tests.conformance.report $(ARGS)

@@ -14,6 +14,8 @@ os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABL
 for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
 
+READ_PLOTS = ("test_experiments.py", "test_judging.py")
+
 
 def pytest_collection_finish(session):
     gc.freeze()  # Every Trainer collects garbage, which would otherwise walk all of the imported libraries each time.
@@ -37,6 +39,26 @@ def tiny_model(tmp_path_factory):
         return saved[key]
 
     return folder
+
+
+@pytest.fixture(autouse=True)
+def plots_only_where_they_are_read(request, monkeypatch):
+    """Drawing them takes a fifth of a tiny run."""
+    if request.path.parent.name not in ("report", "hub") and request.path.name not in READ_PLOTS:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **options: file.write("<svg/>"))
+
+
+@pytest.fixture
+def speed_follows_size(monkeypatch):
+    """In place of timings, which a tiny model or a busy machine would make arbitrary."""
+    from hfrecipes.evaluate.speed import Speedup
+
+    def by_size(model, other, examples):
+        own, its = (each.num_parameters(exclude_embeddings=True) for each in (model, other))
+        return Speedup(its / own, its / own)
+
+    for module in ("hfrecipes.train.shrinking", "hfrecipes.api.dense"):
+        monkeypatch.setattr(f"{module}.speedup", by_size)
 
 
 @dataclass

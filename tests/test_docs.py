@@ -2,10 +2,15 @@
 
 import csv
 import gzip
+import json
 import re
 import shlex
 import shutil
+import socket
 import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pandas
@@ -53,6 +58,9 @@ def write_files():
     pairs = [(", ".join(row["keywords"]), row["text"]) for row in rows]
     catalogue = tiny.sample_rows("catalogue.jsonl")[:40]
     write_table("catalogue.csv", catalogue[0], (row.values() for row in catalogue))
+    pandas.DataFrame(catalogue).to_excel("restaurants.xlsx", index=False)
+    pandas.DataFrame(catalogue[:2]).drop(columns="text").to_excel("opening_soon.xlsx", index=False)
+    tiny.write_rows(Path("conversations.jsonl"), tiny.sample_rows("dialogues.jsonl")[:12])
     write_table("new_stock.csv", ["name", "kind"], [["Orley", "jug"]])
     write_table("products.csv", ["keywords", "description"], pairs)
     write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
@@ -77,7 +85,7 @@ def write_files():
 
 
 @pytest.fixture
-def shell(cli, tiny_model, monkeypatch, hub):  # noqa: F811
+def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):  # noqa: F811
     for name, family in MODELS.items():
         shutil.copytree(tiny_model(family), name)
     write_files()
@@ -104,18 +112,34 @@ def make_missing(code, shell):
         shutil.copytree("classifier/model", CLASSIFIER)
 
 
-def run_line(line, shell):
+def run_line(line, shell, servers):
     words = shlex.split(LAUNCHER.sub("", line).partition(" > ")[0], comments=True)
     if words[0] == "make":
         subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+    elif words[:2] == ["pip", "install"]:
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        assert re.fullmatch(r"hfrecipes\[(\w+)]", words[2])[1] in extras
+    elif words[0] == "curl":  # It waits for the server that the line before has started.
+        patient = ["--silent", "--fail", "--noproxy", "*", "--retry", "60", "--retry-delay", "1", "--retry-connrefused"]
+        assert json.loads(subprocess.run([*words, *patient], check=True, capture_output=True).stdout)
+    elif words[-1] == "&":
+        program = [sys.executable, "-m"] * (words[0] == "hfrecipes")
+        servers.callback(servers.enter_context(subprocess.Popen([*program, *words[:-1]])).kill)
     else:
         assert words[0] == "hfrecipes", f"This test does not know how to run: {line}"
         shell(*words[1:])
 
 
+def on_a_free_port(code):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return re.sub(r"(?<=--port )\d+|(?<=127.0.0.1:)\d+", str(probe.getsockname()[1]), code)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_commands_and_snippets_run(page, shell):
     found = blocks(page)
+    if missing := [each for each in ("llama-server", "curl") if f"{each} " in str(found) and not shutil.which(each)]:
+        pytest.skip(f"{missing[0]} is not installed")
     for at, (language, code) in enumerate(found):
         if language == "yaml" or "RECIPE = " in code:  # A file, which the next block names.
             Path(re.search(r"\w+\.(py|yaml)", found[at + 1][1])[0]).write_text(code, encoding="utf-8")
@@ -123,10 +147,11 @@ def test_a_pages_commands_and_snippets_run(page, shell):
             make_missing(code, shell)
             exec(code, {})
         else:
-            for line in code.splitlines():
-                if not line.startswith(SET_UP):
-                    make_missing(line, shell)
-                    run_line(line, shell)
+            with ExitStack() as servers:
+                for line in on_a_free_port(code).replace("\\\n", "").splitlines():
+                    if not line.startswith(SET_UP):
+                        make_missing(line, shell)
+                        run_line(line, shell, servers)
 
 
 def test_the_manuals_objective_learns_its_task_with_no_change_to_the_package(tiny_model, tmp_path):

@@ -53,7 +53,8 @@ def _as_exported(resolved: ResolvedRecipe, task: Task, checkpoint: Checkpoint) -
     if resolved.recipe.lora:
         base = resolved.open_base()
         if base.config.model_type == spec.config.model_type:  # The export's config has the run's labels.
-            base = dataclasses.replace(base, config=spec.config, new_head=hasattr(spec.config, "usual_label"))
+            has_labels = any(name.endswith("Classification") for name in spec.config.architectures or ())
+            base = dataclasses.replace(base, config=spec.config, new_head=has_labels)
         model = merge_adapters(open_task(resolved.recipe, base).loader.load(stored_dtype(spec)), checkpoint.path)
     else:
         model = task.loader.load(torch.float32)

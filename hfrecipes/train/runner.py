@@ -1,6 +1,7 @@
 """Trains a recipe's model with the Trainer, and exports it."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,6 +51,8 @@ from hfrecipes.train.unlearned import unlearned_tokens
 
 logger = logging.getLogger("hfrecipes")
 
+_USE_FSDP = "ACCELERATE_USE_FSDP"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -83,6 +86,7 @@ def build_trainer(
     model: PreTrainedModel, arguments: TrainingArguments, train: Dataset, validation: Examples, *, hidden: bool
 ) -> Iterator[RecipeTrainer]:
     """The Trainer with our progress bar in place of its own output."""
+    was_sharding = _USE_FSDP in os.environ
     trainer = RecipeTrainer(
         model,
         arguments,
@@ -100,6 +104,8 @@ def build_trainer(
         yield trainer
     finally:
         progress.bar.close()
+        if not was_sharding:  # accelerate has set it, and the process's next run would be taken for a sharded one.
+            os.environ.pop(_USE_FSDP, None)
 
 
 def load_for_training(

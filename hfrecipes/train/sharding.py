@@ -40,13 +40,17 @@ def send_from_main(trainer: Any) -> None:
 def keep_tied_weights_together(accelerator: Any, model: nn.Module) -> None:
     """accelerate would put T5's embeddings, and BERT's, into several groups, which FSDP refuses."""
     plugin, prepare = accelerator.state.fsdp_plugin, accelerator.prepare
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    if plugin.fsdp_version != 2 or max(uses.values()) == 1:
+    if plugin.fsdp_version != 2:
         return
-    tied = {type(each).__name__ for each in model.modules() if any(uses[id(one)] > 1 for one in each.parameters())}
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    tied = {key for key, count in uses.items() if count > 1}
+    embedded = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)} if not tied else set()
+    apart = {type(each).__name__ for each in model.modules() if (tied | embedded) & set(map(id, each.parameters()))}
     present = {type(each).__name__ for each in model.modules()}
-    if blocks := plugin.transformer_cls_names_to_wrap or sorted(present & set(compat.unsplit_blocks(model)) - tied):
+    if blocks := plugin.transformer_cls_names_to_wrap or sorted(present & set(compat.unsplit_blocks(model)) - apart):
         plugin.transformer_cls_names_to_wrap = blocks
+    if not tied:
+        return
 
     def with_embeddings_hidden(*parts: Any, **options: Any) -> Any:
         vars(model).update(dict.fromkeys(_EMBEDDINGS, lambda: None))

@@ -6,9 +6,9 @@ from hfrecipes.recipe.catalog import bundled_names
 from tests import tiny
 
 FAMILIES = {"keywords2text": "t5", "table2text": "t5"} | dict.fromkeys(
-    ["text2text", "chat", "prefer", "causal_lm", "wiki_ppl", "poetry"], "llama"
+    ["text2text", "chat", "prefer", "causal_lm", "wiki_ppl", "poetry", "extract"], "llama"
 )
-FAMILIES |= dict.fromkeys(["classify", "prune", "mlm", "coherence", "next_sentence"], "bert")
+FAMILIES |= dict.fromkeys(["classify", "prune", "mlm", "coherence", "next_sentence", "tag", "embed"], "bert")
 
 
 @pytest.mark.parametrize("recipe", bundled_names())

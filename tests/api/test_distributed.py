@@ -82,7 +82,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
         "commands.json",
     ]
     done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
-    assert done.returncode == 0, [line for line in done.stderr.splitlines() if "Error" in line or "hfrecipes/" in line]
+    assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if line.startswith("[rank"))
     assert done.stdout.count("The model is in") == len(CASES)
     assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) >= 4
     monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)

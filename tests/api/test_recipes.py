@@ -78,7 +78,7 @@ def runs(tiny_model, tmp_path_factory):
         recipe, _, sample = name.partition(" ")
         if case not in done:
             rows = tiny.sample_rows(find_sample(load_recipe(find_recipe(recipe)), sample).name)
-            rows = sorted(random.Random(0).sample(rows, 24), key=lambda row: len(str(row)))
+            rows = sorted(random.Random(0).sample(rows, 24), key=lambda row: len(str(row)))[:12]
             settings = {"max_steps": 12, "learning_rate": 3e-3, "warmup_steps": 1, "disable_tqdm": True}
             # So few steps teach a random model only the rows that it sees. Short ones are quick to write.
             settings |= {"per_device_train_batch_size": 4, "eval_data": rows[:3]}

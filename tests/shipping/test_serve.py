@@ -159,7 +159,7 @@ def test_bad_requests_get_openais_errors_and_leave_the_server_healthy(served, tm
         (413, "1,000,000 bytes", {"body": "", "Content-Length": "2000000"}),
         (413, "1,000,000 bytes", {"body": iter([b" " * 1_000_001])}),
         (401, "API key", {"body": {"inputs": ["a"]}, "Authorization": "Bearer wröng"}),
-        (404, "Not Found", {"body": {}, "route": "/v1/embeddings"}),
+        (404, "Not Found", {"body": {}, "route": "/v1/images"}),
         (400, "options.config: This server does not take it", {"body": {"options": {"config": {}}}}),
         (400, "options.engine: This server does not take it", {"body": {"options": {"engine": str(tmp_path)}}}),
         (400, "4096", {"body": {"inputs": ["a"], "options": {"max_new_tokens": 5000}}}),

@@ -110,6 +110,7 @@ FIELDS = {
     "ddp_static_graph": HandedOn(False),
     "ddp_timeout": HandedOn(60),
     "ddp_backend": Refused("gloo"),
+    "torch_compile": Refused(True),
     "fp16": Refused(True),
     "tf32": Refused(True),
     "optim_target_modules": Refused(["attn"]),

@@ -8,23 +8,16 @@ from safetensors.torch import load_file
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.evaluate.speed import Speedup
 from hfrecipes.modeling.parts import Kept, Parts
 from tests import tiny
 
 TICKETS = tiny.sample_rows("tickets.jsonl")[:40]
 QUICK = {"max_steps": 6, "learning_rate": 3e-3, "disable_tqdm": True, "per_device_train_batch_size": 4}
+UNITS = {"distilbert": "hidden_dim", "gpt2": "n_inner", "bert": "intermediate_size"}
 HALF = QUICK | {"pruning.speedup": 2}
 
 
-@pytest.fixture(autouse=True)
-def speed_follows_size(monkeypatch):
-    def by_size(model, other, examples):
-        own, its = (each.num_parameters(exclude_embeddings=True) for each in (model, other))
-        return Speedup(its / own, its / own)
-
-    for module in ("hfrecipes.train.shrinking", "hfrecipes.api.dense"):
-        monkeypatch.setattr(f"{module}.speedup", by_size)
+pytestmark = pytest.mark.usefixtures("speed_follows_size")
 
 
 def test_removing_units_and_heads_is_switching_them_off():
@@ -62,7 +55,7 @@ def test_a_layer_that_does_nothing_goes_first(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(("recipe", "family"), [("prune", "distilbert"), ("causal_lm", "gpt2"), ("mlm", "bert")])
 def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family, tiny_model, tmp_path):
-    base = tiny_model(family, num_hidden_layers=4)
+    base = tiny_model(family, num_hidden_layers=3, **{UNITS[family]: 8})
     run = hfrecipes.run(recipe, TICKETS, model=base, output=tmp_path / "run", **HALF)
     auto = tf.AutoModelForSequenceClassification if recipe == "prune" else tiny.auto_class(family)
     model, found = auto.from_pretrained(run.path / "model", output_loading_info=True)
@@ -82,7 +75,7 @@ def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family
 
 @pytest.mark.parametrize("stage", ["dense", "pruned"])
 def test_a_run_that_broke_in_either_stage_ends_with_the_same_weights(stage, tiny_model, tmp_path, monkeypatch):
-    settings = HALF | {"model": tiny_model("bert", num_hidden_layers=4), "save_steps": 2}
+    settings = HALF | {"model": tiny_model("bert", intermediate_size=8, num_hidden_layers=3), "save_steps": 2}
     whole = hfrecipes.run("prune", TICKETS, output=tmp_path / "whole", **settings)
     step, taken = hfrecipes.RecipeTrainer.training_step, itertools.count()
 

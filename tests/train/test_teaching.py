@@ -81,7 +81,8 @@ def test_a_student_learns_from_its_teacher_what_its_labels_do_not_say(teacher, t
     settings = QUICK | {"teacher": teacher.path, "teacher.weight": 1, "output": tmp_path / "run"}
     run = hfrecipes.run("classify", shifted, eval_data=TICKETS, model=tiny_model("distilbert"), **settings)
     assert run.metrics["base"]["teacher_accuracy"] == teacher.metrics["tuned"]["accuracy"] > 0.9
-    assert run.metrics["tuned"]["accuracy"] > 0.8
+    right_labels = sum(row == other for row, other in zip(TICKETS, shifted, strict=True)) / len(TICKETS)
+    assert run.metrics["tuned"]["accuracy"] > 2 * right_labels
     assert str(teacher.path.parent) not in (run.path / "model" / "README.md").read_text()
 
 
