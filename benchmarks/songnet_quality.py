@@ -2,8 +2,8 @@
 
 python benchmarks/songnet_quality.py DATA/songci/songci.jsonl --work runs/songci [--gpt]
 
---gpt adds a GPT of the same size and steps. It reads the tune's name and then the poem, so the name is all that it knows
-of the form. Runs that the work folder already has are reused.
+--gpt adds a GPT of the same size and steps. It reads the tune's name and then the poem, so the name is all that it
+knows of the form. Runs that the work folder already has are reused.
 """
 
 import argparse

@@ -72,7 +72,8 @@ def logits_agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
         return False
     tf32 = actual.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tolerance = 5e-2 if torch.finfo(dtype).bits < 32 else 5e-3 if tf32 else 1e-4
-    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    least = 3e-4  # A classifier's few logits may all be near zero, and their rounding is no smaller for that.
+    return bool((actual.float() - expected.float()).norm() <= max(tolerance * expected.float().norm(), least))
 
 
 def is_mixture(model: PreTrainedModel) -> bool:

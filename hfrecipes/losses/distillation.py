@@ -1,6 +1,5 @@
 """Another loss, mixed in training with the distance from a teacher. Scores and logged metrics are the labels' alone."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,7 @@ from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.losses.likelihood import Likelihood
 
-STATES_WEIGHT = float(os.environ.get("X_STATES", 8))
+STATES_WEIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class ClassDistillation(Loss):
         return replace(sums, loss=loss)
 
     def _run(self, classifier: Classifier, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        if self.lesson.layers and classifier.batching.pads:
+        if self.lesson.layers and self.own.classifier.batching.pads and self.teacher.batching.pads:
             return classifier.logits_and_states(batch)
         return classifier.logits(batch), []
 

@@ -7,6 +7,8 @@ from torch.nn import functional
 
 import hfrecipes
 from hfrecipes import UserError
+from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.probes import probe_batch
 from hfrecipes.compute.shapes import CausalShape, EncoderDecoderShape, Shape
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.losses.classes import ClassLoss
@@ -105,3 +107,10 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, tiny_model, tmp_path):
         with pytest.raises(UserError, match=reason):
             hfrecipes.run(recipe, rows, model=tiny_model(family), teacher=name, output=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_classifier_with_logits_near_zero_is_still_batched():
+    model = tf.AutoModelForSequenceClassification.from_config(tiny.config_for("distilbert")).eval()
+    with torch.no_grad():
+        model.classifier.bias -= Classifier(model).logits(probe_batch(model))[1]
+    assert Classifier(model).packs

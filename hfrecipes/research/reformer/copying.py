@@ -1,8 +1,8 @@
 """Starts a Reformer off able to copy a word that stands earlier in its text.
 
-Copying takes one head that notes each token's predecessor, and a later one that reads the note. In reversible layers,
-attention writes to one stream and reads the other, so the note must first cross a feed-forward layer. The output layer
-is also not tied to the embeddings, so each token would have to learn on its own what copying it means.
+Copying takes one head that notes each token's predecessor, and a later one that reads the note (Olsson and others,
+2022). Neither lowers the loss without the other, and a small model does not find the pair in a few million tokens.
+In reversible layers, attention writes to one stream and reads the other, so the note must cross a feed-forward layer.
 """
 
 import os
