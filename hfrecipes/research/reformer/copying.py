@@ -1,20 +1,20 @@
 """Starts a Reformer off able to copy a word that stands earlier in its text.
 
-Copying takes one head that notes each token's predecessor, and a later one that reads the note (Olsson and others,
-2022). Neither lowers the loss without the other, and a small model does not find the pair in a few million tokens.
+Copying takes one head that notes each token's predecessor, and a later one that reads the note. Neither lowers the
+loss without the other, and a small model does not find the pair in a few million tokens.
 In reversible layers, attention writes to one stream and reads the other, so the note must cross a feed-forward layer.
 """
 
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-SPREAD = float(os.environ.get("X_SPREAD", 0.3))
+SPREAD = 0.3
 """Of the embeddings. Much less, and the first steps would wash the start out."""
-COPY = float(os.environ.get("X_COPY", 6.4))
+COPY = 6.4
+"""How much a copied token adds to its own logit."""
 
 
 @torch.no_grad()
