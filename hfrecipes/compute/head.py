@@ -23,7 +23,9 @@ CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
 class Head:
     """A linear output layer, and what the model does to its logits afterwards."""
 
-    linear: nn.Linear
+    linear: nn.Module
+    plain: nn.Linear
+    """The same layer, inside any wrapper of peft's, which passes on nothing but `weight`."""
     extra_bias: Tensor | None
     scale: float
     cap: float | None
@@ -41,7 +43,7 @@ class Head:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None)
-        return cls(layer, getattr(model, "final_logits_bias", None), scale, cap)
+        return cls(layer, inner, getattr(model, "final_logits_bias", None), scale, cap)
 
     def finish(self, raw: Tensor) -> Tensor:
         """The linear layer's output as the model's fp32 logits. May overwrite `raw`."""
@@ -71,7 +73,7 @@ class Head:
         """
         weight = self.linear.weight if weight is None else weight
         job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled(), soft)
-        return _ChunkedLoss.apply(hidden, weight, self.linear.bias, job), job.metrics
+        return _ChunkedLoss.apply(hidden, weight, self.plain.bias, job), job.metrics
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class SoftTargets:
         """Two models of one tokenizer may pad its vocabulary to different sizes."""
         logits = self.output[start : start + count]
         if head := self.head:
-            weight, bias = head.linear.weight, head.linear.bias
+            weight, bias = head.linear.weight, head.plain.bias
             logits = head.finish(linear(logits.to(weight.dtype), weight, bias))
         shares = (logits[:, :classes].float() / self.temperature).softmax(1)
         return shares if shares.shape[1] == classes else functional.pad(shares, (0, classes - shares.shape[1]))

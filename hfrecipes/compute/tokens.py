@@ -184,7 +184,7 @@ class TokenModel:
 
         def capture(hidden: Tensor) -> Tensor:
             seen.append(hidden)
-            return hidden.new_empty(len(hidden), 0, head.linear.out_features)
+            return hidden.new_empty(len(hidden), 0, head.plain.out_features)
 
         with replaced_forward(head.linear, capture):
             without_autocast(self.model)(**arranged.inputs)
@@ -215,7 +215,7 @@ class TokenModel:
         padded, raw = self.shape.padded(probe_batch(self.shape.model)), []
 
         def loud(hidden: Tensor) -> Tensor:
-            noise = torch.randn(head.linear.out_features, generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(head.plain.out_features, generator=torch.Generator().manual_seed(0))
             raw.append((own_forward(hidden) + 30 * noise.to(hidden)).to(hidden.dtype))
             return raw[-1].clone()
 

@@ -2,6 +2,7 @@
 
 import random
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -170,3 +171,19 @@ def test_onednn_inference_gives_the_models_own_logits(family, monkeypatch):
     linear.speed_up_inference(model)
     with torch.no_grad():
         torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_head_with_a_few_rows_in_training_is_chunked(tied):
+    trained = {"embed_tokens": [7, 9]} | ({} if tied else {"lm_head": [7, 9]})
+    model = peft.get_peft_model(
+        tiny.model_for("llama", tie_word_embeddings=tied), peft.LoraConfig(trainable_token_indices=trained)
+    )
+    rows, loss = tiny.random_examples("llama", [9, 14]), infer_loss(model)()
+    assert loss.remarks() == []
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    found, expected = loss.sums(tiny.collate(rows)).loss.sum(), sum(tiny.naive_sums(model, row)[0] for row in rows)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, weights) for each in (found, expected)), rtol=1e-3, atol=1e-4
+    )

@@ -4,6 +4,7 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import hfrecipes
+from hfrecipes.research.reformer.copying import start_copying
 from hfrecipes.research.reformer.model import ReformerModelWithLMHead, reformer_config
 from tests import tiny
 from tests.tasks.helpers import SCRATCH
@@ -85,3 +86,17 @@ def test_a_seeded_run_repeats_and_so_do_its_samples(tmp_path):
     texts = [[each.output for each in run.generate(keyword, samples=2, seed=1)] for run in runs]
     assert texts[0] == texts[1] and len(set(texts[0])) == 2
     assert all(keyword in text for text in texts[0])
+
+
+def test_a_new_model_goes_on_with_a_word_that_it_has_seen():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "vocab_size": 500, "max_position_embeddings": 128}
+    model = ReformerModelWithLMHead(reformer_config(0.0, num_hidden_layers=4, **sizes)).eval()
+    twice = (torch.randperm(490)[:30] + 10).repeat(2)[None]
+
+    def copied():
+        return float((model(twice).logits[0, 31:-1].argmax(1) == twice[0, 32:]).float().mean())
+
+    assert copied() < 0.1
+    start_copying(model)
+    assert copied() > 0.7
