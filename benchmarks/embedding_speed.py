@@ -37,6 +37,7 @@ def main(file: str, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> No
     rows = random.Random(0).sample(rows, BATCH * STEPS)
     with tempfile.TemporaryDirectory() as folder:
         settings = {"max_steps": STEPS, "eval_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+        settings["per_device_eval_batch_size"] = 16  # The loss is over a batch's passages.
         run = hfrecipes.run("embed", rows, eval_data=rows[:16], model=model, output=Path(folder, "run"), **settings)
         ours, tuned = run.metrics["train"]["seconds"], SentenceTransformer(str(run.path / "model")).eval()
         texts = [[row[name] for row in rows[:16]] for name in ("query", "passage")]
