@@ -87,7 +87,7 @@ def write_files():
 @pytest.fixture
 def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):  # noqa: F811
     for name, family in MODELS.items():
-        shutil.copytree(tiny_model(family), name)
+        shutil.copytree(tiny_model(family, chat=True) if name.endswith("Instruct") else tiny_model(family), name)
     write_files()
     monkeypatch.setattr("hfrecipes.api.sweep._run", lambda words: cli("run", *words).code)
 

@@ -112,6 +112,7 @@ def noise(rng, pieces):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_parsers_give_a_result_or_our_own_error(seed, tmp_path):
     rng, file = random.Random(seed), open_recipe("keywords2text")
     keys = [

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -19,6 +20,7 @@ def test_each_dependency_has_a_lower_bound_and_a_pin_that_is_no_older():
     assert all(bounds[name] <= Version(version) for name, version in on_colab.items())
 
 
+@pytest.mark.slow
 def test_no_module_needs_one_that_windows_lacks():
     script = """
 import importlib, pkgutil, signal, sys

@@ -100,6 +100,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
         assert (two["scoring"], two["data"], two["train"]["processes"]) == (one["scoring"], one["data"], 2)
 
 
+@pytest.mark.slow
 def test_two_nodes_resume_after_one_is_killed(tiny_model, tmp_path, monkeypatch):
     """The killed run is sharded. A run that is not goes on from its own end."""
     monkeypatch.chdir(tmp_path)

@@ -123,6 +123,7 @@ def test_replay_adds_a_curve_on_new_data_and_with_a_new_metric(runs, cli, tmp_pa
     assert "word_perplexity" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failed_member_and_resumes(cli, tiny_model, monkeypatch):
     words = [
         "sweep",

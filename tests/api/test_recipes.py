@@ -59,6 +59,9 @@ CASES = [
     ("classify sample:reviews", "distilbert", False),
     ("chat sample:tools", "qwen2", False),
 ]
+FIRST = [case for at, case in enumerate(CASES) if case[0] not in [each[0] for each in CASES[:at]]]
+QUICK = [*FIRST, ("keywords2text", "granite", False), ("tag", "bert", True)]
+MARKED = [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow, id=str(case)) for case in CASES]
 OWN_ARCHITECTURE = ("songnet", "coherence", "next_sentence")
 INPUTS = {
     "keywords2text_reformer": "春风",
@@ -98,7 +101,7 @@ def test_every_recipe_has_a_case():
     assert {case[0].split()[0] for case in CASES} == set(bundled_names())
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", MARKED)
 def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     run = hfrecipes.load(runs(case).path)
     metrics, record = run.metrics, json.loads((run.path / "run.json").read_text())
@@ -123,13 +126,15 @@ def test_a_recipe_learns_reloads_scores_and_generates(case, runs):
     assert library.replace("-", "_") in snippets(run)[0]
 
 
-@pytest.mark.parametrize("case", [CASES[at] for at in (0, 4, 6, 10, 14, 17, 18, 22, 26, 29)], ids=str)
+@pytest.mark.parametrize("case", [MARKED[at] for at in (0, 4, 6, 10, 14, 17, 18, 22, 26, 29)])
 def test_a_second_sample_can_be_asked_for(case, runs):
     samples = runs(case).generate(INPUTS.get(case[0], "The"), samples=2, form="haiku" if case[0] == "poetry" else None)
     assert [each.status != "refused" for each in samples] == [True, True]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case[2] and case[0] not in OWN_ARCHITECTURE], ids=str)
+@pytest.mark.parametrize(
+    "case", [each for each in MARKED if each.values[0][2] and each.values[0][0] not in OWN_ARCHITECTURE]
+)
 def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model):
     run = runs(case)
     config = tf.AutoConfig.from_pretrained(run.path / "model")
@@ -145,7 +150,7 @@ def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model
 
 
 def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
-    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in CASES if case[0] not in OWN_ARCHITECTURE]
+    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in QUICK if case[0] not in OWN_ARCHITECTURE]
     script = (
         "import json, os, sys\n"
         "sys.modules['hfrecipes'] = None\n"
@@ -158,6 +163,7 @@ def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
     assert done.stdout.count("printed:") == len(jobs)
 
 
+@pytest.mark.slow
 def test_every_run_reloads_scores_and_generates_in_a_new_process(runs):
     cases = {case[0]: case for case in CASES}.values()
     jobs = [

@@ -80,6 +80,7 @@ def chat_demo(tiny_model, tmp_path_factory):
         yield run, address
 
 
+@pytest.mark.slow
 def test_the_demo_of_a_chat_keeps_its_history_until_a_new_one_is_asked_for(page, chat_demo):
     run, address = chat_demo
     page.goto(address)

@@ -154,6 +154,7 @@ def observe(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_field_is_honoured_or_refused(name, observe):
     """A field that is not in the table must be one that cannot be set at all."""
     expected = FIELDS.get(name)

@@ -74,6 +74,7 @@ def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family
 
 
 @pytest.mark.parametrize("stage", ["dense", "pruned"])
+@pytest.mark.slow
 def test_a_run_that_broke_in_either_stage_ends_with_the_same_weights(stage, tiny_model, tmp_path, monkeypatch):
     settings = HALF | {"model": tiny_model("bert", intermediate_size=8, num_hidden_layers=3), "save_steps": 2}
     whole = hfrecipes.run("prune", TICKETS, output=tmp_path / "whole", **settings)

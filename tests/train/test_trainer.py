@@ -201,6 +201,7 @@ def test_a_loss_that_is_not_finite_stops_training(tmp_path):
         build(model, tiny.random_examples("gpt2", LENGTHS), tmp_path).train()
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_when_the_rows_do_not_divide_evenly(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     command += ["--local-addr=127.0.0.1", "-m", "tests.train.two_processes", str(tmp_path)]
