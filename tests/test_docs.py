@@ -121,6 +121,8 @@ def run_line(line, shell, servers):
         assert re.fullmatch(r"hfrecipes\[(\w+)]", words[2])[1] in extras
     elif words[0] == "curl":  # It waits for the server that the line before has started.
         patient = ["--silent", "--fail", "--noproxy", "*", "--retry", "60", "--retry-delay", "1", "--retry-connrefused"]
+        # llama.cpp refuses a reply that is not UTF-8, as a random model's longer ones are not.
+        words = [re.sub(r'"max_tokens": \d+', '"max_tokens": 1', word) for word in words]
         assert json.loads(subprocess.run([*words, *patient], check=True, capture_output=True).stdout)
     elif words[-1] == "&":
         program = [sys.executable, "-m"] * (words[0] == "hfrecipes")

@@ -23,7 +23,7 @@ CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
 class Head:
     """A linear output layer, and what the model does to its logits afterwards."""
 
-    linear: nn.Module
+    linear: nn.Linear
     plain: nn.Linear
     """The same layer, inside any wrapper of peft's, which passes on nothing but `weight`."""
     extra_bias: Tensor | None
