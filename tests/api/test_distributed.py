@@ -42,8 +42,9 @@ CASES = {
 }
 
 
-def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, monkeypatch):
+def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, monkeypatch, pytestconfig):
     """Eleven rows are trained on and five scored, so that neither divides evenly."""
+    cases = [name for name in CASES if pytestconfig.getoption("--slow") or "sharded" in name or name == "causal_lm"]
 
     def command(recipe, name, batch):
         family, extra = CASES[recipe]
@@ -72,7 +73,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
             *["fsdp=true"] * (name == "two" and "sharded" in recipe),
         ]
 
-    (tmp_path / "commands.json").write_text(json.dumps([command(recipe, "two", 2) for recipe in CASES]))
+    (tmp_path / "commands.json").write_text(json.dumps([command(recipe, "two", 2) for recipe in cases]))
     launch = [
         *TORCHRUN,
         "--nproc-per-node=2",
@@ -83,10 +84,10 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
     ]
     done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if line.startswith("[rank"))
-    assert done.stdout.count("The model is in") == len(CASES)
+    assert done.stdout.count("The model is in") == len(cases)
     assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) >= 4
     monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)
-    for recipe in CASES:
+    for recipe in cases:
         assert cli(*command(recipe, "one", 4)).code == 0
         torch.testing.assert_close(
             weights(f"two/{recipe}"),

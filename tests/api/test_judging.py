@@ -191,6 +191,7 @@ def tune(tiny_model, tmp_path_factory):
     return lambda **more: run(SHOP, base.path, **more)
 
 
+@pytest.mark.slow
 def test_a_ruinous_rate_forgets_a_gentle_one_does_not_and_a_mix_protects(tune, tmp_path):
     ruined, gentle = tune(learning_rate=1e-2, num_train_epochs=8), tune(learning_rate=1e-5)
     general = ruined.metrics["forgetting"]

@@ -30,6 +30,7 @@ def test_few_documents_are_resampled_in_blocks_and_too_few_units_are_unclear():
     assert (verdict(-1, 9).interval, verdict(-1, 9).result) == (None, "unclear")
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_true_difference_95_times_in_100():
     """200 documents of skewed lengths, each with an effect of its own and three windows that share it."""
     rng, covered, trials = np.random.default_rng(1), 0, 400

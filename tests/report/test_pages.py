@@ -65,6 +65,7 @@ def answer(page, address, field, text):
     return page.get_by_label("Tuned").input_value()
 
 
+@pytest.mark.slow
 def test_the_demo_shows_base_beside_tuned_and_text_as_text(page, demos):
     assert covers(answer(page, demos[0], "keywords", "dog, 春天"), "春天")
     assert covers(page.get_by_label("Base").input_value(), "dog")

@@ -57,6 +57,7 @@ def test_a_denser_checkpoint_is_never_kept_as_the_best(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("step", [8, 16])
+@pytest.mark.slow
 def test_the_mask_survives_a_resume(step, tiny_model, tmp_path):
     settings = QUICK | {
         "save_steps": 4,
