@@ -109,8 +109,7 @@ def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
         return base
 
     def labels(examples: Examples, count: int) -> Iterator[list[int]]:
-        order = np.linspace(0, len(examples) - 1, count).round().astype(int).tolist()
-        return (examples.predicted_tokens(at) for at in order)
+        return map(examples.predicted_tokens, examples.spread(count))
 
     read = math.ceil(len(splits.train) * min(1, UNIGRAM_TOKENS / splits.train.stats.tokens))
     sums = unigram_sums(

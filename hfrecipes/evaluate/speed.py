@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import Batch
 from hfrecipes.tasks.dataset import Examples
 
-ROWS = 16
+_ROWS = 16
 _MOST_TOKENS = 1024
 _ROUNDS = 7
 
@@ -22,15 +22,13 @@ class Speedup:
     batched: float
 
 
-def spread(examples: Examples, most_rows: int, most_tokens: int) -> list[int]:
-    """The numbers of a few examples, from all over."""
-    count = min(most_rows, len(examples), max(1, most_tokens * len(examples) // examples.stats.tokens))
-    return list(np.linspace(0, len(examples) - 1, count).round().astype(int).tolist())
+def a_few(examples: Examples, most_rows: int, most_tokens: int) -> list[int]:
+    return examples.spread(min(most_rows, len(examples), max(1, most_tokens * len(examples) // examples.stats.tokens)))
 
 
 def speedup(model: PreTrainedModel, other: PreTrainedModel, examples: Examples) -> Speedup:
     """They take turns, and each one's fastest round counts, so that other work on the machine matters little."""
-    rows = spread(examples, ROWS, _MOST_TOKENS)
+    rows = a_few(examples, _ROWS, _MOST_TOKENS)
 
     def ratio(groups: list[list[int]]) -> float:
         batches = [examples.batch(group, model.device) for group in groups]

@@ -216,6 +216,10 @@ class Examples(torch.utils.data.Dataset[Example]):
         examples.recipe, examples.task, examples.spec = recipe, task, task.spec
         return examples
 
+    def spread(self, count: int) -> list[int]:
+        """The numbers of that many examples, from all over."""
+        return list(np.linspace(0, len(self) - 1, count).round().astype(int).tolist())
+
     def predicted_tokens(self, index: int) -> list[int]:
         labels = self[index].labels
         if not self.spec.is_encoder_decoder:  # Only a decoder that follows an encoder predicts its first token.

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import take_rows
 from hfrecipes.compute.probes import holds, logits_agree, probe_batch
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.speed import speedup, spread
+from hfrecipes.evaluate.speed import a_few, speedup
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.parts import Kept, Parts, Width
 from hfrecipes.tasks.dataset import Examples
@@ -56,7 +56,7 @@ def shrink(model: PreTrainedModel, train: Examples, wanted: float) -> tuple[PreT
 
     Each cut is the one that adds the least loss for each weight that it saves, on a few training rows.
     """
-    parts, rows = _parts(model, train.spec.name), spread(train, _ROWS, _TOKENS)
+    parts, rows = _parts(model, train.spec.name), a_few(train, _ROWS, _TOKENS)
     sizes = {_LAYERS: parts.depth} | {each.name: each.count for each in parts.widths}
     logger.info("Measuring which parts the model needs least.")
     ranking = _Ranking(_layers_by_need(parts, train, rows), _widths_by_need(parts, train, rows))

@@ -149,8 +149,9 @@ def test_the_merged_export_equals_the_adapter_on_its_base(case, runs, tiny_model
     torch.testing.assert_close(own.from_pretrained(run.path / "model")(**batch)[0], adapted, atol=1e-4, rtol=1e-4)
 
 
-def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
-    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in QUICK if case[0] not in OWN_ARCHITECTURE]
+def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs, pytestconfig):
+    cases = CASES if pytestconfig.getoption("--slow") else QUICK
+    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in cases if case[0] not in OWN_ARCHITECTURE]
     script = (
         "import json, os, sys\n"
         "sys.modules['hfrecipes'] = None\n"

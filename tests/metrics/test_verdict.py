@@ -33,14 +33,14 @@ def test_few_documents_are_resampled_in_blocks_and_too_few_units_are_unclear():
 @pytest.mark.slow
 def test_the_interval_covers_the_true_difference_95_times_in_100():
     """200 documents of skewed lengths, each with an effect of its own and three windows that share it."""
-    rng, covered, trials = np.random.default_rng(1), 0, 400
+    rng, covered, trials = np.random.default_rng(1), 0, 1000
     for trial in range(trials):
         counts = np.ceil(rng.lognormal(4, 0.6, 200).repeat(3))
         base = counts * rng.normal(3, 0.5, 600)
         tuned = base + counts * rng.normal(-0.1, 0.2, 200).repeat(3) + np.sqrt(counts) * rng.normal(size=600)
         low, high = compare("loss", base, tuned, counts, np.arange(600) // 3, trial).interval
         covered += low <= -0.1 <= high
-    assert 0.925 <= covered / trials <= 0.975
+    assert 0.93 <= covered / trials <= 0.97
 
 
 def test_bleus_interval_is_that_of_resampling_the_sentences_themselves():
