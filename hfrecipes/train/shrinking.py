@@ -70,6 +70,12 @@ def shrink(model: PreTrainedModel, train: Examples, wanted: float) -> tuple[PreT
         saved = [smaller.num_parameters() - cut.num_parameters() for _, cut in cuts]
         best = min(range(len(cuts)), key=lambda at: (losses[at] - loss) / saved[at])
         (sizes, smaller), loss = cuts[best], losses[best]
+    for width in (each for each in parts.widths if each.name != "heads"):  # The last cut may have been a whole layer.
+        for size in range(sizes[width.name] + width.step, width.count + 1, width.step):
+            wider = parts.keeping(ranking.kept(sizes | {width.name: size}))
+            if not _is_fast_enough(wider, whole, train, wanted):
+                break
+            sizes[width.name], smaller = size, wider
     told = ", ".join(f"{sizes[each.name]:,} of {each.count:,} {each.name}" for each in parts.widths)
     logger.info(f"Keeping {sizes[_LAYERS]} of {parts.depth} layers{', each with ' + told if told else ''}.")
     return smaller, list(ranking.kept(sizes).layers)

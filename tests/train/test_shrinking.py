@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.modeling.parts import Kept, Parts
+from hfrecipes.train.shrinking import MARGIN
 from tests import tiny
 
 TICKETS = tiny.sample_rows("tickets.jsonl")[:40]
@@ -71,6 +72,16 @@ def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family
             "prune", TICKETS, model=base, output=tmp_path / "plain", **QUICK, **{"pruning.sparsity": 0}
         )
         assert run.metrics["base"]["dense_accuracy"] == plain.metrics["base"]["dense_accuracy"]
+
+
+def test_no_more_is_removed_than_the_speed_needs(tiny_model, tmp_path):
+    base = tiny_model("bert", num_hidden_layers=3, intermediate_size=96)
+    run = hfrecipes.run("prune", TICKETS, model=base, output=tmp_path / "run", **HALF)
+    config = tf.AutoConfig.from_pretrained(run.path / "model")
+    config.intermediate_size += 96 // 24
+    wider = tf.AutoModelForSequenceClassification.from_config(config).num_parameters(exclude_embeddings=True)
+    dense = tf.AutoModelForSequenceClassification.from_pretrained(run.path / "dense" / "model")
+    assert dense.num_parameters(exclude_embeddings=True) / wider < 2 * MARGIN <= run.metrics["size"]["speedup"]["alone"]
 
 
 @pytest.mark.parametrize("stage", ["dense", "pruned"])
