@@ -13,7 +13,11 @@ RECIPE = Recipe(
         sample="ci.jsonl",
         eval_limit=300,
     ),
-    objective=RigidFormat(reveal=0.2, metrics=["format", "rhyme", "distinct"]),
+    objective=RigidFormat(
+        reveal=0.2,
+        metrics=["format", "rhyme", "distinct"],
+        generation={"do_sample": True, "top_k": 256, "top_p": 0.85},
+    ),
     training={
         "num_train_epochs": 10,
         "per_device_train_batch_size": 16,
