@@ -122,7 +122,7 @@ def _announce(plan: Plan) -> None:
 
 def _load_base(plan: Plan) -> PreTrainedModel:
     """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
-    model = load_for_use(plan.task, plan.device)
+    model = load_for_use(plan.task, plan.device, lean=plan.is_quantized)
     plan.task.loss(model)
     if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
         ranks.on_main(partial(check_reachable, model, plan.train, wanted))
@@ -165,7 +165,7 @@ def _train_and_judge(
     spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
     exported = open_task(plan.recipe, spec)
     scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
-    model = load_for_use(exported, plan.device)
+    model = load_for_use(exported, plan.device, lean=plan.is_quantized)
     calibrate_export(model, plan.splits.validation, folder.model)
     tuned = with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported)
     base, size = beside_dense(plan, folder, base, exported) if plan.prunes_dense else (base, None)

@@ -83,6 +83,10 @@ class Plan:
     """Of the teacher that the user named."""
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.recipe.lora and self.recipe.lora.quantized)
+
+    @property
     def prunes_dense(self) -> bool:
         return bool(self.recipe.pruning and self.recipe.pruning.from_dense)
 

@@ -134,7 +134,8 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
     spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
-    model, few = load_for_use(open_task(plan.recipe, spec), plan.device, announce=False), _first_few(plan)
+    task, few = open_task(plan.recipe, spec), _first_few(plan)
+    model = load_for_use(task, plan.device, announce=False, lean=plan.is_quantized)
     loaded = time.perf_counter()
     measured = measure(model, plan.scored, "", only=few)
     by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])

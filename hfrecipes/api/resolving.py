@@ -165,10 +165,10 @@ def check_window(resolved: ResolvedRecipe, spec: ModelSpec) -> None:
         logger.info(f"{spec.name} takes {spec.positions} tokens, so that is the window.")
 
 
-def load_for_use(task: Task, device: torch.device, *, announce: bool = True) -> PreTrainedModel:
+def load_for_use(task: Task, device: torch.device, *, announce: bool = True, lean: bool = False) -> PreTrainedModel:
     """The model on its device, to score or to generate with."""
     parameters = skeleton(task.loader.auto_class, task.spec).num_parameters()
     device = scoring_device(parameters, device)
     model = task.loader.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
-    speed_up_inference(model.to(device))
+    speed_up_inference(model.to(device), lean=lean)
     return model

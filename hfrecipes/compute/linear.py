@@ -93,13 +93,13 @@ def decoding() -> Iterator[None]:
         _decoding.reset(token)
 
 
-def speed_up_inference(model: nn.Module) -> None:
-    """Route the linear layers of a model that will not be trained, moved or saved."""
+def speed_up_inference(model: nn.Module, *, lean: bool = False) -> None:
+    """Route the linear layers of a model that will not be trained, moved or saved. `lean` makes no packed copy."""
     first = next(model.parameters())
     if not (first.is_cpu and first.dtype == torch.float32):
         return
     layers: list[Any] = [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
-    has_room = 4 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
+    has_room = not lean and 4 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
     packs = has_room and _has_onednn() and bool(torch.cpu.get_capabilities().get("avx2"))
     for layer in layers:
         weight = layer.weight if type(layer) is nn.Linear else layer.weight.T

@@ -1,5 +1,7 @@
 """Which device and precision this machine is best at, and how much memory it has."""
 
+import ctypes
+import gc
 import os
 import platform
 import sys
@@ -84,3 +86,10 @@ def describe_hardware(device: torch.device) -> Json:
         "cores": os.cpu_count(),
         "memory_mb": total_memory(device) // 2**20,
     }
+
+
+def release_memory() -> None:
+    """Between a run's stages. glibc would keep what the last model held, in pieces that the next cannot all use."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

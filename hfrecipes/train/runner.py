@@ -26,7 +26,7 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import with_reference
 from hfrecipes.evaluate.scores import written_score
 from hfrecipes.modeling.export import export_model
-from hfrecipes.modeling.hardware import best_device, peak_memory_mb
+from hfrecipes.modeling.hardware import best_device, peak_memory_mb, release_memory
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
@@ -125,6 +125,7 @@ def load_for_training(
         config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
     if is_quantized:
         quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
+        release_memory()
     set_seed(examples.seed)
     model = add_adapters(model, config) if config else model
     if hollow:
@@ -151,8 +152,10 @@ def working_device(examples: Examples, device: torch.device) -> torch.device:
 def train_and_export(
     job: Job, folder: RunFolder, checkpoint: Checkpoint | None, *, callbacks: Sequence[TrainerCallback] = ()
 ) -> TrainingStats:
+    release_memory()
     models, stats = _train(job, folder, checkpoint, callbacks)
     ranks.on_main(partial(_export, models, job.train, folder))
+    release_memory()
     return stats
 
 
@@ -163,6 +166,7 @@ def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
         with folder_written_aside(folder.adapter) as aside:
             save_adapter(model, spec, aside)
         del model
+        release_memory()
         # Into the weights as they were published, which training may have rounded to bf16.
         model = merge_adapters(train.task.loader.load(stored_dtype(spec)), folder.adapter)
     # `model/` marks a run as usable, so it comes last.
