@@ -4,14 +4,18 @@ python benchmarks/electra_transfer.py DATA/banking77 FOLDER
 
 All three are the `electra` recipe's encoder, from the same first weights. Pre-training reads the texts of Banking77's
 training file without their labels. The classifiers get 20 labelled rows an intent, and are scored on the test file.
+So that the baseline is at its best, it also starts from transformers' own first weights, and takes a second rate.
 """
 
 import argparse
 import csv
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import transformers as tf
 
 import hfrecipes
 
@@ -45,16 +49,24 @@ def main() -> None:
     steps = round(MLM_STEPS * arguments.steps)
     starts["mlm"] = run("mlm", "mlm", texts, model=folder / "random", max_steps=steps, learning_rate=2e-3, **shared)
 
-    tuning = {"learning_rate": 1e-3, "num_train_epochs": 15, "load_best_model_at_end": False}
-    for name, start in starts.items():
-        tuned = run(
-            "classify", f"{name}-tuned", labelled, model=start.path, eval_data=arguments.data / "test.csv", **tuning
-        )
-        seconds, found = start.metrics["train"]["seconds"], tuned.metrics["tuned"]["accuracy"]
-        tfidf = tuned.metrics["base"]["tfidf_accuracy"]
-        print(f"{name}: {seconds:.0f} s of pre-training, accuracy {found:.3f}, TF-IDF {tfidf:.3f}", flush=True)
-    for other in ("random", "mlm"):
-        command = ["compare", str(folder / f"{other}-tuned"), str(folder / "electra-tuned")]
+    for name in ("electra", "mlm"):
+        print(f"{name}: {starts[name].metrics['train']['seconds']:.0f} s of pre-training")
+    plain = shutil.copytree(folder / "random" / "model", folder / "plain", dirs_exist_ok=True)
+    tf.set_seed(0)
+    tf.AutoModelForPreTraining.from_config(tf.AutoConfig.from_pretrained(plain)).save_pretrained(plain)
+
+    tuning = {"eval_data": arguments.data / "test.csv", "num_train_epochs": 15, "load_best_model_at_end": False}
+    tuning["eval_strategy"] = "no"
+    cases = {f"{name}-tuned": (name, 1e-3) for name in (*starts, "plain")}
+    cases |= {f"{name}-slowly": (name, 3e-4) for name in ("random", "plain")}
+    scores = {}
+    for name, (start, rate) in cases.items():
+        metrics = run("classify", name, labelled, model=folder / start, learning_rate=rate, **tuning).metrics
+        scores[name] = metrics["tuned"]["accuracy"]
+        print(f"{name}: accuracy {scores[name]:.3f}, TF-IDF {metrics['base']['tfidf_accuracy']:.3f}", flush=True)
+    best = max((name for name in cases if name.startswith(("random", "plain"))), key=scores.get)
+    for other in (best, "mlm-tuned"):
+        command = ["compare", str(folder / other), str(folder / "electra-tuned")]
         subprocess.run([sys.executable, "-m", "hfrecipes", *command], check=True)
 
 
