@@ -43,14 +43,15 @@ class RowMaker:
 
     def __init__(self, part: Part, request: Request, labels: dict[str, str] | None = None) -> None:
         self._part, self._request, self._spec = part, request, request.spec
-        self._layout = find_layout(part, request) or find_spans(part, request) or find_flags(part, request)
+        labels = {} if labels is None else labels
+        self._layout = find_layout(part, request) or find_spans(part, request, labels) or find_flags(part, request)
         uses = self._layout.uses if self._layout else {}
         self.columns = choose_columns(part, request, uses)
         facts = self._spec.facts
         self._facts = fact_columns(part, request, self.columns.values()) if facts and facts not in self.columns else []
         uses = uses | ({facts: self._facts} if facts and self._facts else {})
         self.present = {*self.columns, *uses}
-        self._labels = LabelReader(part, self.columns.get("label", ""), request, {} if labels is None else labels)
+        self._labels = LabelReader(part, self.columns.get("label", ""), request, labels)
         self._splitters = {
             name: self._find_splitter(name, theirs)
             for name, theirs in self.columns.items()

@@ -144,12 +144,16 @@ class LabelReader:
         return None
 
     def _first_spelling(self, label: str) -> str:
-        if label.lower() == label.upper():
-            return label
-        first = self._spellings.setdefault(label.casefold().removesuffix("."), label)
-        if first != label:
-            self._request.tell(f'The label "{label}" is read as "{first}".')
-        return first
+        return first_spelling(label, self._spellings, self._request)
+
+
+def first_spelling(label: str, spellings: dict[str, str], request: Request) -> str:
+    if label.lower() == label.upper():
+        return label
+    first = spellings.setdefault(label.casefold().removesuffix("."), label)
+    if first != label:
+        request.tell(f'The label "{label}" is read as "{first}".')
+    return first
 
 
 def _text(value: Any) -> str:

@@ -3,12 +3,14 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hfrecipes.data.columns import header_key, name_key, stated_columns
 from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.labels import first_spelling
 from hfrecipes.data.plain import WIDE
 from hfrecipes.data.records import Part, Record, Request, Unusable, listing
 from hfrecipes.data.spec import Row
@@ -34,6 +36,7 @@ class Spans:
     """The user's columns for `text` and `spans`, or for `tokens` and `tags`."""
 
     columns: Mapping[str, str]
+    spell: Callable[[str], str]
 
     @property
     def uses(self) -> dict[str, list[str]]:
@@ -48,15 +51,16 @@ class Spans:
         given = {name: cells.get(column) for name, column in self.columns.items()}
         if "tokens" not in given:
             text = given["text"] if isinstance(given["text"], str) else as_text(given["text"])
-            return {"text": str(text) if text.strip() else None, "spans": _from_offsets(text, given["spans"])}
+            marked = _from_offsets(text, given["spans"], self.spell)
+            return {"text": str(text) if text.strip() else None, "spans": marked}
         if not (tokens := _as_list(given["tokens"])):
             return {"text": None}
         text, places = joined_tokens(tokens)
-        spans = {"spans": _from_tags(places, _as_list(given["tags"]))} if "tags" in given else {}
+        spans = {"spans": _from_tags(places, _as_list(given["tags"]), self.spell)} if "tags" in given else {}
         return {"text": text, "tokens": tokens, **spans}
 
 
-def find_spans(part: Part, request: Request) -> Spans | None:
+def find_spans(part: Part, request: Request, spellings: dict[str, str]) -> Spans | None:
     """None for a recipe that reads no spans, and for inputs that are just text."""
     if "spans" not in request.spec.annotations or part.plain:
         return None
@@ -66,12 +70,13 @@ def find_spans(part: Part, request: Request) -> Spans | None:
     }
     found |= stated
     text, spans, tokens = found["text"], found["spans"], found["tokens"]
+    spell = partial(first_spelling, spellings=spellings, request=request)
     if request.for_inputs:
-        return Spans({"tokens": tokens}) if tokens and not text else None
+        return Spans({"tokens": tokens}, spell) if tokens and not text else None
     tags = stated.get("spans") or found["tags"]
     if text and spans and not (tokens and tags == spans and _holds_tags(part, spans)):
-        return Spans({"text": text, "spans": spans})
-    return Spans({"tokens": tokens, "tags": tags}) if tokens and tags else None
+        return Spans({"text": text, "spans": spans}, spell)
+    return Spans({"tokens": tokens, "tags": tags}, spell) if tokens and tags else None
 
 
 def _holds_tags(part: Part, column: str) -> bool:
@@ -95,7 +100,7 @@ def _as_list(value: Any) -> list[str]:
     return [as_text(each) for each in value] if isinstance(value, list | tuple) else as_text(value).split()
 
 
-def _from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str]) -> str | Unusable:
+def _from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str], spell: Callable[[str], str]) -> str | Unusable:
     """BIO, IOB1, IO, BIOES, BILOU and BMES. An inner tag with nothing to continue starts a span."""
     if len(tags) != len(places):
         return Unusable("there are not as many tags as tokens")
@@ -109,6 +114,7 @@ def _from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str]) -> str | 
             continue
         found = _TAG.fullmatch(tag)
         mark, label = (found[1] or found[4] or found[5], found[2] or found[3] or "span") if found else ("I", tag)
+        label = spell(label)
         if mark in "IMEL" and label == going:
             spans[-1]["end"] = end
         else:
@@ -117,7 +123,7 @@ def _from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str]) -> str | 
     return json.dumps(spans, ensure_ascii=False)
 
 
-def _from_offsets(text: str, value: Any) -> str | Unusable:
+def _from_offsets(text: str, value: Any, spell: Callable[[str], str]) -> str | Unusable:
     value = [] if is_empty(value) else written_list(value)
     if isinstance(value, Mapping) and all(isinstance(each, list) for each in value.values()):
         columns = value.get("entities")  # spaCy's wrapper. Otherwise it is Arrow's list for each key.
@@ -126,7 +132,7 @@ def _from_offsets(text: str, value: Any) -> str | Unusable:
     for given in value if isinstance(value, list | tuple) else [None]:
         if isinstance(span := _one_span(text, given), Unusable):
             return span
-        spans.append(span)
+        spans.append(span | {"label": spell(span["label"])})
     return json.dumps(sorted(spans, key=lambda span: (span["start"], span["end"])), ensure_ascii=False)
 
 

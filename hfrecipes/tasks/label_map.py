@@ -35,7 +35,7 @@ def _without_unit(label: str) -> str:
     return re.sub(" ?[%$€£¥] ?", "", label, count=1)
 
 
-def _key(label: str) -> str | float:
+def label_key(label: str) -> str | float:
     """`1.0` is `1`, as a spreadsheet may write it, and `Positive` is `positive`."""
     number = as_number(label)
     return label.casefold().removesuffix(".") if number is None else number
@@ -51,14 +51,14 @@ def is_regression(config: PreTrainedConfig) -> bool:
 
 def label_ids(config: PreTrainedConfig) -> dict[str | float, int]:
     """A published model whose labels are words also takes their positions, as GLUE's files give them."""
-    ids = {_key(name): int(index) for index, name in config.id2label.items()}
+    ids = {label_key(name): int(index) for index, name in config.id2label.items()}
     if not (hasattr(config, "usual_label") or has_several(config)) and all(isinstance(key, str) for key in ids):
         ids |= {float(index): index for index in range(config.num_labels)}
     return ids
 
 
 def find_label(label: str, ids: Mapping[str | float, int]) -> int | None:
-    return ids.get(_key(label))
+    return ids.get(label_key(label))
 
 
 def means_regression(labels: Counter[str], task: str) -> bool:
@@ -76,7 +76,7 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
         return _fit_regression(
             config, [(number, count) for label, count in labels.items() if (number := as_quantity(label)) is not None]
         )
-    names = {_key(label): label for label in reversed(list(labels))}
+    names = {label_key(label): label for label in reversed(list(labels))}
     if len(names) < 2:
         raise UserError(f"Every training row has the label {listing(labels)}. A classifier needs at least two labels.")
     if task == "auto" and len(names) > max(MOST_CLASSES, labels.total() / 2):
@@ -88,7 +88,7 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
         raise UserError(f"The rows have {len(names):,} different labels, and the limit is {MAX_LABELS:,}. Merge some.")
     ids = label_ids(config)
     keep = has_head(config) and not has_several(config) and not is_regression(config)
-    own_names = {_key(name) for name in config.id2label.values()}
+    own_names = {label_key(name) for name in config.id2label.values()}
     if keep and names.keys() <= own_names:
         if len(names) < config.num_labels:
             logger.info(f"The rows have {len(names)} of the model's {config.num_labels} labels. Its head is kept.")
@@ -100,7 +100,7 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     ids = label_ids(config)
     counts: Counter[int] = Counter()
     for label, count in labels.items():
-        counts[ids[_key(label)]] += count
+        counts[ids[label_key(label)]] += count
     config.problem_type, config.usual_label = "single_label_classification", counts.most_common(1)[0][0]
     return not keep
 
@@ -111,13 +111,13 @@ def has_several(config: PreTrainedConfig) -> bool:
 
 def fit_several(config: PreTrainedConfig, labels: Counter[str]) -> bool:
     """As `fit_labels`, where a row may have any number of them."""
-    names = {_key(label): label for label in reversed(list(labels))}
+    names = {label_key(label): label for label in reversed(list(labels))}
     if not 2 <= len(names) <= MAX_LABELS:
         raise UserError(
             f"The rows have lists of {len(names):,} different labels, and it takes 2 to {MAX_LABELS:,}. "
             "For one label, give the rows without it another, such as none."
         )
-    keep = has_head(config) and has_several(config) and names.keys() <= set(map(_key, config.id2label.values()))
+    keep = has_head(config) and has_several(config) and names.keys() <= set(map(label_key, config.id2label.values()))
     if not keep:
         name_labels(config, [names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
     vars(config).pop("usual_label", None)

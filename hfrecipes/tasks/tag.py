@@ -27,7 +27,7 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.classifier_defaults import is_english
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, Flaw, collate
-from hfrecipes.tasks.label_map import name_labels
+from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchMetric
 from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epochs
 from hfrecipes.tasks.outputs import Baseline, Case, Known
@@ -96,7 +96,8 @@ class Tag(BundledObjective):
         loader, encoder = Loader(spec, self.model_class(spec)), _SpanEncoder(spec, self.window(spec))
         if not (spec.new_head or _has_head(spec)):
             raise UserError(f"{spec.name} has no tags yet. Train it with `hfrecipes run tag`.")
-        return Task(loader, encoder, self.build_loss, _Tagger(encoder), _SpanMetric(method={"unit": "words"}))
+        metric = _SpanMetric(encoder=encoder, method={"unit": "words"})
+        return Task(loader, encoder, self.build_loss, _Tagger(encoder), metric)
 
 
 def _has_head(spec: ModelSpec) -> bool:
@@ -125,6 +126,11 @@ class _Reading(NamedTuple):
 
 
 class _SpanEncoder(Encoder):
+    def spans(self, row: Row) -> list[Tagged]:
+        """With the model's labels, which a file of scored rows may spell in another case."""
+        own = {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
+        return [span._replace(label=own.get(label_key(span.label), span.label)) for span in spans_of(row)]
+
     def read(self, row: Row) -> _Reading:
         text, (before, after) = text_field(row, "text"), self.spec.wrapping
         found = self.spec.tokenizer_for(text)(
@@ -148,7 +154,7 @@ class _SpanEncoder(Encoder):
         if len(text) > MAX_INPUT_CHARACTERS:
             return Encoded([], dropped=f"the text is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit")
         reading = self.read(row)
-        found = align(reading.words, spans_of(row))
+        found = align(reading.words, self.spans(row))
         # A label that only scored rows have counts as missed, and the loss takes it for no span.
         labels = {
             word.token: known.get(tag, known.get("O", 0)) for word, tag in zip(reading.words, found.tags, strict=True)
@@ -211,6 +217,7 @@ class _Tagger(Predictor):
 
 @dataclass(frozen=True, kw_only=True)
 class _SpanMetric(MatchMetric):
+    encoder: _SpanEncoder
     names: tuple[str, ...] = ("loss", "accuracy")
     wanted: Sequence[str] = ("f1", "precision", "recall")
 
@@ -218,7 +225,7 @@ class _SpanMetric(MatchMetric):
     kind = "label"
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
-        return [Case(row, row["text"], [as_output(row["text"], set(spans_of(row)))]) for row in rows]
+        return [Case(row, row["text"], [as_output(row["text"], set(self.encoder.spans(row)))]) for row in rows]
 
     def items(self, output: str) -> Items:
         spans = json.loads(output or "[]")

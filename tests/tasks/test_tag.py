@@ -161,6 +161,12 @@ def test_overlapping_spans_and_those_that_cut_a_token_are_counted_and_named(tiny
     assert [each in caplog.text for each in ("In 1 of the 61", '"dog" (b)', '"an" (b)')] == [True] * 3
 
 
+def test_labels_that_differ_in_case_take_the_first_spelling():
+    tagged = [{"tokens": TOKENS, "tags": ["B-who", "I-Who", "O", "B-where"]}]
+    offsets = [{"text": TEXT, "spans": SPANS}, {"text": TEXT + ".", "spans": [[0, 7, "WHO"], [12, 16, "Where"]]}]
+    assert [spans for rows in (tagged, offsets) for _, spans in read(rows)] == [SPANS] * 3
+
+
 def test_the_scores_are_seqevals_strict_ones_and_an_export_agrees(tiny_model, tmp_path):
     rows = []
     for row in tiny.sample_rows("diary.jsonl")[:24]:
@@ -170,7 +176,8 @@ def test_the_scores_are_seqevals_strict_ones_and_an_export_agrees(tiny_model, tm
             tags.append(f"{'B' if own['start'] == at else 'I'}-{own['label']}" if own else "O")
             at += len(token) + 1
         rows.append({"tokens": tokens, "tags": tags})
-    settings = {"max_steps": 50, "learning_rate": 1e-2, "eval_steps": 25, "disable_tqdm": True, "eval_data": rows}
+    capitals = [row | {"tags": list(map(str.upper, row["tags"]))} for row in rows]
+    settings = {"max_steps": 50, "learning_rate": 1e-2, "eval_steps": 25, "disable_tqdm": True, "eval_data": capitals}
     run = hfrecipes.run("tag", rows, model=tiny_model("roberta"), output=tmp_path / "run", **settings)
     said = []
     for row, found in zip(rows, run.generate(rows), strict=True):
