@@ -84,6 +84,8 @@ def prepared(*, verbose: bool) -> Iterator[None]:
         with warnings.catch_warnings(), redirect_stderr(cast(TextIO, _Expendable(sys.stderr))):
             if not verbose:
                 warnings.simplefilter("ignore")
+                # On import, which peft does in any run, it asks for an optional kernel that training does not use.
+                logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
                 os.environ.update({name: value for name, value in _QUIET.items() if name not in os.environ})
             yield
     finally:
