@@ -22,6 +22,7 @@ RECIPE = Recipe(
     objective=TextToText(
         max_length=4096,
         constraint=Keywords("keywords"),
+        copy_weight=3,
         metrics=["coverage", "all_covered", "bleu", "rouge_l"],
         generation={"do_sample": True, "top_k": 32},
     ),

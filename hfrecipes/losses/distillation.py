@@ -13,7 +13,7 @@ from hfrecipes.compute.classifier import Classifier
 from hfrecipes.compute.head import SoftTargets
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.errors import UserError
-from hfrecipes.losses.base import Loss, Sums, sum_by_example
+from hfrecipes.losses.base import Loss, Sums
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.losses.likelihood import Likelihood
 
@@ -41,7 +41,7 @@ class Lesson:
 
 class TokenDistillation(Likelihood):
     def __init__(self, own: Likelihood, lesson: Lesson) -> None:
-        super().__init__(own.tokens, top_k=own.top_k)
+        super().__init__(own.tokens, top_k=own.top_k, copy_weight=own.copy_weight)
         self.lesson, self.teacher = lesson, TokenModel(lesson.teacher, type(own.tokens.shape))
 
     @property
@@ -56,8 +56,7 @@ class TokenDistillation(Likelihood):
         if not self.tokens.model.training:
             return super().sums(batch, label_smoothing)
         soft = self.teacher.soft_targets(batch, self.lesson.weight, self.lesson.temperature)
-        found = self.tokens.token_logprobs(batch, summed=True, smoothing=label_smoothing, soft=soft)
-        return Sums(-found.logprobs, sum_by_example(found.metrics, found.row, len(batch["labels"])))
+        return self._sums(batch, label_smoothing, soft)
 
 
 class ClassDistillation(Loss):

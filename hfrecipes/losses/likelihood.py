@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch
-from hfrecipes.compute.head import position_metrics
+from hfrecipes.compute.batch import UNSCORED, Batch, send
+from hfrecipes.compute.head import SoftTargets, position_metrics
 from hfrecipes.compute.probes import holds, is_mixture, probe_batch
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
@@ -13,8 +13,8 @@ from hfrecipes.modeling.compat import without_autocast
 
 
 class Likelihood(Loss):
-    def __init__(self, tokens: TokenModel, *, top_k: int | None = None) -> None:
-        self.tokens, self.top_k = tokens, top_k
+    def __init__(self, tokens: TokenModel, *, top_k: int | None = None, copy_weight: float = 1.0) -> None:
+        self.tokens, self.top_k, self.copy_weight = tokens, top_k, copy_weight
 
     @property
     def takes_host_batches(self) -> bool:
@@ -30,9 +30,32 @@ class Likelihood(Loss):
         return self.tokens.remarks()
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
-        top_k = None if self.tokens.model.training else self.top_k
-        found = self.tokens.token_logprobs(batch, summed=True, smoothing=label_smoothing, top_k=top_k)
-        return Sums(-found.logprobs, sum_by_example(found.metrics, found.row, len(batch["labels"])))
+        return self._sums(batch, label_smoothing, None)
+
+    def _sums(self, batch: Batch, smoothing: float, soft: SoftTargets | None) -> Sums:
+        training = self.tokens.model.training
+        top_k, weighted = None if training else self.top_k, training and self.copy_weight != 1
+        found = self.tokens.token_logprobs(batch, summed=not weighted, smoothing=smoothing, top_k=top_k, soft=soft)
+        loss = -found.logprobs
+        if weighted:
+            copies = _first_copies(batch, self.tokens.shape.model.config.is_encoder_decoder)
+            weights = torch.where(copies, self.copy_weight, 1.0)[found.row.cpu().argsort(stable=True).argsort()]
+            loss = (loss * send(weights, loss.device)).sum()
+        return Sums(loss, sum_by_example(found.metrics, found.row, len(batch["labels"])))
+
+
+def _first_copies(batch: Batch, is_encoder_decoder: bool) -> Tensor:
+    """For each label, whether it is the target's first use of a token of the prompt, other than the end token."""
+    copies = []
+    for ids, mask, labels in zip(
+        *(batch[name].tolist() for name in ("input_ids", "attention_mask", "labels")), strict=True
+    ):
+        target = [label for label in labels if label != UNSCORED]
+        unused = set(ids[: sum(mask) - (0 if is_encoder_decoder else len(target))]) - set(target[-1:])
+        for token in target:
+            copies.append(token in unused)
+            unused.discard(token)
+    return torch.tensor(copies, dtype=torch.bool)
 
 
 def has_router_loss(model: PreTrainedModel) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from transformers import AutoModelForSeq2SeqLM, GenerationConfig
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
@@ -17,6 +17,8 @@ from hfrecipes.generate.engine import Engine, by_budget, with_budget
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.losses.base import Loss
+from hfrecipes.losses.likelihood import Likelihood
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.prompts import Prompter, Shot
@@ -41,6 +43,8 @@ class TextToText(BundledObjective):
     """False leaves the constraint to the metrics, and decodes freely."""
     chat_template: bool = True
     """Prompt a causal model through its chat template, if it has one."""
+    copy_weight: float = 1.0
+    """How many times a target's first use of each of the prompt's tokens counts in training."""
     generation: Mapping[str, Any] = field(default_factory=dict)
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
 
@@ -49,6 +53,18 @@ class TextToText(BundledObjective):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_generation_fields(self.generation, "objective.generation.")
+        if not self.copy_weight > 0:
+            raise UserError(f"objective.copy_weight must be above 0, such as 3, not {self.copy_weight}.")
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        loss = super().build_loss(model, sharded=sharded)
+        if self.copy_weight == 1:
+            return loss
+        if type(loss) is not Likelihood:
+            raise UserError(
+                "objective.copy_weight does not go with a mixture's router loss. Set it to 1, or add --lora."
+            )
+        return Likelihood(loss.tokens, copy_weight=self.copy_weight)
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
