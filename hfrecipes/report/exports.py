@@ -36,6 +36,8 @@ def export_verdict(export: Export) -> str:
     if not export.lost_quality:
         return f"{export.name} has lost no more than a point. {figures}"
     larger = f"The next size up is {export.larger}." if export.larger else "Its format has no larger size."
+    if export.interval and export.interval[0] <= 0 <= export.interval[1]:
+        return f"{export.name} may have lost quality. {figures} {larger}"
     return f"{export.name} has lost quality. {figures} {larger}"
 
 

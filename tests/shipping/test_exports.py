@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from hfrecipes.export.catalog import FORMATS
 from hfrecipes.export.smoothing import smooth_t5
 from hfrecipes.language.keywords import covers
 from hfrecipes.modeling.older_readers import config_for_all
+from hfrecipes.report.exports import export_verdict
+from hfrecipes.runs.exports import current_exports
+from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 from tests.hub.conftest import hub  # noqa: F401
 from tests.shipping.conftest import QUIET, REPLIES, needs_llama_cpp
@@ -87,6 +91,9 @@ def test_an_export_that_lost_quality_names_the_next_size(chat_run, copy_of, cli,
     said = cli("export", run.path, "--to", "ctranslate2", "--quantize", "int8").out
     assert said.startswith("ctranslate2-int8 has lost quality.") and "The next size up is fp32." in said
     assert said.endswith("--to ctranslate2 --quantize fp32\n")
+
+    unclear = replace(current_exports(RunFolder(run.path))[0], interval=[-0.087, 0.017])
+    assert export_verdict(unclear).startswith("ctranslate2-int8 may have lost quality.")
 
 
 def test_a_failed_export_leaves_the_earlier_one(chat_run, copy_of, monkeypatch):
