@@ -46,8 +46,10 @@ def measure(model: PreTrainedModel, examples: Examples, label: str, *, only: int
     """Of all examples, or of the first few. Without a label, there is no progress bar."""
     training, count = examples.recipe.training, only or len(examples)
     loss, budget = examples.task.loss(model.eval()), token_budget(model, model.device)
-    # Long windows go a few at a time, so that the progress bar moves.
-    size = min(batch_size(examples), max(1, _TOKENS_A_BATCH // examples.stats.longest))
+    size = batch_size(examples)
+    if not loss.compares_examples:
+        # Long windows go a few at a time, so that the progress bar moves.
+        size = min(size, max(1, _TOKENS_A_BATCH // examples.stats.longest))
 
     def one_batch(first: int) -> Sums:
         batch = examples.batch(range(first, min(first + size, count)), model.device)

@@ -31,6 +31,11 @@ class Loss(ABC):
         """Whether it plans a pass from a batch on the CPU, and so never waits for a GPU."""
         return False
 
+    @property
+    def compares_examples(self) -> bool:
+        """Whether an example's loss depends on the others of its batch."""
+        return False
+
     def count(self, batch: Batch) -> Tensor:
         """The number of things that the batch's loss adds up, for each of its terms."""
         return (batch["labels"] != UNSCORED).sum()

@@ -47,6 +47,10 @@ class ContrastLoss(Loss):
     def __init__(self, model: PreTrainedModel, embedding: Embedding, scale: float) -> None:
         self.model, self.embedding, self.scale = model, embedding, scale
 
+    @property
+    def compares_examples(self) -> bool:
+        return True
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         if "gradient" not in batch:
             return super().passes(batch, token_budget)

@@ -12,6 +12,7 @@ from sklearn.metrics import ndcg_score
 
 import hfrecipes
 from hfrecipes import UserError
+from hfrecipes.evaluate import loop
 from hfrecipes.metrics.ranking import bm25_scores, ranking_figures, ranks_of
 from hfrecipes.modeling import memory
 from hfrecipes.modeling.embedding import Embedding
@@ -75,6 +76,14 @@ def test_a_step_is_the_same_however_its_batch_is_divided(tiny_model, tmp_path, m
         parts, _ = one_step(plan, tmp_path, per_device_train_batch_size=size, gradient_accumulation_steps=8 // size)
         torch.testing.assert_close(parts, whole, atol=1e-5, rtol=1e-4)
     assert not torch.allclose(*(each["embeddings.LayerNorm.weight"] for each in (whole, model_for(plan).state_dict())))
+
+
+def test_long_passages_are_scored_among_as_many_negatives_as_short_ones(tiny_model, monkeypatch):
+    plan = plan_for("embed", ROWS, **{"model.name": tiny_model("bert")})
+    model = plan.task.loader.load(torch.float32).eval()
+    whole = plan.task.loss(model).sums(batch_of(plan.train)).loss.item() / len(ROWS)
+    monkeypatch.setattr(loop, "_TOKENS_A_BATCH", 2 * plan.train.stats.longest)
+    assert loop.measure(model, plan.train, "").metrics["loss"] == pytest.approx(whole, rel=1e-5)
 
 
 def test_a_repeated_passage_and_another_answer_to_the_query_are_no_negatives(tiny_model):
