@@ -37,6 +37,11 @@ class TokenLogprobs:
     """The batch row of each labelled position."""
 
 
+def in_packed_order(values: Tensor, row: Tensor) -> Tensor:
+    """One value for each label, from the batch's order to that of `TokenLogprobs`, whose `row` this is."""
+    return values[send(row.argsort(stable=True).argsort(), values.device)]
+
+
 class TokenModel:
     """A model that predicts tokens.
 
@@ -94,7 +99,7 @@ class TokenModel:
         tied = self._tied()
         output, targets, row = self._at_labels(batch, tied)
         if soft:
-            soft = replace(soft, output=soft.output[send(row.argsort(stable=True).argsort(), output.device)])
+            soft = replace(soft, output=in_packed_order(soft.output, row))
         if self.head:
             loss, metrics = self.head.cross_entropy(
                 output, targets, smoothing, top_k, summed=summed, weight=tied.weight if tied else None, soft=soft

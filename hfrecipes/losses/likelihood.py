@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import SoftTargets, position_metrics
 from hfrecipes.compute.probes import holds, is_mixture, probe_batch
-from hfrecipes.compute.tokens import TokenModel
+from hfrecipes.compute.tokens import TokenModel, in_packed_order
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.modeling.compat import without_autocast
 
@@ -39,8 +39,8 @@ class Likelihood(Loss):
         loss = -found.logprobs
         if weighted:
             copies = _first_copies(batch, self.tokens.shape.model.config.is_encoder_decoder)
-            weights = torch.where(copies, self.copy_weight, 1.0)[found.row.cpu().argsort(stable=True).argsort()]
-            loss = (loss * send(weights, loss.device)).sum()
+            weights = send(torch.where(copies, self.copy_weight, 1.0), loss.device)
+            loss = (loss * in_packed_order(weights, found.row)).sum()
         return Sums(loss, sum_by_example(found.metrics, found.row, len(batch["labels"])))
 
 
