@@ -1,10 +1,7 @@
 """The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
-from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.evaluate.loop import Measurement
-from hfrecipes.losses.base import Loss, Sums, in_batch_order
-from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import takes_gpu_path
-from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.weights import can_restore, restore_weights
 from hfrecipes.ranks import from_all
 from hfrecipes.runs.checkpoints import Checkpoints
@@ -28,12 +20,13 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.train import compat
 from hfrecipes.train.ledger import Ledger
+from hfrecipes.train.scoring import ScoringTrainer
 from hfrecipes.train.sharding import keep_tied_weights_together
 
 logger = logging.getLogger("hfrecipes")
 
 
-class RecipeTrainer(compat.HookedTrainer):
+class RecipeTrainer(ScoringTrainer):
     """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
 
     It takes the Trainer's arguments. Without an `objective`, it infers the loss from the model's class.
@@ -51,15 +44,10 @@ class RecipeTrainer(compat.HookedTrainer):
             logger.warning("Using one GPU, since nn.DataParallel would multiply the batch. torchrun uses them all.")
             compat.use_one_gpu(args)
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)
-        super().__init__(model, args, *rest, **kwargs)
+        super().__init__(model, args, *rest, objective=objective, **kwargs)
         self._refuse_unsupported()
-        self._objective = objective
-        self._extend_loss: Callable[[Loss], Loss] = lambda loss: loss
         self._save_instead: Callable[[], None] | None = None
         self._checkpoints: Checkpoints | None = None
-        self._more_metrics: Callable[[], dict[str, float]] = dict
-        self._budget_cap: int | None = None
-        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if self.is_fsdp_enabled:
             keep_tied_weights_together(self.accelerator, self.model)
         self._choose_loss()
@@ -68,7 +56,6 @@ class RecipeTrainer(compat.HookedTrainer):
         self._ledger = Ledger(partial(self.accelerator.reduce, reduction="sum"))
         self._uncounted_tokens: Tensor | int = 0
         self._step_so_far: list[Batch] = []
-        self._evaluated: list[Sums] = []
         if self.args.fp16 and "t5" in self.model.config.model_type:
             logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
 
@@ -87,51 +74,6 @@ class RecipeTrainer(compat.HookedTrainer):
         for name, used in unsupported.items():
             if used:
                 raise UserError(f"RecipeTrainer computes the loss itself and cannot honour {name}. Leave it out.")
-
-    def _choose_loss(self) -> None:
-        self._build_loss: Callable[[], Loss] = (
-            partial(self._objective.build_loss, self.model, sharded=self._sharded)
-            if self._objective
-            else infer_loss(self.model, sharded=self._sharded)
-        )
-        self._built_loss: Loss | None = None
-
-    @property
-    def _model_loss(self) -> Loss:
-        if self._built_loss is None:
-            self._built_loss = self._extend_loss(self._build_loss())
-            self._token_budget = token_budget(self.model, self.args.device)
-        return self._built_loss
-
-    @property
-    def _budget(self) -> int:
-        return min(self._token_budget, self._budget_cap or self._token_budget)
-
-    def _passes(self, batch: Batch) -> list[list[int]]:
-        if "labels" not in batch:
-            raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
-        if self._sharded:  # Every rank must then run the same number of passes.
-            return [list(range(len(batch["labels"])))]
-        if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
-            return self._model_loss.passes(batch, 1)
-        return self._model_loss.passes(batch, self._budget)
-
-    def _sums(self, model: nn.Module, batch: Batch) -> Sums:
-        """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
-        own_loss, module = self._model_loss, self.accelerator.unwrap_model(model)
-        own_forward = module.forward
-        found = []
-
-        def forward(**inputs: Tensor) -> Tensor:
-            # Only training is autocast: a score must not depend on the hardware.
-            precision = self.accelerator.autocast() if module.training else nullcontext()
-            with replaced_forward(module, own_forward), precision:
-                found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
-            return found[0].loss
-
-        with replaced_forward(module, forward):
-            loss = model(**batch)
-        return replace(found[0], loss=loss)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_wrapped is self.model and not self._sharded:
@@ -201,16 +143,6 @@ class RecipeTrainer(compat.HookedTrainer):
         if self.args.world_size > 1 and isinstance(self._uncounted_tokens, Tensor):
             self.state.num_input_tokens_seen += int(self._ledger.reduce(self._uncounted_tokens.to(self.args.device)))
             self._uncounted_tokens = 0
-
-    def _halve_budget(self, batches: list[Batch]) -> bool:
-        """False where that cannot help: no pass can be split further, or other ranks are waiting for this one."""
-        before = [self._passes(batch) for batch in batches]
-        while self.args.world_size == 1 and (cap := self._budget_cap or self._token_budget) > 1:
-            self._budget_cap = cap // 2
-            if [self._passes(batch) for batch in batches] != before:
-                logger.warning(f"Out of memory. Going on with the same examples, {cap // 2:,} tokens at a time.")
-                return True
-        return False
 
     def _accumulate(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
         *early, last = self._passes(inputs)
@@ -298,66 +230,3 @@ class RecipeTrainer(compat.HookedTrainer):
             if damage := best.damage():
                 logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
                 self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with self._keeping_last_batch():
-            return super().get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self._keeping_last_batch():
-            return super().get_test_dataloader(test_dataset)
-
-    @contextmanager
-    def _keeping_last_batch(self) -> Iterator[None]:
-        """`dataloader_drop_last` is for training. A score is of all rows."""
-        asked, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
-        try:
-            yield
-        finally:
-            self.args.dataloader_drop_last = asked
-
-    def prediction_step(
-        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[Any, Any, Any]:
-        if "labels" in inputs:
-            batch = self.move_inputs(dict(inputs))
-            while True:
-                try:
-                    passes = self._passes(batch)
-                    with torch.no_grad():
-                        parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
-                    break
-                except torch.OutOfMemoryError:
-                    if not self._halve_budget([batch]):
-                        raise
-            self._evaluated.append(self._from_all_ranks(in_batch_order(passes, parts)))
-        if prediction_loss_only:
-            return None, None, None
-        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-
-    def _from_all_ranks(self, sums: Sums) -> Sums:
-        """Less the rows that accelerate repeats to fill the last batch."""
-
-        def gather(values: Tensor) -> Tensor:
-            values = self.accelerator.pad_across_processes(values.to(self.args.device), dim=1, pad_index=math.nan)
-            return self.accelerator.gather_for_metrics(values).cpu()
-
-        if self.args.world_size == 1:
-            return sums
-        examples = {name: gather(values) for name, values in sums.examples.items()}
-        return Sums(sums.loss, examples, {name: gather(values) for name, values in sums.details.items()})
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        self._evaluated = []
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        for name, value in (Measurement.of(self._evaluated, self._model_loss).metrics | self._more_metrics()).items():
-            if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
-                output.metrics[f"{metric_key_prefix}_{name}"] = value
-        return output
