@@ -76,7 +76,7 @@ class File:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
-READING_VERSION = 4
+READING_VERSION = 5
 
 
 @dataclass(frozen=True)
