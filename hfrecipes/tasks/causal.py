@@ -18,6 +18,7 @@ from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
 from hfrecipes.tasks.task import OF_TOKENS, Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.windows import even_size, sliding_windows
 
 _CHECKED_CHARACTERS = 500
 """How much of each document is checked to decode back to itself."""
@@ -82,16 +83,12 @@ class _WindowEncoder(Encoder):
 def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
     """Windows that advance by `stride`. Each begins with the `start` tokens and is labelled on its new tokens only."""
     size = window - len(start)
-    examples, done = [], 0
-    for begin in range(0, len(ids), min(stride, size)):
-        end = min(begin + size, len(ids))
-        first = max(done, begin if start else begin + 1)  # Nothing predicts a window's first token.
-        if first < end:
-            labels = [UNSCORED] * (len(start) + first - begin) + ids[first:end]
-            examples.append(Example.of(start + ids[begin:end], labels))
-        done = end
-        if end == len(ids):
-            break
+    examples = []
+    for read, own in sliding_windows(len(ids), size, min(stride, size)):
+        first = own.start if start else max(own.start, read.start + 1)  # Nothing predicts a window's first token.
+        if first < read.stop:
+            labels = [UNSCORED] * (len(start) + first - read.start) + ids[first : read.stop]
+            examples.append(Example.of(start + ids[read.start : read.stop], labels))
     return examples
 
 
@@ -99,7 +96,7 @@ def _training_windows(ids: list[int], start: list[int], window: int) -> list[Exa
     """The fewest windows that label every token once, of even size so that the last is no stub."""
     overhead = len(start) or 1
     labelled = len(ids) if start else len(ids) - 1
-    step = math.ceil(labelled / math.ceil(labelled / (window - overhead)))
+    step = even_size(labelled, window - overhead)
     return _windows(ids, start, step + overhead, step)
 
 

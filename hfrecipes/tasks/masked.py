@@ -25,6 +25,7 @@ from hfrecipes.tasks.encoder import Draw, Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.objective import BundledObjective
 from hfrecipes.tasks.task import OF_TOKENS, Loader, Metric, Task
+from hfrecipes.tasks.windows import even_size, sliding_windows
 
 MASK = "[MASK]"
 """What users type, whatever the model's own mask token is."""
@@ -82,11 +83,11 @@ class MaskEncoder(Encoder):
         if not ids:
             return Encoded([], dropped="no tokens")
         before, after = self.spec.wrapping
-        size = math.ceil(len(ids) / math.ceil(len(ids) / (self.window - len(before) - len(after))))
+        size = even_size(len(ids), self.window - len(before) - len(after))
         examples = []
-        for at in range(0, len(ids), size):
-            own_units = [-1] * len(before) + units[at : at + size] + [-1] * len(after)
-            examples.append(Example.of(before + ids[at : at + size] + after, units=own_units))
+        for read, _ in sliding_windows(len(ids), size, size):
+            own_units = [-1] * len(before) + units[read.start : read.stop] + [-1] * len(after)
+            examples.append(Example.of(before + ids[read.start : read.stop] + after, units=own_units))
         return Encoded(examples)
 
     def sampler(self, examples: Iterable[Example]) -> Draw:

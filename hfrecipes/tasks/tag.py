@@ -31,8 +31,9 @@ from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchMetric
 from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epochs
 from hfrecipes.tasks.outputs import Baseline, Case, Known
-from hfrecipes.tasks.tagging import Tagged, Window, Word, align, best_spans, token_places, windows, words_of
+from hfrecipes.tasks.tagging import Tagged, Word, align, best_spans, token_places, words_of
 from hfrecipes.tasks.task import Loader, Task
+from hfrecipes.tasks.windows import Window, overlapping_windows
 
 INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
@@ -139,7 +140,7 @@ class _SpanEncoder(Encoder):
         ids, offsets = found["input_ids"], found["offset_mapping"]
         places = token_places(text, offsets) if getattr(self.spec.config, "tags_each_token", False) else None
         size = self.window - len(before) - len(after)
-        return _Reading(ids, offsets, words_of(text, offsets, places), windows(len(ids), size))
+        return _Reading(ids, offsets, words_of(text, offsets, places), overlapping_windows(len(ids), size))
 
     def example(self, reading: _Reading, window: Window, labels: dict[int, int] | None = None) -> Example:
         before, after = self.spec.wrapping

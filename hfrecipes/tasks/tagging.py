@@ -1,4 +1,4 @@
-"""Between spans of characters and tags of tokens: words, windows, and the best valid sequence."""
+"""Between spans of characters and tags of tokens: words, and the best valid sequence."""
 
 import bisect
 from collections.abc import Sequence
@@ -77,33 +77,23 @@ def align(words: Sequence[Word], spans: Sequence[Tagged]) -> Alignment:
     return found
 
 
-class Window(NamedTuple):
-    read: range
-    own: range
-    """The tokens that are tagged in this window, since they have the most context in it."""
-
-
-def windows(tokens: int, size: int) -> list[Window]:
-    """A quarter of each is also in the next."""
-    starts = [*range(0, tokens - size, size - size // 4), max(0, tokens - size)]
-    middles = [(before + size + after) // 2 for before, after in pairwise(starts)]
-    borders = zip(starts, [0, *middles], [*middles, tokens], strict=True)
-    return [Window(range(start, min(start + size, tokens)), range(first, last)) for start, first, last in borders]
-
-
 def best_spans(words: Sequence[Word], logprobs: np.ndarray, tags: Sequence[str]) -> list[Tagged]:
     """Viterbi's search over (words, tags), in which an inner tag only continues a span of its own label."""
     if not words:
         return []
     labels = [tag[2:] if tag[:2] in ("B-", "I-") else tag for tag in tags]
     # A model that has no B for a label starts its spans with I.
-    inner = np.array([tag.startswith("I-") and f"B-{tag[2:]}" in tags for tag in tags])
-    barred = np.where(inner[None] & (np.array(labels)[:, None] != np.array(labels)[None]), -np.inf, 0)
-    scores, back = np.where(inner, -np.inf, logprobs[0]), []
+    beginnings = {tag[2:]: at for at, tag in enumerate(tags) if tag.startswith("B-")}
+    inner = np.array([at for at, tag in enumerate(tags) if tag.startswith("I-") and tag[2:] in beginnings], int)
+    first = np.array([beginnings[labels[at]] for at in inner], int)
+    scores, back = logprobs[0].astype(float), []
+    scores[inner] = -np.inf
     for row in logprobs[1:]:
-        paths = scores[:, None] + barred
-        back.append(paths.argmax(0))
-        scores = paths.max(0) + row
+        # An inner tag follows its own B or itself, and any other the best tag so far: no table of all pairs is needed.
+        previous = np.full(len(tags), scores.argmax())
+        previous[inner] = np.where(scores[first] >= scores[inner], first, inner)
+        back.append(previous)
+        scores = scores[previous] + row
     path = [int(scores.argmax())]
     for pointers in reversed(back):
         path.append(int(pointers[path[-1]]))

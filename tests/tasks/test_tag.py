@@ -17,7 +17,8 @@ from hfrecipes.data.table import read_table
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
-from hfrecipes.tasks.tagging import Word, best_spans, windows
+from hfrecipes.tasks.tagging import Word, best_spans
+from hfrecipes.tasks.windows import overlapping_windows
 from tests import tiny
 from tests.tasks.helpers import plan_for
 
@@ -130,7 +131,7 @@ def test_offsets_are_exact_in_the_users_own_string_through_many_windows(family, 
 
 @pytest.mark.parametrize(("tokens", "size"), list(itertools.product([0, 1, 7, 8, 9, 50], [2, 3, 8])))
 def test_each_token_belongs_to_one_window(tokens, size):
-    found = windows(tokens, size)
+    found = overlapping_windows(tokens, size)
     assert [at for each in found for at in each.own] == list(range(tokens))
     assert all(set(each.own) <= set(each.read) and len(each.read) <= size for each in found)
 

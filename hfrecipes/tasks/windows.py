@@ -1,0 +1,53 @@
+"""Cuts a text that is too long for one pass into windows."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from hfrecipes.language.pieces import pieces_of
+
+
+class Window(NamedTuple):
+    read: range
+    """The tokens that the model sees."""
+    own: range
+    """Those that it answers for. Each token is one window's own."""
+
+
+def sliding_windows(tokens: int, size: int, stride: int) -> list[Window]:
+    """Windows that advance by `stride`. Each owns the tokens that no earlier one has read."""
+    starts = range(0, max(tokens - size, 0) + stride, stride)
+    ends = [min(start + size, tokens) for start in starts]
+    return _windows(starts, size, [0, *ends])
+
+
+def even_size(tokens: int, most: int) -> int:
+    """The size of the fewest windows that hold the tokens, so that the last is no stub."""
+    return math.ceil(tokens / math.ceil(tokens / most))
+
+
+def overlapping_windows(tokens: int, size: int) -> list[Window]:
+    """A quarter of each is also in the next. A token belongs to the window in which it has the most context."""
+    starts = [*range(0, tokens - size, size - size // 4), max(0, tokens - size)]
+    middles = [(before + size + after) // 2 for before, after in pairwise(starts)]
+    return _windows(starts, size, [0, *middles, tokens])
+
+
+def _windows(starts: Sequence[int], size: int, borders: Sequence[int]) -> list[Window]:
+    owned = [range(first, last) for first, last in pairwise(borders)]
+    return [Window(range(start, min(start + size, borders[-1])), own) for start, own in zip(starts, owned, strict=True)]
+
+
+def text_windows(text: str, size: int, count: Callable[[str], int]) -> list[str]:
+    """Overlapping stretches of the text, cut between words, in each of which `count` finds at most `size` tokens."""
+    tokens = count(text)
+    if tokens <= size or len(text) <= 1:
+        return [text]
+    words = pieces_of(text)
+    if len(words) == 1:
+        words = list(text)
+    # Words differ in their tokens, so a tenth is left spare, and a window that is still too long is cut again.
+    words_a_window = max(1, int(0.9 * len(words) * size / tokens))
+    stretches = ("".join(words[read.start : read.stop]) for read, _ in overlapping_windows(len(words), words_a_window))
+    return [window for stretch in stretches for window in text_windows(stretch, size, count)]
