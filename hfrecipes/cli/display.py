@@ -22,7 +22,7 @@ from hfrecipes.report.summary import (
     table_notes,
 )
 from hfrecipes.report.terms import format_value
-from hfrecipes.report.wording import findings, paired_sentence
+from hfrecipes.report.wording import findings, is_fit_to_ship, paired_sentence
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
 
@@ -131,7 +131,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         quoted(samples[0]["input"]) if samples[0]["input"] and not record.settings["data.prompt"] else "--data FILE"
     )
     commands = [f"generate {path} {example}"]
-    if not pushed:
+    if is_fit_to_ship(metrics) and not pushed:
         commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
     if record.data.kind == "sample":
         recipe = shlex.quote(recipe)

@@ -87,6 +87,10 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
         return dataclasses.asdict(compare(name, other, tuned.sums[metric], base.sums["count"], documents, seed))
 
     def of_outputs(other: Tally, own: Tally) -> Json:
+        metric = scored.task.metric
+        if other.metric != own.metric and isinstance(metric, OutputMetric):  # The empty answer has no F1 to beat.
+            counts = metric.counts(other.metric, metric.cases(scored.mapped_rows()), tuned.outputs)
+            own = Tally(other.metric, counts, own.documents)
         return dataclasses.asdict(compare_tallies(other, own, seed))
 
     # Where training moves a baseline, as it does by changing an encoder, the harder one counts.

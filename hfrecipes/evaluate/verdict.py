@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from hfrecipes.metrics.tally import Tally, figures
+from hfrecipes.runs.record import lower_is_better
 
 RESAMPLES = 2000
 FEWEST_UNITS = 10
@@ -57,7 +58,3 @@ def compare_tallies(base: Tally, tuned: Tally, seed: int) -> Verdict:
         return Verdict(metric, difference, (low, high), "unclear", units)
     better = (high < 0) == lower_is_better(metric)
     return Verdict(metric, difference, (low, high), "better" if better else "worse", units)
-
-
-def lower_is_better(metric: str) -> bool:
-    return metric.endswith(("loss", "nll", "perplexity", "bits_per_byte", "integrity"))

@@ -1,7 +1,9 @@
 """The verdict in sentences. Every figure in them is in the run's table."""
 
+from collections.abc import Iterable
+
 from hfrecipes.report.terms import format_change, format_interval, format_value, title
-from hfrecipes.runs.record import BASELINES, UNTRAINED
+from hfrecipes.runs.record import BASELINES, TRIVIAL, UNTRAINED, lower_is_better
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
@@ -18,16 +20,15 @@ def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
     opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
-    if winners := beaten_by(verdict):
-        lost = f"It loses to {' and to '.join(winners)}, with no fine-tuning."
-        lines = [f"{lost} {figures} Do not ship it as it is.", opening]
+    if winners := _beaten_by(metrics):
+        lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
     else:
         lines = [f"{opening} {figures}"]
     if verdict["interval"] is None and verdict["difference"] is not None:
         lines[-1] += " Too few rows were held out to tell. Raise data.eval_size."
     by_result: dict[str, list[str]] = {}
     for each in verdict.get("rivals", []):
-        if each["metric"] == verdict["metric"] and each["interval"] and BASELINES[each["against"]] not in winners:
+        if each["metric"] == verdict["metric"] and each["interval"] and each["against"] not in winners:
             by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
     if by_result:
         lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
@@ -46,19 +47,48 @@ def findings(metrics: Json) -> list[str]:
     return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
 
 
-def beaten_by(verdict: Json) -> list[str]:
-    """The ways without fine-tuning that did clearly better."""
-    rivals = (each for each in verdict.get("rivals", []) if each["result"] == "worse")
-    return [UNTRAINED[each["against"]] for each in rivals if each["against"] in UNTRAINED]
+def is_fit_to_ship(metrics: Json) -> bool:
+    mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
+    return not (metrics["verdict"]["result"] == "worse" or mostly_cut_off or _beaten_by(metrics))
+
+
+def _beaten_by(metrics: Json) -> dict[str, str]:
+    """The baselines that the run loses to, each with the metric. A trivial one need not be clearly ahead."""
+    verdict, winners = metrics["verdict"], {}
+    rivals = [each for each in verdict.get("rivals", []) if each["against"] in (*UNTRAINED, *TRIVIAL)]
+    judged = {verdict["metric"], *(each["metric"] for each in rivals)}
+    for kind in TRIVIAL:
+        names = [name for name in metrics["tuned"] if f"{kind}_{name}" in metrics["base"]]
+        for name in [name for name in names if name in judged] or names:
+            own, its = metrics["tuned"][name], metrics["base"][f"{kind}_{name}"]
+            if own is None or its is None:
+                continue
+            lead = its - own if lower_is_better(name) else own - its
+            if lead < 0 or (lead == 0 and name == verdict["metric"]):
+                winners[kind] = name
+    return {each["against"]: each["metric"] for each in rivals if each["result"] == "worse"} | winners
+
+
+def _loss_sentence(metrics: Json, winners: dict[str, str]) -> str:
+    clear = {each["against"] for each in metrics["verdict"].get("rivals", []) if each["result"] == "worse"}
+    lost = [BASELINES[kind] for kind in winners if kind in clear]
+    level = [BASELINES[kind] for kind in winners if kind not in clear]
+    sentences = []
+    if lost:
+        sentences.append(f"It loses to {' and to '.join(lost)}, with no fine-tuning.")
+    if level:
+        sentences.append(f"It does no better than {_joined(level)}.")
+    names = dict.fromkeys([*winners.values(), metrics["verdict"]["metric"]])
+    return " ".join(sentences + [_figures(metrics, name, winners) for name in names])
 
 
 def _joined(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _figures(metrics: Json, name: str) -> str:
+def _figures(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> str:
     base = metrics["base"]
-    keys = {"base": name} | {said: f"{kind}_{name}" for kind, said in UNTRAINED.items()}
+    keys = {"base": name} | {BASELINES[kind]: f"{kind}_{name}" for kind in (*more_baselines, *UNTRAINED)}
     others = "; ".join(f"{said} {format_value(name, base[key])}" for said, key in keys.items() if key in base)
     return f"{title(name)} {format_value(name, metrics['tuned'].get(name))} ({others})."
 

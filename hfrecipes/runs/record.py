@@ -8,11 +8,17 @@ from hfrecipes.runs.writing import Json
 FORMAT_VERSION = 1
 
 UNTRAINED = {"tfidf": "TF-IDF", "frozen": "the frozen base", "few_shot": "few-shot", "nearest": "the nearest row"}
-UNTRAINED |= {"dictionary": "the dictionary", "bm25": "BM25"}
+UNTRAINED |= {"dictionary": "the dictionary", "bm25": "BM25", "empty": "the empty answer"}
 """What a user could do in place of fine-tuning."""
 BASELINES = {"baseline": "the baseline", "chance": "chance", **UNTRAINED}
 BASELINES |= {"dense": "the dense model", "teacher": "the teacher"}
 """Prefixes of a metric's name, for what that metric comes to with something else than the tuned model."""
+TRIVIAL = ("baseline", "chance", "empty")
+"""The baselines that a model of any use has to beat."""
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith(("loss", "nll", "perplexity", "bits_per_byte", "integrity"))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""A run that loses to a baseline says so first, and is not offered for shipping."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hfrecipes.cli.display import run_summary
+from hfrecipes.report.wording import findings
+from hfrecipes.runs import RunFolder
+
+STORED = Path(__file__).parents[1] / "fixtures" / "reading_4" / "classify"
+
+
+def judged(metric, base, tuned, rivals=()):
+    change = {"metric": metric, "difference": tuned[metric] - base[metric], "interval": [0.1, 0.2], "units": 50}
+    others = [change | {"against": kind, "metric": name, "result": result} for kind, name, result in rivals]
+    verdict = change | {"result": "better", "rivals": others, "warnings": [], "scored_on": "held_out"}
+    return json.loads((STORED / "metrics.json").read_text()) | {"base": base, "tuned": tuned, "verdict": verdict}
+
+
+def summary(metrics, tmp_path):
+    shutil.copytree(STORED, tmp_path / "run")
+    (tmp_path / "run" / "metrics.json").write_text(json.dumps(metrics))
+    return run_summary(RunFolder(tmp_path / "run"), "hfrecipes", "classify", False)
+
+
+@pytest.mark.parametrize(
+    ("metric", "base", "tuned", "rivals", "opening"),
+    [
+        (
+            "accuracy",
+            {"accuracy": 0.1, "baseline_accuracy": 0.6},
+            {"accuracy": 0.6},
+            [("baseline", "accuracy", "unclear")],
+            "It does no better than the baseline. Accuracy 60.0% (base 10.0%; the baseline 60.0%).",
+        ),
+        (
+            "perplexity",
+            {"perplexity": 900, "baseline_perplexity": 300},
+            {"perplexity": 500},
+            [("baseline", "perplexity", "worse")],
+            "It loses to the baseline",
+        ),
+        ("mrr", {"mrr": 0.1, "chance_mrr": 0.3}, {"mrr": 0.2}, [("chance", "mrr", "worse")], "It loses to chance"),
+        ("bleu", {"bleu": 5, "baseline_bleu": 60}, {"bleu": 40}, [], "It does no better than the baseline"),
+        (
+            "field_f1",
+            {"field_f1": 0, "exact_match": 0.1, "empty_field_f1": 0, "empty_exact_match": 0.4},
+            {"field_f1": 0.3, "exact_match": 0.3},
+            [("empty", "exact_match", "unclear")],
+            "It does no better than the empty answer. Exact match 30.0% (base 10.0%; the empty answer 40.0%).",
+        ),
+        (
+            "discriminator_loss",
+            {"discriminator_loss": 0.7, "discriminator_accuracy": 0.5, "baseline_discriminator_accuracy": 0.85},
+            {"discriminator_loss": 0.6, "discriminator_accuracy": 0.8},
+            [],
+            "It does no better than the baseline",
+        ),
+    ],
+)
+def test_a_run_that_does_not_beat_a_trivial_baseline_is_not_offered(tmp_path, metric, base, tuned, rivals, opening):
+    metrics = judged(metric, base, tuned, rivals)
+    assert findings(metrics)[0].startswith(opening)
+    assert findings(metrics)[0].endswith("Do not ship it as it is.")
+    assert not any(f"hfrecipes {command}" in summary(metrics, tmp_path / command) for command in ("push", "export"))
+
+
+def test_a_run_that_beats_them_is_offered(tmp_path):
+    rivals = [("baseline", "accuracy", "better")]
+    metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
+    assert findings(metrics)[0].startswith("Better than the base model.")
+    assert "hfrecipes push" in summary(metrics, tmp_path)
