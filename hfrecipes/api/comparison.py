@@ -4,6 +4,7 @@ import dataclasses
 
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
+from hfrecipes.invocation import quoted
 from hfrecipes.report.listing import differing_settings
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
@@ -27,5 +28,6 @@ def compare_runs(first: RunFolder, second: RunFolder) -> Json:
             "verdict": dataclasses.asdict(paired_verdict(ExampleScores(**scores[0]), ExampleScores(**scores[1])))
         }
     except UserError as error:
-        fix = f"To score both on the same rows: hfrecipes eval {first.path} --model {first.path} --model {second.path}"
+        one, other = quoted(first.path), quoted(second.path)
+        fix = f"To score both on the same rows: hfrecipes eval {one} --model {one} --model {other}"
         return found | {"refused": f"{error} {fix} --data FILE"}

@@ -8,6 +8,7 @@ from pathlib import Path
 from hfrecipes.api.request import RunRequest
 from hfrecipes.api.resolving import configured, stored_recipe
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 from hfrecipes.ranks import is_main
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.runs import RunFolder, RunRecord
@@ -90,7 +91,7 @@ def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint |
     if checkpoint is None:
         if stored.status == "done":
             raise UserError(
-                f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {folder.path}."
+                f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {quoted(folder.path)}"
             )
         if not folder.dense.path.exists():
             logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")

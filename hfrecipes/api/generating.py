@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
+from hfrecipes.api.sheets import check_not_input
 from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.data.store import digest, file_digest
 from hfrecipes.errors import UserError
@@ -61,6 +62,8 @@ def generate_to_file(
     resolved: ResolvedRecipe, inputs: Sequence[str], data: Any, options: GenerationOptions, path: Path, *, resume: bool
 ) -> Counter[str]:
     """Write each batch as it is done, and count the statuses in the whole file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    check_not_input(path, data, resolved)
     generator = open_generator(resolved)
     read = _reader(resolved, generator, inputs, data, options)
     added = ADDED_BY_CLASSIFIERS if generator.predictor.gives_confidence else ADDED

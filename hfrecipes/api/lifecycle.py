@@ -1,9 +1,9 @@
 """Claims a run's folder, and keeps its status true however the run ends."""
 
 import dataclasses
+import errno
 import logging
 import re
-import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,11 +12,10 @@ import torch
 from hfrecipes import ranks
 from hfrecipes.api.folders import choose_folder
 from hfrecipes.api.request import RunRequest
-from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.invocation import program
+from hfrecipes.errors import RunFailed, UserError, fix_for, lack_of_room
+from hfrecipes.invocation import program, quoted
 from hfrecipes.report.page import write_report
 from hfrecipes.runs import FolderInUse, RunFolder, RunRecord, write_atomically
-from hfrecipes.train.saving import is_disk_full
 
 logger = logging.getLogger("hfrecipes")
 
@@ -85,7 +84,7 @@ def _finish(folder: RunFolder, record: RunRecord) -> None:
 
 def _resume_command(folder: RunFolder, record: RunRecord) -> str:
     """The run remembers its settings and where its data is. Its own copy of the recipe is what runs."""
-    return f"{program()} run {shlex.quote(str(folder.recipe))} --output {shlex.quote(str(folder.path))} --resume"
+    return f"{program()} run {quoted(folder.recipe)} --output {quoted(folder.path)} --resume"
 
 
 def _explained(error: Exception, folder: RunFolder, record: RunRecord) -> Exception:
@@ -93,8 +92,9 @@ def _explained(error: Exception, folder: RunFolder, record: RunRecord) -> Except
     saved = f"The model is whole, in {folder.model}." if folder.model.is_dir() else ""
     saved = saved or (f"Step {kept[-1].step:,} is saved." if kept else "No checkpoint was saved.")
     go_on = f"go on with: {_resume_command(folder, record)}"
-    if is_disk_full(error):
-        return RunFailed(f"The disk of {folder.path} is full. {saved} Make room, and {go_on}")
+    if code := lack_of_room(error):
+        cause = f"A file in {folder.path} is too large" if code == errno.EFBIG else f"The disk of {folder.path} is full"
+        return RunFailed(f"{cause}. {saved} {fix_for(code)}, and {go_on}")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         fixes = "--lora, activation_checkpointing=true or a lower objective.max_length"
         return RunFailed(f"Out of memory. {saved} Start anew with {fixes}; or free some memory, and {go_on}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from hfrecipes.api.evaluation import score_model
 from hfrecipes.api.resolving import ResolvedRecipe
-from hfrecipes.api.sheets import check_new_sheet, write_sheet
+from hfrecipes.api.sheets import check_new_sheet, check_not_input, write_sheet
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.evaluate.scores import example_scores
 from hfrecipes.evaluate.verdict import Verdict, lower_is_better
@@ -42,6 +42,7 @@ def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -
     """Best first. `output` gets each row's score under each model."""
     if output:
         check_new_sheet(output)
+        check_not_input(output, data, candidates[0])
     models, vocabularies = [], set()
     for resolved in candidates:
         examples, score = score_model(resolved, data)

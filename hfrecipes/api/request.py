@@ -1,7 +1,6 @@
 """Gathers what `run` and `check` were asked for, from their arguments and the YAML file."""
 
 import os
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from hfrecipes.api.resolving import RecipeSource, ResolvedRecipe, configured, open_recipe
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder
 from hfrecipes.recipe.spec import Lora
 from hfrecipes.recipe.values import Settings, flatten, read_config
@@ -38,7 +38,7 @@ class RunRequest:
             if value is not None:
                 words += [f"--{flag}", os.fspath(value) if isinstance(value, str | os.PathLike) else "ROWS_FROM_PYTHON"]
         words += [f"{key}={value if isinstance(value, str) else to_json(value)}" for key, value in settings.items()]
-        return shlex.join(words)
+        return " ".join(map(quoted, words))
 
     def resolved(self) -> ResolvedRecipe:
         return ResolvedRecipe(self.file, configured(self.file, self.settings), self.settings)

@@ -1,26 +1,45 @@
-"""A command's table of results, as a new CSV file or workbook."""
+"""Writes a command's table of results as a CSV file or a workbook, and never over the user's own."""
 
 import csv
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from hfrecipes.data.workbooks import check_fits_sheet, write_workbook
-from hfrecipes.errors import UserError
+from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.data.records import Request
+from hfrecipes.data.sources import locate
+from hfrecipes.data.workbooks import as_workbook, check_fits_sheet
+from hfrecipes.errors import UserError, writing_to
 from hfrecipes.escaping import as_cell
 from hfrecipes.limits import MAX_SHEET_ROWS
+from hfrecipes.recipe.catalog import find_sample, is_sample
 from hfrecipes.runs.writing import write_atomically
 
 
+def check_not_input(output: Path, data: Any, resolved: ResolvedRecipe) -> None:
+    """Refuses a file that cannot be made, or that reading `data` would take in, by any path or link."""
+    is_new = not output.exists()
+    if is_new:
+        output.touch()  # For the listing of a folder or a glob to find.
+    try:
+        source = find_sample(resolved.file, data) if is_sample(data) else data
+        inputs = () if source is None else locate(source, Request(resolved.recipe.data, quiet=True)).files
+        if any(output.samefile(file.path) for file in inputs):
+            raise UserError(f"{output} {'would be' if is_new else 'is'} read as an input. Choose another --output.")
+    finally:
+        if is_new and not output.stat().st_size:  # Another job may have begun it since.
+            output.resolve().unlink()
+
+
 def check_new_sheet(path: Path) -> None:
-    """Before the work, which would be lost."""
-    if path.suffix.lower() not in (".csv", ".xlsx") or path.exists() or not path.parent.is_dir():
+    if path.suffix.lower() not in (".csv", ".xlsx") or os.path.lexists(path) or not path.parent.is_dir():
         raise UserError(f"Cannot write {path}. --output takes a new .csv or .xlsx file in a folder that exists.")
-    path.touch()
-    path.unlink()
 
 
 def write_sheet(path: Path, rows: Sequence[Sequence[object]], *, mark_utf8: bool = False) -> None:
+    check_new_sheet(path)  # It may have appeared during the work.
     if path.suffix.lower() == ".csv":
         csv.writer(text := io.StringIO()).writerows(map(as_cell, row) for row in rows)
         write_atomically(path, ("\ufeff" if mark_utf8 else "") + text.getvalue())
@@ -29,4 +48,5 @@ def write_sheet(path: Path, rows: Sequence[Sequence[object]], *, mark_utf8: bool
         raise UserError(f"A workbook's limit is {MAX_SHEET_ROWS:,} rows. Write a .csv file.")
     for number, row in enumerate(rows, 1):
         check_fits_sheet(row, f"Row {number:,} of {path}")
-    write_workbook(path, rows)
+    with writing_to(path):
+        write_atomically(path, as_workbook(rows))

@@ -1,6 +1,5 @@
 """The `hfrecipes` command."""
 
-import errno
 import sys
 import time
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 from hfrecipes import ranks
 from hfrecipes.cli import commands, process
 from hfrecipes.cli.parser import parse
-from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.errors import RunFailed, UserError, fix_for
 from hfrecipes.escaping import plain
 
 
@@ -30,6 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno is None:
             raise
-        fix = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that path and its permissions"
-        print(plain(f"Error: {error.filename or 'A file'}: {error.strerror}. {fix}, and try again."), file=sys.stderr)
+        cause = f"{error.filename or 'A file'}: {error.strerror}"
+        print(plain(f"Error: {cause}. {fix_for(error.errno)}, and try again."), file=sys.stderr)
         return 2

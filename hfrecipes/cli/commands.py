@@ -16,7 +16,7 @@ from hfrecipes.cli.process import quiet_libraries
 from hfrecipes.data.templates import read_template
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import plain
-from hfrecipes.invocation import program
+from hfrecipes.invocation import program, quoted
 from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
@@ -40,7 +40,7 @@ def _list(arguments: Namespace) -> None:
 
 def _copy(arguments: Namespace) -> None:
     path = catalog.copy_recipe(arguments.recipe, arguments.file)
-    show(f"Wrote {path}. Edit it, then: {program()} run {path}")
+    show(f"Wrote {path}. Edit it, then: {program()} run {quoted(path)}")
 
 
 def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
@@ -156,15 +156,17 @@ def _print_generations(generations: Iterable["Generation"], for_scripts: bool, a
 
 
 def _audit(arguments: Namespace) -> None:
-    RunFolder(arguments.run).read_record()
+    record = RunFolder(arguments.run).read_record()
     quiet_libraries()
     from hfrecipes.api.audit import audit, write_audit
     from hfrecipes.api.resolving import resolve
-    from hfrecipes.api.sheets import check_new_sheet
+    from hfrecipes.api.sheets import check_new_sheet, check_not_input
 
+    resolved = resolve(arguments.run, experiments.trust(arguments))
     if arguments.output:
         check_new_sheet(arguments.output)
-    suspects = audit(resolve(arguments.run, experiments.trust(arguments)), arguments.data)
+        check_not_input(arguments.output, arguments.data or record.data.location, resolved)
+    suspects = audit(resolved, arguments.data)
     show(display.suspects(suspects))
     if arguments.output:
         write_audit(suspects, arguments.output)

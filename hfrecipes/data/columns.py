@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from hfrecipes.data.records import Part, Request, listing
 from hfrecipes.data.spec import PROMPT_COLUMNS, Data
 from hfrecipes.data.values import as_text
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 
 _USUAL_NAMES = {
     "text": "texts sentence sentences content contents body document article passage paragraph review comment tweet "
@@ -183,5 +183,5 @@ def _add_matches(chosen: dict[str, str], accepted: dict[str, set[str]], part: Pa
         elif matches and (name in request.needed or not request.for_inputs):
             raise UserError(
                 f"{part.name}: {name} could be any of the columns {listing(matches)}. "
-                f"Say which, as in data.columns.{name}={shlex.quote(matches[0])}"
+                f"Say which, as in data.columns.{name}={quoted(matches[0])}"
             )

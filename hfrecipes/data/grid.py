@@ -1,7 +1,6 @@
 """Turns a grid of cells, from a delimited file or a sheet, into records: finds the header and names the cells."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, pairwise, zip_longest
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple
 from hfrecipes.data.columns import known_columns
 from hfrecipes.data.records import Part, Record, Request, check_columns, counted, listing
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 
 SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 30
@@ -115,7 +115,7 @@ def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridR
         names = request.needed if width(first.cells) < len(request.spec.columns) else request.spec.columns
         settings = " ".join(f"data.columns.{column}={position}" for position, column in enumerate(names, 1))
         if _usual_width(sample) == len(request.needed) == 1 and len(first.cells[0]) < 30:
-            settings += f" (or data.columns.{request.main_column}={shlex.quote(first.cells[0])} if that is its name)"
+            settings += f" (or data.columns.{request.main_column}={quoted(first.cells[0])} if that is its name)"
         raise UserError(
             f"{name} seems to have no header: it starts with {listing(first.cells, 3)!r}.\n"
             f"Add one, or give each column's position, as in {settings}"

@@ -20,6 +20,7 @@ from hfrecipes.data.grid import GridRow, grid_part, named_header, sample_rows
 from hfrecipes.data.number_formats import formatted
 from hfrecipes.data.records import File, Part, Request, SheetCell, check_columns, listing
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 
 
 def read_workbook(file: File, request: Request) -> Part:
@@ -69,7 +70,7 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
     if len(best) > 1:
         raise UserError(
             f"{file.name} has several sheets that could hold the data: {listing(best)}. "
-            f"Say which, as in data.sheet='{best[0]}'"
+            f"Say which, as in data.sheet={quoted(best[0])}"
         )
     if len(titles) > 1:
         request.tell(f'{file.name}: reading the sheet "{best[0]}". For another, set data.sheet.')

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, sheets, spans
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import File, Part, Request, counted, listing
-from hfrecipes.errors import UserError
+from hfrecipes.errors import UserError, fix_for
 
 if TYPE_CHECKING:
     import datasets
@@ -81,7 +81,8 @@ def file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"{error.filename or 'The data'} cannot be read or prepared: {error.strerror or error}."
+            f"{error.filename or 'The data'} cannot be read or prepared: {error.strerror or error}. "
+            f"{fix_for(error.errno)}, and try again."
         ) from error
 
 
@@ -117,7 +118,20 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
+def _is_in_a_run(folder: Path, root: Path) -> bool:
+    for each in (folder, *folder.parents):
+        if each == root:
+            break
+        if (each / "sweep.json").is_file() or ((each / "run.json").is_file() and (each / "recipe.py").is_file()):
+            return True
+    return False
+
+
 def _readable_files(paths: list[Path], root: Path, name: str, request: Request) -> list[File]:
+    if request.reading.version > 4:  # A run may be written into the folder of its own data.
+        folders = {path.parent for path in paths}
+        ours = {folder for folder in folders if _is_in_a_run(folder, root)}
+        paths = [path for path in paths if path.parent not in ours]
     found = [File(path, path.relative_to(root).as_posix(), True) for path in paths if not _is_hidden(path.name)]
     # Numbers sort by value, so that chapter 10 follows chapter 9.
     found.sort(key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name))

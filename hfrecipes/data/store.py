@@ -18,7 +18,7 @@ from datasets.table import MemoryMappedTable
 
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.spec import Row
-from hfrecipes.errors import UserError
+from hfrecipes.errors import UserError, writing_to
 from hfrecipes.limits import MAX_DOCUMENT_BYTES
 
 UNUSED_DAYS = 30
@@ -154,7 +154,7 @@ def writing(schema: pa.Schema) -> Iterator[RowWriter]:
     _remove_unused(cache.iterdir())
     folder = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
     try:
-        with contextlib.closing(RowWriter(folder, schema)) as writer:
+        with writing_to(cache), contextlib.closing(RowWriter(folder, schema)) as writer:
             yield writer
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from hfrecipes.data.records import SheetCell
@@ -26,8 +25,8 @@ def check_fits_sheet(values: Iterable[Any], place: str) -> None:
         )
 
 
-def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """It appears whole or not at all. A cell from another sheet keeps its value and its format."""
+def as_workbook(rows: Iterable[Sequence[Any]]) -> bytes:
+    """A cell from another sheet keeps its value and its format."""
     from openpyxl import Workbook
     from openpyxl.cell import Cell
 
@@ -44,13 +43,10 @@ def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
                     cell.number_format = value.number_format
             sheet.append(cells)
     finally:
-        book.save(content := io.BytesIO())  # Left unsaved, it prints tracebacks when it is collected.
-    aside = path.with_name(f".{path.name}.partial")
-    try:
-        aside.write_bytes(content.getvalue())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+        sheet.close()  # Left open, it prints tracebacks when it is collected.
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
 
 
 def _storable(value: Any) -> Any:

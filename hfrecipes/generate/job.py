@@ -1,7 +1,6 @@
 """A bulk job owns its output: one process writes it, and only the same job goes on with it."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +8,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hfrecipes.data.inputs import InputRow
-from hfrecipes.data.workbooks import check_fits_sheet, write_workbook
-from hfrecipes.errors import UserError
+from hfrecipes.data.store import file_digest
+from hfrecipes.data.workbooks import as_workbook, check_fits_sheet
+from hfrecipes.errors import UserError, writing_to
 from hfrecipes.generate.output_file import ADDED, OutputFile
 from hfrecipes.limits import MAX_SHEET_ROWS
 from hfrecipes.runs.writing import Json, to_json, write_atomically
-
-logger = logging.getLogger("hfrecipes")
 
 
 class BulkJob:
@@ -32,6 +30,7 @@ class BulkJob:
     ) -> None:
         self.path, self._read, self._samples = path, read, samples
         self._folder, self._is_workbook = path.with_name(f".{path.name}.job"), path.suffix.lower() == ".xlsx"
+        self._record, self._finished = self._folder / "job.json", self._folder / "finished"
         # Reading it all once finds a broken line before any work is done, and every column for the header.
         columns: dict[str, None] = {}
         self.rows = 0
@@ -48,6 +47,7 @@ class BulkJob:
     @contextmanager
     def claimed(self, identity: Json, *, resume: bool) -> Iterator[int]:
         """Yields how many inputs are done. `identity` is whatever the outputs depend on, besides the inputs."""
+        self._check_is_ours()
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self._folder / "lock", timeout=0).acquire()
@@ -56,33 +56,34 @@ class BulkJob:
                 f"Another process is writing {self.path}. Wait for it, or choose another --output."
             ) from None
         with lock:
-            done = self._begin(json.loads(to_json(identity)), resume)
-            yield done
+            yield self._begin(json.loads(to_json(identity)), resume)
             if self._is_workbook:
-                if done < self.rows or not self.path.exists():
-                    write_workbook(self.path, self._sheet_rows())
-                (self._folder / "finished").touch()
+                self._check_is_ours()  # The job may have taken hours.
+                with writing_to(self.path):
+                    write_atomically(self.path, as_workbook(self._sheet_rows()))
+                write_atomically(self._finished, file_digest(self.path))
+
+    def _check_is_ours(self) -> None:
+        if not _has_content(self.path):
+            return
+        if not (self._finished if self._is_workbook else self._record).exists():
+            raise UserError(f"{self.path} already exists, and no job has a record of it. Choose another --output.")
+        if self._is_workbook and self._finished.read_text() != file_digest(self.path):
+            raise UserError(f"{self.path} has been changed since a job wrote it. Choose another --output.")
 
     def _begin(self, identity: Json, resume: bool) -> int:
-        record, finished = self._folder / "job.json", self._folder / "finished"
-        if self._is_workbook and finished.exists() and not (resume or self.path.exists()):  # Its workbook was deleted.
-            self.output.path.unlink(missing_ok=True)
-        begun = self.output.path.exists() and self.output.path.stat().st_size > 0
-        if not resume and (begun or (self._is_workbook and self.path.exists())):
+        if self._finished.exists() and not self.path.exists():  # Its workbook was deleted.
+            self._finished.unlink()
+            if not resume:
+                self.output.path.unlink(missing_ok=True)
+        if not (self._record.exists() and _has_content(self.output.path)):
+            write_atomically(self._record, to_json(identity))
+            return 0
+        if not resume:
             state = "already exists" if self.path.exists() else "has been begun"
             raise UserError(f"{self.path} {state}. Add --resume to go on with it, or choose another --output.")
-        if self._is_workbook and self.path.exists() and not begun:
-            raise UserError(f"{self.path} is no workbook that this job began. Choose another --output.")
-        if begun and record.exists():
-            _check_same(self.path, json.loads(record.read_bytes()), identity)
-        elif begun:
-            logger.warning(
-                f"Nothing records which model and options wrote {self.path}, so only its inputs are checked."
-            )
-        done = self.output.resume(self._read()) if begun else 0
-        write_atomically(record, to_json(identity))
-        finished.unlink(missing_ok=True)
-        return done
+        _check_same(self.path, json.loads(self._record.read_bytes()), identity)
+        return self.output.resume(self._read())
 
     def _sheet_rows(self) -> Iterator[Sequence[object]]:
         yield self.output.header
@@ -91,6 +92,10 @@ class BulkJob:
             results = [record[name] for name in self.output.added]
             check_fits_sheet(results, f"The output for {request.place}, which is kept in {self.output.path},")
             yield [*(request.cells.get(column) for column in self.output.names), *results]
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _check_same(path: Path, before: Mapping[str, object], now: Mapping[str, object]) -> None:

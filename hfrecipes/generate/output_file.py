@@ -59,7 +59,7 @@ class OutputFile:
             raise UserError(f"Cannot write {path}: --output takes a .csv, .tsv, .jsonl or .xlsx file.")
         self.path, self.samples, self.mark_utf8 = path, samples, mark_utf8
         self.delimiter = _DELIMITERS[path.suffix.lower()]
-        self.added = added if "confidence" not in added or self._takes_confidence() else ADDED
+        self.added = added
         self.names = column_names(columns, self.added)
         self.header = [*self.names.values(), *self.added]
         self.statuses: Counter[str] = Counter()
@@ -67,33 +67,41 @@ class OutputFile:
             if column != name:
                 logger.warning(f"The input's column {column} is written as {name}, since the results need its name.")
 
-    def _takes_confidence(self) -> bool:
-        """A file that was begun without that column goes on without it."""
-        if not self.path.is_file():
-            return True
-        with self.path.open("rb") as file:
-            first = file.readline()
-        return not first.endswith(b"\n") or first.rfind(b"confidence") > first.rfind(b"note")
-
     def resume(self, requests: Iterable[InputRow]) -> int:
         """Returns how many inputs the file already has, and drops what a kill left of the next one."""
         inputs = iter(requests)
+        request = next(inputs, None)
         done = keep = 0
         pending: list[str] = []
         for record, end in self.records():
-            if not pending:
-                request = next(inputs, None)
             if request is None or not self._matches(record, request):
-                raise UserError(
-                    f"{self.path} does not match the input at row {done + 1:,}, so it cannot be resumed. "
-                    "Give the same --data and --samples as before, or choose another --output."
-                )
+                raise self._mismatch(done)
             pending.append(record["status"])
             if len(pending) == self.samples:
                 self.statuses.update(pending)
                 done, keep, pending = done + 1, end, []
+                request = next(inputs, None)
+        if not self._is_cut_short(keep, request):
+            raise self._mismatch(done)
         os.truncate(self.path, keep)
         return done
+
+    def _mismatch(self, done: int) -> UserError:
+        return UserError(
+            f"{self.path} does not match the input at row {done + 1:,}, so it cannot be resumed. "
+            "Give the same --data and --samples as before, or choose another --output."
+        )
+
+    def _is_cut_short(self, start: int, request: InputRow | None) -> bool:
+        """Whether the file from byte `start` on begins as this input's record does. Anything else is the user's."""
+        with self.path.open("rb") as file:
+            file.seek(start)
+            if request is None:
+                return not file.read(1)
+            cells = {self.names[column]: value for column, value in request.cells.items()}
+            record = self._render([cells | {self.added[0]: "RESULT"}], first=not start)
+            opening = record.rpartition("RESULT")[0].removesuffix('"').encode()
+            return opening.startswith(file.read(len(opening)))
 
     def write(self, generations: Sequence[Generation]) -> None:
         records = [as_record(generation, self.names, self.added) for generation in generations]

@@ -14,6 +14,7 @@ from typing import Any
 
 from hfrecipes.errors import UserError
 from hfrecipes.recipe.spec import Recipe
+from hfrecipes.runs.writing import write_atomically
 
 logger = logging.getLogger("hfrecipes")
 
@@ -105,7 +106,7 @@ def copy_recipe(name: str, destination: Path | None) -> Path:
     if destination.exists():
         raise UserError(f"{destination} already exists. Give another name: hfrecipes copy {name} FILE.py")
     destination.parent.mkdir(parents=True, exist_ok=True)
-    destination.write_bytes(source.read_bytes())
+    write_atomically(destination, source.read_bytes())
     return destination
 
 

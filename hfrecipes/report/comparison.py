@@ -12,6 +12,8 @@ from hfrecipes.report.wording import paired_sentence
 from hfrecipes.runs import RunFolder, to_json, write_atomically
 from hfrecipes.runs.writing import Json
 
+_TITLE = "Two runs compared"
+
 
 def comparison_tables(found: Json) -> list[list[list[str]]]:
     """The settings that differ, and the tuned metrics."""
@@ -27,7 +29,14 @@ def comparison_sentence(found: Json) -> str:
     return paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
 
 
+def _is_comparison(path: Path) -> bool:
+    with path.open("rb") as file:
+        return f"<title>{_TITLE}</title>".encode() in file.read(2000)
+
+
 def write_comparison(found: Json, folders: Sequence[RunFolder], path: Path) -> None:
+    if path.exists() and not _is_comparison(path):
+        raise UserError(f"{path} already exists, and is no comparison of two runs. Choose another --output.")
     series = [
         replace(each, name=f"{letter}, {each.name}", colour=number)
         for number, (letter, folder) in enumerate(zip("AB", folders, strict=True))
@@ -35,7 +44,7 @@ def write_comparison(found: Json, folders: Sequence[RunFolder], path: Path) -> N
     ]
     settings, metrics = comparison_tables(found)
     values = {"runs": found["runs"], "sentence": comparison_sentence(found), "metrics": metrics, "settings": settings}
-    page = render("comparison.html", title="Two runs compared", loss=chart(series), **values)
+    page = render("comparison.html", title=_TITLE, loss=chart(series), **values)
     try:
         write_atomically(path, page)
     except OSError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hfrecipes.errors import UserError
+from hfrecipes.invocation import quoted
 from hfrecipes.runs.checkpoints import Checkpoints, checksum
 from hfrecipes.runs.record import FORMAT_VERSION, DataRecord, RunRecord
 from hfrecipes.runs.writing import Json, to_json, write_atomically
@@ -119,7 +120,7 @@ class RunFolder:
         if not self.model.is_dir():
             raise UserError(
                 f"{self.path} has no model: its status is '{self.status()}'. "
-                f"To go on with it, repeat its command with --output {self.path} --resume."
+                f"To go on with it, repeat its command with --output {quoted(self.path)} --resume."
             )
         return self.model
 

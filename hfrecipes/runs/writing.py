@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hfrecipes.errors import writing_to
+
 Json = dict[str, Any]
 """A JSON object, as a run's files hold it or `--json` prints it."""
 
@@ -26,12 +28,14 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(plain(value), indent=indent, ensure_ascii=False, default=str)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.partial")
+def write_atomically(path: Path, content: str | bytes) -> None:
+    aside = aside_of(path)
     try:
-        aside.write_text(text, encoding="utf-8", newline="")
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
         _sync(aside)
         aside.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         aside.unlink(missing_ok=True)
 
@@ -58,9 +62,10 @@ def folder_written_aside(path: Path) -> Iterator[Path]:
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir(parents=True)
     try:
-        yield aside
-        for each in [*aside.rglob("*"), aside]:
-            _sync(each)
+        with writing_to(path):
+            yield aside
+            for each in [*aside.rglob("*"), aside]:
+                _sync(each)
         remove_folder(path)
         aside.rename(path)
         _sync(path.parent)

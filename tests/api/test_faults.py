@@ -129,7 +129,7 @@ def test_a_fault_in_a_save_leaves_the_last_checkpoint_whole(error, said, cli, wo
     assert "Resuming from step 3." in cli(*words, "--output", "run", "--resume").err
 
 
-def test_a_real_write_error_is_reported_as_a_full_disk(cli, words):
+def test_a_real_write_error_is_reported_with_its_cause(cli, words):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))  # The weights fit, and the optimizer does not.
@@ -137,7 +137,7 @@ def test_a_real_write_error_is_reported_as_a_full_disk(cli, words):
         result = cli(*words, "--output", "run")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (result.code, "is full" in result.err) == (1, True)
+    assert (result.code, "A file in run is too large" in result.err) == (1, True)
 
 
 def test_a_failure_after_training_never_costs_the_model_or_shows_a_token(cli, words, monkeypatch, tmp_path):

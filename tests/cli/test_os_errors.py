@@ -49,7 +49,7 @@ def test_a_folder_that_cannot_be_written_is_named_before_any_work(cli, words, mo
     monkeypatch.setattr(
         os, "open", lambda path, flags, *a, **k: (flags & os.O_CREAT and refuse(path)) or opened(path, flags, *a, **k)
     )
-    monkeypatch.setattr(Path, "write_text", lambda path, *a, **k: refuse(path))
+    monkeypatch.setattr(Path, "write_bytes", lambda path, *a, **k: refuse(path))
     monkeypatch.setattr(os, "mkdir", lambda path, *a, **k: refuse(path) or made(path, *a, **k))
     for command in (
         ["eval", "locked", "--output", "locked/scores.csv"],

@@ -151,8 +151,12 @@ def test_a_workbook_gets_the_users_cells_back_and_survives_a_full_disk(job, tmp_
     book.save(tmp_path / "new.xlsx")
     words = ["--data", "new.xlsx", "--output", "out.xlsx"]
 
+    write_bytes = type(tmp_path).write_bytes
+
     def full(self, content):
-        raise OSError(28, "No space left on device", str(self))
+        if content.startswith(b"PK"):
+            raise OSError(28, "No space left on device")
+        write_bytes(self, content)
 
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "write_bytes", full)
