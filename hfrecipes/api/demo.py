@@ -24,7 +24,7 @@ def serve(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> None
     try:
         import gradio
     except ImportError as error:
-        raise UserError("The demo needs Gradio: pip install 'hfrecipes[demo]'") from error
+        raise UserError('The demo needs Gradio: pip install "hfrecipes[demo]"') from error
     page = _page(gradio, resolved, folder)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # No web fonts.
     try:

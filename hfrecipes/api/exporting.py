@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hfrecipes.api.evaluation import held_out_examples
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
-from hfrecipes.evaluate.engines import score_engine
+from hfrecipes.evaluate.engines import score_export
 from hfrecipes.evaluate.verdict import compare_tallies
 from hfrecipes.export.base import ExportEngine, Format
 from hfrecipes.export.catalog import choose_format
@@ -48,11 +48,10 @@ def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | No
 def _judge(
     resolved: ResolvedRecipe, run: RunFolder, examples: Examples, chosen: Format, size: str, folder: Path
 ) -> Export:
-    plain, beams = Engine(load_for_use(examples.task, resolved.device), examples.spec), chosen.engine.has_beams
-    reference = score_engine(plain, examples, "model/", beams=beams)
-    with closing(chosen.engine(folder, examples.spec, lambda: plain.model)) as engine:
+    plain = Engine(load_for_use(examples.task, resolved.device), examples.spec)
+    with closing(chosen.engine(folder, examples.spec)) as engine:
         problems = list(_problems(engine, plain, examples))
-        found = score_engine(engine, examples, engine.title, beams=beams)
+        found, reference = score_export(engine, engine.title, plain, examples, beams=engine.has_beams)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
     point = 1.0 if metric == "bleu" else 0.01
     verdict = compare_tallies(reference.tally, found.tally, examples.seed) if reference.tally and found.tally else None
@@ -60,7 +59,7 @@ def _judge(
         path=run.exports / f"{chosen.name}-{size}",
         format=chosen.name,
         size=size,
-        bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        bytes=sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
         agreement=reference.agreement(found),
         metrics=found.metrics,
         reference=reference.metrics,

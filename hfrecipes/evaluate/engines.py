@@ -1,25 +1,29 @@
 """Scores any engine on the held-out rows, by what it answers. Losses need more than other engines give."""
 
+import operator
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.evaluate.loop import batch_size
 from hfrecipes.evaluate.scores import written_metric
 from hfrecipes.generate.batches import predict_batch
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, NeedsTorchModel
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.metrics.statistics import class_metrics, correlations
 from hfrecipes.metrics.tally import Tally
 from hfrecipes.progress import progress_bar
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.objective import OwnPredict, objective_of
 from hfrecipes.tasks.outputs import OutputMetric
 from hfrecipes.tasks.task import GenerativeLoader
 from hfrecipes.tasks.writing import WritingMetric
@@ -49,16 +53,39 @@ class EngineScore:
         return sum(same) / len(same)
 
 
-def score_engine(engine: Engine, examples: Examples, label: str, *, beams: bool) -> EngineScore:
-    """Without `beams`, it decodes greedily whatever the recipe says."""
+def score_export(
+    export: Engine, title: str, model: Engine, examples: Examples, *, beams: bool
+) -> tuple[EngineScore, EngineScore]:
+    """The export's score and the model's, found in the same way. Without `beams`, both decode greedily."""
+    predictor, metric = examples.task.predictor, _output_metric(examples)
+    if metric:
+        # A user's own `predict` may need a torch model.
+        with suppress(NeedsTorchModel):
+            found = _by_outputs(export, examples, metric, title, beams)
+            return found, _by_outputs(model, examples, metric, "model/", beams)
+    score = _way_without_predict(examples)
+    found = score(export, examples, title)
+    if isinstance(predictor, OwnPredict):
+        unused = f"{type(predictor.objective).__name__}.predict"
+        found = replace(found, method=f"{found.method}, by the export's logits and without {unused}")
+    return found, score(model, examples, "model/")
+
+
+def _output_metric(examples: Examples) -> OutputMetric | None:
     metric = examples.task.metric
-    if metric.has_labels:
-        return _by_labels(engine, examples, label)
     if isinstance(metric, OutputMetric) and written_metric(examples):
-        return _by_outputs(engine, examples, metric, label, beams)
+        return metric
     if isinstance(metric, WritingMetric) and examples.spec.is_encoder_decoder:
-        return _by_outputs(engine, examples, replace(metric, wanted=["rouge_l"]), label, beams)
-    return _by_next_tokens(engine, examples, label)
+        return replace(metric, wanted=["rouge_l"])
+    return None
+
+
+def _way_without_predict(examples: Examples) -> Callable[[Engine, Examples, str], EngineScore]:
+    if examples.task.predictor.gives_vectors:
+        return _by_vectors
+    if "Classification" in examples.task.loader.auto_class.__name__:
+        return _by_labels if isinstance(examples[0].label, int | float) else _by_decisions
+    return _by_targets if examples.spec.is_encoder_decoder else _by_next_tokens
 
 
 def _timed(
@@ -80,7 +107,7 @@ def _by_labels(engine: Engine, examples: Examples, label: str) -> EngineScore:
     found, seconds = _timed(answer, range(len(examples)), batch_size(examples), label)
     logits, labels = np.array(found), np.array([examples[at].label for at in range(len(examples))])
     method = f"{len(labels):,} held-out rows"
-    if not examples.task.metric.has_classes:
+    if logits.shape[1] == 1:
         numbers = logits[:, 0]
         metrics = {"spearman": 0.0} | correlations(numbers, labels) | {"loss": float(np.mean((numbers - labels) ** 2))}
         return EngineScore(metrics, numbers.tolist(), seconds, method, tolerance=float(np.ptp(labels)) / 100)
@@ -90,15 +117,57 @@ def _by_labels(engine: Engine, examples: Examples, label: str) -> EngineScore:
     return EngineScore(metrics, predicted.tolist(), seconds, method, tally)
 
 
+def _by_decisions(engine: Engine, examples: Examples, label: str) -> EngineScore:
+    """For a class at each token, or a yes or no to each of several labels."""
+
+    def answer(numbers: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        batch = examples.batch(numbers, torch.device("cpu"))
+        logits, labels = engine.class_logits(batch), batch["labels"]
+        decisions = (logits > 0).long() if logits.shape == labels.shape else logits.argmax(-1)
+        return [
+            (own[scored], true[scored]) for own, true, scored in zip(decisions, labels, labels != UNSCORED, strict=True)
+        ]
+
+    pairs, seconds = _timed(answer, range(len(examples)), batch_size(examples), label)
+    right = [float((own == true).sum()) for own, true in pairs]
+    tally = Tally.of_means("accuracy", right, [len(true) for _, true in pairs], examples.documents())
+    answers = [str(own.tolist()) for own, _ in pairs]
+    return EngineScore({"accuracy": tally.value}, answers, seconds, f"{len(pairs):,} held-out examples", tally)
+
+
+def _by_vectors(engine: Engine, examples: Examples, label: str) -> EngineScore:
+    """An embedding model has no logits, so it searches as the bundled objective does."""
+    task = objective_of(examples.recipe).build_task(examples.spec)
+    return _by_outputs(engine, examples.under(examples.recipe, task), cast(OutputMetric, task.metric), label, False)
+
+
+def _by_targets(engine: Engine, examples: Examples, label: str) -> EngineScore:
+    """The share of the targets' tokens that greedy decoding puts in their places."""
+    config = _greedy(engine, examples.stats.longest_label)
+    sources, targets = zip(*((examples[at].input_ids, examples[at].labels) for at in range(len(examples))), strict=True)
+    written, seconds = _timed(lambda prompts: engine.generate(prompts, config), sources, batch_size(examples), label)
+    right = [sum(map(operator.eq, own, target)) for own, target in zip(written, targets, strict=True)]
+    tally = Tally.of_means("accuracy", right, [len(target) for target in targets], examples.documents())
+    method = f"the tokens of {len(targets):,} held-out targets, decoded greedily"
+    return EngineScore({"accuracy": tally.value}, [str(ids) for ids in written], seconds, method, tally)
+
+
+def _greedy(engine: Engine, tokens: int) -> GenerationConfig:
+    ends = engine.generation_config.eos_token_id
+    return GenerationConfig(max_new_tokens=tokens, do_sample=False, num_beams=1, eos_token_id=ends)
+
+
 def _by_outputs(engine: Engine, examples: Examples, metric: OutputMetric, label: str, beams: bool) -> EngineScore:
     options, method = GenerationOptions(), ""
     if isinstance(examples.task.loader, GenerativeLoader):
         own = engine.generation_config
         width = (own.num_beams or 1) if beams and not own.do_sample else 1
         plain = {} if beams else {"no_repeat_ngram_size": 0}
-        options = GenerationOptions(temperature=0, beams=width, free=metric.has_free, config=plain)
+        options = GenerationOptions(temperature=0, beams=width, free=True, config=plain)
         search = f"with {width} beams" if width > 1 else "greedily"
-        method = f", decoded {search}{' and with the constraint off' * metric.has_free}"
+        method = f", decoded {search}"
+        if metric.method.get("constrained"):
+            method += " and with the constraint off"
     cases, predictor = metric.cases(examples.mapped_rows()), examples.task.predictor
     written, seconds = _timed(
         lambda rows: [each[0] for each in predict_batch(predictor, engine, rows, options)],
@@ -123,8 +192,7 @@ def _by_next_tokens(engine: Engine, examples: Examples, label: str) -> EngineSco
         ids = sequence.input_ids
         contexts.append(ids[:at] if at <= _CONTEXT else start + ids[at - _CONTEXT : at])
         truths.append(ids[at])
-    ends = engine.generation_config.eos_token_id
-    config = GenerationConfig(max_new_tokens=1, do_sample=False, num_beams=1, eos_token_id=ends)
+    config = _greedy(engine, 1)
     found, seconds = _timed(
         lambda prompts: [ids[0] if ids else UNSCORED for ids in engine.generate(prompts, config)],
         contexts,

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTr
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import end_ids
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, NeedsTorchModel
 from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
 from hfrecipes.modeling.spec import ModelSpec
 
@@ -24,17 +24,22 @@ Load = Callable[[], PreTrainedModel]
 
 
 class ExportEngine(Engine):
-    """`spec` and `load` are those of the run's `model/`. All else is read from the export, so that it is on trial."""
+    """`spec` and `load` are those of the run's `model/`. All else is read from the export, so that it is on trial.
+
+    Without `load`, every answer is the export's own.
+    """
 
     title: ClassVar[str]
     has_beams: ClassVar[bool] = True
     steers = False
 
-    def __init__(self, folder: Path, spec: ModelSpec, load: Load) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, load: Load | None = None) -> None:
         self.folder, self.spec, self._load = folder, spec, load
 
     @cached_property
     def model(self) -> PreTrainedModel:  # type: ignore[override]
+        if self._load is None:
+            raise NeedsTorchModel
         logger.warning(
             f"{self.title} cannot steer each token, as this recipe's guarantee or its own code does. The rows that "
             "need that are written by the run's model/, so the guarantee holds. --free leaves all to the export."
@@ -94,7 +99,7 @@ class Format(ABC):
 
     def check_installed(self) -> None:
         if missing := [name for name in self.packages if not find_spec(name)]:
-            raise UserError(f"This needs {', '.join(missing)}: pip install 'hfrecipes[{self.name}]'")
+            raise UserError(f'This needs {", ".join(missing)}: pip install "hfrecipes[{self.name}]"')
 
 
 def architecture(spec: ModelSpec) -> str:

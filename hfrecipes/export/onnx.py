@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -42,7 +41,10 @@ class OnnxEngine(ExportEngine):
         lengths = batch["attention_mask"].sum(1).tolist()
         batch = {"token_type_ids": torch.zeros_like(batch["input_ids"])} | batch
         names = [each.name for each in self._session.get_inputs()]
-        for rows in plan_passes(lengths, _TOKENS_A_PASS, padding_allowance(self.device)):
+        passes = plan_passes(lengths, _TOKENS_A_PASS, padding_allowance(self.device))
+        if self._session.get_modelmeta().producer_name == "onnx.quantize":  # A stored one, with a scale for each pass.
+            passes = [[at] for at in range(len(lengths))]
+        for rows in passes:
             longest = max(lengths[at] for at in rows)
             (output,) = self._session.run(None, {name: batch[name][rows, :longest].numpy() for name in names})
             yield rows, torch.from_numpy(output)
@@ -63,23 +65,15 @@ class Onnx(Format):
 
     def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
         copy_settings(spec, folder)
-        if (pooling := Path(spec.location, "1_Pooling", "config.json")).is_file():
-            shutil.copyfile(pooling, folder / "pooling_config.json")
-        if size == "fp32":
-            _trace(spec, folder / FILE)
-            return
-        from onnxruntime.quantization import quantize_dynamic
+        if (pooling := Path(spec.location, "1_Pooling")).is_dir():
+            shutil.copytree(pooling, folder / pooling.name)
+            shutil.copyfile(pooling / "config.json", folder / "pooling_config.json")
+        program = _trace(spec)
+        if size == "int8":
+            from hfrecipes.export.onnx_int8 import quantize
 
-        with TemporaryDirectory(dir=folder) as scratch:
-            _trace(spec, whole := Path(scratch, FILE))
-            # Seven bits for the weights, since the sums of eight overflow on a processor without VNNI.
-            quantize_dynamic(
-                whole,
-                folder / FILE,
-                per_channel=True,
-                reduce_range=True,
-                use_external_data_format=len(list(Path(scratch).iterdir())) > 1,
-            )
+            quantize(program.model)
+        program.save(folder / FILE)
 
 
 def _auto_class(spec: ModelSpec) -> Any:
@@ -91,7 +85,7 @@ def _auto_class(spec: ModelSpec) -> Any:
     )
 
 
-def _trace(spec: ModelSpec, path: Path) -> None:
+def _trace(spec: ModelSpec) -> Any:
     model, is_bare = load_model(_auto_class(spec), spec, torch.float32), _auto_class(spec) is AutoModel
     if is_bare and hasattr(model, "pooler"):
         model.pooler = None
@@ -114,11 +108,4 @@ def _trace(spec: ModelSpec, path: Path) -> None:
         raise UserError(f"torch cannot write this model as ONNX ({cause}). Use model/ itself.") from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = value.type = None
-    for weight in program.model.graph.initializers.values():
-        weight.shape = None  # The quantizer transposes weights, and then trips over their old shapes.
-    # The exporter has optimized the graph. Unless told so, the quantizer prints advice to do it.
-    program.model.metadata_props["onnx.quant.pre_process"] = "onnxruntime.quant"
-    program.save(path)
+    return program

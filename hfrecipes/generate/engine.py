@@ -20,6 +20,10 @@ TOO_LONG = "the input has"
 """How the refusal of a prompt that does not fit begins."""
 
 
+class NeedsTorchModel(Exception):
+    """An export that has to give its own answers was asked for `model`."""
+
+
 class Engine:
     """A torch model, with the tokenizer and the limits of `spec`."""
 

@@ -17,7 +17,7 @@ KEY_VARIABLE = "HFRECIPES_API_KEY"
 
 def serve(generator: Generator, name: str, defaults: GenerationOptions, host: str, port: int, key: str | None) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError("The server needs FastAPI and uvicorn: pip install 'hfrecipes[serve]'")
+        raise UserError('The server needs FastAPI and uvicorn: pip install "hfrecipes[serve]"')
     import uvicorn
 
     from hfrecipes.serve.app import build_app

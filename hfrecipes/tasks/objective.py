@@ -1,16 +1,17 @@
 """What a recipe names as its `objective`: the `objective.*` settings, and the task that they come to."""
 
-import logging
+import copy
 import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, cast
 
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch
+from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
@@ -24,8 +25,6 @@ from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks.encoder import Encoder, show_sequence, text_field
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
 from hfrecipes.tasks.task import Loader, Metric, Task
-
-logger = logging.getLogger("hfrecipes")
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
 DEFAULT_WINDOW = 2048
@@ -90,7 +89,7 @@ class Objective(ObjectiveSettings, ABC):
         return collate([as_example(each) for each in examples], spec.pad_id)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        """The parts that the package supplies. `open_task` puts a subclass's own methods into them."""
+        """The parts that the package supplies. `open_task` wraps a subclass's own methods around them."""
         loader = Loader(spec, self.model_class(spec))
         encoder_class = _ClassesEncoder if "Classification" in loader.auto_class.__name__ else Encoder
         return Task(loader, encoder_class(spec, self.window(spec)), self.build_loss, Predictor(), Metric())
@@ -129,13 +128,22 @@ class Objective(ObjectiveSettings, ABC):
 class BundledObjective(Objective):
     """One that is written as a task's parts. Users' subclasses reach those through `super()`."""
 
+    _task: Task | None = None
+    """Built once, by `open_task`, on a copy of the objective."""
+
+    def _task_for(self, spec: ModelSpec) -> Task:
+        return self._task if self._task and self._task.spec is spec else self.build_task(spec)
+
     def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded[Features]:
-        return _converted(self.build_task(spec).encoder.encode(row, scoring=scoring), as_features)
+        encoder = self._task_for(spec).encoder
+        row = clipped(row, encoder.window) if encoder.cuts_rows else row
+        return _converted(encoder.encode(row, scoring=scoring), as_features)
 
     def predict(
         self, model: PreTrainedModel, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> Iterable[list[Prediction]]:
-        return self.build_task(spec).predictor.predict(Engine(model, spec), rows, options)
+        engine = model.engine if isinstance(model, _ExportedModel) else Engine(model, spec)
+        return self._task_for(spec).predictor.predict(engine, rows, options)
 
 
 def objective_of(recipe: Recipe) -> Objective:
@@ -146,31 +154,80 @@ def objective_of(recipe: Recipe) -> Objective:
 
 def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
     """The recipe's task for this model. Raises `UserError` for a model of the wrong kind."""
-    objective = objective_of(recipe)
+    objective = copy.copy(objective_of(recipe))
     task, own = objective.build_task(spec), type(objective)
+    object.__setattr__(objective, "_task", task)
+    encoder, predictor = task.encoder, task.predictor
     if own.encode is not BundledObjective.encode:
-        vars(task.encoder)["cuts_rows"] = False
-        vars(task.encoder)["encode"] = lambda row, scoring: _converted(
-            objective.encode(row, spec, scoring=scoring), as_example
-        )
+        encoder = cast(Encoder, _OwnEncode(encoder, objective, spec))
     if own.collate is not Objective.collate:
-        vars(task.encoder)["collate"] = lambda examples: objective.collate(list(map(as_features, examples)), spec)
+        encoder = cast(Encoder, _OwnCollate(encoder, objective, spec))
     if own.predict is not BundledObjective.predict:
-        vars(task.predictor)["predict"] = lambda engine, *given: objective.predict(engine.model, spec, *given)
-    for name in ("load", "configure", "draw", "scorer", "watched", "measure"):
-        if callable(getattr(own, name, None)):
-            logger.warning(f"{own.__name__}.{name} is never called: only model_class, encode and predict are.")
-    return task
+        predictor = cast(Predictor, OwnPredict(predictor, objective, spec))
+    return replace(task, encoder=encoder, predictor=predictor)
+
+
+@dataclass(frozen=True)
+class _Override:
+    """A task's part, with one method taken from a user's objective."""
+
+    wrapped: Any
+    objective: Objective
+    spec: ModelSpec
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Unpickling asks for these before `wrapped` is set.
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+
+class _OwnEncode(_Override):
+    cuts_rows = False
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        return _converted(self.objective.encode(row, self.spec, scoring=scoring), as_example)
+
+
+class _OwnCollate(_Override):
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        batch = self.objective.collate([as_features(each) for each in examples], self.spec)
+        if examples[0].reference:  # A `collate` that is written from scratch does not know of it.
+            return {"reference": self.wrapped.collate(examples)["reference"], **batch}
+        return batch
+
+
+class OwnPredict(_Override):
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
+        model = engine.model if engine.steers else cast(PreTrainedModel, _ExportedModel(engine))
+        return self.objective.predict(model, self.spec, rows, options)
+
+
+@dataclass(frozen=True)
+class _ExportedModel:
+    """An export, as `model` in a user's `predict`. `super().predict` runs it. Any other use needs torch's model."""
+
+    engine: Engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.engine.model, name)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        return self.engine.model(*inputs, **named)
+
+
+_OF_WHOLE = [each for each in fields(Example) if each.name != "sequences"]
 
 
 def as_example(features: Features) -> Example:
     """`labels` is a list of tokens or classes, or one class or number, or a float for each of several labels."""
-    if "sequences" in features:
-        return Example(features["sequences"])
     values = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in features.items()}
-    label = values.pop("labels") if _is_of_whole(values.get("labels")) else None
+    whole = {each.name: values.pop(each.name) for each in _OF_WHOLE if each.name in values}
+    if _is_of_whole(values.get("labels")):
+        whole["label"] = values.pop("labels")
+    if "sequences" in values:
+        return Example(values["sequences"], **whole)
     input_ids, labels = list(values.pop("input_ids")), values.pop("labels", None)
-    return Example((TokenSequence(input_ids, None if labels is None else list(labels), values),), label)
+    return Example((TokenSequence(input_ids, None if labels is None else list(labels), values),), **whole)
 
 
 def _is_of_whole(labels: Any) -> bool:
@@ -178,10 +235,16 @@ def _is_of_whole(labels: Any) -> bool:
 
 
 def as_features(example: Example) -> Features:
+    """With every field of the example that is set, so that `as_example` gives it back."""
+    features = {each.name: value for each in _OF_WHOLE if (value := getattr(example, each.name)) != each.default}
+    first = example.sequences[0]
+    if len(example.sequences) == 1 and first.labels is not None:
+        features["labels"] = first.labels
+    elif "label" in features:
+        features["labels"] = features.pop("label")
     if len(example.sequences) > 1:
-        return {"sequences": example.sequences}
-    labels = example.sequences[0].labels if example.label is None else example.label
-    return {"input_ids": example.input_ids, **({} if labels is None else {"labels": labels}), **example.features}
+        return {"sequences": example.sequences, **features}
+    return {"input_ids": first.input_ids, **features, **first.features}
 
 
 def _converted(encoded: Encoded[Any], convert: Callable[[Any], Any]) -> Encoded[Any]:

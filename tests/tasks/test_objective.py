@@ -28,9 +28,6 @@ class Openings(CausalLM):
         for samples in super().predict(model, spec, rows, options):
             yield [Prediction(f"<{each.output}>") for each in samples]
 
-    def draw(self, example, spec, rng):
-        raise AssertionError
-
 
 RECIPE = Recipe(model=Pretrained("x"), data=Data(columns={"text": str}), objective=Openings(metrics=["bits_per_byte"]))
 """
@@ -78,10 +75,7 @@ def test_a_format_1_run_with_an_objective_of_its_own_resumes_scores_and_generate
 def test_a_subclass_of_a_bundled_objective_keeps_the_rest_of_it(cli, tiny_model):
     Path("mine.py").write_text(SUBCLASS)
     tiny.write_rows(Path("notes.jsonl"), tiny.sample_rows("notes.jsonl")[:20])
-    result = cli(
-        "run", "mine.py", "--model", tiny_model("gpt2"), "--data", "notes.jsonl", "objective.tokens=6", "max_steps=1"
-    )
-    assert "Openings.draw is never called" in result.err
+    cli("run", "mine.py", "--model", tiny_model("gpt2"), "--data", "notes.jsonl", "objective.tokens=6", "max_steps=1")
     run = hfrecipes.load("runs/mine")
     assert run.metrics["scoring"]["scored"] == 5 * run.metrics["data"]["eval_rows"]
     assert "bits_per_byte" in run.metrics["tuned"] and "copying" in run.metrics
