@@ -11,7 +11,9 @@ import torch
 
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.api.sheets import check_not_input
+from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.inputs import InputRow, read_inputs
+from hfrecipes.data.records import File
 from hfrecipes.data.store import digest, file_digest
 from hfrecipes.errors import UserError
 from hfrecipes.export.catalog import FORMATS
@@ -119,4 +121,5 @@ def _from_spreadsheet(data: Any) -> bool:
     if not isinstance(data, str | Path) or not Path(data).is_file():
         return False
     with Path(data).open("rb") as file:
-        return Path(data).suffix.lower() == ".xlsx" or file.read(3).startswith((b"\xef\xbb\xbf", b"\xff\xfe"))
+        has_mark = file.read(3).startswith((b"\xef\xbb\xbf", b"\xff\xfe"))
+    return has_mark or Path(data).suffix.lower() == ".xlsx" or has_code_page(File(Path(data), Path(data).name))

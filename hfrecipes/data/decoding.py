@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
-import charset_normalizer
+import chardet
 
 from hfrecipes.data.records import File, Request
 from hfrecipes.errors import UserError
@@ -19,8 +19,9 @@ CHUNK = 1 << 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
-# Given every encoding that it knows, charset_normalizer misreads Western text.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030", "cp932", "cp1251", "cp1253"]
+# With less of a run's ends, English with a few accents is misread; with more, a few foreign rows among English are.
+_ASCII_RUN = re.compile(rb"([\x01-\x7f]{40})[\x01-\x7f]+([\x01-\x7f]{40})")
+_SAMPLE_BYTES = 65_536
 
 
 def check_expansion(file: File, size: int) -> None:
@@ -59,12 +60,13 @@ class TextFile:
     def __init__(self, file: File, request: Request, *, unfence: bool = False) -> None:
         self.file = file
         self.name = file.name
-        self.encoding = _find_encoding(file, request)
+        self.encoding = request.spec.encoding or request.reading.encodings.get(file.path) or _detect(file, request)
+        _check_decodes(file, self.encoding)
         self._request = request
         with self._open() as text:
             head = text.read(4096)
         if len(_CONTROL.findall(head)) > 2 + len(head) // 20:
-            raise _not_text(file)
+            raise UserError(f"{file.name} is not a text file. Save it as UTF-8 text, CSV, JSON Lines, xlsx or Parquet.")
         self._fenced = unfence and _FENCE.match(head.lstrip()) is not None
 
     def _clean(self, text: str) -> str:
@@ -105,42 +107,55 @@ class TextFile:
                 yield self._clean(line.removeprefix("\ufeff"))
 
 
-def _not_text(file: File) -> UserError:
-    return UserError(f"{file.name} is not a text file. Save it as UTF-8 text, CSV, JSON Lines, xlsx or Parquet.")
+def _sample(file: File) -> bytes:
+    """The bytes that tell encodings apart, wherever they are: long runs of ASCII would drown them."""
+    sample = b""
+    for chunk in _byte_chunks(file):
+        sample = _ASCII_RUN.sub(rb"\1\2", sample + (chunk[:4096] if chunk.isascii() else chunk))
+        if len(sample) > _SAMPLE_BYTES and not sample.isascii():
+            break
+    return sample
 
 
-def _find_encoding(file: File, request: Request) -> str:
-    """UTF-8 is checked as a stream, so only a file in another encoding is ever held whole."""
-    encoding = request.spec.encoding or "utf-8"
-    line = _first_undecodable_line(file, encoding)
-    if not request.spec.encoding and (line or b"\0" in next(_byte_chunks(file), b"")):  # As UTF-16 has in plain text.
-        content = b"".join(_byte_chunks(file))
-        match = charset_normalizer.from_bytes(content, steps=1, chunk_size=CHUNK, cp_isolation=_ENCODINGS).best()
-        if match and match.encoding != "utf_8":
-            word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", str(match)[:CHUNK])
-            example = f' (as in "{word[0]}")' if word else ""
-            if not match.bom:
-                request.warn(
-                    f"{file.name} is not UTF-8; read as {match.encoding}{example}. If that is wrong, set data.encoding."
-                )
-            return match.encoding
-    if line:
-        raise UserError(
-            f"{file.name}, line {line} is not valid {encoding}, or it is not a text file. "
-            "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
-        )
+def _encoding_of(sample: bytes) -> str:
+    found = chardet.detect(
+        sample, max_bytes=len(sample) or 1, prefer_superset=True, encoding_era=chardet.EncodingEra.MODERN_WEB
+    )
+    return codecs.lookup(found["encoding"] or "utf-8").name
+
+
+def _is_code_page(encoding: str, sample: bytes) -> bool:
+    return not (encoding.startswith("utf") or sample.isascii())
+
+
+def has_code_page(file: File) -> bool:
+    """Whether it is text that is neither Unicode nor plain ASCII."""
+    sample = _sample(file)
+    return _is_code_page(_encoding_of(sample), sample)
+
+
+def _detect(file: File, request: Request) -> str:
+    sample = _sample(file)
+    encoding = _encoding_of(sample)
+    if _is_code_page(encoding, sample):
+        word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", sample.decode(encoding, "replace"))
+        example = f' (as in "{word[0]}")' if word else ""
+        request.warn(f"{file.name} is read as {encoding}{example}. If that is wrong, set data.encoding.")
     return encoding
 
 
-def _first_undecodable_line(file: File, encoding: str) -> int | None:
+def _check_decodes(file: File, encoding: str) -> None:
+    """Before any work, so that a stream does not fail hours into training."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:
         for chunk in _byte_chunks(file):
             line += decoder.decode(chunk).count("\n")
         decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    except UnicodeError:
-        return line
-    return None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        raise UserError(
+            f"{file.name}, line {line} is not valid {encoding}, or it is not a text file. "
+            "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
+        ) from None

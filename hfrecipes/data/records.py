@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -86,11 +86,14 @@ class Reading:
 
     Version 1 takes one column for each of the recipe's, each cell by itself, with no marks, reasoning or formats.
     Versions 1 and 2 hold rows out with no regard to their labels. Versions 1 to 3 drop rows with tool calls.
+    Versions 1 to 4 take `(5)` for a word and `'=` for a cell's own start, and read run folders among the data.
     """
     splits: tuple[str, ...] = ("train",)
     """The first of these that a Hub data set has is read, unless its name gives one."""
     sample: bool = False
     """Whether a limited number of rows is drawn from the whole, and not taken from the start."""
+    encodings: Mapping[Path, str] = field(default_factory=dict)
+    """What a stored run took these files for."""
 
 
 @dataclass

@@ -60,7 +60,10 @@ def read_table(source: Source, spec: Data, *, max_rows: int | None = None, readi
         settings["inputs"] = spec.inputs
     with file_errors():
         origin = locate(source, request, max_rows)
-        files = [(file.name, file.in_folder, store.file_digest(file.path)) for file in origin.files]
+        encodings = request.reading.encodings
+        files = [
+            (file.name, file.in_folder, store.file_digest(file.path), encodings.get(file.path)) for file in origin.files
+        ]
         key = store.digest(files, origin.name, settings, request.reading.version, _code_digest()) if files else None
         kept = store.load(key) if key else None
         rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)

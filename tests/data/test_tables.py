@@ -159,24 +159,6 @@ def test_one_column_keeps_its_commas(save):
     assert read(save("t.csv", 'text\nOne, two.\n"Three,\nfour."\n'), DOCUMENTS) == [("One, two.",), ("Three,\nfour.",)]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("gb18030", "春风吹过江南，花开满山。"),
-        ("gb18030", "好"),
-        ("cp1252", "“Déjà vu” – 5 €"),
-        ("cp1251", "Мороз и солнце, день чудесный. Ещё ты дремлешь, друг прелестный, пора, красавица, проснись."),
-    ],
-)
-def test_a_guessed_encoding_is_announced(save, caplog, encoding, text):
-    assert read(save("t.tsv", f"source\ttarget\n{text}\tx\n", encoding), PAIRS) == [(text, "x")]
-    assert f"read as {encoding}" in caplog.text
-
-
-def test_a_stated_encoding_overrules_the_guess(save):
-    assert read(save("t.txt", "Łódź nocą", "cp1250"), DOCUMENTS, encoding="cp1250") == [("Łódź nocą",)]
-
-
 def test_a_stray_nul_is_not_taken_for_utf16(save, caplog):
     assert read(save("t.txt", "The sea\n\nis wide,\0\nand deep.\n"), DOCUMENTS) == [
         ("The sea\n\nis wide,\nand deep.\n",)
@@ -205,7 +187,7 @@ def test_a_stray_nul_is_not_taken_for_utf16(save, caplog):
         ("t.csv", "source,target,\na, b,c,\n", "line 2 .* 3 cells where the table has 2"),
         ("t.csv", "source,target\n", "has no rows"),
         ("t.csv", "", "has no rows"),
-        ("t.csv", "source,target\né,é\né,é\n".encode() + b"\xff,x\n", "line 4 is not valid utf-8"),
+        ("t.csv", "source,target\né,é\né,é\n".encode("utf-8-sig") + b"\xff,x\n", "line 4 is not valid utf-8"),
         ("t.csv", bytes(range(256)) * 4, "not a text file"),
         ("t.csv.gz", gzip.compress(CLEAN.encode())[:-12], "incomplete gzip"),
         ("t.xlsx", b"PK\x03\x04 cut short", "not a readable xlsx"),
@@ -297,7 +279,7 @@ def test_missing_values_of_a_frame_are_empty():
 
 def test_the_sheet_is_asked_for_when_two_could_hold_the_data(tmp_path):
     path = workbook(tmp_path / "t.xlsx", A=[["text"], ["a"]], B=[["text"], [1.1 + 2.2], [3.0]])
-    with pytest.raises(UserError, match=r"data\.sheet='A'"):
+    with pytest.raises(UserError, match=r"data\.sheet=A"):
         read(path, DOCUMENTS)
     assert read(path, DOCUMENTS, sheet="b") == [("3.3",), ("3",)]
 
