@@ -1,10 +1,12 @@
-"""The words that a model may choose when it writes in a form.
+"""The words that a model may choose when it writes in a form, and those that tell nothing of whose text they are in.
 
 The lexicon also lists abbreviations, word fragments and some 80,000 names, and a model that is short of a syllable or a
 rhyme would reach for them. So a word must also be in lemminflect's dictionary, or in the short lists here.
 """
 
 import gzip
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -42,6 +44,8 @@ _UNWANTED = _listed(
     """i ai ais ani chi deb dis dos ex ids ley lon lux meh mil ph qua ref rev rex rho rs sec sic ups non pre pro con
     fag fags faggot faggots gyp nigger niggers dyke dykes chink chinks coon coons spic wop retard retards retarded"""
 )
+_LONG_WORD = re.compile(r"[^\W\d_]{4,}|\d{4,}")
+"""Three letters or digits are too few to name anyone."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,48 @@ class Word:
 
 
 @cache
+def _dictionary() -> frozenset[str]:
+    """Names are in it with their capital."""
+    with gzip.open(config.lemma_lu_fn, "rt", encoding="utf-8") as dictionary:
+        return frozenset(line.partition(",")[0] for line in dictionary)
+
+
+@cache
+def _ordinary_words() -> frozenset[str]:
+    return frozenset(word for word in _dictionary() if word.islower()) | FUNCTION_WORDS | _MISSING
+
+
+def is_ordinary_phrase(text: str) -> bool:
+    """As `out of stock`, `Urgent` and `B` are. `Ann`, `Bill Baker`, `4 high street` and `bill@shop` are not."""
+    words = re.split(r"[ _/-]+", text)
+    if len(words) > 1 and text.istitle():
+        return False
+    return len(text) == 1 or all(word.lower() in _ordinary_words() for word in words)
+
+
+def with_unusual_words_cut(text: str) -> str:
+    """Each word or number that is not an ordinary English word, cut into lines of three characters."""
+
+    def cut(match: re.Match[str]) -> str:
+        word = match[0]
+        if word.lower() in _ordinary_words():
+            return word
+        return "\n".join(word[at : at + 3] for at in range(0, len(word), 3))
+
+    return _LONG_WORD.sub(cut, text)
+
+
+def unusual_words(tokens: Iterable[str]) -> list[str]:
+    """The words and numbers in these tokens that are no part of an ordinary English word, the longest first."""
+    ordinary = " ".join(_ordinary_words())
+    words = {word for token in tokens for word in _LONG_WORD.findall(token) if word.lower() not in ordinary}
+    return sorted(words, key=lambda word: (-len(word), word))
+
+
+@cache
 def writable_words() -> tuple[Word, ...]:
     """Ordinary words, their possessives and well-known names, in a fixed order."""
-    listed = entries()
-    with gzip.open(config.lemma_lu_fn, "rt", encoding="utf-8") as dictionary:
-        known = {line.partition(",")[0] for line in dictionary}
+    listed, known = entries(), _dictionary()
     ordinary = {text for text in known if text.isalpha() and text.islower() and text in listed} - _UNWANTED
     names = {text for text in known if text.istitle() and len(text) > 2 and text.lower() not in known}
     names = {text for text in names if text.isalpha() and text.lower() not in _UNWANTED}

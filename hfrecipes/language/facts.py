@@ -1,11 +1,12 @@
 """How a table's columns are put into words, and which of a row's facts a text states."""
 
+import hashlib
 import math
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
@@ -49,8 +50,11 @@ class Column:
     names: list[str] = field(default_factory=list)
     """Its quoted values that a text has only if its row does."""
     silent: list[str] = field(default_factory=list)
-    """Its values that the texts leave out, as they may "no"."""
+    """Its values that the texts leave out, as they may "no". A shipped model has only their digests."""
     reader: Reader | None = None
+
+    def is_silent(self, value: str) -> bool:
+        return bool(self.silent) and (value_key(value) in self.silent or _digest(value_key(value)) in self.silent)
 
     def spell(self, value: str) -> str:
         """As the texts would write it. A form never rounds."""
@@ -94,8 +98,25 @@ class Check:
 @dataclass(frozen=True)
 class Wording:
     columns: list[Column]
-    usual_numbers: list[str] = field(default_factory=list)
-    """Those that most texts have whatever their row, such as a guarantee's years."""
+    usual_numbers: list[str] | None = field(default_factory=list)
+    """Those that most texts have whatever their row, such as a guarantee's years. None if they are withheld."""
+    has_values: bool = True
+
+    def without_values(self) -> "Wording":
+        """What may ship. It makes the same prompts and guarantees the same quotes, and reads nothing back."""
+        if not self.has_values:
+            return self
+        columns = [
+            replace(
+                column,
+                how="unchecked" if column.how == "worded" else column.how,
+                names=[],
+                silent=sorted(map(_digest, column.silent)),
+                reader=None,
+            )
+            for column in self.columns
+        ]
+        return Wording(columns, None if self.usual_numbers else [], has_values=False)
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -105,7 +126,7 @@ class Wording:
         columns = [
             Column(**each | {"reader": each["reader"] and Reader(**each["reader"])}) for each in stored["columns"]
         ]
-        return cls(columns, stored["usual_numbers"])
+        return cls(columns, stored["usual_numbers"], stored.get("has_values", True))
 
     @cached_property
     def _names(self) -> Phrases:
@@ -115,7 +136,7 @@ class Wording:
         by_key = {name_key(name): value for name, value in facts.items()}
         for column in self.columns:
             value = by_key.get(name_key(column.name), UNSAID)
-            is_said = column.how != "unsaid" and column.quotes(value) and value_key(value) not in column.silent
+            is_said = column.how != "unsaid" and column.quotes(value) and not column.is_silent(value)
             yield column, value if is_said else UNSAID
 
     def to_say(self, facts: Mapping[str, str]) -> dict[str, str]:
@@ -131,8 +152,9 @@ class Wording:
 
     def restrictions(self, facts: Mapping[str, str], asked: Restrictions) -> Restrictions:
         """Those that were asked for, and a ban on other rows' names and on other numbers."""
-        own = " ; ".join([*self.to_say(facts).values(), *self.to_say(facts), *self.usual_numbers])
-        return Restrictions(asked.avoid, asked.words, self._names, frozenset(self._names.found_in(own)), own)
+        own = " ; ".join([*self.to_say(facts).values(), *self.to_say(facts), *(self.usual_numbers or ())])
+        numbers_of = None if self.usual_numbers is None else own
+        return Restrictions(asked.avoid, asked.words, self._names, frozenset(self._names.found_in(own)), numbers_of)
 
     def check(self, text: str, facts: Mapping[str, str]) -> Check:
         quotes, limits = self.quotes(facts), self.restrictions(facts, Restrictions())
@@ -154,13 +176,16 @@ class Wording:
             found["invented"] += [column.name] * (
                 others > 0.5 or (bool(foreign) and not foreign.isdisjoint(column.names))
             )
-        return Check(
-            found["missing"], found["invented"], invented_numbers(text, limits.numbers_of or ""), found["unknown"]
-        )
+        numbers = [] if limits.numbers_of is None else invented_numbers(text, limits.numbers_of)
+        return Check(found["missing"], found["invented"], numbers, found["unknown"])
 
 
 def value_key(value: str) -> str:
     return tidy(unicodedata.normalize("NFKC", value)).casefold().removesuffix(".")
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 def quote_spans(text: str, quote: str) -> list[tuple[int, int]]:

@@ -48,6 +48,17 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def parts_of(schema: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The schema and each schema inside it, under its field's name."""
+    if not isinstance(schema, dict):
+        return
+    yield path, schema
+    for key, part in schema.get("properties", {}).items():
+        yield from parts_of(part, inside(path, key))
+    for part in [schema.get("items"), *schema.get("anyOf", ()), *schema.get("oneOf", ())]:
+        yield from parts_of(part, path)
+
+
 def is_in_text(value: str, text: str) -> bool:
     """As whole words, numbers or characters: `cat` is not in `catalogue`."""
     start = text.find(value)

@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.older_readers import config_for_all, tokenizer_for_all
+from hfrecipes.modeling.private import set_values_aside
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.towers import has_tower, put_under_tower
 from hfrecipes.runs import Json
@@ -32,7 +33,7 @@ def export_model(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype, fo
     model.save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)
     _edit(folder / "tokenizer_config.json", lambda stored: tokenizer_for_all(_without_local_details(stored), spec))
-    _edit(folder / "config.json", lambda stored: config_for_all(stored, model))
+    _edit(folder / "config.json", lambda stored: set_values_aside(config_for_all(stored, model), folder))
 
 
 def _edit(path: Path, change: Callable[[Json], Json]) -> None:

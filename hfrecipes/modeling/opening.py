@@ -10,6 +10,7 @@ from transformers import AddedToken, AutoConfig, PreTrainedConfig
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.chat_template import settle_template
 from hfrecipes.modeling.fetching import ADAPTER_CONFIG, check_available, explained, locate, optional_file
+from hfrecipes.modeling.private import values_beside
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tokenizer import load_tokenizer, set_languages
 from hfrecipes.modeling.towers import processor_files
@@ -29,6 +30,7 @@ def open_model(model: Pretrained | Scratch) -> ModelSpec:
     with explained(model.name):
         config = AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=trusted)
     _refuse_quantized(model.name, config)
+    config.update({key: value for key, value in values_beside(Path(location)).items() if hasattr(config, key)})
     if model.tokenizer:
         tokenizer = load_tokenizer(model.tokenizer, locate(model.tokenizer), revision=None, trust_remote_code=trusted)
     else:

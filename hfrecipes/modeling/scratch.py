@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from hfrecipes.data.records import READING_VERSION
 from hfrecipes.modeling.architectures import ARCHITECTURES
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
@@ -13,8 +14,14 @@ from hfrecipes.modeling.vocabulary import build_tokenizer
 from hfrecipes.recipe.spec import Pretrained, Scratch
 
 
-def build_scratch(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols: Sequence[str], seed: int) -> ModelSpec:
-    tokenizer = build_tokenizer(scratch, texts, symbols)
+def build_scratch(
+    scratch: Scratch,
+    texts: Callable[[], Iterable[str]],
+    symbols: Sequence[str],
+    seed: int,
+    reading: int = READING_VERSION,
+) -> ModelSpec:
+    tokenizer = build_tokenizer(scratch, texts, symbols, reading)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = ARCHITECTURES[scratch.architecture].new_model(scratch, tokenizer)

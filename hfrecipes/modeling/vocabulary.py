@@ -8,7 +8,9 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError
+from hfrecipes.language.diction import with_unusual_words_cut
 from hfrecipes.recipe.spec import Scratch
 
 PAD, UNKNOWN, START, END = "<pad>", "<unk>", "<bos>", "<eos>"
@@ -19,7 +21,9 @@ _CHARACTER = r"[\s\S]"
 _WORD = r" ?\p{Han}| ?[\p{L}\p{M}\p{N}&&\P{Han}]+(?:['’]\p{L}+)*| ?\S|\s"
 
 
-def build_tokenizer(scratch: Scratch, texts: Callable[[], Iterable[str]], symbols: Sequence[str] = ()) -> Any:
+def build_tokenizer(
+    scratch: Scratch, texts: Callable[[], Iterable[str]], symbols: Sequence[str] = (), reading: int = READING_VERSION
+) -> Any:
     """`symbols` are further special tokens. Padding is id 0, and every text gets a start token.
 
     An encoder's also gets an end token, and it has a mask token.
@@ -28,7 +32,8 @@ def build_tokenizer(scratch: Scratch, texts: Callable[[], Iterable[str]], symbol
     special = [PAD, UNKNOWN, START, END, MASK, *symbols] if encoder else [PAD, UNKNOWN, START, END, *symbols]
     kind = scratch.vocabulary if scratch.vocabulary != "auto" else _suited_kind(texts())
     if kind == "bpe":
-        tokenizer = _bpe(scratch, texts(), special)
+        # The tokenizer ships with the model, so it must not learn a name. A resumed run needs the tokens that it had.
+        tokenizer = _bpe(scratch, map(with_unusual_words_cut, texts()) if reading > 4 else texts(), special)
     else:
         tokenizer = _counted(scratch, texts(), special, _CHARACTER if kind == "characters" else _WORD)
     tokenizer.post_processor = processors.TemplateProcessing(

@@ -1,6 +1,7 @@
-"""Fills the model card from a run folder. No training text and no local path goes into it."""
+"""Fills the model card from a run folder. No training text, file name or local path goes into it."""
 
 import ast
+from dataclasses import replace
 
 from huggingface_hub import EvalResult, ModelCardData
 
@@ -11,9 +12,9 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.report.charts import chart, loss_series
 from hfrecipes.report.licence import base_licence
-from hfrecipes.report.markdown import PLACEHOLDER
+from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA
 from hfrecipes.report.rendering import render
-from hfrecipes.runs import RunFolder, write_atomically
+from hfrecipes.runs import RunFolder, RunRecord, write_atomically
 from hfrecipes.runs.record import BASELINES
 
 _SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "lora.r", "lora.alpha")
@@ -22,7 +23,7 @@ _SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation
 def write_card(
     folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str, teacher: ModelSpec | None
 ) -> None:
-    record, metrics = folder.read_record(), folder.read_metrics()
+    record, metrics = _without_file_names(folder.read_record()), folder.read_metrics()
     usage = _usage(recipe, predictor)
     task, data = usage.pipeline_tag if usage else "other", record.scored_data or record.data
     metadata = ModelCardData(
@@ -63,6 +64,12 @@ def write_card(
         training=training,
     )
     write_atomically(folder.model / "README.md", card)
+
+
+def _without_file_names(record: RunRecord) -> RunRecord:
+    sources = {name: getattr(record, name) for name in ("data", "eval_data", "test_data", "mix_data")}
+    files = {name: replace(data, name=PRIVATE_DATA) for name, data in sources.items() if data and data.kind == "file"}
+    return replace(record, **files)
 
 
 def _repository(name: str) -> str:

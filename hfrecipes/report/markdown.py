@@ -6,6 +6,8 @@ from hfrecipes.escaping import plain
 
 PLACEHOLDER = 'name = "model"  # The path of this folder, or its id on the Hub.'
 """The card's line that a push replaces with the repository's id."""
+PRIVATE_DATA = "a private data set"
+"""What the card says in place of a data file's name."""
 
 
 def code_block(code: str, language: str = "python") -> str:

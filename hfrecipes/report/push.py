@@ -14,8 +14,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
 from hfrecipes.errors import UserError
+from hfrecipes.modeling.private import check_vocabulary, shipped_config, shipped_values
 from hfrecipes.report.exports import export_verdict
-from hfrecipes.report.markdown import PLACEHOLDER, code_block
+from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA, code_block, escape
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.exports import find_export
 
@@ -63,39 +64,70 @@ def check_can_push(repo: str) -> None:
 
 def push_run(folder: RunFolder, repo: str, *, public: bool, samples: bool = False, exports: Sequence[str] = ()) -> str:
     """Only `model/` and exports go: checkpoints hold pickles, and the rest holds local paths and the user's text."""
-    folder.read_record()
-    model = folder.finished_model()
-    files = {path.relative_to(model).as_posix(): path for path in sorted(model.rglob("*"))}
-    for export in (find_export(folder, name) for name in exports):
-        if export.problems or export.lost_quality:
-            logger.warning(export_verdict(export))
-        files |= {f"{export.name}/{path.name}": path for path in sorted(export.path.iterdir())}
-    files = {name: path for name, path in files.items() if path.is_file() and not path.name.startswith(".")}
+    files = files_to_push(folder, exports)
     _check_name_and_token(repo)
-    extra = _samples(folder) if samples else ""
+    listed = shipped_values(json.loads(shipped_config(folder.model / "config.json")))
+    if samples:
+        files["README.md"] = _card(folder) + _samples(folder).encode()
+        listed.append("The samples, which quote held-out rows")
+    if listed:
+        logger.info("Of your data, this goes with the weights:")
+    for line in listed:
+        logger.info(f"  {line}")
     with _explained(repo):
         for wait in WAITS:
             try:
-                return _upload(files, repo, public, extra)
+                return _upload(files, repo, public)
             except Exception as error:
                 if not _may_pass(error):
                     raise
             logger.warning(f"The upload did not go through. Trying again in {wait} s.")
             time.sleep(wait)
-        return _upload(files, repo, public, extra)
+        return _upload(files, repo, public)
 
 
-def _upload(files: dict[str, Path], repo: str, public: bool, extra: str) -> str:
+def files_to_push(folder: RunFolder, exports: Sequence[str] = ()) -> dict[str, Path | bytes]:
+    """Each file or its content, by its path in the repository."""
+    folder.read_record()
+    places = {"": folder.finished_model()}
+    check_vocabulary(folder)
+    for export in (find_export(folder, name) for name in exports):
+        if export.problems or export.lost_quality:
+            logger.warning(export_verdict(export))
+        places[f"{export.name}/"] = export.path
+    files: dict[str, Path | bytes] = {}
+    for prefix, place in places.items():
+        for path in sorted(place.rglob("*")):
+            name = prefix + path.relative_to(place).as_posix()
+            if path.is_file() and not any(part.startswith(".") for part in name.split("/")):
+                files[name] = shipped_config(path) if path.name == "config.json" else path
+    if "README.md" in files:
+        files["README.md"] = _card(folder)
+    return files
+
+
+def _card(folder: RunFolder) -> bytes:
+    """A stored run's card may name its data files, in the metadata and in three sentences."""
+    record, path = folder.read_record(), folder.model / "README.md"
+    card = path.read_text(encoding="utf-8") if path.exists() else ""
+    for data in (record.data, record.eval_data, record.test_data, record.mix_data):
+        if data and data.kind == "file":
+            name = re.escape(escape(data.name))
+            card = re.sub(rf"(recipe .* on |rows? of |rows from ){name}(?=[.,]| were)", rf"\1{PRIVATE_DATA}", card)
+    if (record.scored_data or record.data).kind == "file":
+        card = re.sub(r"(?s)(\n    dataset:\n      name: ).*?(?=\n      type: custom\n)", rf"\1{PRIVATE_DATA}", card)
+    return card.encode()
+
+
+def _upload(files: dict[str, Path | bytes], repo: str, public: bool) -> str:
     """Safe to repeat: the repository may exist, and the Hub skips the files that it has."""
     api, operations = HfApi(), []
     created = api.create_repo(repo, private=not public, exist_ok=True)
-    for name, path in files.items():
-        content = None
-        if name == "README.md":
-            card = path.read_text(encoding="utf-8").replace(PLACEHOLDER, f'name = "{created.repo_id}"')
-            content = (card + extra).encode()
-        operations.append(CommitOperationAdd(name, path if content is None else content))
-    stale = _stale_files(api, created.repo_id, {each.path_in_repo for each in operations})
+    for name, content in files.items():
+        if name == "README.md" and isinstance(content, bytes):
+            content = content.replace(PLACEHOLDER.encode(), f'name = "{created.repo_id}"'.encode())
+        operations.append(CommitOperationAdd(name, content))
+    stale = _stale_files(api, created.repo_id, set(files))
     api.create_commit(created.repo_id, [*operations, *map(CommitOperationDelete, stale)], commit_message=_COMMIT)
     return str(created)
 
@@ -110,7 +142,8 @@ def _stale_files(api: HfApi, repo: str, pushed: set[str]) -> list[str]:
         entries = []
     stale = []
     for entry in entries:
-        if not isinstance(entry, RepoFile) or entry.path in pushed:
+        # The Hub itself edits .gitattributes in a commit that brings a large file of a new kind.
+        if not isinstance(entry, RepoFile) or entry.path in pushed or entry.path == ".gitattributes":
             continue
         is_read = bool(_MODEL_FILE.fullmatch(entry.path))
         # A mirror may not tell which commit a file came with.
@@ -164,7 +197,10 @@ def _explained(repo: str) -> Iterator[None]:
         }
         said = " ".join(str(error.server_message or "").split())[:300]
         if status in (402, 403) and re.search("storage|quota", said, re.IGNORECASE):
-            reason = f"Your storage on the Hub is full ({said}). Delete an old repository, or push with --public."
+            reason = (
+                f"Your storage on the Hub is full ({said}). Delete an old repository, or make this one public at "
+                f"{HfApi().endpoint}/{repo}/settings, and push again."
+            )
         elif status >= 500:
             reason = f"The Hub is failing (HTTP {status}). Push again in a few minutes."
         else:

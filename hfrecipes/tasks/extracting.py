@@ -32,6 +32,8 @@ class Extraction:
     context: Sequence[str] = ()
     columns: Sequence[str] = ()
     """Those that hold the fields, if no one column has them all."""
+    withheld: Sequence[str] = ()
+    """The fields whose choices stayed in the run that the model was shipped from."""
 
     def source(self, row: Row, text: str | None = None) -> str:
         others = other_columns(row)

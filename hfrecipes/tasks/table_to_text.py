@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,6 +12,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.language.fact_learning import learn_wording
 from hfrecipes.language.facts import Wording
+from hfrecipes.modeling.private import TRAINING_VALUES
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.describing import Describer, facts_of, source_for
@@ -20,6 +22,8 @@ from hfrecipes.tasks.outputs import Case
 from hfrecipes.tasks.task import Task
 from hfrecipes.tasks.text_to_text import TextToText
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingMetric
+
+logger = logging.getLogger("hfrecipes")
 
 LEARNED_ROWS = 20_000
 _LONGEST_READ = 5_000
@@ -58,15 +62,18 @@ class TableToText(TextToText):
             raise UserError(
                 f"The texts mention none of the columns {names}. Check data.columns.text, or use text2text."
             )
-        spec.config.wording = json.dumps(
-            wording.as_json(), ensure_ascii=False
-        )  # One line, where a dict takes thousands.
+        spec.config.wording = json.dumps(wording.as_json(), ensure_ascii=False)
         return spec
 
     def build_task(self, spec: ModelSpec) -> Task:
         if not hasattr(spec.config, "wording"):
             raise UserError(f"{spec.name} has not learned a table's columns. Train it with `hfrecipes run table2text`.")
         wording, task = Wording.from_json(json.loads(spec.config.wording)), super().build_task(spec)
+        if not wording.has_values:
+            logger.warning(
+                f"{spec.name} came without its run's {TRAINING_VALUES}. Quoted values are guaranteed, but facts in "
+                "other words and other rows' names are not checked. For those, use the run's folder."
+            )
         method = {**task.metric.method, "constrained": self.constrained, "baseline": None}
         return replace(
             task,

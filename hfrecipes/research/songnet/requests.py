@@ -54,4 +54,6 @@ def requested_pattern(row: Row, tunes: Mapping[str, str]) -> Pattern:
 def _unknown_tune(tune: str, tunes: Mapping[str, str]) -> str:
     known = "、".join(difflib.get_close_matches(tune, tunes, n=3, cutoff=0))
     problem = f"The tune {tune} was not in the training poems." if tune else "No form was given."
+    if tune and not tunes:
+        problem = "This model knows no tune by name: any that it was trained on stay in its run's folder."
     return f"{problem} Give --form {f'a tune such as {known}, or ' if known else ''}a poem whose form is to be copied."

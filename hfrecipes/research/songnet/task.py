@@ -37,7 +37,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name)
-# _ is any character, * one that rhymes, and all else is kept. model.config.tunes has each tune's template.
+# _ is any character, * one that rhymes, and all else is kept.
 processor = CiProcessor(tokenizer, ["_____，____*。_____，____*。"])
 output = model.generate(**processor.inputs(), logits_processor=[processor], max_new_tokens=processor.max_new_tokens)
 print(tokenizer.decode(output[0], skip_special_tokens=True))
