@@ -32,7 +32,7 @@ def test_push_uploads_the_model_folder_privately_with_nothing_local_in_it(run, h
     card = ModelCard(hub.files["README.md"].decode())
     assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
     assert 'name = "me/notes"' in card.text
-    assert r"\[b\](x)notes.jsonl" in card.text
+    assert "on a private data set." in card.text
     assert run.push("me/notes") == f"{hub.url}/me/notes"
 
 
@@ -118,10 +118,12 @@ def test_a_repository_loads_as_the_second_run_and_keeps_its_owners_files(tells_c
     for name in ("adapter_config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json"):
         (first.path / "model" / name).write_text("{}")
     first.push("me/both")
-    own = {"notes.txt": b"mine", "gguf/model.gguf": b"mine", "LICENSE": b"mine"}
+    own = {"notes.txt": b"mine", "gguf/model.gguf": b"mine", "LICENSE": b"mine", ".gitattributes": b"*.gguf lfs"}
     own |= {"vocab.txt": b"mine"} if tells_commits else {}
     hub.files |= own
     hub.titles = hub.titles | dict.fromkeys(own, "Add my files") if tells_commits else {}
+    if tells_commits:  # The Hub adds a line to it within a push's own commit.
+        hub.titles[".gitattributes"] = hub.titles["config.json"]
     assert "chat_template.jinja" in hub.files
     run.push("me/both")
     pushed = {path.name: path.read_bytes() for path in (run.path / "model").iterdir()}
@@ -144,7 +146,7 @@ def test_a_token_that_may_not_write_there_is_found_before_training(role, repo, s
 @pytest.mark.parametrize(
     ("route", "status", "body", "said"),
     [
-        ("/commit/", 403, {"error": "Private repository storage limit reached"}, "storage on the Hub is full"),
+        ("/commit/", 403, {"error": "Private repository storage limit reached"}, "/me/model/settings"),
         ("validate-yaml", 400, {"errors": [{"message": '"license" must be one of'}]}, '"license" must be one of'),
         ("validate-yaml", 503, b"<html>Down</html>", "error page"),
         ("/repos/create", 503, b"<html>Down</html>", "failing (HTTP 503)"),

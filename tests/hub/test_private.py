@@ -1,0 +1,119 @@
+"""Made-up words are planted in every column and in the file's name. Only labels and plain choices may ship."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hfrecipes
+from hfrecipes import UserError
+from hfrecipes.language.diction import is_ordinary_phrase
+from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
+from tests import tiny
+
+STORED = Path(__file__).parents[1] / "fixtures" / "training_values"
+PLANTED = ("zorblat", "quuxfile", "5550199")
+LABEL = "xylolabel"
+FAMILIES = dict.fromkeys(["causal_lm", "wiki_ppl", "poetry", "chat", "prefer", "text2text", "extract"], "llama")
+FAMILIES |= dict.fromkeys(["mlm", "classify", "prune", "coherence", "next_sentence", "tag", "embed"], "bert")
+FAMILIES |= dict.fromkeys(["keywords2text", "table2text"], "t5")
+FAMILIES |= dict.fromkeys(["pretrain_gpt", "songnet", "keywords2text_reformer", "electra"])
+QUICK = {"max_steps": 1, "per_device_train_batch_size": 2, "disable_tqdm": True}
+
+
+def planted(value, name=""):
+    """At a text's end, so that its spans keep their places."""
+    if isinstance(value, dict):
+        return {key: planted(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [planted(each, name) for each in value]
+    if not isinstance(value, str) or name == "role":
+        return value
+    if name == "label":
+        return value + LABEL
+    return f"{value} Zorblat 5550199" if value.isascii() or name == "tune" else f"Zorblat{value}"
+
+
+def leaks(files):
+    return [(name, word) for name, content in files.items() for word in PLANTED if word.encode() in content.lower()]
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("recipe", bundled_names())
+def test_no_recipe_ships_a_cell_or_a_files_name(recipe, tiny_model, hub, tmp_path, caplog):
+    rows = tiny.sample_rows(find_sample(load_recipe(find_recipe(recipe)), "").name)
+    rows = [planted(row) for row in sorted(rows, key=lambda row: len(str(row)))[:12]]
+    if recipe == "table2text":
+        rows = tiny.sample_rows(STORED / "quuxfile_letters.jsonl")
+    if recipe == "extract":
+        rows = tiny.sample_rows(STORED / "quuxfile_orders.jsonl")
+    data, scored = (tiny.write_rows(tmp_path / f"quuxfile{len(each)}.jsonl", each) for each in (rows, rows[:2]))
+    model = tiny_model(FAMILIES[recipe]) if FAMILIES[recipe] else {"width": 16, "depth": 1, "heads": 2}
+    run = hfrecipes.run(recipe, data, eval_data=scored, model=model, output=tmp_path / "run", **QUICK)
+    with caplog.at_level(logging.INFO, "hfrecipes"):
+        run.push("me/model")
+    assert leaks(files_in(run.path)) and "config.json" in hub.files
+    assert leaks(hub.files) == leaks(files_in(run.path / "model")) == []
+    for label in json.loads(hub.files["config.json"]).get("id2label", {}).values():
+        assert LABEL not in label or label in caplog.text.partition("goes with the weights")[2]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Runs that e91596c made of the files beside them."""
+    return shutil.copytree(STORED, tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["table2text", "extract"])
+def test_a_stored_run_ships_no_value_and_generates_as_before(name, stored, hub):
+    run, before = hfrecipes.load(stored / name), files_in(stored / name / "model")
+    assert {name for name, _ in leaks(before)} == {"config.json", "README.md"}
+    run.push("me/model")
+    assert leaks(hub.files) == []
+    assert files_in(stored / name / "model") == before
+    expected = json.loads((stored / "outputs.json").read_text())[name]
+    found = run.generate([each["input"] for each in expected])
+    assert [[each.output, each.status, each.note] for each in found] == [each["result"] for each in expected]
+
+
+def test_push_lists_the_choices_before_it_uploads_and_withholds_addresses(stored, hub, cli):
+    hub.refuse_with = 403
+    said = cli("push", stored / "extract", "me/model").err
+    assert "Choices of delivery: collect, deliver" in said
+    assert "No choices of handler" in said
+
+
+def test_a_stored_vocabulary_that_spells_a_private_word_is_not_pushed(stored, hub):
+    with pytest.raises(UserError, match="Zorblat"):
+        hfrecipes.load(stored / "pretrain_gpt").push("me/model")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(("name", "key"), [("table2text", "wording"), ("extract", "extraction")])
+def test_a_run_keeps_its_values_and_a_copy_of_its_model_works_without_them(name, key, stored, tmp_path, cli):
+    """It trains on from a stored run, whose own config has the values."""
+    data = next(stored.glob("*letters*" if name == "table2text" else "*orders*"))
+    rows = tiny.sample_rows(data)
+    settings = QUICK | {"learning_rate": 0, "eval_data": rows[:2], "model": stored / name}
+    run = hfrecipes.run(name, data, output=tmp_path / "run", **settings)
+    assert leaks(files_in(run.path / "model")) == []
+    assert "zorblat" in getattr(run._generator().spec.config, key).lower()
+    expected = json.loads((stored / "outputs.json").read_text())[name]
+    inputs = [each["input"] for each in expected]
+    assert [[each.output, each.status, each.note] for each in run.generate(inputs)] == [
+        each["result"] for each in expected
+    ]
+    shutil.copytree(run.path / "model", tmp_path / "shipped")
+    shipped = cli("generate", name, "--model", tmp_path / "shipped", inputs[0])
+    assert (shipped.code, shipped.out.strip()) == (0, expected[0]["result"][0])
+
+
+def test_names_and_addresses_are_not_taken_for_choices():
+    choices = ["collect", "Urgent", "out of stock", "IN_PROGRESS", "no", "B", "3"]
+    others = ["Ann", "fenwick", "Bill Baker", "4 high street", "High Street", "bill@shop.net", "555 0199", "王芳"]
+    assert list(filter(is_ordinary_phrase, choices + others)) == choices
