@@ -286,7 +286,7 @@ def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:
     def texts() -> Iterator[str]:
         return map(objective_of(recipe).corpus_text, preview_rows(train, recipe, resolved.seed))
 
-    return build_scratch(recipe.model, texts, objective_of(recipe).symbols, resolved.seed)
+    return build_scratch(recipe.model, texts, objective_of(recipe).symbols, resolved.seed, resolved.reading)
 
 
 def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, examples: int) -> float:

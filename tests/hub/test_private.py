@@ -46,15 +46,25 @@ def files_in(folder):
 
 @pytest.mark.parametrize("recipe", bundled_names())
 def test_no_recipe_ships_a_cell_or_a_files_name(recipe, tiny_model, hub, tmp_path, caplog):
-    rows = tiny.sample_rows(find_sample(load_recipe(find_recipe(recipe)), "").name)
-    rows = [planted(row) for row in sorted(rows, key=lambda row: len(str(row)))[:12]]
+    file = load_recipe(find_recipe(recipe))
+    rows = [
+        row
+        for row in tiny.sample_rows(find_sample(file, "").name)
+        if all(row.get(name, 1) for name in file.recipe.data.columns)
+    ]
+    rows = [planted(row) for row in sorted(rows, key=lambda row: len(str(row)))[:8]]
     if recipe == "table2text":
         rows = tiny.sample_rows(STORED / "quuxfile_letters.jsonl")
     if recipe == "extract":
         rows = tiny.sample_rows(STORED / "quuxfile_orders.jsonl")
     data, scored = (tiny.write_rows(tmp_path / f"quuxfile{len(each)}.jsonl", each) for each in (rows, rows[:2]))
     model = tiny_model(FAMILIES[recipe]) if FAMILIES[recipe] else {"width": 16, "depth": 1, "heads": 2}
-    run = hfrecipes.run(recipe, data, eval_data=scored, model=model, output=tmp_path / "run", **QUICK)
+    settings = dict(QUICK)
+    if hasattr(file.recipe.objective, "generation"):  # What a random model writes is not worth the wait.
+        settings |= {"objective.generation.max_new_tokens": 2, "objective.metrics": []}
+    if hasattr(file.recipe.objective, "constrained"):
+        settings["objective.constrained"] = False
+    run = hfrecipes.run(recipe, data, eval_data=scored, model=model, output=tmp_path / "run", **settings)
     with caplog.at_level(logging.INFO, "hfrecipes"):
         run.push("me/model")
     assert leaks(files_in(run.path)) and "config.json" in hub.files
