@@ -59,9 +59,14 @@ def read_messages(value: Any, request: Request, *, text_role: str | None = None)
     for turn in turns:
         if isinstance(message := _read_turn(turn, request), Unusable):
             return message
-        if message["content"].strip() or message["role"] == "tool":
+        if message["content"].strip() or message["role"] == "tool" or _is_silent_reply(message["role"], request):
             messages.append(message)
     return messages or Unusable("the conversation has no text")
+
+
+def _is_silent_reply(role: str, request: Request) -> bool:
+    """A client sends back whatever the model said, even if that was nothing."""
+    return role == "assistant" and request.for_inputs
 
 
 def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Unusable:
@@ -91,7 +96,7 @@ def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Un
     if isinstance(parts, Unusable):
         return parts
     content, reasoning = parts
-    if not (content.strip() or calls or role == "system"):
+    if not (content.strip() or calls or role == "system" or _is_silent_reply(role, request)):
         return Unusable("a turn has no text")
     for name in turn.keys() - _KNOWN_FIELDS:
         if not (is_empty(turn[name]) or request.for_inputs):

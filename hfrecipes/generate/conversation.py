@@ -33,7 +33,7 @@ class Conversation:
         if reply.status != "refused":
             if first:
                 logger.warning("The conversation has outgrown the model's window, so it no longer sees the start.")
-            self.turns += [turns[-1], {"role": "assistant", "content": reply.output or "…"}]
+            self.turns += [turns[-1], {"role": "assistant", "content": reply.output}]
         return reply
 
     def _reply(self, turns: list[dict[str, str]], on_text: Callable[[str], None] | None) -> Generation:

@@ -129,7 +129,8 @@ def test_a_fault_in_a_save_leaves_the_last_checkpoint_whole(error, said, cli, wo
     assert "Resuming from step 3." in cli(*words, "--output", "run", "--resume").err
 
 
-def test_a_real_write_error_is_reported_with_its_cause(cli, words):
+def test_a_real_write_error_is_reported_with_its_cause(cli, words, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # A late import would leave half a .pyc file.
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))  # The weights fit, and the optimizer does not.

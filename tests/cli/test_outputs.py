@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -105,7 +106,8 @@ def files_of_at_most(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # A late import would leave half a .pyc file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

@@ -96,7 +96,10 @@ TABLES = {
             "Die Gebühr ist zu groß",
         ],
     ),
-    "pound": ("cp1252", ["I paid £20 twice", "The lamp was £4.99 in the shop, and my parcel is late", "Reset my password"]),
+    "pound": (
+        "cp1252",
+        ["I paid £20 twice", "The lamp was £4.99 in the shop, and my parcel is late", "Reset my password"],
+    ),
     "quotes": ("cp1252", ["It’s late – again", "My parcel is late", "Reset my “password”"]),
     "café": ("cp1252", ["The café was shut", "My parcel is late", "Reset my password"]),
 }

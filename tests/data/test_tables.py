@@ -187,7 +187,7 @@ def test_a_stray_nul_is_not_taken_for_utf16(save, caplog):
         ("t.csv", "source,target,\na, b,c,\n", "line 2 .* 3 cells where the table has 2"),
         ("t.csv", "source,target\n", "has no rows"),
         ("t.csv", "", "has no rows"),
-        ("t.csv", "source,target\né,é\né,é\n".encode("utf-8-sig") + b"\xff,x\n", "line 4 is not valid utf-8"),
+        ("t.csv", b"source,target\n" + "é,é\n".encode() * 200_000 + b"\xff,x\n", "line 200002 is not valid"),
         ("t.csv", bytes(range(256)) * 4, "not a text file"),
         ("t.csv.gz", gzip.compress(CLEAN.encode())[:-12], "incomplete gzip"),
         ("t.xlsx", b"PK\x03\x04 cut short", "not a readable xlsx"),
