@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from hfrecipes.data.values import is_formula
 from hfrecipes.runs import to_json
 
-_HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -17,4 +17,4 @@ def plain(text: str) -> str:
 def as_cell(value: Any) -> str:
     """A value as text that a spreadsheet will not run as a formula."""
     text = "" if value is None else to_json(value) if isinstance(value, list | dict) else str(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _HARMLESS.fullmatch(text) else text
+    return f"'{text}" if is_formula(text) else text

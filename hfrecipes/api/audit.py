@@ -12,6 +12,7 @@ from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.api.sheets import write_sheet
 from hfrecipes.api.sources import LoadedData, read_source
 from hfrecipes.data.inputs import read_inputs
+from hfrecipes.data.values import is_empty
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.output_file import column_names
@@ -89,7 +90,7 @@ def _user_rows(source: LoadedData, data: Any, resolved: ResolvedRecipe) -> dict[
     if source.table.kind == "hub":
         return {}
     rows = read_inputs(find_sample(resolved.file, data) if source.is_sample else data, resolved.recipe.data)
-    return {row.place: row.cells for row in rows}
+    return {row.place: row.cells for row in rows if not is_empty(list(row.cells.values()))}
 
 
 def write_audit(suspects: Sequence[Suspect], path: Path) -> None:

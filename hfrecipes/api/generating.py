@@ -113,7 +113,8 @@ def _reader(
         raise UserError("Give inputs on the command line or with --data, not both.")
     source = find_sample(resolved.file, data) if is_sample(data) else data
     limit = resolved.recipe.data.limit if "data.limit" in resolved.settings else None
-    return lambda: itertools.islice(read_inputs(source, resolved.recipe.data), limit)
+    trained = generator.predictor.trained_columns
+    return lambda: itertools.islice(read_inputs(source, resolved.recipe.data, trained), limit)
 
 
 def _from_spreadsheet(data: Any) -> bool:

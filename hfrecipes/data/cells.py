@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.data.columns import account_for_columns, choose_columns, find_column, name_key, usual_names
-from hfrecipes.data.facts import fact_columns, gathered, read_facts
+from hfrecipes.data.facts import fact_columns, gathered, misnamed, read_facts
 from hfrecipes.data.flags import find_flags
 from hfrecipes.data.labels import LabelReader
 from hfrecipes.data.layouts import find_layout
@@ -172,7 +172,8 @@ class RowMaker:
         if is_empty(value):
             return self._labels.read(value) if is_label else None
         if self._spec.columns[name] is dict:
-            return read_facts(value)
+            facts = read_facts(value)
+            return (isinstance(facts, list) and misnamed(facts, self._request.trained)) or facts
         if self._spec.columns[name] == list[dict]:
             return read_messages(value, self._request, text_role="user" if self._request.for_inputs else None)
         if self._spec.columns[name] == TEXT_OR_TURNS:

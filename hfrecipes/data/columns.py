@@ -110,18 +110,31 @@ def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[s
     pair = [find_column(name, part.columns) for name in ("question", "sentence")]  # QNLI
     if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
         chosen.update(text=pair[0], text_pair=pair[1])
-    _add_matches(chosen, {name: usual_names(name, spec) for name in wanted}, free, request)
+    # An input that lacks the column which the user named for training may hold anything under a usual name.
+    named = {name: theirs for name, theirs in spec.names.items() if not theirs.isdecimal()}
+    _add_matches(chosen, {name: usual_names(name, spec) for name in wanted if name not in named}, free, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
-    if len(part.columns) == len(request.needed) == 1 and not (chosen or filled or spec.facts in spec.required):
+    if _takes_lone_column(part, request) and not (chosen or filled):
         chosen[request.needed[0]] = part.columns[0]
     if missing := [name for name in request.needed if name in wanted and name not in (*chosen, spec.facts)]:
         other = ", or give a prompt column and a completion column" if spec.columns[missing[0]] == list[dict] else ""
+        lacked = " or ".join(f'{name} ("{named[name]}" in training)' if name in named else name for name in missing)
         raise UserError(
-            f"{part.name} has no column for {' or '.join(missing)}. Its columns are: {listing(part.columns)}.\n"
+            f"{part.name} has no column for {lacked}. Its columns are: {listing(part.columns)}.\n"
             f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}{other}"
         )
     return {name: chosen[name] for name in wanted if name in chosen}
+
+
+def _takes_lone_column(part: Part, request: Request) -> bool:
+    """Whatever its name. An input does so only where the training file may have, and never with an id."""
+    spec = request.spec
+    if not len(part.columns) == len(request.needed) == 1 or spec.facts in spec.required:
+        return False
+    if request.for_inputs:
+        return request.needed == tuple(spec.columns) and not (spec.names or is_row_number(part.columns[0]))
+    return True
 
 
 def account_for_columns(part: Part, request: Request, uses: Mapping[str, Sequence[str]]) -> None:
@@ -162,6 +175,8 @@ def stated_columns(part: Part, request: Request) -> dict[str, str]:
         if request.for_inputs and theirs.isdecimal() and find_column(name, part.columns):
             continue  # A position was set for the training file, and says nothing about this one.
         column = find_column(theirs, part.columns)
+        if request.for_inputs and theirs.isdecimal() and is_row_number(column or ""):
+            continue
         if column is not None:
             chosen[name] = column
         elif not request.for_inputs:

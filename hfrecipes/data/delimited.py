@@ -11,6 +11,7 @@ from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.grid import SAMPLE_ROWS, GridRow, grid_part, named_header, sample_rows, width
 from hfrecipes.data.records import Part, Request
+from hfrecipes.data.values import is_formula
 from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 _ONE_COLUMN = "\x1f"  # A separator that text does not contain.
@@ -34,8 +35,37 @@ def read_delimited(text: TextFile, request: Request) -> Part:
     if quoted is None and not (quoted := _quotes_are_syntax(text, dialect, request)):
         request.tell(f"{text.name} has stray quotes, so every quote is read as text. If wrong, set data.quoted=true.")
     dialect = replace(dialect, quoted=bool(quoted))
-    part = grid_part(text.name, "line", lambda: _rows(text, dialect), request)
+
+    def rows() -> Iterator[GridRow]:
+        parsed = _every_line(text, dialect) if request.for_inputs else _rows(text, dialect)
+        return map(_unescaped, parsed) if request.reading.version > 4 else parsed
+
+    part = grid_part(text.name, rows, request, dialect.separator)
     return replace(part, has_semicolons=dialect.separator == ";")
+
+
+def _unescaped(row: GridRow) -> GridRow:
+    """Without the apostrophe that keeps a formula text, which we write, as other programs do."""
+    for at, cell in enumerate(row.cells):
+        if cell.startswith("'") and is_formula(cell):
+            row.cells[at] = cell[1:]
+    return row
+
+
+def _every_line(text: TextFile, dialect: _Dialect) -> Iterator[GridRow]:
+    """A line that an open quote swallowed is a row again if it fits the table, and otherwise keeps its text."""
+    lines, columns = enumerate(text.lines(of_cells=True), 1), 0
+    for row in _rows(text, dialect):
+        if not row.broken:
+            columns = len(row.cells) or columns
+            yield row
+            continue
+        line = next(line for number, line in lines if number == row.number)
+        alone = next(_rows(text, replace(dialect, skipped_lines=0), iter([line])))
+        if alone.broken or len(alone.cells) not in (0, columns):
+            yield row._replace(cells=line.rstrip("\r\n").split(dialect.separator))
+        else:
+            yield alone._replace(number=row.number)
 
 
 def is_table(text: TextFile, request: Request) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hfrecipes.data.columns import find_column
-from hfrecipes.data.records import Part, Request, Unusable, listing
+from hfrecipes.data.columns import find_column, name_key
+from hfrecipes.data.records import Part, Request, TrainedColumns, Unusable, listing
 from hfrecipes.data.values import as_text, is_empty, sheet_fault
 from hfrecipes.errors import UserError
 
@@ -22,6 +22,12 @@ def fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str
     wanted = [name for name in request.spec.inputs if name not in request.spec.columns]
     if not wanted or request.for_inputs:
         others = [column for column in part.columns if column not in set(taken)]
+        if absent := _absent(request.trained.used or wanted, others):
+            raise UserError(
+                f"{part.name} lacks {_named(absent)}, which the model was trained with. "
+                f"Its columns are: {listing(part.columns)}.\n"
+                "Give a table (--data) or a dict that has each under that name, empty where there is no value."
+            )
         if not others and request.spec.facts in request.spec.required:
             raise UserError(f"{part.name} has no columns of facts, only {listing(part.columns)}. Add one for each.")
         return others
@@ -31,6 +37,24 @@ def fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str
             f"{part.name} has no column {absent[0]!r} (data.inputs). Its columns are: {listing(part.columns)}."
         )
     return list(filter(None, found.values()))
+
+
+def misnamed(facts: Facts, trained: TrainedColumns) -> Unusable | None:
+    """One cell of facts may leave some out. With a strange name as well, it has probably renamed one."""
+    names = [name for name, _ in facts]
+    absent, unknown = _absent(trained.used, names), _absent(names, [*trained.used, *trained.unused])
+    if absent and unknown:
+        return Unusable(f"the model was trained with {_named(absent)}, and not with {listing(unknown)}")
+    return None
+
+
+def _absent(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    keys = set(map(name_key, names))
+    return [name for name in wanted if name_key(name) not in keys]
+
+
+def _named(columns: Sequence[str]) -> str:
+    return f"the column{'s' if len(columns) > 1 else ''} {listing(columns)}"
 
 
 def gathered(cells: Mapping[str, Any]) -> Facts | Unusable | None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, pairwise, zip_longest
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hfrecipes.data.columns import known_columns
 from hfrecipes.data.records import Part, Record, Request, check_columns, counted, listing
@@ -57,8 +57,9 @@ def named_header(sample: list[GridRow], request: Request) -> tuple[int, GridRow 
     return best
 
 
-def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterator[GridRow]], request: Request) -> Part:
-    """`unit` is what the user's program calls a numbered row: a line of a file, or a row of a sheet."""
+def grid_part(name: str, rows: Callable[[], Iterator[GridRow]], request: Request, separator: str | None = None) -> Part:
+    """A sheet has no `separator`."""
+    unit = "line" if separator else "row"
     sample = sample_rows(rows())
     if not sample:
         return Part(name, [], lambda: iter(()))
@@ -72,14 +73,19 @@ def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterat
         start, titles = header.number, header.cells[: width(header.cells)]
         # A column may have data but no title; an unquoted separator, in contrast, widens only a few rows.
         below = [row for row in sample if row.number > start]
-        widest = max((width(row.cells) for row in below), default=0)
+        measured = (row for row in rows() if row.number > start) if request.for_inputs and not separator else below
+        widest = max((width(row.cells) for row in measured), default=0)
         count = max(len(titles), widest if unit == "row" else min(len(header.cells), widest))
         columns = _distinct((header.cells + [""] * count)[:count])
         if above := len(sample) - len(below) - 1:
             request.warn(f"{name}: the header is on {unit} {start}; skipped {counted(above, unit)} above it.")
 
     def records() -> Iterator[Record]:
-        body = (row for row in rows() if row.number > start and (row.broken or _has_content(row)))
+        body: Iterator[GridRow] = (row for row in rows() if row.number > start and not _is_markdown_rule(row))
+        if request.for_inputs:
+            body = _with_empty_rows(body, gaps_are_rows=not separator or len(columns) == 1)
+        else:
+            body = (row for row in body if row.broken or width(row.cells))
         for row, following in pairwise(chain(body, [None])):
             assert row is not None
             number, cells, broken = row
@@ -95,6 +101,8 @@ def grid_part(name: str, unit: Literal["line", "row"], rows: Callable[[], Iterat
                 unwanted = "repeated header"
             elif following is None and _TOTALS.fullmatch("\t".join(cells).strip()):
                 unwanted = "row of totals"
+            if separator and count > len(columns):  # The row is broken, and goes back to the user whole.
+                cells = [*cells[: len(columns) - 1], separator.join(cells[len(columns) - 1 :])]
             named = dict(zip_longest(columns, cells[: len(columns)], fillvalue=""))
             yield Record(named, f"{name}, {unit} {number}", broken, unwanted)
 
@@ -131,9 +139,21 @@ def _looks_like_data(first: GridRow, sample: list[GridRow]) -> bool:
     return any(cell in later or len(cell.split()) > 4 or re.search(r"^[-\d.,]+$|[.!,。！，]", cell) for cell in cells)
 
 
-def _has_content(row: GridRow) -> bool:
-    is_markdown_rule = len(row.cells) > 2 and not row.cells[0] and re.fullmatch(r"[-: ]{3,}", "".join(row.cells))
-    return width(row.cells) > 0 and not is_markdown_rule
+def _is_markdown_rule(row: GridRow) -> bool:
+    return len(row.cells) > 2 and not row.cells[0] and bool(re.fullmatch(r"[-: ]{3,}", "".join(row.cells)))
+
+
+def _with_empty_rows(rows: Iterator[GridRow], *, gaps_are_rows: bool) -> Iterator[GridRow]:
+    """A blank line is an empty row where there is one column, since that leaves no separator. At the end it is none."""
+    gap: list[int] = []
+    for row in rows:
+        if not (row.cells or row.broken):
+            gap.append(row.number)
+            continue
+        if gaps_are_rows:
+            yield from (GridRow(number, []) for number in gap)
+        gap = []
+        yield row
 
 
 def _filling(row: GridRow) -> int:

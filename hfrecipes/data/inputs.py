@@ -6,10 +6,10 @@ from typing import Any
 
 from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.frames import python_cells
-from hfrecipes.data.records import Part, Record, Request, Unusable
+from hfrecipes.data.records import Part, Record, Request, TrainedColumns, Unusable
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.data.values import is_empty, is_encodable
+from hfrecipes.data.values import is_encodable
 from hfrecipes.errors import UserError
 
 
@@ -24,16 +24,16 @@ class InputRow:
     """Why nothing can be generated for this row."""
 
 
-def read_inputs(source: Source, spec: Data) -> Iterator[InputRow]:
-    """Yields the rows in file order. A line that does not parse is a row with a problem."""
-    request = Request(spec, for_inputs=True)
+def read_inputs(source: Source, spec: Data, trained: TrainedColumns | None = None) -> Iterator[InputRow]:
+    """Yields the rows in file order. One that is empty or does not parse is a row with a problem."""
+    request = Request(spec, for_inputs=True, trained=trained or TrainedColumns())
     count = 0
     with file_errors():
         origin = locate(source, request)
         for part in origin.parts():
             maker = RowMaker(part, request) if part.columns else None
             for record in part.records():
-                if record.broken or not all(map(is_empty, record.cells.values())):
+                if record.broken or maker:
                     count += 1
                     yield _input_row(record, part, maker)
     if not count:
@@ -54,22 +54,22 @@ def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
     return InputRow(cells, usable, record.place, problem)
 
 
-def parse_input(text: str, spec: Data) -> Row:
+def parse_input(text: str, spec: Data, trained: TrainedColumns | None = None) -> Row:
     """One command-line input as the first input column."""
     first = spec.input_columns[0]
     if first not in spec.typed_columns and len(spec.typed_columns) == 1:  # The prompt's one field.
-        return _single_row({spec.typed_columns[0]: text}, spec, plain=True)
-    return _single_row({first: text}, replace(spec, inputs=(first,)), plain=True)
+        return _single_row({spec.typed_columns[0]: text}, spec, trained, plain=True)
+    return _single_row({first: text}, replace(spec, inputs=(first,)), trained, plain=True)
 
 
-def row_from_cells(cells: Mapping[str, Any], spec: Data) -> Row:
+def row_from_cells(cells: Mapping[str, Any], spec: Data, trained: TrainedColumns | None = None) -> Row:
     """A dict given through the Python API, under the recipe's names or the user's."""
-    return _single_row(python_cells(cells), spec, plain=False)
+    return _single_row(python_cells(cells), spec, trained, plain=False)
 
 
-def _single_row(cells: Row, spec: Data, *, plain: bool) -> Row:
+def _single_row(cells: Row, spec: Data, trained: TrainedColumns | None, *, plain: bool) -> Row:
     part = Part("The input", list(cells), lambda: iter([Record(cells, "The input")]), plain)
-    maker = RowMaker(part, Request(spec, for_inputs=True, quiet=True))
+    maker = RowMaker(part, Request(spec, for_inputs=True, quiet=True, trained=trained or TrainedColumns()))
     row = maker.row(cells)
     if problem := maker.problem(row):
         raise UserError(f"The input cannot be used: {problem}.")

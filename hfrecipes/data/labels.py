@@ -15,7 +15,13 @@ from hfrecipes.errors import UserError
 _STREAMED_ROWS = 100_000
 _LONGEST = 500
 """A longer label is just text."""
+_LONGEST_NUMBER = 40
 _QUANTITY = re.compile(r"([-+]?[$€£¥]? ?[-+]?)([\d.,][\d.,'’ ]*?)((?:[eE][-+]?\d+)? ?[%$€£¥]?)")
+_AMOUNT = r"[$€£¥]? *[\d.,][\d.,'’ ]*?(?:[eE][-+]?\d+)? *[%$€£¥]?"
+_MINUS = "[-−–‐‒—]"
+# (27.74), $ (27.74), (27.74) €, −27.74, $-27.74, 27.74- and 27.74- €
+_NEGATIVE = re.compile(rf"([$€£¥]?) *(?:\( *({_AMOUNT}) *\)|{_MINUS} *({_AMOUNT})|({_AMOUNT}) *{_MINUS}) *([%$€£¥]?)")
+_ACCOUNTING_ZERO = re.compile("([$€£¥]) *-|- *([$€£¥])")
 _IDS = re.compile(r"(0|[1-9]\d*)(, ?(0|[1-9]\d*))+")
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _MARKS = {"decimal_point": (".", ","), "decimal_comma": (",", ".")}
@@ -50,6 +56,18 @@ def readings(cell: str) -> dict[str, str]:
     return found
 
 
+def with_minus(cell: str) -> str:
+    """A negative number with a plain minus before it, however a sheet shows it. Any other cell stays."""
+    bare = re.sub("[\u200e\u200f\u061c]", "", cell)  # Right-to-left sheets mark which way a number runs.
+    if _ACCOUNTING_ZERO.fullmatch(bare):
+        return "0"
+    negative = _NEGATIVE.fullmatch(bare) if len(bare) <= _LONGEST_NUMBER else None
+    if negative is None:
+        return cell
+    signed = "-" + "".join(piece.strip() for piece in negative.groups(""))
+    return signed if readings(signed) else cell
+
+
 class LabelReader:
     """For one column of one part. `spellings` holds those seen so far, across parts."""
 
@@ -71,13 +89,17 @@ class LabelReader:
                 return None
             value = ", ".join(items)
         if isinstance(value, SheetCell):
-            return _text(value).replace(",", "") if isinstance(value.value, int | float) else _text(value)
+            if not isinstance(value.value, int | float):
+                return _text(value)
+            is_negative = value.value < 0 and self._request.reading.version > 4
+            return (with_minus(_text(value)) if is_negative else _text(value)).replace(",", "")
         label = _text(value)
         if isinstance(value, str) and len(label) <= _LONGEST and self._request.spec.labels != "as_written":
             label = self._as_one_label(label)
         return self._first_spelling(label)
 
     def _as_one_label(self, cell: str) -> str:
+        cell = self._signed(cell)
         found = readings(cell.replace("−", "-"))
         if chosen := self._request.spec.labels:
             return cell if chosen == _SEVERAL else found.get(chosen, cell)
@@ -88,6 +110,17 @@ class LabelReader:
         if found.keys() == {"decimal_comma"} and "," in cell:
             self._request.warn(f"{self._part.name}: a comma between the digits of a label is read as a decimal point.")
         return next(iter(found.values()), cell)
+
+    def _signed(self, cell: str) -> str:
+        signed = with_minus(cell) if self._request.reading.version > 4 else cell
+        return signed if signed != cell and self._has_amounts else cell
+
+    @cached_property
+    def _has_amounts(self) -> bool:
+        """Whether (2) or 2- is a negative number. Among (1), (2) and (3), or 2-, 2 and 2+, it is a class."""
+        if any(re.fullmatch(r"\d+\+", cell) for cell in self._cells):
+            return False
+        return not all(re.fullmatch(r"\(\d+\)|\D*", cell) for cell in self._cells)
 
     def _ambiguous(self, cell: str, found: dict[str, str]) -> UserError:
         ways = [f"the number {value} (data.labels={name})" for name, value in found.items() if name != _SEVERAL]
@@ -127,7 +160,7 @@ class LabelReader:
     def _readings(self) -> set[str]:
         """Those that fit every number in the column. A lone whole number may be a list of one."""
         possible = set(_MARKS) if self._part.has_semicolons else {*_MARKS, _SEVERAL}
-        for cell in self._cells:
+        for cell in map(self._signed, self._cells):
             if found := readings(cell):
                 possible &= {*found, _SEVERAL} if re.fullmatch(r"0|[1-9]\d*", cell) else found.keys()
         return possible
@@ -138,7 +171,7 @@ class LabelReader:
         cells, seen = {cell.casefold() for cell in self._cells}, set[frozenset[str]]()
         for cell in sorted({tuple(_SEPARATOR.split(each.casefold())): each for each in self._cells}.values()):
             pieces = frozenset(_SEPARATOR.split(cell.casefold())) - {""}
-            if len(pieces) > 1 and not readings(cell) and (pieces & cells or pieces in seen):
+            if len(pieces) > 1 and not readings(self._signed(cell)) and (pieces & cells or pieces in seen):
                 return cell
             seen.add(pieces)
         return None

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -96,6 +96,15 @@ class Reading:
     """What a stored run took these files for."""
 
 
+@dataclass(frozen=True)
+class TrainedColumns:
+    """The user's columns that filled a recipe's `dict` column in training."""
+
+    used: Sequence[str] = ()
+    """Every input must have these, though their cells may be empty."""
+    unused: Sequence[str] = ()
+
+
 @dataclass
 class Request:
     """One reading of a source: what is wanted from it, and what the user has been told so far."""
@@ -104,6 +113,7 @@ class Request:
     for_inputs: bool = False
     quiet: bool = False
     reading: Reading = field(default_factory=Reading)
+    trained: TrainedColumns = field(default_factory=TrainedColumns)
     notices: dict[str, int] = field(default_factory=dict)
     """Each message with its level, kept so that rows reused from the cache come with the same notices."""
     turns: Counter[str] = field(default_factory=Counter)

@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import re
 import warnings
 import zipfile
 import zlib
@@ -27,11 +28,20 @@ def read_workbook(file: File, request: Request) -> Part:
     with _open(file) as book:
         title = _choose_sheet(book, file, request)
         name = file.name if len(book.worksheets) == 1 else f"{file.name}, sheet {title}"
-        parser = _Parser(book[title], as_shown=not request.is_version_1)
+        parser = _Parser(book[title], request.reading.version)
         rows = list(parser.rows())
     if not request.is_version_1:
         _fill_merged(rows, parser)
-    return grid_part(name, "row", lambda: iter(rows), request)
+    return grid_part(name, lambda: _without_gaps(rows) if request.for_inputs else iter(rows), request)
+
+
+def _without_gaps(rows: list[GridRow]) -> Iterator[GridRow]:
+    """With the empty rows, which a sheet does not store."""
+    last = 0
+    for row in rows:
+        yield from (GridRow(number, []) for number in range(last + 1, row.number))
+        yield row
+        last = row.number
 
 
 @contextmanager
@@ -63,7 +73,7 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
             raise UserError(f"{file.name} has no sheet {request.spec.sheet!r}. Set data.sheet to: {listing(titles)}.")
     scores = {}
     for sheet in book.worksheets:
-        if sample := sample_rows(_Parser(sheet, as_shown=False).rows()):
+        if sample := sample_rows(_Parser(sheet, version=1).rows()):
             known = named_header(sample, request)[0]
             scores[sheet.title] = (sheet.sheet_state == "visible", known, 0 if known else len(sample))
     best = [title for title, score in scores.items() if score == max(scores.values())] or titles[:1]
@@ -80,8 +90,9 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
 class _Parser(WorkSheetParser):
     """openpyxl's public iterator makes up every absent row and cell, and hides merged cells and unsaved formulas."""
 
-    def __init__(self, sheet: Any, *, as_shown: bool) -> None:
-        book, self.sheet, self.as_shown = sheet.parent, sheet, as_shown
+    def __init__(self, sheet: Any, version: int) -> None:
+        book, self.sheet, self.version = sheet.parent, sheet, version
+        self.as_shown = version > 1
         super().__init__(
             sheet._get_source(), sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
         )
@@ -95,7 +106,11 @@ class _Parser(WorkSheetParser):
         if isinstance(cell.value, str | None):
             return cell.column, unescape(cell.value or "")
         number_format = cell.number_format or "General"
-        shown = SheetCell(_shown(cell.value, number_format if self.as_shown or not number_format.strip("0") else ""))
+        text = _shown(cell.value, number_format if self.as_shown or not number_format.strip("0") else "")
+        is_negative = isinstance(cell.value, int | float) and cell.value < 0
+        if is_negative and self.version > 4 and not re.search("[-−–(]", text) and re.search("[1-9]", text):
+            text = f"-{text}"  # The format tells it only by its colour, or by a word.
+        shown = SheetCell(text)
         shown.value, shown.number_format = cell.value, number_format
         return cell.column, shown
 

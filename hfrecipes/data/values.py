@@ -15,6 +15,7 @@ _QUOTED = r"""'[^']*'|"[^"]*\""""
 _NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_PARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 _SHEET_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
 
@@ -83,6 +84,12 @@ def sheet_fault(column: str, value: Any) -> Unusable | None:
     if isinstance(value, str) and len(value) < 12 and value.strip() in _SHEET_ERRORS:
         return Unusable(f"{column} is the spreadsheet error {value.strip()}")
     return None
+
+
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run it, once any apostrophes before it are gone. A CSV file gives it one more."""
+    bare = text.lstrip("'")
+    return bare.lstrip().startswith(("=", "+", "-", "@")) and not _HARMLESS.fullmatch(bare)
 
 
 def read_object(column: str, value: Any) -> str | Unusable:

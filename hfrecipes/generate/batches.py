@@ -81,20 +81,25 @@ class Generator:
         return self._load()
 
     def requests(self, inputs: Sequence[str | Mapping[str, Any]], options: GenerationOptions) -> list[InputRow]:
-        """Inputs that were typed, or passed from Python."""
+        """Inputs that were typed, or passed from Python. A bad one is refused as a row, unless all are bad."""
         data = self.recipe.data
         if not inputs:
             if not (implied := self.predictor.implied_inputs(options)):
                 raise UserError(f"Give the {data.input_columns[0]} to generate from, in quotes, or a file with --data.")
             return [InputRow({}, row, "the input", None) for row in implied]
-        requests = []
-        for number, given in enumerate(inputs, 1):
-            if isinstance(given, str):
-                cells, row = {data.input_columns[0]: given}, parse_input(given, data)
-            else:
-                cells, row = dict(given), row_from_cells(given, data)
-            requests.append(InputRow(cells, row, f"input {number}", None))
+        requests = [self._request(given, f"input {number}") for number, given in enumerate(inputs, 1)]
+        if all(request.problem for request in requests):
+            raise UserError(requests[0].problem)
         return requests
+
+    def _request(self, given: str | Mapping[str, Any], place: str) -> InputRow:
+        data, trained = self.recipe.data, self.predictor.trained_columns
+        cells = dict(given) if isinstance(given, Mapping) else {data.input_columns[0]: given}
+        try:
+            row = parse_input(given, data, trained) if isinstance(given, str) else row_from_cells(cells, data, trained)
+        except UserError as error:
+            return InputRow(cells, cells if isinstance(given, str) else {}, place, str(error))
+        return InputRow(cells, row, place, None)
 
     def check(self, options: GenerationOptions) -> None:
         if options.restrictions and not self.predictor.takes_restrictions:
@@ -120,7 +125,9 @@ class Generator:
             for at, request in enumerate(batch):
                 try:
                     if at not in problems:
-                        rows[at] = self.recipe.map({**request.row, **asked, "_place": request.place})
+                        # As in training, a mapper finds no key for an empty cell.
+                        filled = {name: value for name, value in request.row.items() if value is not None}
+                        rows[at] = self.recipe.map({**filled, **asked, "_place": request.place})
                 except UserError as error:
                     problems[at] = str(error)
             results = {at: refused(problem, options) for at, problem in problems.items()}

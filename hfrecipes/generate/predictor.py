@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+from hfrecipes.data.records import TrainedColumns
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import split_end
@@ -69,6 +70,10 @@ class Predictor:
     def output_fields(self) -> Sequence[str]:
         """The names that a prediction's `fields` may have."""
         return ()
+
+    @property
+    def trained_columns(self) -> TrainedColumns:
+        return TrainedColumns()
 
     @property
     def takes_restrictions(self) -> bool:

@@ -5,9 +5,12 @@ import io
 import random
 
 import datasets
+import openpyxl
 import pytest
 
 from hfrecipes import UserError
+from hfrecipes.data.records import READING_VERSION, Reading
+from hfrecipes.data.table import read_table
 from hfrecipes.tasks.label_map import as_quantity
 from tests.data.specs import LABELS, read
 
@@ -123,3 +126,54 @@ def test_fasttext_lines_are_read(save):
     path = save("cooking.train", "__label__soup How much salt?\n\nIs it done? __label__bread\n")
     assert read(path, LABELS) == [("How much salt?", "soup"), ("Is it done?", "bread")]
     assert read(save("t.txt", "__label__soup __label__salt Salt?\n"), LABELS) == [("Salt?", '["salt", "soup"]')]
+
+
+def labels_of(save, cells, version=READING_VERSION):
+    path = save("t.tsv", "text\tlabel\n" + "".join(f"text {at}\t{cell}\n" for at, cell in enumerate(cells)))
+    return list(read_table(path, LABELS, reading=Reading(version)).rows["label"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "beside", "number"),
+    [
+        ("(27.74)", "3.5", -27.74),
+        ("27.74-", "3.5", -27.74),
+        ("−27.74", "3.5", -27.74),
+        ("–27.74", "3.5", -27.74),
+        ("- 27.74", "3.5", -27.74),
+        ("（27.74）", "3.5", -27.74),
+        ("\u200e-27.74", "3.5", -27.74),
+        ("($1,200.50)", "$3.50", -1200.5),
+        (" $ (1,200.50)", "$3.50", -1200.5),
+        (" $ -   ", "$3.50", 0),
+        ("(1,200)", "3.5", -1200),
+        ("1.200,50- €", "3,50 €", -1200.5),
+        ("−1 200,5", "3,5", -1200.5),
+        ("(15%)", "3%", -0.15),
+        ("(120)", "340", -120),
+        ("3,500", "(1,200.50)", 3500),
+    ],
+)
+def test_a_negative_number_is_read_as_sheets_show_it(cell, beside, number, save):
+    assert as_quantity(labels_of(save, [cell, beside])[0]) == number
+
+
+@pytest.mark.parametrize("classes", [["(1)", "(2)", "other"], ["2-", "2", "2+"], ["-", "+"], ["1-2", "3-4"]])
+def test_classes_that_look_negative_keep_their_names(classes, save):
+    assert labels_of(save, classes) == classes
+
+
+def test_a_stored_run_keeps_its_reading_of_a_negative_number(save):
+    assert labels_of(save, ["(27.74)", "3.5"], version=4) == ["(27.74)", "3.5"]
+
+
+@pytest.mark.parametrize(
+    "shown", ["#,##0.00;(#,##0.00)", "0.00;[Red]0.00", "0.00;0.00-", '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\)']
+)
+def test_a_workbooks_negative_number_keeps_its_sign_in_any_format(shown, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["text", "label"], ["loss", -1200.5], ["gain", 3.5]]:
+        book.active.append(row)
+    book.active["B2"].number_format = book.active["B3"].number_format = shown
+    book.save(tmp_path / "t.xlsx")
+    assert [as_quantity(label) for label in read_table(tmp_path / "t.xlsx", LABELS).rows["label"]] == [-1200.5, 3.5]

@@ -1,0 +1,65 @@
+"""Finds what encoding a run of reading version 4 or earlier took each file for. Only its fingerprints record that."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from hfrecipes.api.request import RunRequest
+from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.api.sources import LoadedData, read_source, read_whole
+from hfrecipes.data.decoding import has_code_page
+from hfrecipes.data.records import Request
+from hfrecipes.data.sources import locate
+from hfrecipes.errors import UserError
+from hfrecipes.runs import RunRecord
+
+logger = logging.getLogger("hfrecipes")
+
+_OF_VERSION_4 = ("cp1252", "gb18030", "cp932", "cp1251", "cp1253", "utf-16-le", "utf-16-be")
+_OF_VERSION_1 = (
+    *_OF_VERSION_4,
+    *("cp949", "johab", "big5", "euc_jp", "shift_jis", "koi8_r", "mac_cyrillic", "cp866", "iso8859_5", "iso8859_7"),
+    *("cp1250", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "iso8859_6", "iso8859_8"),
+)
+
+
+def with_stored_encodings(resolved: ResolvedRecipe, request: RunRequest, record: RunRecord) -> ResolvedRecipe:
+    if record.reading > 4 or resolved.recipe.data.encoding:
+        return resolved
+    read_scored = partial(read_whole, splits=("train",))
+    for stored, data, read in (
+        (record.data, request.data, read_source),
+        (record.eval_data, request.eval_data, read_scored),
+        (record.test_data, request.test_data, read_scored),
+    ):
+        if stored and stored.kind == "file":
+            resolved = _reproducing(stored.fingerprint, data, read, resolved)
+    return resolved
+
+
+def _reproducing(
+    fingerprint: str, data: Any, read: Callable[[Any, ResolvedRecipe], LoadedData], resolved: ResolvedRecipe
+) -> ResolvedRecipe:
+    """Unchanged where no encoding gives the fingerprint, which is then refused as other data."""
+
+    def matches(candidate: ResolvedRecipe) -> bool:
+        with suppress(UserError):
+            return read(data, candidate).table.fingerprint == fingerprint
+        return False
+
+    files = list(filter(has_code_page, locate(data, Request(resolved.recipe.data, quiet=True)).files))
+    if not files or matches(resolved):
+        return resolved
+    for encoding in _OF_VERSION_1 if resolved.reading == 1 else _OF_VERSION_4:
+        encodings = {**resolved.encodings, **{file.path: encoding for file in files}}
+        candidate = dataclasses.replace(resolved, encodings=encodings)
+        if matches(candidate):
+            logger.warning(
+                f"The run began on {files[0].name} read as {encoding}, and goes on so. "
+                "That looks wrong: a new run would read it otherwise."
+            )
+            return candidate
+    return resolved
