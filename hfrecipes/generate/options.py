@@ -14,6 +14,7 @@ from hfrecipes.language.restrictions import Restrictions
 from hfrecipes.limits import check_generation
 
 DEFAULT_NEW_TOKENS = 128
+_GREEDY_BELOW = 1e-5  # Logits overflow when they are divided by a temperature near 0.
 _OWNED = ("num_return_sequences", "return_dict_in_generate", "max_length")
 _TOKEN_FIELDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
 
@@ -73,7 +74,7 @@ class GenerationOptions:
         """The model's defaults under these options. Asking for a way of sampling, or for several samples, samples."""
         sampling = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p")}
         given: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
-        if self.temperature == 0:
+        if self.temperature is not None and self.temperature < _GREEDY_BELOW:
             given = {"do_sample": False, "num_beams": self.beams or 1}
         elif given or self.beams or self.samples > 1:
             given |= {"do_sample": bool(given) or not self.beams, "num_beams": self.beams or 1}

@@ -1,7 +1,6 @@
 """The routes."""
 
 import time
-from contextlib import aclosing
 
 from fastapi import FastAPI, Request, Response
 
@@ -9,10 +8,10 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.output_file import as_json
 from hfrecipes.runs import Json, to_json
 from hfrecipes.serve.bodies import ChatRequest, EmbeddingRequest, Predict
-from hfrecipes.serve.call import events
+from hfrecipes.serve.call import answer
 from hfrecipes.serve.completions import complete
 from hfrecipes.serve.embeddings import embed
-from hfrecipes.serve.guard import HANDLED, admit, read_body, respond_to_error
+from hfrecipes.serve.guard import HANDLED, Refusal, admit, read_body, respond_to_error
 from hfrecipes.serve.worker import Ticket, Worker
 
 
@@ -30,15 +29,20 @@ def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str |
         admit(request, key)
         return {"object": "list", "data": [model]}
 
+    @app.get("/v1/models/{asked:path}")
+    async def one_model(asked: str, request: Request) -> Json:
+        admit(request, key)
+        if asked != name:
+            raise Refusal(404, f"This server has one model, '{name}'.", "model_not_found", "model")
+        return model
+
     @app.post("/predict")
     async def predict(request: Request) -> Response:
         admit(request, key)
         body = await read_body(request, Predict)
         options = body.options.over(defaults)
         tickets = [Ticket(row, options) for row in worker.generator.requests(body.inputs, options)]
-        async with aclosing(events(worker, tickets, request, pieces=False)) as done:
-            async for _ in done:
-                pass
+        await answer(worker, tickets, request)
         outputs = [as_json(each) for ticket in tickets for each in ticket.result.result()]
         return Response(to_json({"outputs": outputs}), media_type="application/json")
 

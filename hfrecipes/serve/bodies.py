@@ -1,9 +1,10 @@
 """What requests may hold. A field that the server would not honour is refused, and none is ever a path."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.limits import MAX_SERVED_NEW_TOKENS, MAX_SERVED_SAMPLES, MAX_WAITING_INPUTS
@@ -17,6 +18,12 @@ Zero = Annotated[float, Field(ge=0, le=0)]
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """A null asks for nothing, whatever its name."""
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
 class Options(_Strict):
@@ -85,8 +92,8 @@ class ChatRequest(_Strict):
     max_tokens: Tokens | None = None
     max_completion_tokens: Tokens | None = None
     temperature: Temperature | None = None
-    top_p: float | None = None
-    top_k: int | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
     seed: int | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
@@ -109,19 +116,26 @@ class ChatRequest(_Strict):
     def offered(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else self.tools or []
 
-    def options(self, choice: int) -> Options:
+    def options(self, choice: int, preset: Mapping[str, Any]) -> Options:
+        """`preset` is the recipe's way of generating. Sampling has no `top_k` but the request's or the recipe's."""
+        tokens = self.max_completion_tokens or self.max_tokens
+        if self.temperature == 0 or self.top_p == 0:
+            return Options(max_new_tokens=tokens, temperature=0)
+        is_asked_to_sample = self.temperature or self.top_k is not None or (self.top_p or 1) < 1 or (self.n or 1) > 1
+        if not (is_asked_to_sample or preset.get("do_sample")):
+            return Options(max_new_tokens=tokens)
         return Options(
-            max_new_tokens=self.max_completion_tokens or self.max_tokens,
+            max_new_tokens=tokens,
             temperature=self.temperature,
-            top_p=None if self.top_p == 1 and self.temperature is None else self.top_p,
-            top_k=self.top_k,
-            seed=None if self.seed is None or self.temperature == 0 else self.seed + choice,
+            top_p=self.top_p,
+            top_k=preset.get("top_k", 0) if self.top_k is None else self.top_k,
+            seed=None if self.seed is None else self.seed + choice,
         )
 
 
 class EmbeddingRequest(_Strict):
     model: str | None = None
-    input: str | Annotated[list[str], Field(min_length=1, max_length=MAX_WAITING_INPUTS)]
+    input: str | list[str] | list[int] | list[list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     input_type: Literal["query", "passage", "document"] | None = None
     """Which of the model's prompts goes before the texts. OpenAI has no such field."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 
 from fastapi import Request
@@ -49,3 +49,10 @@ async def events(worker: Worker, tickets: Sequence[Ticket], request: Request, *,
     finally:
         watching.cancel()
         worker.withdraw(tickets)
+
+
+async def answer(worker: Worker, tickets: Sequence[Ticket], request: Request) -> None:
+    """Waits until every ticket has its result."""
+    async with aclosing(events(worker, tickets, request, pieces=False)) as done:
+        async for _ in done:
+            pass

@@ -64,18 +64,23 @@ def _tickets(generator: Generator, defaults: GenerationOptions, body: ChatReques
     predictor, turns = generator.predictor, [message.as_turn() for message in body.messages]
     if not (asked := [turn["content"] for turn in turns if turn["role"] == "user"]):
         raise Refusal(400, "messages has none from the user.", param="messages")
+    if turns[-1]["role"] == "assistant":
+        raise Refusal(400, "messages ends with the assistant's turn, so there is nothing to answer.", param="messages")
     if body.stops and (predictor.takes_restrictions or predictor.verse_options):
         raise Refusal(400, "stop would cut what this recipe guarantees. Leave it out.", param="stop")
     if not predictor.writes_text:  # Its answer is short, and never sampled, as these ask.
+        if (body.n or 1) > 1:
+            raise Refusal(400, "n must be 1, since this recipe has one answer to an input.", param="n")
         unasked = {"max_tokens": None, "max_completion_tokens": None, "temperature": body.temperature or None}
-        body = body.model_copy(update=unasked)
+        body = body.model_copy(update=unasked | {"top_p": body.top_p or None})
     if (body.offered or uses_tools(turns)) and not generator.recipe.data.is_conversation:
         raise Refusal(400, "This recipe calls no tools. Leave them out.", param="tools")
     tools = {"tools": body.offered} if body.offered else {}
     given = {generator.recipe.data.input_columns[0]: turns, **tools} if predictor.takes_turns else asked[-1]
     (row,) = generator.requests([given], defaults)
+    preset = getattr(generator.recipe.objective, "generation", {})
     return [
-        Ticket(row, replace(body.options(choice).over(defaults), samples=1), Listener(stops=body.stops))
+        Ticket(row, replace(body.options(choice, preset).over(defaults), samples=1), Listener(stops=body.stops))
         for choice in range(body.n or 1)
     ]
 

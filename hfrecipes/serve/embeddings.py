@@ -3,7 +3,6 @@
 import base64
 import json
 import struct
-from contextlib import aclosing
 from dataclasses import replace
 
 from fastapi import Request, Response
@@ -11,9 +10,16 @@ from fastapi import Request, Response
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.runs import Json, to_json
 from hfrecipes.serve.bodies import EmbeddingRequest
-from hfrecipes.serve.call import events
+from hfrecipes.serve.call import answer
 from hfrecipes.serve.guard import Refusal
 from hfrecipes.serve.worker import Ticket, Worker
+
+_MOST_TEXTS = 2048  # As OpenAI takes.
+_TEXTS_AT_ONCE = 64  # The rest wait outside the queue, and leave its places to other clients.
+_NO_TOKENS = (
+    "input has token ids, which mean other words to this model than to OpenAI's. Send the texts: "
+    "LangChain does with check_embedding_ctx_length=False."
+)
 
 
 async def embed(
@@ -21,12 +27,18 @@ async def embed(
 ) -> Response:
     if not worker.generator.predictor.gives_vectors:
         raise Refusal(400, "This model gives no vectors. Serve a run of the recipe embed.")
-    rows = worker.generator.requests([body.input] if isinstance(body.input, str) else body.input, defaults)
+    given = [body.input] if isinstance(body.input, str) else body.input
+    texts = [text for text in given if isinstance(text, str)]
+    if len(texts) < len(given):
+        raise Refusal(400, _NO_TOKENS, param="input")
+    if not 1 <= len(texts) <= _MOST_TEXTS:
+        raise Refusal(400, f"input takes from 1 to {_MOST_TEXTS:,} texts.", param="input")
     side = {"_side": body.input_type} if body.input_type else {}
-    tickets = [Ticket(replace(each, row=each.row | side), defaults) for each in rows]
-    async with aclosing(events(worker, tickets, request, pieces=False)) as done:
-        async for _ in done:
-            pass
+    tickets = [
+        Ticket(replace(each, row=each.row | side), defaults) for each in worker.generator.requests(texts, defaults)
+    ]
+    for first in range(0, len(tickets), _TEXTS_AT_ONCE):
+        await answer(worker, tickets[first : first + _TEXTS_AT_ONCE], request)
     data: list[Json] = []
     for at, (found,) in enumerate(ticket.result.result() for ticket in tickets):
         if found.status == "refused":

@@ -11,13 +11,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import openai
 import pytest
 import transformers as tf
 import uvicorn
 
+from hfrecipes.api.generating import open_generator
+from hfrecipes.api.resolving import resolve
 from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.language.keywords import covers
@@ -103,9 +107,45 @@ def test_the_openai_client_gets_replies_usage_and_the_model(served, chat_run):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, written)
     short = served.chat([{"role": "user", "content": [{"type": "text", "text": "Good night"}]}], max_tokens=2, n=2)
     assert [each.finish_reason for each in short.choices] == ["length"] * 2 and short.usage.completion_tokens == 4
-    assert [model.id for model in served.client.models.list()] == ["shop"]
+    assert [model.id for model in served.client.models.list()] == [served.client.models.retrieve("shop").id] == ["shop"]
+    with pytest.raises(openai.NotFoundError, match="one model, 'shop'"):
+        served.client.models.retrieve("other/model")
     sampled = [served.chat(temperature=2, seed=seed).choices[0].message.content for seed in (1, 1, 2, 3)]
     assert sampled[0] == sampled[1] and len(set(sampled)) > 1
+
+
+def test_sampling_is_as_openai_specifies(served):
+    def first_tokens(**options):
+        replies = (served.chat(n=16, max_tokens=1, seed=seed, **options) for seed in range(0, 96, 16))
+        return {choice.message.content for reply in replies for choice in reply.choices}
+
+    assert len(first_tokens(temperature=100)) > 50 >= len(first_tokens(temperature=100, extra_body={"top_k": 50}))
+    unknown = [{"role": "user", "content": "zq zq zq zq zq zq zq zq zq zq zq zq"}]
+    unset, at_1 = (served.chat(unknown, n=16, seed=0, max_tokens=8, **given) for given in ({}, {"temperature": 1}))
+    assert unset.choices == at_1.choices and len({each.message.content for each in unset.choices}) > 1
+    for greedy in ({"top_p": 0, "temperature": 2}, {"temperature": 1e-45}, {"extra_body": {"audio": None}}):
+        assert served.chat(**greedy).choices[0].message.content == REPLIES[BALL[0]["content"]]
+
+
+def test_an_empty_assistant_turn_is_read_and_a_last_one_is_refused(served, chat_run):
+    turns = [*BALL, {"role": "assistant", "content": ""}, *BALL]
+    tokenizer = tf.AutoTokenizer.from_pretrained(chat_run.path / "model")
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    assert served.chat(turns).usage.prompt_tokens == len(prompt)
+    with pytest.raises(openai.BadRequestError, match="ends with the assistant's turn"):
+        served.chat([*BALL, {"role": "assistant", "content": "The ball"}])
+
+
+def test_embeddings_take_as_many_texts_as_openai_and_refuse_its_tokens(tiny_model):
+    resolved = resolve("embed", {}, tiny_model("bert"))
+    with serving(SimpleNamespace(_generator=lambda: open_generator(resolved))) as served:
+        create, texts = partial(served.client.embeddings.create, model="any"), [f"dog {at}" for at in range(300)]
+        found = create(input=texts).data
+        assert [each.index for each in found] == list(range(300))
+        assert found[-1].embedding == pytest.approx(create(input=texts[-1]).data[0].embedding, abs=1e-5)
+        for given, said in [([5, 6], "token ids"), ([[5, 6]], "token ids"), (["a"] * 2049, "2,048"), ([], "2,048")]:
+            with pytest.raises(openai.BadRequestError, match=said):
+                create(input=given)
 
 
 @pytest.mark.parametrize(
@@ -218,6 +258,8 @@ def test_a_classifier_is_served_with_its_confidence(classifier_run, cli):
         assert served.post({"inputs": ["My parcel is late"]})[1] == {"outputs": [json.loads(printed)]}
         (choice,) = served.chat([{"role": "user", "content": "My parcel is late"}], temperature=0).choices
         assert (choice.message.content, choice.status) == (json.loads(printed)["output"], "unsure")
+        with pytest.raises(openai.BadRequestError, match="n must be 1"):
+            served.chat(n=2)
 
 
 def test_another_host_needs_a_key_and_a_taken_port_is_named(chat_run, cli, monkeypatch):
