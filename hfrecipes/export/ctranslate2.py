@@ -24,6 +24,7 @@ _FAMILIES = (
 )  # fmt: skip
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 _LARGE_BATCH, _MAX_WORKERS = 16, 4
+_PREFILL_STEP, _LONG_PROMPT = 8, 128
 
 
 class CTranslate2Engine(ExportEngine):
@@ -62,26 +63,41 @@ class CTranslate2Engine(ExportEngine):
         # Workers that each take a part of the batch are twice as fast as threads that share every product.
         # Which one takes which part is chance, so a seed would not repeat their samples.
         workers = 1 if config.do_sample or len(prompts) < _LARGE_BATCH else min(torch.get_num_threads(), _MAX_WORKERS)
-        runner = self._runner(workers)
-        options["max_batch_size"] = math.ceil(len(prompts) / workers)
+        runner, size = self._runner(workers), math.ceil(len(prompts) / workers)
         tokens, budget = [spell(ids) for ids in prompts], config.max_new_tokens
         if not self.spec.is_encoder_decoder:
-            return self._continue(runner, tokens, max_length=budget, include_prompt_in_result=False, **options)
+            return _continue(runner, tokens, size, max_length=budget, include_prompt_in_result=False, **options)
         prefix = None if config.forced_bos_token_id is None else [spell([config.forced_bos_token_id])] * len(prompts)
-        results = runner.translate_batch(
-            tokens, prefix, max_input_length=0, max_decoding_length=budget, min_decoding_length=0, **options
-        )
+        options |= {"max_input_length": 0, "max_decoding_length": budget, "min_decoding_length": 0}
+        results = runner.translate_batch(tokens, prefix, max_batch_size=size, **options)
         written = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
         return [[token for token in ids if token is not None] for ids in written]
 
-    def _continue(self, runner: Any, prompts: list[list[str]], **options: Any) -> list[list[int]]:
-        """Beside a prompt of one token, the others would come back as their own outputs."""
-        results: dict[int, Any] = {}
-        for is_short in (True, False):
-            if group := [at for at, prompt in enumerate(prompts) if (len(prompt) == 1) == is_short]:
-                found = runner.generate_batch([prompts[at] for at in group], **options)
-                results |= dict(zip(group, found, strict=True))
-        return [ids for at in range(len(prompts)) for ids in results[at].sequences_ids]
+
+def _continue(runner: Any, prompts: list[list[str]], size: int, **options: Any) -> list[list[int]]:
+    """CTranslate2 reads as many tokens at once as a batch's shortest prompt has, and the rest one by one.
+
+    The two ways round otherwise in int8. So prompts go in groups, each with a stub that fixes where the way changes.
+    """
+    is_rounded = runner.compute_type != "float32"
+    groups: dict[int, list[int]] = {}
+    for at, prompt in enumerate(prompts):
+        # Beside a prompt of one token, the others would come back as their own outputs.
+        groups.setdefault(_prefill(len(prompt)) if is_rounded else min(len(prompt), 2), []).append(at)
+    pending: dict[int, Any] = {}
+    for prefill, group in groups.items():
+        for first in range(0, len(group), size):
+            numbers = group[first : first + size]
+            batch = [prompts[at] for at in numbers]
+            if is_rounded and min(map(len, batch)) > prefill:
+                batch.append(batch[0][:prefill])
+            pending |= dict(zip(numbers, runner.generate_batch(batch, asynchronous=True, **options), strict=False))
+    return [ids for at in range(len(prompts)) for ids in pending[at].result().sequences_ids]
+
+
+def _prefill(tokens: int) -> int:
+    """A long prompt is read whole, since its stub would cost more than a shared batch saves."""
+    return tokens - tokens % _PREFILL_STEP if _PREFILL_STEP <= tokens <= _LONG_PROMPT else tokens
 
 
 class CTranslate2(Format):
@@ -115,7 +131,7 @@ class CTranslate2(Format):
 
         try:
             Converter(spec.location).convert(
-                str(folder), quantization="float32" if size == "fp32" else size, force=True
+                str(folder), quantization="float32" if size == "fp32" else "int8_float32", force=True
             )
         except (ValueError, NotImplementedError, AttributeError, KeyError) as error:
             raise UserError(f"CTranslate2's converter fails on this model ({error}). Choose another --to.") from error
