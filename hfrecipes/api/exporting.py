@@ -70,6 +70,7 @@ def _judge(
         larger=chosen.sizes[at - 1] if at else None,
         problems=problems,
         method=found.method,
+        notes=chosen.notes(examples.spec, chat=_is_chat(examples.task)),
         weights=weights_of(run),
     )
 

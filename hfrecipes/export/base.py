@@ -97,6 +97,10 @@ class Format(ABC):
     def write(self, spec: ModelSpec, size: str, folder: Path, *, chat: bool) -> None:
         """From the folder of `spec`. `chat` is whether the recipe prompts through the chat template."""
 
+    def notes(self, spec: ModelSpec, *, chat: bool) -> list[str]:
+        """What the model can do and the export cannot."""
+        return []
+
     def check_installed(self) -> None:
         if missing := [name for name in self.packages if not find_spec(name)]:
             raise UserError(f'This needs {", ".join(missing)}: pip install "hfrecipes[{self.name}]"')

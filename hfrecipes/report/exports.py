@@ -27,6 +27,10 @@ def export_table(exports: Sequence[Export]) -> list[list[str]]:
 
 
 def export_verdict(export: Export) -> str:
+    return " ".join([_quality(export), *export.notes])
+
+
+def _quality(export: Export) -> str:
     name = export.metric
     change = f"{title(name)} {format_change(name, export.metrics[name] - export.reference[name])}"
     interval = f" (95% interval {format_interval(name, export.interval)})" if export.interval else ""

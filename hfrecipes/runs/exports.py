@@ -35,6 +35,8 @@ class Export:
     problems: list[str]
     """Ways in which it is prompted or stops otherwise than `model/`."""
     method: str
+    notes: list[str] = field(default_factory=list)
+    """What `model/` can do and it cannot."""
     weights: list[str] = field(repr=False)
     """The checksums of the weights that it was made from."""
 

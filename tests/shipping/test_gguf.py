@@ -8,10 +8,12 @@ import torch
 import transformers as tf
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from hfrecipes import Pretrained
+from hfrecipes import Pretrained, UserError
+from hfrecipes.export.catalog import choose_format
 from hfrecipes.export.gguf import Gguf
 from hfrecipes.export.modelfile import modelfile
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.spec import ModelSpec
 from tests import tiny
 from tests.shipping.conftest import needs_llama_cpp
 
@@ -28,6 +30,10 @@ LAYOUTS = {
     "gemma2": {"query_pre_attn_scalar": 32, "sliding_window": 8},
     "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 6},
 }
+SIZES = {"vocab_size": 640, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
+SIZES |= {"initializer_range": 0.2, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": [5, 2]}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 
 
 def sentencepiece_like(*, leading_space):
@@ -59,14 +65,36 @@ def tokenizer_for(family):
     return tokenizer
 
 
+def config_for(family, **changes):
+    if family == "gemma3":
+        text = config_for("gemma3_text", **changes).to_dict()
+        return tf.Gemma3Config(text_config=text, vision_config=TOWER, mm_tokens_per_image=4, eos_token_id=[5, 2])
+    return tf.AutoConfig.for_model(family, **SIZES | LAYOUTS[family] | changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "said"),
+    [
+        ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"] * 3}, "layer_types differ"),
+        ("gemma3", {"num_hidden_layers": 4}, "layer_types differ"),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types differ"),
+        ("gemma2", {"query_pre_attn_scalar": 48}, "query_pre_attn_scalar to be 32"),
+        ("mistral", {"sliding_window": 8}, "sliding window of 8"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding window of 8"),
+    ],
+)
+def test_attention_that_llama_cpp_would_compute_otherwise_is_refused(family, changes, said):
+    spec = ModelSpec("model", "model", config_for(family, **changes), tokenizer_for("gemma"))
+    spec.config.architectures = ["AnyForCausalLM"]
+    with pytest.raises(UserError, match=said):
+        choose_format("gguf", None, spec)
+
+
 @needs_llama_cpp
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", [*LAYOUTS, "gemma3"])
 def test_llama_cpp_reads_and_writes_the_same_tokens(family, tmp_path):
-    sizes = {"vocab_size": 640, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
-    sizes |= {"initializer_range": 0.2, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": [5, 2]}
     torch.manual_seed(0)
-    model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(family, **sizes | LAYOUTS[family])).eval()
+    model = tf.AutoModelForCausalLM.from_config(config_for(family)).eval()
     for weight in (each for each in model.parameters() if each.ndim == 1):
         weight.data += 0.3 * torch.randn_like(weight)
     tokenizer = tokenizer_for(family)
@@ -74,8 +102,9 @@ def test_llama_cpp_reads_and_writes_the_same_tokens(family, tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")
     spec = open_model(Pretrained(str(tmp_path / "model")))
+    assert not Gguf().unfit(spec)
     Gguf().write(spec, "f16", tmp_path, chat=True)
-    with closing(Gguf.engine(tmp_path, spec, None)) as engine:
+    with closing(Gguf.engine(tmp_path, spec)) as engine:
         chats = [[{"role": "user", "content": text}] for text in TEXTS + AWKWARD]
         prompts = [spec.tokenizer.apply_chat_template(each, add_generation_prompt=True)["input_ids"] for each in chats]
         assert list(map(engine.own_prompt, chats)) == prompts
