@@ -17,6 +17,7 @@ from hfrecipes.generate.decoding import end_ids
 from hfrecipes.generate.engine import Engine
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.private import make_public
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.report.exports import add_to_card
 from hfrecipes.report.page import write_report
@@ -38,6 +39,7 @@ def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | No
         with folder_written_aside(run.exports / f"{to}-{size}") as aside:
             logger.info(f"Writing {to}-{size}.")
             chosen.write(examples.spec, size, aside, chat=_is_chat(examples.task))
+            make_public(run, aside)
             result = _judge(resolved, run, examples, chosen, size, aside)
             result.write(aside)
         add_to_card(run)
