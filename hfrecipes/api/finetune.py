@@ -23,13 +23,13 @@ from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_teacher
-from hfrecipes.evaluate.classes import calibrate_export, confidence_figures
+from hfrecipes.evaluate.classes import calibrate_export, confidence_figures, with_fold_thresholds
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
 from hfrecipes.evaluate.prompting import with_output_baselines
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
-from hfrecipes.metrics.calibration import Calibration
+from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import describe_hardware
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import settings_of
@@ -104,7 +104,8 @@ def run(
         try:
             logger.info(f"Pushed to {result.push(push, public=public)}")
         except UserError as error:
-            raise UserError(f"{error} The run is whole: retry with `hfrecipes push {folder.path} {push}`.") from error
+            retry = f"hfrecipes push {quoted(str(folder.path))} {push}"
+            raise UserError(f"{error} The run is whole: retry with `{retry}`.") from error
     return result
 
 
@@ -166,14 +167,16 @@ def _train_and_judge(
     exported = open_task(plan.recipe, spec)
     scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
     model = load_for_use(exported, plan.device, lean=plan.is_quantized)
-    calibrate_export(model, plan.splits.validation, folder.model)
+    fitted = calibrate_export(model, plan.splits, folder.model)
+    scored = with_fold_thresholds(scored, fitted)
     tuned = with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported)
     base, size = beside_dense(plan, folder, base, exported) if plan.prunes_dense else (base, None)
     if ranks.is_main():
         if size:
             folder.update_metrics(size=size)
-        if (calibration := Calibration.of(model.config)) and "confidence" in tuned.details:
-            folder.update_metrics(confidence=confidence_figures(calibration, tuned))
+        folder.write_lines(folder.held_out.name, scored.table.rows)
+        if fitted and "confidence" in tuned.details:
+            folder.update_metrics(confidence=confidence_figures(fitted, tuned))
         write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step, request.command)
         teacher = plan.teaching.task.spec if plan.teaching else None
         write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, teacher)

@@ -21,6 +21,8 @@ from hfrecipes.api.sources import (
     read_source,
     read_whole,
     training_tables,
+    with_validation,
+    without_leaks,
 )
 from hfrecipes.data.overlap import leaked_exchanges
 from hfrecipes.data.spec import PROMPT_COLUMNS
@@ -61,6 +63,9 @@ from hfrecipes.train.teaching import Teaching, open_teacher
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
+ROWS_TO_SPARE = 20_000
+"""With fewer training rows, a preset's `load_best_model_at_end` is not worth the rows that picking would take."""
+_ASKS_FOR_BEST = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -81,6 +86,8 @@ class Plan:
     """The defaults that followed the data. A run keeps them with the user's own settings."""
     teaching: Teaching | None
     """Of the teacher that the user named."""
+    leaks: Json
+    """The counts of the rows that were to be scored and that training has too."""
 
     @property
     def is_quantized(self) -> bool:
@@ -116,24 +123,22 @@ class Plan:
         dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
         rows, train_rows, eval_rows = self.source.table.read, self.splits.own_count, len(self.scored.stats.kept)
         used = len(self.train.table.rows) - self.splits.mixed
-        used += 0 if self.scored_source else len(self.scored.table.rows)
-        if self.splits.validation is not self.scored and not self.eval_source:
+        if not self.scored_source:
+            used += len(self.scored.table.rows) + self.leaks["leaked"] * self.leaks["leaked_left_out"]
+        if self.splits.validation is not self.scored and not (self.eval_source and self.test_source):
             dropped["held out to pick the checkpoint"] = len(self.splits.validation.table.rows)
             used += len(self.splits.validation.table.rows)
         if (unused := len(self.source.table.rows) - used) > 0:
             dropped["beyond data.limit"] = unused
         if self.scored_source:
             dropped.update(self.scored_source.table.dropped)
-        exchanges = list(itertools.chain(*leaked_exchanges(self.train.table, self.scored.table, self.recipe.data)))
-        of_exchanges = {"eval_exchanges": len(exchanges), "leaked_exchanges": sum(exchanges)} if exchanges else {}
         return {
             "rows": rows,
             "train_rows": train_rows,
             "eval_rows": eval_rows,
             "dropped": dict(dropped),
             "truncated": self.train.stats.truncated + self.scored.stats.truncated,
-            "leaked": int(self.splits.leaked.sum()),
-            **of_exchanges,
+            **self.leaks,
             **({"mixed_rows": len(self.train.stats.kept) - train_rows} if self.mix_source else {}),
         } | (self.stream.data_counts() if self.stream else {})
 
@@ -145,23 +150,36 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     if not resuming:  # A run goes on with whatever it was allowed to start with.
         refuse_idle({key.partition(".")[0] for key in resolved.settings}, {**training, **recipe.training}, arguments)
     _check_combination(recipe, training)
+    chosen: Settings = {}
+    if not resuming and "data.eval_size" in resolved.settings and "data.eval_limit" not in resolved.settings:
+        chosen["data.eval_limit"] = None  # The preset's would overrule the user's size.
+        resolved = _with_settings(resolved, chosen)
 
     source = read_source(data, resolved)
     validation = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
     test = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
     hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
     train_table, held_out = training_tables(source, resolved, hold_out=hold_out)
-    scored_tables = [held_out] if held_out else []
-    scored_tables += [each.table for each in (validation, test) if each]
-    own_rows = len(train_table.rows)
+    set_aside = [held_out] if held_out else []
+    given_tables = [each.table for each in (validation, test) if each]
+    if training.get("load_best_model_at_end") and len(set_aside + given_tables) == 1 and resolved.reading > 4:
+        if resuming or _can_spare_rows(resolved, train_table):
+            train_table, picking = with_validation(train_table, source, resolved)
+            set_aside.insert(0, picking)
+        else:
+            logger.info("No rows can be spared to pick a checkpoint, so the run keeps its last.")
+            chosen["load_best_model_at_end"] = False
+    scored_tables, own_rows = set_aside + given_tables, len(train_table.rows)
     mix, train_table = read_mix(resolved, train_table)
+    # A given file is checked against all of the data, so that runs with other limits score the same rows.
+    seen = [source.table, *([mix.table] if mix else [])] if given_tables else [train_table]
+    scored_tables[-1], leaks = _unseen(scored_tables[-1], seen + scored_tables[:-1], resolved)
 
     named = _open_base(resolved, train_table) if any(key.startswith("model.") for key in resolved.settings) else None
-    chosen = {} if resuming else _follow_data(resolved, train_table, named)
-    if chosen:
-        recipe = apply_settings(recipe, chosen, TRAINING_TYPES)
-        resolved = dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | chosen)
-        objective = objective_of(recipe)
+    if not resuming:
+        chosen |= _follow_data(resolved, train_table, named)
+    resolved = _with_settings(resolved, chosen)
+    recipe, objective = resolved.recipe, objective_of(resolved.recipe)
     spec = named or _open_base(resolved, train_table)
     objective.model_class(spec)
     spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
@@ -207,13 +225,39 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     training = resolve_training(recipe.training, device, overflows="t5" in spec.config.model_type)
     stream = None
     if source.stream:
-        stream = StreamedExamples(source.stream, train, set(held_out.rows["_group"]) if held_out else set())
+        stream = StreamedExamples(source.stream, train, {group for each in set_aside for group in each.rows["_group"]})
+        if resolved.reading > 4:
+            all_leaked = leaks["leaked"] and not leaks["leaked_left_out"]
+            source.stream.leave_out_near_duplicates(set_aside if all_leaked else scored_tables)
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
     scored_on: ScoredOn = "test_data" if test else "eval_data" if validation else "held_out"
     splits = Splits(train, scored[0], scored[-1], scored_on, len(train_table.rows) - own_rows)
     teaching = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
-    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen, teaching)
+    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen, teaching, leaks)
+
+
+def _with_settings(resolved: ResolvedRecipe, settings: Settings) -> ResolvedRecipe:
+    if not settings:
+        return resolved
+    recipe = apply_settings(resolved.recipe, settings, TRAINING_TYPES)
+    return dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | settings)
+
+
+def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:
+    """Whether training rows are set aside to pick the checkpoint, which the scored rows may not."""
+    training = resolved.recipe.training
+    is_asked_for = resolved.settings.keys() & _ASKS_FOR_BEST or training.get("early_stopping_patience")
+    return bool(is_asked_for or resolved.recipe.data.streaming or len(train.rows) >= ROWS_TO_SPARE)
+
+
+def _unseen(scored: Table, seen: list[Table], resolved: ResolvedRecipe) -> tuple[Table, Json]:
+    """The rows to score, and what `metrics.json` says of the leaked ones."""
+    kept, leaked = without_leaks(scored, seen, resolved)
+    counts: Json = {"leaked": leaked, "leaked_left_out": len(kept.rows) < len(scored.rows)}
+    if exchanges := list(itertools.chain(*leaked_exchanges(seen, kept, resolved.recipe.data))):
+        counts |= {"eval_exchanges": len(exchanges), "leaked_exchanges": sum(exchanges)}
+    return kept, counts
 
 
 def _with_teaching_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:

@@ -3,15 +3,19 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.data.hub import HubUnreachable
+from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.records import Reading
 from hfrecipes.data.spec import Data
-from hfrecipes.data.split import limit_rows, mixed_count, split, with_mixed
+from hfrecipes.data.split import limit_rows, mixed_count, regrouped, select, split, with_mixed
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.errors import UserError
@@ -24,6 +28,7 @@ logger = logging.getLogger("hfrecipes")
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 TEST_SPLITS = ("test", *VALIDATION_SPLITS[:-1])
+MOST_TO_PICK = 1000
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,9 @@ def _rows_to_stream(spec: Data) -> int | None:
 def read_whole(data: Any, resolved: ResolvedRecipe, splits: tuple[str, ...]) -> LoadedData:
     """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
     spec = dataclasses.replace(resolved.recipe.data, limit=None, group_by=None, streaming=False)
-    source = _read_given(data, resolved.file, spec, Reading(splits=splits) if resolved.reading > 1 else Reading(1))
+    source = _read_given(
+        data, resolved.file, spec, Reading(resolved.reading, splits) if resolved.reading > 1 else Reading(1)
+    )
     return dataclasses.replace(source, table=within_eval_limit(source.table, resolved))
 
 
@@ -99,18 +106,42 @@ def read_mix(resolved: ResolvedRecipe, train: Table) -> tuple[LoadedData | None,
     count = mixed_count(train, spec.mix_share)
     plain = dataclasses.replace(resolved.file.recipe.data, limit=count)
     if spec.mix == "sample":
-        table = read_table(bundled_folder() / "samples" / "everyday.jsonl", plain)
+        table = read_table(bundled_folder() / "samples" / "everyday.jsonl", plain, reading=Reading(resolved.reading))
         source = LoadedData(table, is_sample=True, location="sample")
     else:
-        source = _read(spec.mix, plain, Reading(sample=True))
+        source = _read(spec.mix, plain, Reading(resolved.reading, sample=True))
     return source, with_mixed(train, source.table, count, resolved.seed)
 
 
 def training_tables(source: LoadedData, resolved: ResolvedRecipe, *, hold_out: bool) -> tuple[Table, Table | None]:
-    spec, seed = resolved.recipe.data, resolved.seed
-    if hold_out and source.stream:  # Whole rows, by whose groups the stream then knows them.
-        return split(dataclasses.replace(source.table, running_text=False), spec, seed)
     if hold_out:
-        labels = objective_of(resolved.recipe).classes(preview_rows(source.table, resolved.recipe, seed))
-        return split(source.table, spec, seed, labels if resolved.reading > 2 else None)
-    return limit_rows(source.table, spec.limit, seed, whole_groups=False), None
+        return _split(source.table, source, resolved, resolved.recipe.data)
+    return limit_rows(source.table, resolved.recipe.data.limit, resolved.seed, whole_groups=False), None
+
+
+def with_validation(train: Table, source: LoadedData, resolved: ResolvedRecipe) -> tuple[Table, Table]:
+    """The training rows less a tenth, and that tenth to pick the checkpoint."""
+    spec = resolved.recipe.data
+    most = min(spec.eval_limit or MOST_TO_PICK, MOST_TO_PICK)
+    if len(train.rows) < 2 and not train.running_text:
+        raise UserError(f"{train.name} has no row to spare for picking a checkpoint. Add load_best_model_at_end=false.")
+    return _split(train, source, resolved, dataclasses.replace(spec, limit=None, eval_size=0.1, eval_limit=most))
+
+
+def _split(table: Table, source: LoadedData, resolved: ResolvedRecipe, spec: Data) -> tuple[Table, Table]:
+    recipe, seed, reading = resolved.recipe, resolved.seed, resolved.reading
+    if source.stream:  # Whole rows, by whose groups the stream then knows them.
+        return split(dataclasses.replace(table, running_text=False), spec, seed, reading=reading)
+    labels = objective_of(recipe).classes(preview_rows(table, recipe, seed))
+    return split(table, spec, seed, labels if reading > 2 else None, reading)
+
+
+def without_leaks(scored: Table, seen: Sequence[Table], resolved: ResolvedRecipe) -> tuple[Table, int]:
+    """The rows to score, and how many leaked. Those are left out, unless they are all."""
+    spec = resolved.recipe.data
+    leaked = leaked_rows(seen, scored, spec)
+    if resolved.reading <= 4:
+        return scored, int(leaked.sum())
+    if leaked.any() and not leaked.all():
+        scored = select(scored, np.flatnonzero(~leaked))
+    return regrouped(scored, spec), int(leaked.sum())

@@ -13,8 +13,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hfrecipes.errors import UserError
+from hfrecipes.evaluate.paired import ExampleScores, pick_best
 from hfrecipes.limits import MAX_SWEEP_RUNS
 from hfrecipes.report.listing import describe_run
+from hfrecipes.report.terms import format_value
 from hfrecipes.runs import RunFolder, to_json, write_atomically
 from hfrecipes.runs.writing import Json
 
@@ -60,6 +62,19 @@ def sweep(recipe: str, settings: Mapping[str, str], flags: Sequence[str], folder
         described = describe_run(member) if member.exists() else unstarted
         found.append(described | ({"status": "failed"} if status else {}))
     return found
+
+
+def winner(runs: Sequence[Json]) -> str | None:
+    """The best run in a sentence. Its own figure would flatter it, since the scored rows picked it."""
+    done = [Path(run["run"]) for run in runs if run["status"] == "done"]
+    scores = [ExampleScores(**RunFolder(path).read_optional("scores.json")) for path in done]
+    picked = pick_best(scores)
+    if not picked:
+        return None
+    best, metric = done[picked[0]], scores[0].ranked_by
+    return (
+        f"The best is {best}. On rows with no part in that choice, expect {metric} {format_value(metric, picked[1])}."
+    )
 
 
 def _claim(folder: Path, order: Json, *, resume: bool) -> None:

@@ -14,6 +14,7 @@ LONGEST_EXAMPLE = 600
 def check_summary(check: "Check") -> str:
     found, estimate = check.data, check.estimate
     data, tokens = found.data, found.tokens
+    left_out = ", which are left out" if data["leaked_left_out"] else ""
     facts = [
         f"{found.name}: {data['rows']:,} rows read, {data['train_rows']:,} to train on and "
         f"{data['eval_rows']:,} to score.",
@@ -23,7 +24,7 @@ def check_summary(check: "Check") -> str:
         f"Rows cut at objective.max_length={tokens['max_length']}: {data['truncated']:,}.",
         f"Unknown tokens: {tokens['unknown_share']:.2%}.",
         f"Training rows that repeat another: {found.duplicates:,}.",
-        f"Scored rows that are also training rows: {data['leaked']:,}.",
+        f"Rows to score that training has too, or nearly: {data['leaked']:,}{left_out}.",
         *found.remarks,
     ]
     if total := data.get("eval_exchanges"):

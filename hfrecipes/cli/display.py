@@ -1,6 +1,5 @@
 """What the commands print."""
 
-import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hfrecipes import ranks
 from hfrecipes.cli.process import discard
 from hfrecipes.escaping import plain
-from hfrecipes.invocation import quoted
+from hfrecipes.invocation import can_be_pasted, quoted
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.report.summary import (
     change_table,
@@ -107,7 +106,7 @@ def runs_table(rows: Sequence[Json]) -> str:
 
 def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> str:
     record, metrics = folder.read_record(), folder.read_metrics()
-    stats, path = metrics["train"], shlex.quote(str(folder.path))
+    stats, path = metrics["train"], quoted(str(folder.path))
     samples = folder.read_lines("samples.jsonl")[:3]
     parts = [
         f"Trained on {data_phrase(record.data)}: {stats['steps']:,} steps in {duration(stats['seconds'])}.",
@@ -127,14 +126,16 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         for each in samples
     ]
     parts += [f"{each['text']}\n  {program} {each['command']}" for each in metrics.get("advice", [])]
-    example = (
-        quoted(samples[0]["input"]) if samples[0]["input"] and not record.settings["data.prompt"] else "--data FILE"
+    text = samples[0]["input"]
+    needs_columns = record.settings["data.prompt"] or (
+        "data.columns.other_columns" in record.settings and " | " in text
     )
+    example = quoted(text) if text and can_be_pasted(text) and not needs_columns else "--data FILE"
     commands = [f"generate {path} {example}"]
     if is_fit_to_ship(metrics) and not pushed:
         commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
     if record.data.kind == "sample":
-        recipe = shlex.quote(recipe)
+        recipe = quoted(recipe)
         commands.append(f"run {recipe} --data YOUR_FILE")
         if public := record.settings["data.public"]:
             commands.append(f"run {recipe} {public}")

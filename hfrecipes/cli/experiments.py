@@ -62,7 +62,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def sweep(arguments: Namespace) -> int:
-    from hfrecipes.api.sweep import sweep
+    from hfrecipes.api.sweep import sweep, winner
 
     recipe = catalog.find_recipe(arguments.recipe)
     values = {
@@ -77,6 +77,8 @@ def sweep(arguments: Namespace) -> int:
     folder = Path(arguments.output or f"runs/{recipe.stem}-sweep")
     found = sweep(arguments.recipe, parse_pairs(arguments.settings), flags, folder, resume=arguments.resume)
     _show_runs(found, arguments)
+    if not (arguments.json or arguments.csv) and (sentence := winner(found)):
+        show(f"\n{sentence}")
     return 0 if any(run["status"] == "done" for run in found) else 1
 
 

@@ -57,15 +57,20 @@ def near_duplicates(texts: Iterable[str], count: int) -> NDArray[np.int64]:
     words, first_equal = _read(texts, count)
     distinct = np.count_nonzero(first_equal == np.arange(count))
     largest = min(MOST_COPIES, max(8, distinct // 5))
-    first, most = np.arange(count), largest
-    while most > 1 and len(words.hashes):
-        cluster = _clusters(_without_boilerplate(words, most), count, most)
-        _, starts, sizes = np.unique(cluster, return_index=True, return_counts=True)
-        settled = (sizes[cluster] > 1) & (sizes[cluster] <= largest)
-        first[settled] = starts[cluster[settled]]
-        # A larger cluster is a chain of different texts, held together by boilerplate that is less common.
-        words, most = words.where((sizes[cluster] > largest)[words.texts]), most // 2
-    return first[first_equal]
+    links = np.empty((2, 0), np.int32)
+    # A signature that only a dozen texts have looks like a text with a dozen copies. So the rarest clauses go first,
+    # and commoner ones count only where they do not chain too many texts together.
+    for most in sorted({4, 8, largest}):
+        added = _links(_without_boilerplate(words, most), count, most)
+        cluster = _clusters(np.hstack([links, added]), count)
+        links = np.hstack([links, added[:, np.bincount(cluster)[cluster[added[0]]] <= largest]])
+    cluster = _clusters(links, count)
+    return np.unique(cluster, return_index=True)[1][cluster[first_equal]]
+
+
+def _clusters(links: NDArray[np.int32], count: int) -> NDArray[np.int32]:
+    graph = sparse.coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1])
 
 
 def _read(texts: Iterable[str], count: int) -> tuple[_Words, NDArray[np.int64]]:
@@ -90,8 +95,8 @@ def _without_boilerplate(words: _Words, most: int) -> _Words:
     return words.where(np.repeat(counts[clause] <= most, lengths))
 
 
-def _clusters(words: _Words, count: int, most: int) -> NDArray[np.int32]:
-    """Texts that share many of their rare trigrams are candidates, and are then compared in full."""
+def _links(words: _Words, count: int, most: int) -> NDArray[np.int32]:
+    """(2, pairs of near-duplicates). Only texts that share many of their rare trigrams are compared in full."""
     trigrams = _occurrences(words, words.ngrams(3), count)
     frequency = np.diff(trigrams.indptr)
     rare_counts = trigrams @ (frequency <= most).astype(np.int32)
@@ -107,9 +112,7 @@ def _clusters(words: _Words, count: int, most: int) -> NDArray[np.int32]:
         likely = (one < other) & (3 * common.data >= np.minimum(rare_counts[one], rare_counts[other]))
         pairs = np.stack([one[likely], other[likely]])
         links.append(pairs[:, _are_near(pairs, bigrams, in_clauses)])
-    one, other = np.concatenate(links, axis=1)
-    graph = sparse.coo_array((np.ones(len(one), bool), (one, other)), shape=(count, count))
-    return np.asarray(connected_components(graph, directed=False)[1])
+    return np.hstack(links)
 
 
 def _occurrences(words: _Words, hashes: NDArray[np.uint64], count: int) -> sparse.csc_array:

@@ -1,17 +1,20 @@
 """Holds part of a table out for evaluation, so that no source lands on both sides, and applies the limits."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from datasets import concatenate_datasets
+from datasets import Dataset, concatenate_datasets
 
 from hfrecipes.data import passages, store
+from hfrecipes.data.duplicates import near_duplicates
+from hfrecipes.data.overlap import cells_of, prose, source_column
 from hfrecipes.data.passages import PASSAGE_BYTES
-from hfrecipes.data.records import counted, logger
+from hfrecipes.data.records import READING_VERSION, counted, logger
 from hfrecipes.data.spec import Data
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
@@ -28,7 +31,9 @@ class _Span(NamedTuple):
     end: int
 
 
-def split(table: Table, spec: Data, seed: int, labels: Sequence[str] | None = None) -> tuple[Table, Table]:
+def split(
+    table: Table, spec: Data, seed: int, labels: Sequence[str] | None = None, reading: int = READING_VERSION
+) -> tuple[Table, Table]:
     """The training rows and the held-out rows, each in file order. With `labels`, rare ones get a fair share."""
     groups = _shuffled_groups(table, seed)
     sizes = np.bincount(groups)
@@ -38,6 +43,8 @@ def split(table: Table, spec: Data, seed: int, labels: Sequence[str] | None = No
         shared = f"the same {spec.group_by}" if spec.group_by else f"the same {table.rows.column_names[0]}"
         found = "only 1 row" if len(groups) == 1 else f"{len(groups):,} rows that all have {shared}"
         raise _too_small(table, f"has {found}")
+    if reading > 4 and (merged := _with_near_duplicates(table, spec, groups)).any():  # Two groups are left.
+        groups = merged
     wanted = max(1, round(len(groups) * spec.eval_size)) if spec.eval_size < 1 else int(spec.eval_size)
     if spec.eval_size >= 1 and wanted >= len(groups):
         raise UserError(
@@ -46,8 +53,19 @@ def split(table: Table, spec: Data, seed: int, labels: Sequence[str] | None = No
         )
     wanted = min(wanted, spec.eval_limit or wanted, len(groups) - 1)
     held_out = _take_groups(groups if labels is None else _fair_order(groups, labels, wanted / len(groups)), wanted)
-    train = _select(table, np.flatnonzero(~held_out))
-    return _limit_by_rows(train, spec.limit, seed), _select(table, np.flatnonzero(held_out))
+    train = select(table, np.flatnonzero(~held_out))
+    return _limit_by_rows(train, spec.limit, seed), select(table, np.flatnonzero(held_out))
+
+
+def regrouped(table: Table, spec: Data) -> Table:
+    """The table with one `_group` for near-duplicates, so that a bootstrap counts them once."""
+    groups = _shuffled_groups(table, 0)
+    merged = _with_near_duplicates(table, spec, groups)
+    if merged.max() == groups.max():
+        return table
+    rows, first_rows = table.rows.with_format("arrow")[:], np.unique(merged, return_index=True)[1]
+    names = rows["_group"].take(first_rows[merged])
+    return replace(table, rows=Dataset(rows.set_column(rows.column_names.index("_group"), "_group", names)))
 
 
 def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool) -> Table:
@@ -68,7 +86,7 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
         )
     if not whole_groups or len(table.rows) <= count:
         return _limit_by_rows(table, count, seed)
-    return _select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
+    return select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
 
 
 def mixed_count(table: Table, share: float) -> int:
@@ -87,7 +105,7 @@ def with_mixed(table: Table, general: Table, count: int, seed: int) -> Table:
     laps, rest = divmod(count, total := len(general.rows))
     if count > total:
         logger.warning(f"data.mix_share asks for {count:,} rows, and {general.name} has {total:,}, so they repeat.")
-    added = _select(general, np.concatenate([np.tile(np.arange(total), laps), _sample(total, rest, seed)]))
+    added = select(general, np.concatenate([np.tile(np.arange(total), laps), _sample(total, rest, seed)]))
     rows = concatenate_datasets([table.rows, added.rows])
     return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, added.fingerprint))
 
@@ -102,6 +120,21 @@ def _shuffled_groups(table: Table, seed: int) -> np.ndarray:
     names = (name for batch in batches for name in batch.column(0).to_pylist())
     hashes = (int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=8).digest()) for name in names)
     return np.unique(np.fromiter(hashes, np.uint64, len(table.rows)), return_inverse=True)[1]
+
+
+def _with_near_duplicates(table: Table, spec: Data, groups: np.ndarray) -> np.ndarray:
+    """The groups, where those with nearly the same text are one, which has the first rank among them."""
+    column = source_column(table.rows.column_names, spec)
+    if column is None or not groups.any():
+        return groups
+    is_first = np.zeros(len(groups), bool)
+    is_first[np.unique(groups, return_index=True)[1]] = True
+    ranks = groups[is_first]
+    cluster = near_duplicates(map(prose, itertools.compress(cells_of(table, column), is_first)), len(ranks))
+    lowest, merged = ranks.copy(), np.empty_like(ranks)
+    np.minimum.at(lowest, cluster, ranks)
+    merged[ranks] = lowest[cluster]
+    return np.unique(merged, return_inverse=True)[1][groups]
 
 
 def _fair_order(groups: np.ndarray, labels: Sequence[str], share: float) -> np.ndarray:
@@ -143,10 +176,10 @@ def _sample(total: int, count: int, seed: int) -> np.ndarray:
 
 def _limit_by_rows(table: Table, count: int | None, seed: int) -> Table:
     total = len(table.rows)
-    return table if count is None or total <= count else _select(table, _sample(total, count, seed))
+    return table if count is None or total <= count else select(table, _sample(total, count, seed))
 
 
-def _select(table: Table, indices: np.ndarray) -> Table:
+def select(table: Table, indices: np.ndarray) -> Table:
     chosen = hashlib.sha256(indices.astype("<i8").tobytes()).hexdigest()
     rows = table.rows.select(indices, new_fingerprint=store.digest(table.rows._fingerprint, chosen))
     return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, chosen))

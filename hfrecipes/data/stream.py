@@ -1,13 +1,16 @@
 """Reads a source a block of rows at a time, as often as needed, and keeps none of it."""
 
+import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hfrecipes.data import passages, store
 from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.duplicates import near_duplicates
+from hfrecipes.data.overlap import cells_of, prose, source_column
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Reading, Record, Request
 from hfrecipes.data.sources import Source, file_errors, locate, read_file
@@ -34,6 +37,21 @@ class RowStream:
         self.spec, self._request = spec, Request(spec, reading=reading or Reading())
         with file_errors():
             self._origin = locate(source, self._request)
+        self._column, self._held_out = "", list[str]()
+
+    def leave_out_near_duplicates(self, held_out: Sequence[Table]) -> None:
+        """From now on, no block has a row that is nearly one of these."""
+        for table in held_out:
+            if column := source_column(table.rows.column_names, self.spec):
+                self._column = column
+                self._held_out += map(prose, cells_of(table, column))
+
+    def _unseen(self, rows: list[Row]) -> list[Row]:
+        if not self._held_out:
+            return rows
+        texts = [*self._held_out, *(prose(row.get(self._column)) for row in rows)]
+        first = near_duplicates(texts, len(texts))[len(self._held_out) :]
+        return list(itertools.compress(rows, first >= len(self._held_out)))
 
     def blocks(self, shuffle: str | None = None) -> Iterator[Block]:
         """`shuffle` seeds the order of the files."""
@@ -45,9 +63,9 @@ class RowStream:
                     block.rows.append(row)
                     size += sum(len(as_text(value)) for value in row.values())
                     if size >= BLOCK_CHARACTERS or len(block.rows) >= BLOCK_ROWS:
-                        yield Block(block.rows, counts.read, counts.dropped.copy())
+                        yield Block(self._unseen(block.rows), counts.read, counts.dropped.copy())
                         block, size = Block(), 0
-        yield Block(block.rows, counts.read, counts.dropped)
+        yield Block(self._unseen(block.rows), counts.read, counts.dropped)
 
     def _parts(self, shuffle: str | None) -> Iterator[Part]:
         if shuffle is None or not (files := list(self._origin.files)):

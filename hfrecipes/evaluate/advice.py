@@ -15,6 +15,7 @@ from hfrecipes.runs.writing import Json
 
 RISEN = 1.02
 STILL_FALLING = 0.05
+ACCURACY_MOVED = 0.02
 FEWEST_ROWS = 5
 RARE_ROWS = 20
 """Under this, a label also has too few if the usual one has five times as many."""
@@ -78,7 +79,12 @@ def _forgot(run: Evidence) -> Advice | None:
 def _overfitted(run: Evidence) -> Advice | None:
     if run.best_step:
         return None
-    curve = run.curve("loss")
+    curve, task = run.curve("loss"), run.splits.train.task
+    if task.metric.has_classes or (run.tuned.tally() and not task.predictor.writes_text):
+        # Its loss also rises as it grows more sure of the same answers.
+        accuracy = list(run.curve("accuracy").values())
+        if len(accuracy) < 2 or accuracy[-1] > max(accuracy) - ACCURACY_MOVED:
+            return None
     keep_best: Settings = {"load_best_model_at_end": True}
     keep_best |= {key: "epoch" for key in ("eval_strategy", "save_strategy") if run.training.get(key) == "no"}
     if len(curve) > 1:
@@ -106,7 +112,7 @@ def _still_improving(run: Evidence) -> Advice | None:
     if len(losses) < 2 or losses[0] - losses[1] < STILL_FALLING * max(1, losses[0]):
         return None
     accuracy = list(run.curve("accuracy").values())[-2:]
-    if run.splits.train.task.metric.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + 0.02:
+    if run.splits.train.task.metric.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + ACCURACY_MOVED:
         return None  # It is only growing more sure of the same answers.
     return Advice("still_improving", "It was still improving when it ended. Train for longer.", run.twice_as_long())
 

@@ -19,7 +19,7 @@ from hfrecipes.metrics.copying import RUN, copied_share
 from hfrecipes.metrics.tally import Tally
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder
-from hfrecipes.runs.record import BASELINES
+from hfrecipes.runs.record import BASELINES, MORE_ROWS, all_leaked
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, without_gaps
 from hfrecipes.tasks.objective import objective_of
@@ -43,25 +43,25 @@ def write_findings(
     """`command` gives the words that repeat the run with other settings."""
     predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
     verdict, warnings = _verdict(splits.scored, base, tuned), []
+    if all_leaked(folder.read_metrics()):
+        verdict["result"] = "unclear"
     if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
         warnings.append("Not ready to use: most outputs ran to the limit of tokens without stopping.")
-    picked = " and ".join(filter(None, ["the checkpoint" if best_step else None, splits.scored.task.metric.fitted]))
-    if picked and splits.validation is splits.scored:
-        warnings.append(f"The scored rows also picked {picked}, which flatters it. --test-data scores others.")
+    if best_step and splits.validation is splits.scored:  # A resumed run keeps the rows that it started with.
+        warnings.append("The scored rows also picked the checkpoint, which flatters it. A new run scores others.")
     general = forgetting(base, tuned, splits.scored.seed)
     advice = advise(Evidence(splits, tuned, folder.read_lines("log.jsonl"), steps, best_step, general))
     warnings += [each.text for each in advice]
     if verdict["interval"] and verdict["units"] < SMALL:
-        warnings.append("Few rows were held out, so the interval is rough. Raise data.eval_size.")
+        warnings.append(f"Few rows were scored, so the interval is rough. {MORE_ROWS[splits.scored_on]}")
     sections: Json = {"base": base.metrics, "tuned": tuned.metrics, "scoring": base.method}
     sections["advice"] = [dataclasses.asdict(each) | {"command": command(each.settings)} for each in advice]
     if general:
         sections["forgetting"] = general
     if predictor.must_stop:
         sections["cut_off"] = {"base": base.cut_off / len(base.outputs), "tuned": tuned.cut_off / len(tuned.outputs)}
-    sections["verdict"] = verdict | {"scored_on": splits.scored_on, "warnings": warnings}
-    if clean := _without_leaked(splits, base, tuned):
-        sections["without_leaked"] = clean
+    is_apart = splits.validation is not splits.scored
+    sections["verdict"] = verdict | {"scored_on": splits.scored_on, "validated_apart": is_apart, "warnings": warnings}
     if predictor.writes_text and tuned.outputs:
         objective = objective_of(splits.train.recipe)
         texts = (str(row.get("target") or objective.corpus_text(row)) for row in splits.train.mapped_rows())
@@ -128,23 +128,6 @@ def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
         sums=base.sums | {"baseline_nll": sums["nll"]},
         method=base.method | {"baseline": name},
     )
-
-
-def _without_leaked(splits: Splits, base: Score, tuned: Score) -> Json | None:
-    """The metrics that are means over examples, on the rows that training did not see."""
-    clean = ~splits.leaked[splits.scored.row_numbers()]
-    if clean.all() or not clean.any():
-        return None
-
-    def means(score: Score) -> dict[str, float]:
-        count = np.array(score.sums["count"])[clean].sum()
-        names = (
-            name for name in tuned.sums if name in tuned.metrics and not name.startswith(("generator", *BASELINES))
-        )
-        found = {name: float(np.array(score.sums[name])[clean].sum() / count) for name in names}
-        return found | ({"perplexity": safe_exp(found["nll"])} if "nll" in found else {})
-
-    return {"base": means(base), "tuned": means(tuned)}
 
 
 def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:

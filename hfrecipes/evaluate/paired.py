@@ -1,12 +1,15 @@
 """Compares any two models that were scored on the same rows, also where their tokenizers differ."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.verdict import FEWEST_DOCUMENTS, Verdict, compare, compare_tallies
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.folds import folds
+from hfrecipes.metrics.tally import Tally, figures
+from hfrecipes.runs.record import lower_is_better
 from hfrecipes.runs.writing import Json
 
 
@@ -29,12 +32,37 @@ class ExampleScores:
         return self.written["metric"] if self.written else self.metric
 
     @property
+    def tally(self) -> Tally:
+        if self.written:
+            return Tally(**self.written)
+        return Tally.of_means(self.metric, self.sums, self.counts, self.documents)
+
+    @property
     def value(self) -> float:
-        return Tally(**self.written).value if self.written else sum(self.sums) / sum(self.counts)
+        return self.tally.value
 
     def by_row(self) -> dict[int, tuple[float, float]]:
         sums, counts = (np.bincount(self.rows, values) for values in (self.sums, self.counts))
         return {row: (float(sums[row]), float(counts[row])) for row in dict.fromkeys(self.rows)}
+
+
+def pick_best(candidates: Sequence[ExampleScores]) -> tuple[int, float] | None:
+    """Which is best, and what picking it is worth: each fold is scored by the one that the other folds would pick.
+
+    None where they were not scored on the same examples.
+    """
+    tallies = [each.tally for each in candidates]
+    examples = {(each.fingerprint, each.ranked_by, tuple(each.tally.documents)) for each in candidates}
+    if len(candidates) < 2 or len(examples) > 1:
+        return None
+    metric, counts = tallies[0].metric, np.array([tally.counts for tally in tallies])  # (candidates, examples, counts)
+
+    def best(among: np.ndarray) -> int:
+        values = figures(metric, among.sum(1))
+        return int(np.nanargmin(values) if lower_is_better(metric) else np.nanargmax(values))
+
+    picked = np.concatenate([counts[best(counts[:, ~fold]), fold] for fold in folds(tallies[0].documents)])
+    return best(counts), float(figures(metric, picked.sum(0, keepdims=True))[0])
 
 
 def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -> Verdict:

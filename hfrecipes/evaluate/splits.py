@@ -4,13 +4,8 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.spec import Row
 from hfrecipes.tasks.dataset import Examples
 
@@ -21,7 +16,7 @@ ScoredOn = Literal["held_out", "eval_data", "test_data"]
 class Splits:
     train: Examples
     validation: Examples
-    """Evaluated during training, and picks the best checkpoint."""
+    """Evaluated during training. It picks the best checkpoint only where it is not `scored` as well."""
     scored: Examples
     """Compares the tuned model with its base."""
     scored_on: ScoredOn
@@ -35,8 +30,3 @@ class Splits:
     def own_rows(self) -> Iterator[Row]:
         """The mapped training rows, less those that were mixed in."""
         return itertools.islice(self.train.mapped_rows(), self.own_count)
-
-    @cached_property
-    def leaked(self) -> NDArray[np.bool_]:
-        """Which rows of the scored table are also training rows."""
-        return leaked_rows(self.train.table, self.scored.table, self.train.recipe.data)

@@ -54,7 +54,8 @@ def loss_series(log: Sequence[Json], metrics: Json) -> list[Series]:
     ends: Points = [(0, metrics.get("base", {}).get("loss"))]
     ends += [(each["step"], each["eval_loss"]) for each in log if "export" in each]
     ends = [(step, loss) for step, loss in ends if loss is not None]
-    if metrics.get("verdict", {}).get("scored_on") == "test_data":
+    verdict = metrics.get("verdict", {})
+    if verdict.get("validated_apart") or verdict.get("scored_on") == "test_data":
         others = [Series("validation", sorted(held_out.items()), dots=True), Series("test", ends, dots=True)]
     else:
         others = [Series("validation", sorted((dict(ends) | held_out).items()), dots=True)]

@@ -70,5 +70,6 @@ def _count_table(counts: Json) -> list[list[str]]:
     rows = {"Read": counts["rows"], "Trained on": counts["train_rows"], "Scored": counts["eval_rows"]}
     rows |= {"Mixed in": counts["mixed_rows"]} if "mixed_rows" in counts else {}
     rows |= {f"Left out: {reason}": count for reason, count in counts["dropped"].items()}
-    rows |= {"Cut to the window": counts["truncated"], "Scored, and also in training": counts["leaked"]}
+    leaked = "Not scored, being in training" if counts.get("leaked_left_out") else "Scored, and also in training"
+    rows |= {"Cut to the window": counts["truncated"], leaked: counts["leaked"]}
     return [["", "rows"], *([name, f"{count:,}"] for name, count in rows.items())]

@@ -50,9 +50,11 @@ def run_table(metrics: Json) -> list[list[str]]:
         sizes += [[name, f"{size['speedup'][key]:.2f}×", "1.00×"] for name, key in speeds.items()]
         between = [""] * (rows[0].index("dense") - 3)
         rows += [[name, "", own, *between, its] for name, own, its in sizes]
+    if data.get("leaked_left_out"):
+        rows.append(["rows not scored, being in training", "", f"{data['leaked']:,}"])
     if data.get("leaked_exchanges"):
         rows.append(["exchanges also in training", "", f"{data['leaked_exchanges']:,} of {data['eval_exchanges']:,}"])
-    elif data["leaked"]:
+    elif data["leaked"] and not data.get("leaked_left_out"):
         rows.append(["rows also in training", "", f"{data['leaked']:,} of {data['eval_rows']:,}"])
     if clean := without_leaked(metrics):
         rows.append([f"{clean[0]} without them", *clean[1:]])

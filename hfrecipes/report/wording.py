@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from hfrecipes.data.records import counted
 from hfrecipes.report.terms import format_change, format_interval, format_value, title
-from hfrecipes.runs.record import BASELINES, TRIVIAL, UNTRAINED, lower_is_better
+from hfrecipes.runs.record import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, all_leaked, lower_is_better
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
@@ -20,12 +21,15 @@ def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
     opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
-    if winners := _beaten_by(metrics):
+    winners = _beaten_by(metrics)
+    if all_leaked(metrics):
+        lines = [f"No verdict: every scored row is a training row too, or nearly. {figures} Score other rows."]
+    elif winners:
         lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
     else:
         lines = [f"{opening} {figures}"]
     if verdict["interval"] is None and verdict["difference"] is not None:
-        lines[-1] += " Too few rows were held out to tell. Raise data.eval_size."
+        lines[-1] += f" Too few rows were scored to tell. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}"
     by_result: dict[str, list[str]] = {}
     for each in verdict.get("rivals", []):
         if each["metric"] == verdict["metric"] and each["interval"] and each["against"] not in winners:
@@ -49,7 +53,7 @@ def findings(metrics: Json) -> list[str]:
 
 def is_fit_to_ship(metrics: Json) -> bool:
     mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
-    return not (metrics["verdict"]["result"] == "worse" or mostly_cut_off or _beaten_by(metrics))
+    return not (metrics["verdict"]["result"] == "worse" or mostly_cut_off or all_leaked(metrics) or _beaten_by(metrics))
 
 
 def _beaten_by(metrics: Json) -> dict[str, str]:
@@ -94,21 +98,21 @@ def _figures(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> st
 
 
 def _leaks(metrics: Json) -> list[str]:
-    data = metrics["data"]
+    data, lines = metrics["data"], []
+    if data.get("leaked_left_out"):
+        lines.append(f"Not scored: {counted(data['leaked'], 'row')} that training has too, or nearly.")
     if data.get("leaked_exchanges"):
         leaked, scored = data["leaked_exchanges"], data["eval_exchanges"]
-        line = f"{leaked:,} of the {scored:,} scored exchanges are also in training, or nearly."
-    elif data["leaked"]:
-        line = f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows."
-    else:
-        return []
+        lines.append(f"{leaked:,} of the {scored:,} scored exchanges are also in training, or nearly.")
+    elif data["leaked"] and not (data.get("leaked_left_out") or all_leaked(metrics)):
+        lines.append(f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows.")
     if clean := without_leaked(metrics):
-        line += " Without them, {} went from {} to {}.".format(*clean)
-    return [line]
+        lines.append("Without them, {} went from {} to {}.".format(*clean))
+    return lines
 
 
 def without_leaked(metrics: Json) -> tuple[str, str, str] | None:
-    """A metric's name, and the base's and the tuned model's figures on the rows that training did not see."""
+    """Where a stored run scored its leaked rows: a metric, and both models' figures on the other rows."""
     clean, verdict = metrics.get("without_leaked"), metrics["verdict"]
     name = verdict.get("evidence", verdict)["metric"]
     return clean and (name, format_value(name, clean["base"][name]), format_value(name, clean["tuned"][name]))

@@ -15,10 +15,22 @@ BASELINES |= {"dense": "the dense model", "teacher": "the teacher"}
 """Prefixes of a metric's name, for what that metric comes to with something else than the tuned model."""
 TRIVIAL = ("baseline", "chance", "empty")
 """The baselines that a model of any use has to beat."""
+MORE_ROWS = {
+    "held_out": "Raise data.eval_size.",
+    "eval_data": "Add rows to --eval-data.",
+    "test_data": "Add rows to --test-data.",
+}
+"""How to get more scored rows, by where they come from."""
 
 
 def lower_is_better(metric: str) -> bool:
     return metric.endswith(("loss", "nll", "perplexity", "bits_per_byte", "integrity"))
+
+
+def all_leaked(metrics: Json) -> bool:
+    """Whether the run has no scored row that training lacks."""
+    data = metrics["data"]
+    return bool(data["leaked"] >= data["eval_rows"] and not data.get("leaked_left_out"))
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,10 @@ def test_the_unigram_baseline_equals_a_direct_count(runs, tiny_model):
     assert (metrics["verdict"]["result"], metrics["verdict"]["rivals"][0]["result"]) == ("unclear", "worse")
 
 
-def test_the_score_without_leaked_rows_is_that_of_the_others(runs):
+def test_the_score_is_that_of_the_rows_that_did_not_leak(runs):
     run = hfrecipes.load(runs / "leaky")
-    clean, alone = run.metrics["without_leaked"]["tuned"], run.evaluate(NOTES[30:50])
-    assert run.metrics["data"]["leaked"] == 10
+    clean, alone = run.metrics["tuned"], run.evaluate(NOTES[30:50])
+    assert (run.metrics["data"]["leaked"], run.metrics["data"]["eval_rows"]) == (10, 20)
     assert clean == pytest.approx({name: alone[name] for name in clean}, rel=1e-5)
 
 

@@ -100,7 +100,7 @@ def test_a_healthy_run_gets_no_advice_and_its_metric_picks_the_checkpoint(health
     curve = {each["step"]: each["eval_bleu"] for each in log if "eval_bleu" in each and "export" not in each}
     assert len(curve) == 12
     assert healthy.metrics["train"]["best_step"] == max(curve, key=curve.get)
-    assert healthy.metrics["tuned"]["bleu"] == pytest.approx(max(curve.values()))
+    assert healthy.metrics["data"]["dropped"] == {"held out to pick the checkpoint": 10}
 
 
 def test_every_figure_in_a_sentence_is_in_the_table(healthy, undertrained):

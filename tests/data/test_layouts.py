@@ -172,5 +172,5 @@ def test_leaks_are_counted_by_exchange_also_where_a_word_differs():
     fresh = turns(("user", "How many tools can I borrow?"), ("assistant", "As many as you can carry."))
     train = read_table([{"messages": turns(("user", "Hi"), ("assistant", "Hello")) + known}], CHAT)
     scored = read_table([{"messages": each} for each in (other + known, nearly, fresh)], CHAT)
-    assert leaked_exchanges(train, scored, CHAT) == [[False, True], [True], [False]]
-    assert leaked_rows(train, scored, CHAT).tolist() == [True, True, False]
+    assert leaked_exchanges([train], scored, CHAT) == [[False, True], [True], [False]]
+    assert leaked_rows([train], scored, CHAT).tolist() == [True, True, False]

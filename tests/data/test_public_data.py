@@ -58,5 +58,5 @@ def test_a_book_is_cut_into_its_poems(public, book, poems, extra):
 def test_chnsenticorp_has_its_leaked_dev_rows(public):
     train, dev = (read_table(public / "chnsenticorp" / name, LABELS) for name in ("train.tsv", "dev.tsv"))
     exact = set(train.rows["text"])
-    assert leaked_rows(train, dev, LABELS).sum() >= sum(text in exact for text in dev.rows["text"]) >= 338
-    assert leaked_rows(train, dev, LABELS).sum() < 345
+    assert leaked_rows([train], dev, LABELS).sum() >= sum(text in exact for text in dev.rows["text"]) >= 338
+    assert leaked_rows([train], dev, LABELS).sum() < 370
