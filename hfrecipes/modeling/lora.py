@@ -1,7 +1,10 @@
 """Adds LoRA adapters to a model through peft, saves them, and merges them back."""
 
 import warnings
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -68,7 +71,7 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
         for wrapper in adapted.modules():
             if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
                 wrapper.modules_to_save.float()
-                wrapper.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+                wrapper.register_forward_pre_hook(_in_dtype_of_weights)
         after = _logits(adapted, inputs)
     except (AttributeError, TypeError, ValueError) as error:  # The model reads a layer in a way that peft's lacks.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
@@ -78,8 +81,14 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
     return adapted
 
 
+def _in_dtype_of_weights(wrapper: ModulesToSaveWrapper, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """That is fp32, unless FSDP has cast them for this pass."""
+    return (inputs[0].to(next(wrapper.modules_to_save.parameters()).dtype), *inputs[1:])
+
+
 def _logits(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
-    mixed = torch.autocast("cpu", enabled=model.dtype == torch.bfloat16)  # A head that is trained whole is fp32.
+    # A head that is trained whole is fp32.
+    mixed = torch.autocast("cpu", model.dtype) if model.dtype.itemsize == 2 else nullcontext()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), mixed:
         return model(**inputs)[0].float()
 
@@ -89,7 +98,7 @@ def _change(before: Tensor, after: Tensor) -> float:
 
 
 def _tolerance(model: PreTrainedModel) -> float:
-    return 1e-3 if model.dtype == torch.float32 else 1e-1
+    return 1e-3 if model.dtype == torch.float32 else 5e-2
 
 
 def _trained_whole(model: PreTrainedModel) -> list[str]:
@@ -114,16 +123,45 @@ def save_adapter(model: PreTrainedModel, spec: ModelSpec, folder: Path) -> None:
 
 
 def merge_adapters(base: PreTrainedModel, adapter: Path) -> Any:
-    """`base` with the saved adapter merged in, once its logits are seen to equal the adapter's."""
+    """`base` with the saved adapter merged in, once each layer is seen to give what it gave with the adapter.
+
+    Each merged layer is handed the very input that the adapted one had. In half precision, rounding would otherwise
+    grow from layer to layer, until a good merge could not be told from a broken one.
+    """
     inputs, tied = few_tokens(base), getattr(base.config, "tie_word_embeddings", False)
+    layers = [path for path, module in base.named_modules() if list(module.parameters(recurse=False))]
+    adapted_outputs: dict[str, deque[Tensor]] = defaultdict(deque)
+
+    def record(path: str, output: Tensor) -> Tensor:
+        adapted_outputs[path].append(output.clone())
+        return output
+
+    def compare(path: str, output: Tensor) -> Tensor:
+        expected = adapted_outputs[path].popleft()
+        error = _change(expected.float(), output.float())
+        if not error <= _tolerance(base):
+            raise RunFailed(f"Merging changed {path} by {error:.1%}. The adapter is whole, in {adapter}.")
+        return expected.to(output.dtype)
+
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         model = get_peft_model(base, stored_config(adapter)).eval()
         restore_adapter(model, load_file(adapter / ADAPTER_WEIGHTS), str(adapter))
-        before = _logits(model, inputs)
+        with _passing_outputs(base, layers, record):
+            record("the logits", _logits(model, inputs))
         merged = model.merge_and_unload()
-        error = _change(before, _logits(merged, inputs))
-    if not error <= _tolerance(merged):
-        raise RunFailed(f"Merging changed the logits by {error:.1%}. The adapter is whole, in {adapter}.")
+        with _passing_outputs(merged, layers, compare):
+            compare("the logits", _logits(merged, inputs))
     if tied:  # peft unties the config where the head shares its weight with a decoder's embeddings, as in T5Gemma.
         merged.config.tie_word_embeddings = True
     return merged.requires_grad_()
+
+
+@contextmanager
+def _passing_outputs(model: nn.Module, paths: list[str], through: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    def hook(path: str, module: nn.Module, inputs: Any, output: Any) -> Any:
+        return through(path, output) if isinstance(output, Tensor) else output
+
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(model.get_submodule(path).register_forward_hook(partial(hook, path)))
+        yield
