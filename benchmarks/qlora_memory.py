@@ -35,6 +35,8 @@ def step(folder: str, flag: str) -> None:
     from hfrecipes.cli.process import tune_allocator
 
     tune_allocator()
+    import torch
+
     from hfrecipes.api.plan import make_plan
     from hfrecipes.api.request import gather_request
     from hfrecipes.train.arguments import build_arguments
@@ -50,7 +52,7 @@ def step(folder: str, flag: str) -> None:
     threading.Thread(target=watch, daemon=True).start()
     rows, settings = [{"text": " word" * (TOKENS - 1)}], {"max_steps": 1, "eval_strategy": "no", "bf16": False}
     plan = make_plan(gather_request("causal_lm", settings, model=folder, **{flag: True}).resolved(), rows, rows, None)
-    model, arguments = load_for_training(plan.train, bf16=False), build_arguments(plan.training, folder)
+    model, arguments = load_for_training(plan.train, torch.float32), build_arguments(plan.training, folder)
     with build_trainer(model, arguments, plan.train, plan.scored, hidden=True) as trainer:
         trainer.train()
     print(f"--{flag}: {max(sizes) / 1e9:.1f} GB at the peak", flush=True)

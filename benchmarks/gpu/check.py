@@ -27,12 +27,13 @@ from safetensors.torch import load_file
 import hfrecipes
 from hfrecipes.compute.probes import findings
 from hfrecipes.losses.infer import infer_loss
-from hfrecipes.modeling.hardware import bf16_is_faster, standing_in_for_gpu
+from hfrecipes.modeling.hardware import bf16_is_faster, has_flash_kernel, standing_in_for_gpu
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, load_recipe
 from hfrecipes.recipe.spec import Scratch
 from hfrecipes.train import runner
 from tests import tiny
 from tests.api.launched import without_dropout
+from tests.train.t4 import as_on_a_t4
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
@@ -48,7 +49,7 @@ def saved(family: str) -> str:
     return tiny.save_model(family, Path(FOLDER.name, family))
 
 
-def train(recipe: str, *, on_device: bool, **settings: Any) -> hfrecipes.Run:
+def train(recipe: str, *, on_device: bool, t4: bool = False, **settings: Any) -> hfrecipes.Run:
     own = load_recipe(find_recipe(recipe)).recipe
     rows = sorted(random.Random(0).sample(tiny.sample_rows(own.data.sample), 16), key=lambda row: len(str(row)))
     scratch = {"width": 32, "depth": 1, "heads": 2, "dropout": 0}
@@ -56,10 +57,8 @@ def train(recipe: str, *, on_device: bool, **settings: Any) -> hfrecipes.Run:
     given |= {"max_steps": 3, "optim": "sgd", "learning_rate": 0.05, "warmup_steps": 0, "bf16": False}
     given |= {"per_device_train_batch_size": 4, "use_cpu": not (on_device and CUDA), "disable_tqdm": True}
     given |= {"output": tempfile.mkdtemp(dir=FOLDER.name), "load_best_model_at_end": False}
-    with (
-        patch.object(runner, "load_for_training", without_dropout),
-        standing_in_for_gpu() if on_device else nullcontext(),
-    ):
+    path = as_on_a_t4() if t4 else standing_in_for_gpu() if on_device else nullcontext()
+    with patch.object(runner, "load_for_training", without_dropout), path:
         return hfrecipes.run(recipe, rows, eval_data=rows[:2], **given | settings)
 
 
@@ -68,10 +67,10 @@ def weight_gap(one: hfrecipes.Run, other: hfrecipes.Run) -> float:
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 
 
-def against_cpu(recipe: str, *, half: bool = False, **settings: Any) -> dict[str, Any]:
+def against_cpu(recipe: str, *, half: str | None = None, **settings: Any) -> dict[str, Any]:
     """Rounding may flip a weight that is pruned or quantized, or a token that is sampled, so the loss decides."""
     cpu = train(recipe, on_device=False, **settings)
-    device = train(recipe, on_device=True, **settings, **{HALF: True} if half else {})
+    device = train(recipe, on_device=True, t4=half == "fp16", **settings, **{half: True} if half else {})
     loss, expected, base = device.metrics["tuned"]["loss"], cpu.metrics["tuned"]["loss"], cpu.metrics["base"]["loss"]
     allowed = 0.1 * abs(expected - base) + (0.02 if half else 1e-3) * expected
     return {"ok": abs(loss - expected) <= allowed, "loss": loss, "cpu": expected, "weights": weight_gap(cpu, device)}
@@ -102,14 +101,18 @@ def probes() -> dict[str, Any]:
     taken = {
         "packs": loss.tokens.packs,
         "chunked head": bool(loss.tokens.head),
-        "no mask": findings(model).get(("by length", dtype)),
     }
+    if has_flash_kernel(DEVICE) or not CUDA:
+        taken["no mask"] = findings(model).get(("by length", dtype))
     gap = float((found - expected).norm() / expected.norm())
     return {"ok": all(taken.values()) and gap < 0.05, "gradient": gap, **taken}
 
 
 def waits() -> dict[str, Any]:
-    """How often three steps make the host wait. Only CUDA can tell; a test counts it on a CPU."""
+    """How often three steps make the host wait. Only CUDA can tell; a test counts it on a CPU.
+
+    In fp16, each step looks at its gradient for an overflow.
+    """
 
     class Watching(tf.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -124,15 +127,19 @@ def waits() -> dict[str, Any]:
     places = [
         f"{Path(each.filename).name}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)
     ]
-    return {"ok": len(places) <= 1, "places": places}
+    return {"ok": len(places) <= (1 if HALF == "bf16" else 1 + 3 * 2), "places": places}
 
 
 CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
     "probes": probes,
     **({"waits": waits} if CUDA else {}),
-    "half": partial(against_cpu, "causal_lm", half=True),
-    "lora": partial(against_cpu, "chat", half=True, lora=True),
-    "qlora": partial(against_cpu, "causal_lm", half=True, qlora=True),
+    "half": partial(against_cpu, "causal_lm", half=HALF),
+    "lora": partial(against_cpu, "chat", half=HALF, lora=True),
+    "qlora": partial(against_cpu, "causal_lm", half=HALF, qlora=True),
+    "fp16": partial(against_cpu, "causal_lm", half="fp16"),
+    "fp16-t5": partial(against_cpu, "keywords2text", half="fp16"),
+    "fp16-lora": partial(against_cpu, "classify", half="fp16", lora=True),
+    "fp16-qlora": partial(against_cpu, "chat", half="fp16", qlora=True),
     "resume": resuming,
     "resume-qlora": partial(resuming, qlora=True),
     **{name: partial(against_cpu, name) for name in bundled_names()},

@@ -30,7 +30,7 @@ from hfrecipes.evaluate.prompting import with_output_baselines
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
 from hfrecipes.invocation import quoted
-from hfrecipes.modeling.hardware import describe_hardware
+from hfrecipes.modeling.hardware import describe_hardware, precision_name
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
@@ -117,7 +117,7 @@ def _announce(plan: Plan) -> None:
     logger.info(
         f"{plan.spec.name} on {data}: "
         f"{'a stream' if plan.stream else examples} to train on and {len(plan.scored):,} to "
-        f"score, on the {plan.device.type.upper()} in {'bf16' if plan.training['bf16'] else 'fp32'}."
+        f"score, on the {plan.device.type.upper()} in {precision_name(plan.training)}."
     )
 
 

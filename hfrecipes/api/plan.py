@@ -30,10 +30,8 @@ from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import written_metric
 from hfrecipes.evaluate.splits import ScoredOn, Splits
-from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora_targets import candidates
-from hfrecipes.modeling.memory import check_training_fits
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.quantizing import check_installed
 from hfrecipes.modeling.scratch import build_scratch
@@ -55,7 +53,7 @@ from hfrecipes.train.arguments import (
     suited_rate,
 )
 from hfrecipes.train.idle import refuse_idle
-from hfrecipes.train.runner import working_device
+from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.schedule import global_batch, noam_peak, warmup_count
 from hfrecipes.train.streaming import StreamedExamples
 from hfrecipes.train.teaching import Teaching, open_teacher
@@ -217,12 +215,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     for examples in (train, *scored):
         examples.recipe = recipe
 
-    if not (training.get("fsdp") or training.get("deepspeed")):
-        way = "full" if not recipe.lora else "--qlora" if recipe.lora.quantized else "--lora"
-        savers = {"bf16": bool(training["bf16"]), "recomputed": bool(training.get(RECOMPUTING))}
-        check_training_fits(spec.name, model, train.stats.longest, device, way=way, **savers)
-    device = working_device(train, device)
-    training = resolve_training(recipe.training, device, overflows="t5" in spec.config.model_type)
+    device, training = settle_hardware(train, device)
     stream = None
     if source.stream:
         stream = StreamedExamples(source.stream, train, {group for each in set_aside for group in each.rows["_group"]})

@@ -27,7 +27,7 @@ from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
-from hfrecipes.modeling.hardware import peak_memory_mb, total_memory
+from hfrecipes.modeling.hardware import peak_memory_mb, precision_name, total_memory
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.memory import least_memory
 from hfrecipes.modeling.opening import open_model
@@ -37,7 +37,7 @@ from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.tasks.task import Evaluation
-from hfrecipes.train.runner import Job, train_and_export
+from hfrecipes.train.runner import Job, train_and_export, with_any_reference
 from hfrecipes.train.schedule import global_batch, total_steps
 from hfrecipes.train.teaching import Teaching
 from hfrecipes.train.timetable import SAVE_EVERY_SECONDS
@@ -127,6 +127,7 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     quiet |= {"early_stopping_patience": None}
     settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
+    train = with_any_reference(train)
     # The base costs as much to learn from as the dense model will.
     teaching = plan.teaching or (Teaching(plan.task) if plan.prunes_dense else None)
     job = Job(train, plan.splits.validation, settings, is_rehearsal=True, teaching=teaching)
@@ -158,9 +159,8 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.metric.has_labels else 0
     scoring = loaded - began + by_token * plan.scored.stats.tokens
-    least = least_memory(
-        skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, bf16=training["bf16"]
-    )
+    half = precision_name(training) != "fp32"
+    least = least_memory(skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, half=half)
     estimate = Estimate(
         steps=steps,
         seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing + baselines),

@@ -142,7 +142,8 @@ class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so that they are never kept.
 
     The gradient of the head's own weights mixes the positions. Unless the loss is their plain sum, it has to wait
-    for the backward pass, which computes the logits again.
+    for the backward pass, which computes the logits again. So does every gradient in fp16, which would overflow or
+    vanish without the loss's scale.
     """
 
     @staticmethod
@@ -150,7 +151,7 @@ class _ChunkedLoss(torch.autograd.Function):
         device = hidden.device.type
         ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         ctx.job, ctx.wanted = job, [job.needs_grad and wanted for wanted in ctx.needs_input_grad[:3]]
-        ctx.waits = not job.summed and any(ctx.wanted[1:])
+        ctx.waits = any(ctx.wanted) if ctx.dtype == torch.float16 else not job.summed and any(ctx.wanted[1:])
         if ctx.waits:
             ctx.save_for_backward(hidden, weight, bias)
         job.metrics, ctx.grads = _run_chunks(
@@ -164,6 +165,7 @@ class _ChunkedLoss(torch.autograd.Function):
         scale = grad_outputs[0] if ctx.job.summed else grad_outputs[0][:, None]
         if ctx.waits:
             hidden, weight, bias = ctx.saved_tensors
+            scale = scale.expand(len(hidden), 1)
             return *_run_chunks(ctx.job, hidden, weight, bias, ctx.dtype, ctx.wanted, scale)[1], None
         # Handed over and not copied, so there can be no second backward pass.
         return *(None if grad is None else grad.mul_(scale) for grad in vars(ctx).pop("grads")), None

@@ -22,7 +22,8 @@ from hfrecipes.compute.tied import Tied
 from hfrecipes.compute.varlen import PackedRow, half_precision
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
-from hfrecipes.modeling.hardware import takes_gpu_path
+from hfrecipes.modeling.hardware import has_flash_kernel, takes_gpu_path
+from hfrecipes.modeling.loading import bare_model
 
 logger = logging.getLogger("hfrecipes")
 
@@ -146,7 +147,7 @@ class TokenModel:
     def _attends_by_length(self, longest: int) -> bool:
         """The flash kernel takes half precision and no dropout. Without it, a mask costs less than a call each."""
         model, config = self.shape.model, self.shape.model.config.get_text_config()
-        if not (takes_gpu_path(model.device) and isinstance(self.shape, CausalShape) and self.packs):
+        if not (has_flash_kernel(model.device) and isinstance(self.shape, CausalShape) and self.packs):
             return False
         dtype = half_precision(model.get_input_embeddings().weight)
         drops = model.training and any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
@@ -250,11 +251,6 @@ class TokenModel:
         return self.shape.is_probed and may_skip_positions(
             self.shape.model, needed, lambda: self._output(padded)[needed]
         )
-
-
-def bare_model(model: PreTrainedModel) -> Any:
-    """The transformers model inside a `PeftModel`, or the model itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def is_prompt_tuned(model: PreTrainedModel) -> bool:

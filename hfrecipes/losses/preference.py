@@ -9,13 +9,15 @@ from torch.nn import functional
 from hfrecipes.compute.batch import UNSCORED, Batch, take_rows
 from hfrecipes.compute.packing import plan_passes
 from hfrecipes.compute.tokens import TokenModel
+from hfrecipes.errors import UserError
 from hfrecipes.losses.base import Loss, Sums, divide, safe_exp, sum_by_example
 
 
 class PreferenceLoss(Loss):
     """A batch is (pairs, 2, tokens): the chosen reply and the rejected one, each after the prompt.
 
-    Its `reference` has the two replies' log-probabilities under the starting model. Without one, this is that model.
+    Its `reference` has the two replies' log-probabilities under the starting model. Only that model itself is
+    scored without one.
     """
 
     def __init__(self, tokens: TokenModel, beta: float) -> None:
@@ -32,6 +34,8 @@ class PreferenceLoss(Loss):
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         """`label_smoothing` is the share of pairs taken to be the wrong way round."""
+        if self.tokens.model.training and "reference" not in batch:
+            raise UserError("Prefer trains against the starting model's `reference`. Use `hfrecipes run prefer`.")
         replies = {name: batch[name].flatten(0, 1) for name in ("input_ids", "attention_mask", "labels")}
         logprobs = torch.zeros(len(replies["labels"]), device=replies["labels"].device)
         # Some models cannot share a forward pass. The two replies still go into one backward pass.

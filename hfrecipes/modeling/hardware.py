@@ -5,10 +5,11 @@ import gc
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -16,7 +17,8 @@ import torch
 from hfrecipes.ranks import world_size
 from hfrecipes.runs.writing import Json
 
-_standing_in = ContextVar("standing_in", default=False)
+_Card = Literal["H100", "T4"]
+_standing_in: ContextVar[_Card | None] = ContextVar("standing_in", default=None)
 
 
 def best_device(use_cpu: bool = False) -> torch.device:
@@ -33,13 +35,21 @@ def cpu_is_amd() -> bool:
 
 def takes_gpu_path(device: torch.device) -> bool:
     """Whether work is queued for the device, so that reading any of its values makes the host wait."""
-    return device.type == "cuda" or _standing_in.get()
+    return device.type == "cuda" or _standing_in.get() is not None
+
+
+def has_flash_kernel(device: torch.device) -> bool:
+    if _standing_in.get() == "T4":
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return takes_gpu_path(device)
 
 
 @contextmanager
-def standing_in_for_gpu() -> Iterator[None]:
-    """A CPU then takes a GPU's path, so that it can be checked without one."""
-    token = _standing_in.set(True)
+def standing_in_for_gpu(card: _Card = "H100") -> Iterator[None]:
+    """The device then takes that card's path, so that it can be checked without one. A T4 lacks bf16 and flash."""
+    token = _standing_in.set(card)
     try:
         yield
     finally:
@@ -48,12 +58,25 @@ def standing_in_for_gpu() -> Iterator[None]:
 
 def bf16_is_faster(device: torch.device) -> bool:
     """torch also accepts bf16 where it is emulated. Without AMX, Intel's own instruction has 0.7 of fp32's rate."""
+    if _standing_in.get() == "T4":
+        return False
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("amx_bf16") or (cpu_is_amd() and capabilities.get("avx512_bf16")))
     return False
+
+
+def training_dtype(training: Mapping[str, Any]) -> torch.dtype:
+    """What these training settings multiply in."""
+    if training.get("bf16"):
+        return torch.bfloat16
+    return torch.float16 if training.get("fp16") else torch.float32
+
+
+def precision_name(training: Mapping[str, Any]) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[training_dtype(training)]
 
 
 def total_memory(device: torch.device) -> int:

@@ -113,7 +113,14 @@ def without_dropout(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+def bare_model(model: PreTrainedModel) -> Any:
+    """The transformers model inside a `PeftModel`, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def last_layer(model: PreTrainedModel) -> nn.Linear:
+    """Under LoRA, the copy of it that is trained."""
+    model = bare_model(model)
     in_body = set(model.base_model.modules())
     return [module for module in model.modules() if isinstance(module, nn.Linear) and module not in in_body][-1]
 

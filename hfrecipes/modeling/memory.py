@@ -44,13 +44,13 @@ def token_budget(model: PreTrainedModel, device: torch.device) -> int:
     return max(256, min(fitting, on_cpu) if device.type == "cpu" else fitting)
 
 
-def least_memory(model: PreTrainedModel, longest: int, *, bf16: bool, recomputed: bool = False) -> dict[str, int]:
+def least_memory(model: PreTrainedModel, longest: int, *, half: bool, recomputed: bool = False) -> dict[str, int]:
     """The bytes that training on the longest example takes: in full, with `--lora` and with `--qlora`."""
     parameters, small = model.num_parameters(), 0
     with suppress(UserError):  # It has no layer to adapt.
         small = sum(layer.get_parameter("weight").numel() for layer in quantizable(model, "").values())
-    trained = 18 if bf16 else 16  # An fp32 weight, its gradient and two Adam moments, and autocast's copy.
-    frozen, adapters = 2 if bf16 else 4, 0.01 * parameters * trained  # They are about 1% of a model.
+    trained = 18 if half else 16  # An fp32 weight, its gradient and two Adam moments, and autocast's copy.
+    frozen, adapters = 2 if half else 4, 0.01 * parameters * trained  # They are about 1% of a model.
     weights = {
         "full": parameters * trained,
         "--lora": parameters * frozen + adapters,
@@ -61,18 +61,18 @@ def least_memory(model: PreTrainedModel, longest: int, *, bf16: bool, recomputed
 
 
 def check_training_fits(
-    name: str, model: PreTrainedModel, longest: int, device: torch.device, *, way: str, bf16: bool, recomputed: bool
+    name: str, model: PreTrainedModel, longest: int, device: torch.device, *, way: str, half: bool, recomputed: bool
 ) -> None:
     """`way` is one of `least_memory`'s."""
-    memory, needed = total_memory(device), least_memory(model, longest, bf16=bf16, recomputed=recomputed)
+    memory, needed = total_memory(device), least_memory(model, longest, half=half, recomputed=recomputed)
     if needed[way] <= memory:
         return
     ways, fix = list(needed)[list(needed).index(way) :], None
     savers = {
         "": needed,
-        f"{compat.RECOMPUTING}=true": least_memory(model, longest, bf16=bf16, recomputed=True),
+        f"{compat.RECOMPUTING}=true": least_memory(model, longest, half=half, recomputed=True),
         f"{compat.RECOMPUTING}=true objective.max_length=256": least_memory(
-            model, min(longest, 256), bf16=bf16, recomputed=True
+            model, min(longest, 256), half=half, recomputed=True
         ),
     }
     for settings, sizes in savers.items():

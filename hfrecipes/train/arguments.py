@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from transformers import SchedulerType, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
@@ -89,11 +90,8 @@ def check_ranges(given: Mapping[str, Any]) -> None:
         raise UserError("seed must be from 0 to 4294967295.")
 
 
-def resolve_training(given: Mapping[str, Any], device: torch.device, *, overflows: bool = False) -> Settings:
-    """The preset and settings, with the defaults that follow from them and from the hardware.
-
-    `overflows` is whether the model does so in fp16.
-    """
+def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings:
+    """The preset and settings, with the defaults that follow from them and from the hardware."""
     check_ranges(given)
     if (patience := given.get("early_stopping_patience")) is not None:
         if patience < 1:
@@ -112,14 +110,14 @@ def resolve_training(given: Mapping[str, Any], device: torch.device, *, overflow
         "save_total_limit": 2,
         "dataloader_pin_memory": device.type == "cuda",
     }
-    if device.type == "cuda" and not (bf16_is_faster(device) or overflows or "bf16" in given):
+    if takes_gpu_path(device) and not (bf16_is_faster(device) or "bf16" in given):
         defaults["fp16"] = True  # The Trainer scales the loss.
     if given.get("bf16") and device.type == "cpu" and not bf16_is_faster(device):
         logger.warning("On this CPU, bf16 is slower than leaving it off.")
     resolved = defaults | dict(given) | _schedules(given)
     if device.type == "cpu":
         resolved["use_cpu"] = True
-        if given.get("fp16"):
+        if given.get("fp16") and not takes_gpu_path(device):
             resolved["fp16"] = False
     return resolved
 
@@ -135,10 +133,22 @@ def _check_sharding(given: Mapping[str, Any], device: torch.device) -> None:
             raise UserError(f"accelerate's own {name} does nothing on a CPU. Leave it out there, and set fsdp=true.")
     if isinstance(own := given.get("fsdp_config"), Mapping) and "cpu_ram_efficient_loading" in own:
         raise UserError("fsdp_config.cpu_ram_efficient_loading cannot be set. A run loads in that way wherever it can.")
+    if _is_zero3(given.get("deepspeed") or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")):
+        raise UserError("DeepSpeed's stage 3 cannot be scored or exported here. Use fsdp=true, which shards as much.")
     if given.get("deepspeed") and device.type != "cuda":
         raise UserError("deepspeed needs CUDA GPUs, and would do nothing here. On a CPU, use fsdp=true.")
     if given.get("fsdp") and device.type == "mps":
         raise UserError("fsdp does nothing on an Apple GPU. Leave it out, or add use_cpu=true.")
+
+
+def _is_zero3(config: str | dict[str, Any] | None) -> bool:
+    """Under it, every `from_pretrained` waits for all processes, and only the first loads the model to export it."""
+    if config in (None, "none"):  # accelerate's word for no file.
+        return os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3"
+    try:
+        return bool(HfDeepSpeedConfig(config).is_zero3())
+    except ValueError as error:
+        raise UserError(f"deepspeed={config} is not a JSON file of DeepSpeed's settings. Check the path.") from error
 
 
 def best_model_settings(given: Mapping[str, Any], names: Sequence[str]) -> Settings:

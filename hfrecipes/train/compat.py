@@ -51,6 +51,10 @@ class HookedTrainer(Trainer):
         self._save_optimizer_and_scheduler(folder)
         self._save_scaler(folder)
 
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if self.accelerator.scaler is not None:  # A checkpoint from fp16 may go on in another precision.
+            super()._load_scaler(checkpoint)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not self.restore_from(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)

@@ -26,7 +26,7 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.loop import with_reference
 from hfrecipes.evaluate.scores import written_score
 from hfrecipes.modeling.export import export_model
-from hfrecipes.modeling.hardware import best_device, peak_memory_mb, release_memory
+from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_name, release_memory, training_dtype
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
@@ -48,6 +48,7 @@ from hfrecipes.train.teaching import Teaching
 from hfrecipes.train.timetable import StepSeeds, Timetable
 from hfrecipes.train.trainer import RecipeTrainer
 from hfrecipes.train.unlearned import unlearned_tokens
+from hfrecipes.train.workers import Collator
 
 logger = logging.getLogger("hfrecipes")
 
@@ -65,7 +66,7 @@ class Job:
     stream: StreamedExamples | None = None
     """Trained on in place of `train`, which is then its first block."""
     is_rehearsal: bool = False
-    """Then the model is its own reference, which saves a pass over all examples."""
+    """Then `train` has its reference already, which saves a pass over all examples."""
     teaching: Teaching | None = None
 
 
@@ -90,7 +91,7 @@ def build_trainer(
     trainer = RecipeTrainer(
         model,
         arguments,
-        data_collator=validation.task.encoder.collate,
+        data_collator=Collator(validation),
         train_dataset=train,
         eval_dataset=validation,
         objective=objective_of(validation.recipe),
@@ -109,14 +110,14 @@ def build_trainer(
 
 
 def load_for_training(
-    examples: Examples, *, bf16: bool, checkpoint: Checkpoint | None = None, hollow: bool = False
+    examples: Examples, precision: torch.dtype, *, checkpoint: Checkpoint | None = None, hollow: bool = False
 ) -> PreTrainedModel:
-    """Trained weights are always fp32. Under LoRA the frozen ones are bf16 where training is.
+    """Trained weights are always fp32. Under LoRA the frozen ones are in the `precision` of training.
 
     A `hollow` model has only their shapes. Its file is mapped and not cast, which takes no memory of its own.
     """
     recipe, spec = examples.recipe, examples.spec
-    dtype = torch.bfloat16 if recipe.lora and bf16 else torch.float32
+    dtype = precision if recipe.lora else torch.float32
     is_quantized = bool(recipe.lora and recipe.lora.quantized)
     model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or hollow else dtype), None
     if recipe.lora and checkpoint:
@@ -131,22 +132,6 @@ def load_for_training(
     if hollow:
         sharding.drop_weights(model, dtype)
     return model
-
-
-def working_device(examples: Examples, device: torch.device) -> torch.device:
-    """The device, or the CPU if it is an Apple GPU that lacks something which a step needs."""
-    if device.type != "mps":
-        return device
-    model = load_for_training(examples, bf16=False)
-    try:
-        model.to(device).train()
-        examples.task.loss(model).sums(examples.batch([0], device)).loss.sum().backward()
-        torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True).step()
-    except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        logger.warning(f"A first step failed on the Apple GPU ({reason}), so the run goes on with the CPU.")
-        return torch.device("cpu")
-    return device
 
 
 def train_and_export(
@@ -184,7 +169,7 @@ def _train(
     # Every process helps to run a reference, or to fit a head.
     is_sent = sharding.is_sent_from_main(arguments) and not (job.train.task.needs_reference or job.train.spec.new_head)
     hollow = is_sent and not ranks.is_main()
-    model = load_for_training(job.train, bf16=arguments.bf16, checkpoint=checkpoint, hollow=hollow)
+    model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, hollow=hollow)
     if job.train.task.needs_reference and not job.is_rehearsal:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
@@ -231,7 +216,7 @@ def _train(
             tokens=state.num_input_tokens_seen,
             seconds=round(time.perf_counter() - began, 1),
             peak_memory_mb=peak_memory_mb(arguments.device),
-            precision="bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32",
+            precision=precision_name(training),
             processes=arguments.world_size,
         )
         model = _whole_model(trainer, train)
@@ -244,10 +229,15 @@ def _with_reference(job: Job, model: PreTrainedModel, arguments: TrainingArgumen
     """The model has not been trained or restored yet. Each set is run in the precision that it will be run in later."""
     if not (arguments.fsdp or arguments.deepspeed):
         model.to(arguments.device)
-    dtype = torch.float16 if arguments.fp16 else torch.bfloat16
-    with torch.autocast(model.device.type, dtype, enabled=arguments.bf16 or arguments.fp16):
+    dtype = training_dtype(job.training)
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         train = with_reference(model, job.train)
     return replace(job, train=train, validation=with_reference(model, job.validation))
+
+
+def with_any_reference(train: Examples) -> Examples:
+    """For a trial step, which takes as long and fails as readily with made-up values."""
+    return train.with_reference([(0.0, 0.0)] * len(train)) if train.task.needs_reference else train
 
 
 def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[TrainerCallback]:
@@ -268,7 +258,7 @@ def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
         return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     if (weights := sharding.gathered_weights(trainer)) is None:
         return None
-    model = load_for_training(train, bf16=False)
+    model = load_for_training(train, torch.float32)
     model.load_state_dict(weights)
     return model
 

@@ -1,6 +1,7 @@
 """The one Trainer: it adds sums over micro-batches and ranks, and divides once."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
@@ -24,6 +26,8 @@ from hfrecipes.train.scoring import ScoringTrainer
 from hfrecipes.train.sharding import keep_tied_weights_together
 
 logger = logging.getLogger("hfrecipes")
+
+LOWEST_LOSS_SCALE = 2**-4
 
 
 class RecipeTrainer(ScoringTrainer):
@@ -56,8 +60,6 @@ class RecipeTrainer(ScoringTrainer):
         self._ledger = Ledger(partial(self.accelerator.reduce, reduction="sum"))
         self._uncounted_tokens: Tensor | int = 0
         self._step_so_far: list[Batch] = []
-        if self.args.fp16 and "t5" in self.model.config.model_type:
-            logger.warning("T5 models overflow in fp16, which makes the loss NaN. Use bf16=true, or leave both unset.")
 
     def _refuse_unsupported(self) -> None:
         args = self.args
@@ -123,11 +125,12 @@ class RecipeTrainer(ScoringTrainer):
         while True:
             try:
                 loss = [self._accumulate(model, batch, num_items_in_batch) for batch in batches][-1]
-                break
+                if not self._lower_loss_scale():
+                    break
             except torch.OutOfMemoryError:
                 if not self._halve_budget(self._step_so_far):
                     raise
-            # A backward pass that broke off has left a part of its gradient, so the whole step starts again.
+            # The gradient so far is partial or infinite, so the whole step starts again.
             model.zero_grad()
             batches, self._ledger.sums = self._step_so_far, self._logged_before_step
             torch.cuda.empty_cache()
@@ -135,6 +138,20 @@ class RecipeTrainer(ScoringTrainer):
         if not takes_gpu_path(self.args.device):
             self._catch_up()
         return loss
+
+    def _lower_loss_scale(self) -> bool:
+        """Whether a finished step's gradient overflowed in fp16. The scaler would skip that step, and lose its rows."""
+        scaler = self.accelerator.scaler
+        if scaler is None or not self.accelerator.sync_gradients:
+            return False
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        largest = nn.utils.get_total_norm(gradients, math.inf)
+        if (largest.full_tensor() if isinstance(largest, DTensor) else largest).isfinite():
+            return False
+        if scaler.get_scale() <= LOWEST_LOSS_SCALE:
+            raise RunFailed(self._diverged(f"The gradient is not finite at step {self.state.global_step + 1}"))
+        scaler.update(scaler.get_scale() / 2)
+        return True
 
     def _catch_up(self) -> None:
         """Reads what the steps have left on the device. On a GPU, that waits for a log line or a checkpoint."""
@@ -153,7 +170,7 @@ class RecipeTrainer(ScoringTrainer):
         return loss + super().training_step(model, take_rows(inputs, last), num_items_in_batch)
 
     def _diverged(self, what: str) -> str:
-        fix = "Use bf16=true in place of fp16" if self.args.fp16 else "Lower it"
+        fix = "Lower it, or set fp16=false," if self.args.fp16 else "Lower it"
         return f"{what}, with learning_rate={self.args.learning_rate:g}. {fix} and run again."
 
     def compute_loss(

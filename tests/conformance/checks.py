@@ -39,7 +39,7 @@ class Trial:
         return plan_for(self.recipe, ROWS, **{"model.name": str(self.base)})
 
     def model(self):
-        return load_for_training(self.plan.train, bf16=False).train()
+        return load_for_training(self.plan.train, torch.float32).train()
 
     def run(self, name, *, recipe=None, rows=ROWS, stop_at=None, **settings):
         """With `stop_at`, it gets a SIGTERM in that step, and is resumed."""

@@ -43,12 +43,12 @@ def test_bf16_is_used_only_where_it_is_faster(flags, bf16, monkeypatch):
 
 def test_a_3b_model_is_estimated_to_fit_24_gb_only_with_lora(llama_3b, monkeypatch):
     monkeypatch.setattr(memory, "total_memory", lambda _: 24 * 10**9)
-    memory.check_training_fits("big", llama_3b, 1024, CUDA, way="--lora", bf16=True, recomputed=False)
+    memory.check_training_fits("big", llama_3b, 1024, CUDA, way="--lora", half=True, recomputed=False)
     with pytest.raises(UserError, match=r"3.2B parameters.*24.0 GB.*Add --lora"):
-        memory.check_training_fits("big", llama_3b, 1024, CUDA, way="full", bf16=True, recomputed=False)
+        memory.check_training_fits("big", llama_3b, 1024, CUDA, way="full", half=True, recomputed=False)
     monkeypatch.setattr(memory, "total_memory", lambda device: 6 * 10**9)
     with pytest.raises(UserError, match=r"Add --qlora \w+_checkpointing=true to the same command"):
-        memory.check_training_fits("big", llama_3b, 1024, CUDA, way="full", bf16=True, recomputed=False)
+        memory.check_training_fits("big", llama_3b, 1024, CUDA, way="full", half=True, recomputed=False)
     assert memory.scoring_device(llama_3b.num_parameters(), CUDA).type == "cpu"
 
 

@@ -22,7 +22,7 @@ def plan_for(recipe, rows, **settings):
 
 def model_for(plan):
     """With no dropout, and with no layer left at zero, where a wrong gradient would not show."""
-    model = load_for_training(plan.train, bf16=False)
+    model = load_for_training(plan.train, torch.float32)
     torch.manual_seed(0)
     for weight in model.parameters():
         if weight.requires_grad and not weight.any():

@@ -13,7 +13,6 @@ from hfrecipes.compute import varlen
 from hfrecipes.compute.compiling import compile_blocks
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import standing_in_for_gpu
-from hfrecipes.train import arguments
 from tests import tiny
 from tests.train.device_reads import DeviceReads
 
@@ -112,13 +111,3 @@ def test_blocks_that_compile_wrongly_are_given_up(monkeypatch):
     assert torch.equal(model(ids).logits, expected)
     monkeypatch.setattr(torch, "compile", lambda forward, dynamic: partial(forward))
     assert (compile_blocks(model), "forward" in vars(model.model.norm)) == ([], True)
-
-
-def test_a_card_without_bf16_gets_fp16_unless_the_model_overflows(monkeypatch):
-    monkeypatch.setattr(arguments, "bf16_is_faster", lambda device: False)
-    card = partial(arguments.resolve_training, device=torch.device("cuda"))
-    assert [each.get("fp16", False) for each in (card({}), card({}, overflows=True), card({"bf16": False}))] == [
-        True,
-        False,
-        False,
-    ]

@@ -19,7 +19,7 @@ ROWS = [{"source": ", ".join(row["keywords"]), "target": row["text"]} for row in
 def test_the_loss_is_that_of_the_plain_model_with_its_weights_rounded(family, tiny_model):
     plan = plan_for("text2text", ROWS, **{"model.name": tiny_model(family), "lora.quantized": True})
     model, plain = (
-        load_for_training(plan.train, bf16=False),
+        load_for_training(plan.train, torch.float32),
         tiny.auto_class(family).from_pretrained(tiny_model(family)),
     )
     layers = {path: layer for path, layer in model.get_base_model().named_modules() if type(layer) is Linear4bit}
