@@ -19,6 +19,7 @@ from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import PathLike, RunRequest, gather_request
 from hfrecipes.api.resolving import RecipeSource, load_for_use
 from hfrecipes.api.runs import Run
+from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
@@ -86,6 +87,7 @@ def run(
     resolved = request.resolved()
     if earlier:
         resolved = dataclasses.replace(resolved.pinned(earlier), reading=earlier.reading)
+        resolved = with_stored_encodings(resolved, request, earlier)
     plan = make_plan(resolved, request.data, request.eval_data, request.test_data, resuming=resume)
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None

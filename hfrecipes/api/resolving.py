@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.linear import speed_up_inference
-from hfrecipes.data.records import READING_VERSION
+from hfrecipes.data.records import READING_VERSION, Reading
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.hardware import best_device
 from hfrecipes.modeling.loading import skeleton
@@ -51,6 +52,12 @@ class ResolvedRecipe:
     """The model that a run starts from, where the recipe now has another in its place."""
     export: Export | None = None
     """What to generate with, in place of the run's `model/`."""
+    encodings: Mapping[Path, str] = dataclasses.field(default_factory=dict)
+    """What a resumed run took these files for when it started."""
+
+    @property
+    def read_as(self) -> Reading:
+        return Reading(self.reading, encodings=self.encodings)
 
     @property
     def seed(self) -> int:

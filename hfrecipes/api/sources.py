@@ -49,7 +49,7 @@ def read_source(data: Any, resolved: ResolvedRecipe) -> LoadedData:
     """Data to train on."""
     spec = resolved.recipe.data
     sample = spec.limit is not None and resolved.reading > 1
-    return _read_given(data, resolved.file, spec, Reading(resolved.reading, sample=sample))
+    return _read_given(data, resolved.file, spec, dataclasses.replace(resolved.read_as, sample=sample))
 
 
 def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> LoadedData:
@@ -84,9 +84,8 @@ def _rows_to_stream(spec: Data) -> int | None:
 def read_whole(data: Any, resolved: ResolvedRecipe, splits: tuple[str, ...]) -> LoadedData:
     """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
     spec = dataclasses.replace(resolved.recipe.data, limit=None, group_by=None, streaming=False)
-    source = _read_given(
-        data, resolved.file, spec, Reading(resolved.reading, splits) if resolved.reading > 1 else Reading(1)
-    )
+    reading = dataclasses.replace(resolved.read_as, splits=splits) if resolved.reading > 1 else resolved.read_as
+    source = _read_given(data, resolved.file, spec, reading)
     return dataclasses.replace(source, table=within_eval_limit(source.table, resolved))
 
 
@@ -106,10 +105,10 @@ def read_mix(resolved: ResolvedRecipe, train: Table) -> tuple[LoadedData | None,
     count = mixed_count(train, spec.mix_share)
     plain = dataclasses.replace(resolved.file.recipe.data, limit=count)
     if spec.mix == "sample":
-        table = read_table(bundled_folder() / "samples" / "everyday.jsonl", plain, reading=Reading(resolved.reading))
+        table = read_table(bundled_folder() / "samples" / "everyday.jsonl", plain, reading=resolved.read_as)
         source = LoadedData(table, is_sample=True, location="sample")
     else:
-        source = _read(spec.mix, plain, Reading(resolved.reading, sample=True))
+        source = _read(spec.mix, plain, dataclasses.replace(resolved.read_as, sample=True))
     return source, with_mixed(train, source.table, count, resolved.seed)
 
 
