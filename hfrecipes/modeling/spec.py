@@ -38,6 +38,8 @@ class ModelSpec:
     adapter: Path | None = None
     """The folder of an adapter to merge into the weights at `location`."""
     adapter_revision: str | None = None
+    cuts_texts: bool = False
+    """Whether a text is trained on only as far as it fits the window, as in a resumed run of reading 4 or less."""
 
     @property
     def hub_id(self) -> str | None:
