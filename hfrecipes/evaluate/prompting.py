@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from hfrecipes.evaluate.scores import Score, predict_all
 from hfrecipes.evaluate.splits import Splits
 from hfrecipes.generate.engine import Engine
+from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.outputs import Baseline, Case, Known, OutputMetric
+from hfrecipes.tasks.outputs import Baseline, Case, Known, OutputMetric, documents_of
 from hfrecipes.tasks.tfidf import tfidf_vectors
 
 SHOTS = 3
@@ -36,7 +37,10 @@ def with_output_baselines(base: Score, model: PreTrainedModel, splits: Splits) -
     metrics, tallies = dict(base.metrics), dict(base.tallies)
     for each in found:
         metrics |= metric.figures(cases, each.outputs, f"{each.kind}_")
-        if tally := metric.tally(scored.mapped_rows(), each.outputs):
+        if each.kind == "empty":  # Its F1 is always 0, and yet it may be wholly right more often than the model.
+            counts = metric.counts("exact_match", cases, each.outputs)
+            tallies[each.kind] = dataclasses.asdict(Tally("exact_match", counts, documents_of(cases)))
+        elif tally := metric.tally(scored.mapped_rows(), each.outputs):
             tallies[each.kind] = dataclasses.asdict(tally)
     explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in found)]))
     return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})

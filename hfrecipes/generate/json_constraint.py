@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.generate.constraint import Constraint, keep_allowed
-from hfrecipes.generate.json_grammar import byte_tokenizer
+from hfrecipes.generate.json_grammar import matcher_for
 from hfrecipes.generate.vocabulary import token_bytes
 
 _MOST_FILLED = 20_000
@@ -45,24 +45,35 @@ class GrammarConstraint(Constraint[LLMatcher]):
         if tokenizer not in _tokenizers:
             _tokenizers[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
         self._size = _tokenizers[tokenizer].eos_token
-        super().__init__([LLMatcher(_tokenizers[tokenizer], each, log_level=0) for each in grammars], ends)
+        super().__init__([matcher_for(each, _tokenizers[tokenizer]) for each in grammars], ends)
+        self.errors: dict[int, str] = {}
+        """llguidance's, by row. Such a row's output ends early."""
 
     def advance(self, row: int, state: LLMatcher, token: int) -> LLMatcher | None:
         following = state.deep_copy()  # Beams and samples share their past.
-        return following if token < self._size and following.consume_token(token) else None
+        # A beam that is out of the race may take any token, which is no error.
+        is_allowed = token < self._size and following.validate_tokens([token]) and following.consume_token(token)
+        self._note_error(row, following)
+        return following if is_allowed else None
+
+    def _note_error(self, row: int, state: LLMatcher) -> None:
+        if state.is_error() and state.stop_reason() != "NoExtensionBias":
+            self.errors.setdefault(row, state.get_error().partition("\n")[0][:200])
 
     def restrict(self, rows: Sequence[int], states: Sequence[LLMatcher | None], scores: Tensor) -> Tensor:
         allowed, size = np.zeros(scores.shape, bool), min(self._size, scores.shape[1])
-        for mask, state in zip(allowed, states, strict=True):
+        for row, mask, state in zip(rows, allowed, states, strict=True):
             if state is not None and not state.is_stopped():
                 mask[:size] = np.unpackbits(np.frombuffer(state.compute_bitmask(), np.uint8), bitorder="little")[:size]
+            if state is not None:
+                self._note_error(row, state)
             mask[self.end_tokens] = False
             mask[self.end_tokens] = not mask.any()
         return keep_allowed(scores, torch.from_numpy(allowed).to(scores.device))
 
 
 def accepts(grammar: str, written: bytes) -> bool:
-    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
+    matcher = matcher_for(grammar)
     return matcher.consume_tokens(list(written)) and matcher.is_accepting()
 
 
@@ -71,7 +82,7 @@ def completed(grammar: str, written: bytes) -> tuple[str, str] | None:
 
     A value that is half written is taken back. Only what the schema requires is filled in.
     """
-    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
+    matcher = matcher_for(grammar)
     written = written[: matcher.validate_tokens(list(written))]
     ends = [0, *(at for at in range(1, len(written) + 1) if _is_after_value(written, at))]
     for most_filled in (0, _MOST_FILLED):

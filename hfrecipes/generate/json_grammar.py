@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection
 from functools import cache
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from hfrecipes.errors import UserError
 from hfrecipes.language.pieces import pieces_of
@@ -19,11 +19,26 @@ _LAID_OUT = {
 }
 _PIECES_OF_A_PATTERN = 24
 """The longest copy that is tried against a pattern or a length."""
+_LIMITS = LLParserLimits(
+    max_items_in_row=1_000_000,
+    initial_lexer_fuel=1_000_000_000,
+    step_lexer_fuel=1_000_000_000,
+    step_max_items=10_000_000,
+    max_lexer_states=2_000_000,
+    max_grammar_size=10_000_000,
+    verbose_errors=False,
+)
+"""llguidance's own are for a server that takes anyone's grammar, and a copy from a few pages of text passes them."""
 
 
 @cache
 def byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
+
+
+def matcher_for(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
+    """It raises nothing: past a limit, or after a token that the grammar lacks, it has `get_error`."""
+    return LLMatcher(tokenizer or byte_tokenizer(), grammar, log_level=0, limits=_LIMITS)
 
 
 def check_schema(schema: Schema, name: str) -> None:
@@ -85,12 +100,14 @@ class _Rules:
             return "COPY"
         pieces = self._pieces
         runs = (itertools.accumulate(pieces[at : at + _PIECES_OF_A_PATTERN]) for at in range(len(pieces)))
-        fits = LLMatcher(
-            byte_tokenizer(), LLMatcher.grammar_from_json_schema({**schema, "type": "string"}), log_level=0
-        )
+        fits = matcher_for(LLMatcher.grammar_from_json_schema({**schema, "type": "string"}))
         quoted = (json.dumps(each, ensure_ascii=False) for each in set(itertools.chain(*runs)) if each == each.strip())
         found = [each for each in quoted if fits.validate_tokens(list(each.encode())) == len(each.encode())]
-        return self._rule(" | ".join(map(_literal, sorted(found)))) if found else None
+        if not found:
+            return None
+        # In capitals it is one token of the grammar, where a rule would give the parser an item for each copy.
+        self.lines.append(f"COPY{len(self.lines)}: {' | '.join(map(_literal, sorted(found)))}")
+        return f"COPY{len(self.lines) - 1}"
 
     def _object(self, schema: Schema, path: str) -> str | None:
         """From the last field back: what may come first, and what may follow another."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from transformers import GenerationConfig
 
 from hfrecipes.data.facts import written_facts
-from hfrecipes.data.records import listing
+from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.decoding import split_end
@@ -51,6 +51,11 @@ class Describer(Predictor):
     @property
     def takes_restrictions(self) -> bool:
         return self.settings.constrained
+
+    @property
+    def trained_columns(self) -> TrainedColumns:
+        unused = [column.name for column in self.wording.columns if column.how == "unsaid"]
+        return TrainedColumns([column.name for column in self.wording.columns if column.name not in unused], unused)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         rows = [row | {"source": source_for(self.wording.to_say(facts_of(row)))} for row in rows]

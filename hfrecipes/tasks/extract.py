@@ -8,12 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
+from transformers import AddedToken
+
+from hfrecipes.data.clipping import clipped
 from hfrecipes.data.columns import is_row_number
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.json_grammar import check_schema, grammar_for
 from hfrecipes.language.schemas import (
+    as_written,
     copied_fields,
     fault,
     infer_schema,
@@ -28,10 +32,11 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.classifier_defaults import is_english
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, Flaw
-from hfrecipes.tasks.extracting import Extraction, Extractor, parsed
+from hfrecipes.tasks.extract_windows import window_schema, window_targets
+from hfrecipes.tasks.extracting import Extraction, Extractor, parsed, windows_of
 from hfrecipes.tasks.matching import Item, Items, MatchMetric
 from hfrecipes.tasks.objective import Suggestion, enough_epochs
-from hfrecipes.tasks.outputs import Case
+from hfrecipes.tasks.outputs import Baseline, Case, Known
 from hfrecipes.tasks.task import OF_TOKENS, Task
 from hfrecipes.tasks.text_to_text import TextToText
 
@@ -39,6 +44,10 @@ LEARNED_ROWS = 100_000
 MANY_ROWS = 3000
 _STEPS = 50
 _LONGEST_FOR_T5 = 1500
+_NO_PLACE = (
+    "its text is longer than the window, and none of its values stands in it to show which part has them "
+    "(raise objective.max_length)"
+)
 _BEYOND_T5 = re.compile(r"[^ -~’‘“”–—£€éèàöüä]|[{}<^~`]")
 
 
@@ -73,10 +82,8 @@ class Extract(TextToText):
         texts = (f"{row['text']} {[*leaves(row.get('fields')), *leaves(row.get('other_columns'))]}" for row in first)
         if sum(len(text) > _LONGEST_FOR_T5 or bool(_BEYOND_T5.search(text)) for text in texts) > 0.01 * MANY_ROWS:
             return None
-        settings = {"model.name": self.small_model, "model.new_tokens": ["{", "}"]}
-        return Suggestion(
-            settings | {"learning_rate": 1e-3, "num_train_epochs": 2}, "The rows are many, short and English"
-        )
+        settings = {"model.name": self.small_model, "learning_rate": 1e-3, "num_train_epochs": 2}
+        return Suggestion(settings, "The rows are many, short and English")
 
     def _given_schema(self) -> dict[str, object]:
         if not self.schema:
@@ -106,7 +113,7 @@ class Extract(TextToText):
         )
         grammar_for(found.schema, copied, "")  # It refuses what it cannot keep.
         spec.config.extraction = json.dumps(asdict(found), ensure_ascii=False)
-        return spec
+        return _with_braces(spec)
 
     def _extraction(self, spec: ModelSpec) -> Extraction:
         if not (self.schema or hasattr(spec.config, "extraction")):
@@ -115,16 +122,25 @@ class Extract(TextToText):
         return stored if self.schema in (None, stored.schema_file) else replace(stored, schema=self._given_schema())
 
     def build_task(self, spec: ModelSpec) -> Task:
-        if lacking := [mark for mark in "{}" if mark not in spec.detokenize(spec.tokenize(mark))]:
-            raise UserError(f"""{spec.name} cannot write {lacking[0]}. Add model.new_tokens='["{{", "}}"]'""")
+        spec = _with_braces(spec)
         found, task = self._extraction(spec), super().build_task(spec)
+        prompter = Prompter(spec, self.chat_template)
         method = {**task.metric.method, "constrained": self.constrained, "baseline": None}
         return replace(
             task,
-            encoder=_FieldEncoder(spec, task.encoder.window, task.encoder, found),
-            predictor=Extractor(found, Prompter(spec, self.chat_template), task.encoder.window, self.constrained),
+            encoder=_FieldEncoder(spec, task.encoder.window, task.encoder, found, prompter),
+            predictor=Extractor(found, prompter, task.encoder.window, self.constrained),
             metric=_FieldMetric(wanted=self.metrics, method=method, extraction=found),
         )
+
+
+def _with_braces(spec: ModelSpec) -> ModelSpec:
+    """T5's vocabulary has none."""
+    if not (lacking := [mark for mark in "{}" if mark not in spec.detokenize(spec.tokenize(mark))]):
+        return spec
+    known = len(spec.tokenizer)
+    spec.tokenizer.add_tokens([AddedToken(mark, normalized=False) for mark in lacking])
+    return replace(spec, new_token_ids=(*spec.new_token_ids, *range(known, len(spec.tokenizer))))
 
 
 def _find(wanted: Sequence[str], columns: Sequence[str], setting: str) -> list[str]:
@@ -141,8 +157,7 @@ def _find(wanted: Sequence[str], columns: Sequence[str], setting: str) -> list[s
 class _FieldEncoder(Encoder):
     pairs: Encoder
     extraction: Extraction
-
-    cuts_rows = True
+    prompter: Prompter
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         found = self.extraction
@@ -151,7 +166,11 @@ class _FieldEncoder(Encoder):
         fields = json.loads(target := found.target(row))
         if not scoring and found.schema_file and (problem := fault(fields, found.schema)):
             return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
-        encoded = self.pairs.encode({"source": found.source(row), "target": target}, scoring=scoring)
+        encoded = self.pairs.encode(
+            clipped({"source": found.source(row), "target": target}, self.window), scoring=scoring
+        )
+        if encoded.truncated or encoded.dropped:
+            encoded = self._in_windows(row, target, encoded, scoring)
         if encoded.flaw and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
             encoded = replace(encoded, flaw=None)  # Only the spaces between values change.
         strays = [
@@ -161,6 +180,27 @@ class _FieldEncoder(Encoder):
         ]
         flaw = Flaw("a copied field is not in the text, so the model can never give it", listing(strays))
         return replace(encoded, more_flaws=[flaw]) if strays else encoded
+
+    def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
+        """An example for each window, with the fields that it supports. `cut` is the row as one example."""
+        answer = 0 if self.spec.is_encoder_decoder else min(len(self.prompter.target(target)), self.window // 2)
+        texts = windows_of(row, self.extraction, self.prompter, self.window - answer)
+        if len(texts) <= 1:
+            return cut
+        fields, schema = json.loads(target), window_schema(self.extraction.schema)
+        targets = window_targets(fields, row["text"], texts)
+        if without_absent(fields) and not any(targets):
+            if not scoring:
+                return Encoded([], dropped=_NO_PLACE)
+            targets = [fields] * len(texts)
+        parts = []
+        for text, own in zip(texts, targets, strict=True):
+            written = json.dumps(as_written(own or {}, schema), ensure_ascii=False)
+            parts.append(
+                self.pairs.encode({"source": self.extraction.source(row, text), "target": written}, scoring=scoring)
+            )
+        examples = [example for part in parts for example in part.examples]
+        return Encoded(examples, any(part.truncated for part in parts), flaw=cut.flaw)
 
     def review(self, rows: Iterable[Row]) -> str:
         found = self.extraction
@@ -191,6 +231,9 @@ class _FieldMetric(MatchMetric):
 
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(self.extraction.source(row), self.extraction.target(row))
+
+    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+        return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases))]
 
     def items(self, output: str) -> Items:
         found = leaves(without_absent(fields) if isinstance(fields := parsed(output), dict) else None)

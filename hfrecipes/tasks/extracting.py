@@ -1,13 +1,14 @@
 """Writes a text's fields as JSON that the schema accepts."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
 
-from hfrecipes.data.clipping import clipped
+from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.generate.decoding import decode, end_ids, split_end
 from hfrecipes.generate.engine import Engine, with_budget
@@ -16,10 +17,14 @@ from hfrecipes.generate.json_grammar import grammar_for
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.generate.vocabulary import token_bytes
-from hfrecipes.language.pieces import pieces_of
-from hfrecipes.language.schemas import as_written, fault
+from hfrecipes.language.schemas import Schema, as_written, fault, without_absent
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.tasks.encoder import text_field
+from hfrecipes.tasks.extract_windows import merged, window_schema
+from hfrecipes.tasks.windows import text_windows
+
+_SMALLEST_WINDOW = 16
+_WINDOWS_A_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,27 @@ def other_columns(row: Row) -> dict[str, str]:
     return {name.casefold(): value for name, value in (row.get("other_columns") or {}).items()}
 
 
+def windows_of(row: Row, extraction: Extraction, prompter: Prompter, room: int) -> list[str]:
+    """The stretches of the row's text whose prompts have up to `room` tokens. None fit if the context fills it."""
+
+    def prompt_size(text: str) -> int:
+        return len(prompter.prompt(extraction.source(row, text)) + prompter.lead())
+
+    text, fixed = text_field(row, "text"), prompt_size("")
+    if room - fixed < _SMALLEST_WINDOW:
+        return [text] if prompt_size(text) <= room else []
+    return text_windows(text, room - fixed, lambda stretch: prompt_size(stretch) - fixed)
+
+
+class _Request(NamedTuple):
+    """One pass of the model, over a text or a window of it."""
+
+    prompt: list[int]
+    grammar: str | None
+    """None if nothing in the text can be a field that the schema requires."""
+    schema: Schema
+
+
 @dataclass(frozen=True)
 class Extractor(Predictor):
     extraction: Extraction
@@ -68,63 +94,99 @@ class Extractor(Predictor):
     def output_fields(self) -> Sequence[str]:
         return list(self.extraction.schema["properties"])
 
+    @property
+    def trained_columns(self) -> TrainedColumns:
+        return TrainedColumns(used=self.extraction.context, unused=self.extraction.columns)
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
-        config, samples = options.resolve(engine.generation_config), options.samples
-        limit = min(self.window, engine.positions or self.window)
-        config = with_budget(
-            config, min(config.max_new_tokens, limit if engine.spec.is_encoder_decoder else limit // 2)
-        )
-        room = limit if engine.spec.is_encoder_decoder else limit - config.max_new_tokens
-        texts, prompts = zip(*(self._fitting(row, room) for row in rows), strict=True)
-        grammars = [grammar_for(self.extraction.schema, self.extraction.copied, text) for text in texts]
-        results = [refused("nothing in the text can be a field that the schema requires", options)] * len(rows)
-        for at in (at for at, prompt in enumerate(prompts) if len(prompt) > room):
-            results[at], grammars[at] = refused("the context leaves no room for the text", options), None
-        left, is_free = {at: each for at, each in enumerate(grammars) if each}, options.free or not self.constrained
-        spelled = token_bytes(engine.spec.tokenizer)
+        config, limit = options.resolve(engine.generation_config), min(self.window, engine.positions or self.window)
+        budget = min(config.max_new_tokens, limit if engine.spec.is_encoder_decoder else limit // 2)
+        config, room = with_budget(config, budget), limit if engine.spec.is_encoder_decoder else limit - budget
+        options = replace(options, free=options.free or not self.constrained)
+        windows = [windows_of(row, self.extraction, self.prompter, room) for row in rows]
 
-        def read(outputs: list[list[int]], number: int) -> list[tuple[bytes, bool]]:
-            own = (split_end(ids, config) for ids in outputs[number * samples : (number + 1) * samples])
-            return [(b"".join(spelled[at] or b"" for at in ids if at < len(spelled)), ended) for ids, ended in own]
+        def requests() -> Iterator[_Request]:
+            for row, texts in zip(rows, windows, strict=True):
+                schema = self.extraction.schema if len(texts) == 1 else window_schema(self.extraction.schema)
+                yield from (self._request(row, text, schema, room) for text in texts)
 
-        if left and (is_free or not engine.steers):
-            outputs = engine.generate([prompts[at] for at in left], config)
-            for number, (at, grammar) in enumerate(list(left.items())):
-                if is_free or all(accepts(grammar, written) for written, _ in read(outputs, number)):
-                    results[at] = [_as_it_is(*each) for each in read(outputs, number)]
-                    del left[at]
-        if left:
-            outputs = _constrained(engine, [prompts[at] for at in left], list(left.values()), config)
-            for number, (at, grammar) in enumerate(left.items()):
-                results[at] = [self._valid(grammar, written) for written, _ in read(outputs, number)]
-        return [_noted(own, text, row["text"]) for own, text, row in zip(results, texts, rows, strict=True)]
+        answers = self._answers(engine, requests(), config, options, max(len(rows), _WINDOWS_A_BATCH))
+        results = []
+        for row, texts in zip(rows, windows, strict=True):
+            by_window = list(itertools.islice(answers, len(texts)))
+            if len(texts) <= 1:
+                results.append(by_window[0] if texts else refused("the context leaves no room for the text", options))
+                continue
+            samples = [self._merged(parts) for parts in zip(*by_window, strict=True)]
+            if not options.free and any(self._breaks_schema(each) for each in samples):
+                request = self._fullest(row, texts, [each[0] for each in by_window], room)
+                wholes = next(self._answers(engine, iter([request]), config, options, 1))
+                samples = list(map(self._mended, samples, wholes))
+            results.append(samples)
+        return results
 
-    def _fitting(self, row: Row, room: int) -> tuple[str, list[int]]:
-        """As much of the text as fits, and its prompt. Examples in the prompt give way to it."""
-        text, shots = text_field(clipped(row, room), "text"), row.get("_shots", ())
-        while True:
-            prompt = self.prompter.prompt(self.extraction.source(row, text), shots) + self.prompter.lead()
-            if len(prompt) <= room or not text:
-                return text, prompt
-            if not shots:
-                text = "".join(pieces_of(text[: int(0.98 * len(text) * room / len(prompt))])[:-1])
-            shots = ()
+    def _request(self, row: Row, text: str, schema: Schema, room: int) -> _Request:
+        """Examples in the prompt give way to the text."""
+        source, lead = self.extraction.source(row, text), self.prompter.lead()
+        prompt = self.prompter.prompt(source, row.get("_shots", ())) + lead
+        if len(prompt) > room:
+            prompt = self.prompter.prompt(source) + lead
+        return _Request(prompt, grammar_for(schema, self.extraction.copied, text), schema)
 
-    def _valid(self, grammar: str, written: bytes) -> Prediction:
-        schema = self.extraction.schema
-        if accepts(grammar, written):
-            found = _as_it_is(written, True)
-        elif parts := completed(grammar, written):
-            value = json.loads("".join(parts))
-            _drop_unasked(value, value, parts[0], schema)
-            lost = "what the schema requires is filled in" if parts[1].strip("{}]") else "later fields may be missing"
-            output = json.dumps(value, ensure_ascii=False)
-            found = Prediction(output, "cut_off", f"the model did not finish, so {lost}", fields=value)
-        else:
-            return Prediction("", "refused", "the model did not finish, and no end was found that the schema accepts")
-        if problem := fault(found.fields, schema):
-            return Prediction("", "refused", f"no output met the schema: {problem}")
-        return found
+    def _answers(
+        self,
+        engine: Engine,
+        requests: Iterator[_Request],
+        config: GenerationConfig,
+        options: GenerationOptions,
+        size: int,
+    ) -> Iterator[list[Prediction]]:
+        """The samples for each request, written `size` requests at a time."""
+        while batch := list(itertools.islice(requests, size)):
+            yield from _written(engine, batch, config, options)
+
+    def _merged(self, parts: Sequence[Prediction]) -> Prediction:
+        """From one answer for each window."""
+        for part in parts:
+            if not isinstance(parsed(part.output), dict):  # It was refused, or written freely.
+                return (
+                    replace(part, status="unsure", note="one part of the text gave no JSON")
+                    if part.status == "ok"
+                    else part
+                )
+        fields, disputed = merged([part.fields for part in parts])
+        whole = _prediction(as_written(fields, self.extraction.schema))
+        if cut_off := [part for part in parts if part.status == "cut_off"]:
+            return replace(whole, status="cut_off", note=cut_off[0].note)
+        if disputed:
+            return replace(whole, status="unsure", note=f"parts of the text disagree on {listing(disputed)}")
+        return whole
+
+    def _breaks_schema(self, prediction: Prediction) -> bool:
+        return prediction.status != "refused" and bool(fault(prediction.fields, self.extraction.schema))
+
+    def _fullest(self, row: Row, texts: Sequence[str], parts: Sequence[Prediction], room: int) -> _Request:
+        """The window with the most fields among those that can meet the whole schema."""
+        for text, _ in sorted(zip(texts, parts, strict=True), key=lambda pair: -len(pair[1].fields)):
+            request = self._request(row, text, self.extraction.schema, room)
+            if request.grammar:
+                break
+        return request
+
+    def _mended(self, merged_answer: Prediction, whole: Prediction) -> Prediction:
+        """`whole` is one window's answer under the whole schema. It takes each merged field that keeps it valid."""
+        if not self._breaks_schema(merged_answer):
+            return merged_answer
+        if whole.status == "refused":
+            return whole
+        fields, schema = dict(whole.fields), self.extraction.schema
+        for key, value in merged_answer.fields.items():
+            if without_absent(value) is not None and not fault(fields | {key: value}, schema):
+                fields[key] = value
+        ordered = {key: fields[key] for key in {**schema["properties"], **fields} if key in fields}
+        note = f"the parts of the text did not meet the schema together ({fault(merged_answer.fields, schema)})"
+        status = "cut_off" if "cut_off" in (merged_answer.status, whole.status) else "unsure"
+        return replace(_prediction(ordered), status=status, note=note)
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         source = self.extraction.source(made_up_row({}))
@@ -135,11 +197,54 @@ class Extractor(Predictor):
         )
 
 
-def _constrained(
-    engine: Engine, prompts: Sequence[list[int]], grammars: Sequence[str], config: GenerationConfig
-) -> list[list[int]]:
-    constraint = GrammarConstraint(engine.spec.tokenizer, grammars, end_ids(config))
-    return decode(engine.model, engine.spec.tokenizer, engine.prompt_batch(prompts), config, constraint)
+def _written(
+    engine: Engine, requests: Sequence[_Request], config: GenerationConfig, options: GenerationOptions
+) -> list[list[Prediction]]:
+    """An engine that cannot be steered writes freely, and keeps the outputs that their grammar accepts."""
+    results = [refused("nothing in the text can be a field that the schema requires", options)] * len(requests)
+    left = {at: request.grammar for at, request in enumerate(requests) if request.grammar}
+    spelled, samples = token_bytes(engine.spec.tokenizer), options.samples
+
+    def read(outputs: list[list[int]], number: int) -> list[tuple[bytes, bool]]:
+        own = (split_end(ids, config) for ids in outputs[number * samples : (number + 1) * samples])
+        return [(b"".join(spelled[at] or b"" for at in ids if at < len(spelled)), ended) for ids, ended in own]
+
+    if left and (options.free or not engine.steers):
+        outputs = engine.generate([requests[at].prompt for at in left], config)
+        for number, (at, grammar) in enumerate(list(left.items())):
+            if options.free or all(accepts(grammar, written) for written, _ in read(outputs, number)):
+                results[at] = [_as_it_is(*each) for each in read(outputs, number)]
+                del left[at]
+    if left:
+        constraint = GrammarConstraint(engine.spec.tokenizer, list(left.values()), end_ids(config))
+        prompts = engine.prompt_batch([requests[at].prompt for at in left])
+        outputs = decode(engine.model, engine.spec.tokenizer, prompts, config, constraint)
+        for number, (at, grammar) in enumerate(left.items()):
+            if error := constraint.errors.get(number):
+                reason = f"decoding could not be held to the schema ({error}). Lower objective.max_length"
+                results[at] = refused(reason, options)
+            else:
+                results[at] = [_valid(grammar, requests[at].schema, written) for written, _ in read(outputs, number)]
+    return results
+
+
+def _valid(grammar: str, schema: Schema, written: bytes) -> Prediction:
+    if accepts(grammar, written):
+        found = _as_it_is(written, True)
+    elif parts := completed(grammar, written):
+        value = json.loads("".join(parts))
+        _drop_unasked(value, value, parts[0], schema)
+        lost = "what the schema requires is filled in" if parts[1].strip("{}]") else "later fields may be missing"
+        found = replace(_prediction(value), status="cut_off", note=f"the model did not finish, so {lost}")
+    else:
+        return Prediction("", "refused", "the model did not finish, and no end was found that the schema accepts")
+    if problem := fault(found.fields, schema):
+        return Prediction("", "refused", f"no output met the schema: {problem}")
+    return found
+
+
+def _prediction(fields: dict[str, Any]) -> Prediction:
+    return Prediction(json.dumps(fields, ensure_ascii=False), fields=fields)
 
 
 def parsed(output: str) -> Any:
@@ -167,8 +272,3 @@ def _drop_unasked(part: Any, whole: Any, written: str, schema: Mapping[str, Any]
                 part.update(before)
     for each in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
         _drop_unasked(each, whole, written, schema)
-
-
-def _noted(predictions: list[Prediction], read: str, text: str) -> list[Prediction]:
-    cut = f"only its first {len(read):,} characters were read" if len(read) < len(text) else ""
-    return [replace(each, note="; ".join(filter(None, [each.note, cut]))) for each in predictions]

@@ -85,6 +85,8 @@ class MatchMetric(OutputMetric):
 
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
         pairs = self._pairs(cases, outputs)
+        if name == "exact_match":
+            return [[float(said == truth), 1.0] for said, truth in pairs]
         return [[2.0 * (said & truth).total(), said.total() + truth.total()] for said, truth in pairs]
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors:

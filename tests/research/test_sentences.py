@@ -115,6 +115,7 @@ def test_a_tuned_model_scores_a_shuffled_passage_below_its_original(tiny_model, 
     sentences = split_sentences(ROWS[0]["text"])
     original, shuffled = run.generate([" ".join(sentences), " ".join(sentences[::-2] + sentences[::2])])
     assert float(shuffled.output) < float(original.output)
-    assert "weakest transition" in shuffled.note
+    assert ("weakest transition" in shuffled.note, shuffled.status) == (True, "ok")
+    assert run.generate("It rains. " + "We stay " * 600)[0].status == "unsure"
     rivals = {(each["metric"], each["against"]): each["result"] for each in run.metrics["verdict"]["rivals"]}
     assert rivals["hard_accuracy", "chance"] == rivals["order_accuracy", "baseline"] == "better"

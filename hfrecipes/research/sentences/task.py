@@ -218,6 +218,11 @@ def _sentences_of(example: Example) -> list[Sentence]:
 class _SentencePredictor(Predictor):
     encoder: _PassageEncoder
 
+    def _prediction(self, output: str, note: str, is_cut: bool) -> Prediction:
+        if not is_cut:
+            return Prediction(output, note=note)
+        return Prediction(output, "unsure", f"{note}; a sentence was cut to {self.encoder.window} tokens")
+
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         return Usage("sentence-similarity", _USAGE)
 
@@ -232,14 +237,15 @@ class _CoherenceRater(_SentencePredictor):
             if len(sentences) < 2:
                 results.append([Prediction("", "refused", "the text has fewer than 2 sentences")])
                 continue
-            (vectors,) = vectors_of([self.encoder.tokens(sentences)[0]]).to(model.dtype)
+            tokens, is_cut = self.encoder.tokens(sentences)
+            (vectors,) = vectors_of([tokens]).to(model.dtype)
             windows = vectors[:-1].unfold(0, min(PASSAGE, len(vectors) - 1), 1).mT
             predicted = model.predictor(windows)
             predicted = torch.cat([predicted[0], predicted[1:, -1]])
             fits = (predicted * (vectors[1:] - vectors.mean(0))).sum(1) - model.penalties(vectors[None])[0].diagonal(1)
             at = int(fits.argmin())
             weakest = f'weakest transition, {float(fits[at]):.3f}: "{sentences[at]}" → "{sentences[at + 1]}"'
-            results.append([Prediction(f"{float(fits.mean()):.4f}", note=weakest)])
+            results.append([self._prediction(f"{float(fits.mean()):.4f}", weakest, is_cut)])
         return results
 
     def sample_input(self, row: Row) -> Row:
@@ -261,11 +267,12 @@ class _SentenceRanker(_SentencePredictor):
                 reason = f'it takes a text and {options.samples} or more candidates: "text | candidate | candidate"'
                 results.append(refused(reason, options))
                 continue
-            (vectors,) = vectors_of([self.encoder.tokens(context + offered)[0]]).to(model.dtype)
+            tokens, is_cut = self.encoder.tokens(context + offered)
+            (vectors,) = vectors_of([tokens]).to(model.dtype)
             predicted = model.predictor(vectors[None, : len(context)])[0, -1]
             best = (self.scale * vectors[len(context) :] @ predicted).softmax(0).topk(options.samples)
             ranked = zip(best.values.tolist(), best.indices.tolist(), strict=True)
-            results.append([Prediction(offered[at], note=f"probability {share:.3f}") for share, at in ranked])
+            results.append([self._prediction(offered[at], f"probability {share:.3f}", is_cut) for share, at in ranked])
         return results
 
     def sample_input(self, row: Row) -> Row:

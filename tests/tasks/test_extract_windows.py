@@ -1,0 +1,121 @@
+"""Extraction from texts that are longer than the window, its baseline, and llguidance's limits."""
+
+import json
+import random
+
+import pytest
+import torch
+import transformers as tf
+from llguidance import LLParserLimits
+
+import hfrecipes
+from hfrecipes.generate.json_constraint import GrammarConstraint
+from hfrecipes.generate.json_grammar import grammar_for
+from hfrecipes.tasks.extract_windows import merged, window_targets
+from tests import tiny
+from tests.tasks.helpers import plan_for
+
+FILLER = "the dog sits in the park. "
+NAMES = ["Ann", "Bob", "Cy"]
+
+
+def letter(name, before, after):
+    return FILLER * before + (f"I am {name}. " if name else "") + FILLER * after
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    """Trained only on texts of several windows."""
+    rng = random.Random(0)
+    places = [(name, rng.randrange(9)) for name in [*NAMES, None] * 5]
+    rows = [{"text": letter(name, at, 8 - at), "fields": {"name": name}} for name, at in places]
+    settings = {"max_steps": 80, "learning_rate": 1e-2, "disable_tqdm": True, "objective.max_length": 56}
+    folder = tmp_path_factory.mktemp("windows")
+    return hfrecipes.run("extract", rows, eval_data=rows[:4], model=tiny_model("llama"), output=folder, **settings)
+
+
+def test_a_field_is_found_wherever_it_stands_in_a_long_text(run):
+    found = run.generate([letter("Bob", 0, 30), letter("Cy", 15, 15), letter("Ann", 30, 0), letter(None, 30, 0)])
+    assert [each.fields.get("name") for each in found] == ["Bob", "Cy", "Ann", None]
+    assert {(each.status, each.note) for each in found} == {("ok", "")}
+    assert run.metrics["tuned"]["exact_match"] == 1
+
+
+def test_parts_that_disagree_are_not_ok(run):
+    (found,) = run.generate(letter("Bob", 0, 10) + letter("Ann", 10, 0))
+    assert (found.fields, found.status, found.note) == ({"name": "Bob"}, "unsure", "parts of the text disagree on name")
+
+
+def test_the_empty_answer_is_a_baseline(run):
+    assert run.metrics["base"]["empty_exact_match"] == 1 / 4
+    (rival,) = (each for each in run.metrics["verdict"]["rivals"] if each["against"] == "empty")
+    assert (rival["metric"], rival["difference"]) == ("exact_match", pytest.approx(3 / 4))
+
+
+def test_a_run_that_loses_to_the_empty_answer_is_not_offered_for_shipping(run, cli):
+    rows = [{"text": letter(NAMES[at % 3], 0, at % 2) + "." * at, "fields": {}} for at in range(8)]
+    rows[0]["fields"] = {"name": "Ann"}
+    data = tiny.write_rows(run.path.parent / "mostly_empty.jsonl", rows)
+    result = cli(
+        "run", "extract", "--data", data, "--eval-data", data, "--model", run.path, "max_steps=1", "learning_rate=0"
+    )
+    assert (
+        "the empty answer" in result.out.partition("ship")[0]
+        and "Do not ship" in result.out
+        and " push " not in result.out
+    )
+
+
+def test_a_windows_target_has_only_what_stands_in_it():
+    windows = ["Ann wants 2 teas", "teas and jam", "thank you"]
+    lines = [{"item": "teas", "count": 2}, {"item": "jam", "size": "small"}]
+    fields = {"name": "Ann", "lines": lines, "kind": "order"}
+    targets = window_targets(fields, "Ann wants 2 teas and jam thank you", windows)
+    assert targets == [
+        {"name": "Ann", "lines": [lines[0], None], "kind": "order"},
+        {"name": None, "lines": [{"item": "teas", "count": None}, lines[1]], "kind": "order"},
+        None,
+    ]
+    assert merged([each or {} for each in targets]) == (fields, [])
+
+
+def test_merging_keeps_repeats_within_a_window_and_prefers_the_fullest():
+    answers = [{"day": "Monday", "tags": ["a", "a"]}, {"day": "Friday", "tags": ["a", "b"], "name": "Ann"}]
+    assert merged(answers) == ({"day": "Friday", "tags": ["a", "a", "b"], "name": "Ann"}, ["day"])
+
+
+def test_a_long_row_whose_values_have_no_place_is_not_trained_on(tiny_model):
+    rows = [{"text": letter("Ann", 0, count), "fields": {"mood": "calm"}} for count in (0, 1, 30)]
+    plan = plan_for("extract", rows, **{"model.name": tiny_model("llama"), "objective.max_length": 56})
+    assert (list(plan.train.stats.kept), list(plan.scored.stats.kept)) == ([0, 1], [0, 1, 2])
+
+
+def test_a_model_without_braces_is_given_them(tmp_path):
+    tiny.save_model("t5", tmp_path / "base", vocab_size=600)
+    path = tmp_path / "base" / "tokenizer.json"
+    path.write_text(path.read_text("utf-8").replace('"{":', '"<a>":').replace('"}":', '"<b>":'), "utf-8")
+    rows = [{"text": "I am Ann", "fields": {"name": "Ann"}}]
+    settings = {"max_steps": 1, "lora": True, "objective.generation.max_new_tokens": 4}
+    run = hfrecipes.run("extract", rows, eval_data=rows, model=tmp_path / "base", output=tmp_path / "run", **settings)
+    assert tf.AutoTokenizer.from_pretrained(run.path / "model").encode("{}", add_special_tokens=False) == [600, 601]
+    assert "601" in (run.path / "adapter" / "adapter_config.json").read_text()
+    assert run.generate("I am Bob")[0].output.startswith("{")
+
+
+@pytest.mark.parametrize("field", [{"type": "string"}, {"type": "string", "maxLength": 12}])
+def test_a_copy_from_thousands_of_words_is_within_llguidances_limits(field):
+    text = " ".join(row["text"] for row in tiny.sample_rows("guides.jsonl") + tiny.sample_rows("notes.jsonl"))
+    text, tokenizer = text[: 6000 if "maxLength" in field else 60_000] + " Zoe", tiny.tokenizer_for("llama")
+    constraint = GrammarConstraint(tokenizer, [grammar_for({"properties": {"x": field}}, ["x"], text)], [2])
+    state = constraint.starts[0]
+    for token in tokenizer.encode(json.dumps({"x": "Zoe"}), add_special_tokens=False):
+        assert constraint.restrict([0], [state], torch.zeros(1, len(tokenizer)))[0, token] == 0
+        state = constraint.advance(0, state, token)
+    assert state.is_accepting() and not constraint.errors
+
+
+def test_llguidances_error_refuses_the_row(run, monkeypatch):
+    monkeypatch.setattr("hfrecipes.generate.json_grammar._LIMITS", LLParserLimits(step_lexer_fuel=1))
+    (found,) = run.generate("I am Bob.")
+    assert (found.status, found.output) == ("refused", "")
+    assert "lexer error" in found.note
