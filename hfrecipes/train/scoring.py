@@ -58,7 +58,8 @@ class ScoringTrainer(compat.HookedTrainer):
     def _passes(self, batch: Batch) -> list[list[int]]:
         if "labels" not in batch:
             raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
-        if self._sharded:  # Every rank must then run the same number of passes.
+        # Sharded, every rank must run the same number of passes. A user's function may compare a batch's rows.
+        if self._sharded or (self.compute_loss_func and self.model.training):
             return [list(range(len(batch["labels"])))]
         if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
             return self._model_loss.passes(batch, 1)
@@ -123,7 +124,7 @@ class ScoringTrainer(compat.HookedTrainer):
                     if not self._halve_budget([batch]):
                         raise
             self._evaluated.append(self._from_all_ranks(in_batch_order(passes, parts)))
-        if prediction_loss_only:
+        if prediction_loss_only and not self.compute_loss_func:
             return None, None, None
         return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
@@ -150,6 +151,7 @@ class ScoringTrainer(compat.HookedTrainer):
         self._evaluated = []
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         for name, value in (Measurement.of(self._evaluated, self._model_loss).metrics | self._more_metrics()).items():
-            if name == "loss" or f"{metric_key_prefix}_{name}" not in output.metrics:  # `compute_metrics` wins.
+            # What `compute_metrics` and `compute_loss_func` gave wins.
+            if f"{metric_key_prefix}_{name}" not in output.metrics or (name == "loss" and not self.compute_loss_func):
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output

@@ -63,9 +63,9 @@ class RecipeTrainer(ScoringTrainer):
 
     def _refuse_unsupported(self) -> None:
         args = self.args
+        if type(self).compute_loss is not RecipeTrainer.compute_loss:
+            raise UserError("RecipeTrainer cannot honour an overridden compute_loss. Pass it as compute_loss_func.")
         unsupported = {
-            "compute_loss_func": self.compute_loss_func,
-            "an overridden compute_loss": type(self).compute_loss is not RecipeTrainer.compute_loss,
             "label_names": args.label_names not in (None, ["labels"]),
             "use_liger_kernel": args.use_liger_kernel,
             "torch_compile": args.torch_compile,
@@ -94,8 +94,8 @@ class RecipeTrainer(ScoringTrainer):
         return loader
 
     def move_inputs(self, inputs: Batch) -> Batch:
-        stays = self.model.training and takes_gpu_path(self.args.device) and self._model_loss.takes_host_batches
-        return inputs if stays else super().move_inputs(inputs)
+        plans_on_host = self.model.training and takes_gpu_path(self.args.device) and not self.compute_loss_func
+        return inputs if plans_on_host and self._model_loss.takes_host_batches else super().move_inputs(inputs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         batches = []
@@ -176,8 +176,8 @@ class RecipeTrainer(ScoringTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if return_outputs:  # Someone wants the logits, which only the model's own `forward` keeps.
-            return super().compute_loss(model, inputs, True, num_items_in_batch)
+        if return_outputs or self.compute_loss_func:  # They need the logits, which only the model's `forward` keeps.
+            return super().compute_loss(model, dict(inputs), return_outputs, num_items_in_batch)
         sums = self._sums(model, inputs)
         if model.training:
             self._ledger.add(sums.examples)

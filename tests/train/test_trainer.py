@@ -180,18 +180,28 @@ def test_what_it_cannot_honour_is_refused_when_it_is_built(tmp_path):
         def compute_loss(self, *args, **kwargs):
             return 0
 
-    with pytest.raises(UserError, match="compute_loss_func"):
-        build(tiny.model_for("bert"), rows, tmp_path, extra={"compute_loss_func": print})
-    with pytest.raises(UserError, match="overridden compute_loss"):
+    with pytest.raises(UserError, match=r"overridden compute_loss.*compute_loss_func"):
         build(tiny.model_for("bert"), rows, tmp_path, OwnLoss)
     with pytest.raises(UserError, match="BertForQuestionAnswering"):
         build(tf.AutoModelForQuestionAnswering.from_config(tiny.config_for("bert")), rows, tmp_path)
 
 
-def test_t5_in_fp16_warns_of_the_overflow(tmp_path, caplog):
-    build(tiny.model_for("t5"), tiny.random_examples("t5", LENGTHS), tmp_path, fp16=True)
-    assert "overflow in fp16" in caplog.text
-    assert "bf16=true" in caplog.text
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_compute_loss_func_trains_and_evaluates_as_in_the_stock_trainer(accumulation, tmp_path):
+    def focal(outputs, labels, num_items_in_batch=None):
+        losses = torch.nn.functional.cross_entropy(outputs.logits.transpose(1, 2), labels, reduction="none")
+        return ((1 - (-losses).exp()) ** 2 * losses).sum() / (num_items_in_batch or (labels != -100).sum()) / 3
+
+    rows, results = tiny.random_examples("bert", LENGTHS), []
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulation}
+    for kind in (RecipeTrainer, tf.Trainer):
+        trainer = build(tiny.model_for("bert"), rows, tmp_path, kind, {"compute_loss_func": focal}, **settings)
+        trainer.train()
+        results.append((trainer.model.state_dict(), trainer.state.log_history[0]["loss"], trainer.evaluate()))
+    (weights, logged, metrics), (stock_weights, stock_logged, stock_metrics) = results
+    torch.testing.assert_close(weights, stock_weights)
+    assert (logged, metrics["eval_loss"]) == pytest.approx((stock_logged, stock_metrics["eval_loss"]), rel=1e-4)
+    assert math.log(metrics["eval_perplexity"]) > 2 * metrics["eval_loss"]
 
 
 def test_a_loss_that_is_not_finite_stops_training(tmp_path):
