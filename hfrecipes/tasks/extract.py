@@ -166,10 +166,9 @@ class _FieldEncoder(Encoder):
         fields = json.loads(target := found.target(row))
         if not scoring and found.schema_file and (problem := fault(fields, found.schema)):
             return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
-        encoded = self.pairs.encode(
-            clipped({"source": found.source(row), "target": target}, self.window), scoring=scoring
-        )
-        if encoded.truncated or encoded.dropped:
+        pair = clipped({"source": found.source(row), "target": target}, self.window)
+        encoded = self.pairs.encode(pair, scoring=scoring)
+        if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
             encoded = self._in_windows(row, target, encoded, scoring)
         if encoded.flaw and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
             encoded = replace(encoded, flaw=None)  # Only the spaces between values change.

@@ -132,7 +132,7 @@ def test_texts_that_contradict_their_row_are_counted_and_not_learned(run):
 
 @pytest.mark.parametrize("options", [{}, {"samples": 2, "seed": 0}, {"avoid": "the", "words": "6-9"}])
 def test_quoted_values_are_there_and_no_other_rows_or_numbers(run, options):
-    for each in run.generate([NEW], **options):
+    for each in run.generate([NEW | dict.fromkeys(["colour", "capacity_ml", "stock"], "")], **options):
         assert all(word in each.output for word in ("Zyxwell", "1234.50")), each
         assert set(re.findall(r"\d[\d.]*\d|\d", each.output)) == {"1234.50"}
         assert not re.search(r"\b(navy|teapot|porcelain|Yarhurst)\b", each.output)
@@ -141,7 +141,9 @@ def test_quoted_values_are_there_and_no_other_rows_or_numbers(run, options):
 
 
 def test_a_sheet_comes_back_with_its_columns_and_notes(run, cli, tmp_path):
-    (tmp_path / "new.csv").write_text("Shelf,NAME,kind\n7,Zyxwell,mug\n8,,\n")
+    (tmp_path / "new.csv").write_text(
+        "Shelf,NAME,kind,material,colour,capacity_ml,price,dishwasher,stock,gift_box\n7,Zyxwell,mug,,,,,,,\n8,,,,,,,,,\n"
+    )
     result = cli("generate", run.path, "--data", "new.csv", "--output", "out.csv")
     assert "Training had no column Shelf" in result.err
     first, second = csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8"))
