@@ -1,6 +1,5 @@
 """A conversation with a chat model, which keeps its history."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from hfrecipes.generate.engine import TOO_LONG
 from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
 
-logger = logging.getLogger("hfrecipes")
+_OUTGROWN = "the conversation has outgrown the model's window, so it no longer sees the start"
 
 
 class Conversation:
@@ -32,7 +31,8 @@ class Conversation:
                 break
         if reply.status != "refused":
             if first:
-                logger.warning("The conversation has outgrown the model's window, so it no longer sees the start.")
+                note = "; ".join(filter(None, [_OUTGROWN, reply.note]))
+                reply = replace(reply, status="unsure" if reply.status == "ok" else reply.status, note=note)
             self.turns += [turns[-1], {"role": "assistant", "content": reply.output}]
         return reply
 

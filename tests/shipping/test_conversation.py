@@ -20,11 +20,12 @@ def test_the_terminal_keeps_a_history_until_it_is_told_to_start_again(chat_run, 
     ]
 
 
-def test_a_conversation_that_outgrows_the_window_loses_its_start_and_says_so(chat_run, caplog):
+def test_a_conversation_that_outgrows_the_window_loses_its_start_and_says_so(chat_run):
     conversation, pieces = chat_run.chat(), []
     conversation.turns += [{"role": "user", "content": "zq " * 300}, {"role": "assistant", "content": "Yes."}]
-    assert conversation.say("Good night", pieces.append).output == "".join(pieces) == "Sleep well."
-    assert len(pieces) > 1 and "no longer sees the start" in caplog.text
+    reply = conversation.say("Good night", pieces.append)
+    assert reply.output == "".join(pieces) == "Sleep well."
+    assert len(pieces) > 1 and "no longer sees the start" in reply.note and reply.status == "unsure"
     assert conversation.say("zq " * 300).status == "refused" and len(conversation.turns) == 4
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import hfrecipes
 from hfrecipes.generate.json_constraint import GrammarConstraint
 from hfrecipes.generate.json_grammar import grammar_for
 from hfrecipes.tasks.extract_windows import merged, window_targets
+from hfrecipes.tasks.objective import open_task
 from tests import tiny
 from tests.tasks.helpers import plan_for
 
@@ -52,18 +54,16 @@ def test_the_empty_answer_is_a_baseline(run):
     assert (rival["metric"], rival["difference"]) == ("exact_match", pytest.approx(3 / 4))
 
 
-def test_a_run_that_loses_to_the_empty_answer_is_not_offered_for_shipping(run, cli):
-    rows = [{"text": letter(NAMES[at % 3], 0, at % 2) + "." * at, "fields": {}} for at in range(8)]
-    rows[0]["fields"] = {"name": "Ann"}
-    data = tiny.write_rows(run.path.parent / "mostly_empty.jsonl", rows)
-    result = cli(
-        "run", "extract", "--data", data, "--eval-data", data, "--model", run.path, "max_steps=1", "learning_rate=0"
-    )
-    assert (
-        "the empty answer" in result.out.partition("ship")[0]
-        and "Do not ship" in result.out
-        and " push " not in result.out
-    )
+def test_a_run_that_loses_to_the_empty_answer_is_not_offered_for_shipping(run, cli, tmp_path):
+    """The model finds a name in every text, and most of these rows have no field."""
+    texts = ["we met at noon", "the boat is late", "please call again", "two cups broke", "snow fell here"]
+    rows = [{"text": f"I am Ann. {text}", "fields": {} if at > 1 else {"name": "Ann"}} for at, text in enumerate(texts)]
+    tiny.write_rows(tmp_path / "train.jsonl", [{"text": letter("Bob", 1, 0), "fields": {"name": "Bob"}}])
+    tiny.write_rows(tmp_path / "test.jsonl", rows)
+    settings = ["--model", run.path, "max_steps=1", "learning_rate=0"]
+    said = cli("run", "extract", "--data", "train.jsonl", "--test-data", "test.jsonl", *settings).out
+    verdict = next(line for line in said.splitlines() if "Do not ship" in line)
+    assert "the empty answer" in verdict and " push " not in said
 
 
 def test_a_windows_target_has_only_what_stands_in_it():
@@ -88,6 +88,14 @@ def test_a_long_row_whose_values_have_no_place_is_not_trained_on(tiny_model):
     rows = [{"text": letter("Ann", 0, count), "fields": {"mood": "calm"}} for count in (0, 1, 30)]
     plan = plan_for("extract", rows, **{"model.name": tiny_model("llama"), "objective.max_length": 56})
     assert (list(plan.train.stats.kept), list(plan.scored.stats.kept)) == ([0, 1], [0, 1, 2])
+
+
+def test_a_stored_run_resumes_on_rows_that_are_cut_as_they_were(tiny_model):
+    rows = [{"text": letter("Ann", 0, 30), "fields": {"name": "Ann"}}]
+    plan = plan_for("extract", rows, **{"model.name": tiny_model("t5"), "objective.max_length": 56})
+    cut = open_task(plan.recipe, replace(plan.spec, cuts_texts=True)).encoder.encode(rows[0], scoring=False)
+    assert (len(cut.examples), cut.truncated) == (1, True)
+    assert (len(plan.train) > 5, plan.train.stats.truncated) == (True, 0)
 
 
 def test_a_model_without_braces_is_given_them(tmp_path):
