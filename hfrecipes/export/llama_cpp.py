@@ -10,7 +10,6 @@ import subprocess
 import time
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import cached_property
 from http.client import HTTPConnection
@@ -31,7 +30,6 @@ from hfrecipes.runs import Json
 logger = logging.getLogger("hfrecipes")
 
 FILE = "model.gguf"
-_SLOTS = 4
 
 
 def find_program(name: str) -> str:
@@ -60,8 +58,8 @@ class _Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self._key, self._log = secrets.token_hex(16), TemporaryFile()  # noqa: SIM115
-        flags = {"--model": path.absolute(), "--host": "127.0.0.1", "--port": self._port, "--parallel": _SLOTS}
-        flags |= {"--ctx-size": window * _SLOTS, "--threads": torch.get_num_threads()}
+        flags = {"--model": path.absolute(), "--host": "127.0.0.1", "--port": self._port, "--parallel": 1}
+        flags |= {"--ctx-size": window, "--threads": torch.get_num_threads()}
         process = subprocess.Popen(
             [find_program("llama-server"), "--jinja", *(str(word) for pair in flags.items() for word in pair)],
             env=os.environ | {"LLAMA_API_KEY": self._key},
@@ -139,9 +137,12 @@ class LlamaCppEngine(ExportEngine):
         if config.do_sample:
             options |= {"samplers": ["temperature", "top_k", "top_p"], "temperature": config.temperature}
             options |= {"top_k": config.top_k or 0, "top_p": config.top_p}
-        asked = [{"prompt": ids, "seed": next_seed()} for ids in prompts for _ in range(config.num_return_sequences)]
-        with ThreadPoolExecutor(_SLOTS) as pool:
-            return list(pool.map(lambda own: server.post("/completion", **own, **options)["tokens"], asked))
+        # One at a time, and each from its start: a shared batch or a cached prefix changes how the sums are rounded.
+        return [
+            server.post("/completion", prompt=ids, seed=next_seed(), cache_prompt=False, **options)["tokens"]
+            for ids in prompts
+            for _ in range(config.num_return_sequences)
+        ]
 
     def own_tokens(self, text: str) -> list[int]:
         return list(self._server.post("/tokenize", content=text, add_special=True)["tokens"])
