@@ -117,6 +117,8 @@ class CTranslate2(Format):
         class Converter(TransformersConverter):
             def load_model(self, *given: Any, **options: Any) -> Any:
                 model = super().load_model(*given, **options)
+                if spec.config.model_type in ("bart", "mbart", "pegasus"):  # Only older configs have it.
+                    model.config.normalize_before = spec.config.model_type != "bart"
                 if size == "int8" and spec.config.model_type in ("t5", "mt5", "umt5"):
                     smooth_t5(model.float(), spec.tokenizer)
                 return model
