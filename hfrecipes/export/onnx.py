@@ -17,11 +17,29 @@ from hfrecipes.compute.batch import Batch
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings
+from hfrecipes.modeling.embedding import read_embedding
 from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.spec import ModelSpec
 
 FILE = "model.onnx"
 _TOKENS_A_PASS = 2048
+_USAGE = """\
+# ONNX export
+
+```python
+import onnxruntime
+from transformers import AutoTokenizer
+
+inputs = AutoTokenizer.from_pretrained(".")(["It has not arrived."], padding=True, return_tensors="np")
+session = onnxruntime.InferenceSession("model.onnx")
+(outputs,) = session.run(None, {{each.name: inputs[each.name] for each in session.get_inputs()}})
+```
+
+`outputs` has {outputs}.
+
+This code is right for texts of up to {tokens}. `hfrecipes generate --engine` reads a longer text in
+pieces and merges their answers, as its manual says under Long texts.
+"""
 
 
 class OnnxEngine(ExportEngine):
@@ -68,12 +86,27 @@ class Onnx(Format):
         if (pooling := Path(spec.location, "1_Pooling")).is_dir():
             shutil.copytree(pooling, folder / pooling.name)
             shutil.copyfile(pooling / "config.json", folder / "pooling_config.json")
+        (folder / "README.md").write_text(_usage(spec), encoding="utf-8")
         program = _trace(spec)
         if size == "int8":
             from hfrecipes.export.onnx_int8 import quantize
 
             quantize(program.model)
         program.save(folder / FILE)
+
+
+def _usage(spec: ModelSpec) -> str:
+    if _auto_class(spec) is AutoModel:
+        outputs, tokens = (
+            "a vector for each token, to pool as `1_Pooling/config.json` says",
+            read_embedding(spec).max_length,
+        )
+    else:
+        outputs = "the logits of `id2label` in `config.json`"
+        tokens = getattr(spec.config, "pieces", {}).get("whole", spec.positions)
+    return _USAGE.format(
+        outputs=outputs, tokens=f"{tokens:,} tokens" if tokens else "the length that it was trained on"
+    )
 
 
 def _auto_class(spec: ModelSpec) -> Any:
