@@ -11,8 +11,9 @@ from hfrecipes.api.request import RunRequest
 from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.api.sources import LoadedData, read_source, read_whole
 from hfrecipes.data.decoding import has_code_page
-from hfrecipes.data.records import Request
+from hfrecipes.data.records import Reading, Request
 from hfrecipes.data.sources import locate
+from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
 from hfrecipes.runs import RunRecord
 
@@ -27,17 +28,23 @@ _OF_VERSION_1 = (
 
 
 def with_stored_encodings(resolved: ResolvedRecipe, request: RunRequest, record: RunRecord) -> ResolvedRecipe:
-    if record.reading > 4 or resolved.recipe.data.encoding:
+    if record.reading > 4:
         return resolved
     read_scored = partial(read_whole, splits=("train",))
     for stored, data, read in (
         (record.data, request.data, read_source),
         (record.eval_data, request.eval_data, read_scored),
         (record.test_data, request.test_data, read_scored),
+        (record.mix_data, resolved.recipe.data.mix, _read_mixed),
     ):
         if stored and stored.kind == "file":
             resolved = _reproducing(stored.fingerprint, data, read, resolved)
     return resolved
+
+
+def _read_mixed(data: Any, resolved: ResolvedRecipe) -> LoadedData:
+    reading = Reading(resolved.reading, encodings=resolved.encodings)
+    return LoadedData(read_table(data, resolved.file.recipe.data, reading=reading))
 
 
 def _reproducing(
@@ -58,8 +65,8 @@ def _reproducing(
         candidate = dataclasses.replace(resolved, encodings=encodings)
         if matches(candidate):
             logger.warning(
-                f"The run began on {files[0].name} read as {encoding}, and goes on so. "
-                "That looks wrong: a new run would read it otherwise."
+                f"The run began with {files[0].name} read as {encoding}, so it goes on with that instead. "
+                "That may have garbled its text: check held_out.jsonl, and if so start a new run."
             )
             return candidate
     return resolved

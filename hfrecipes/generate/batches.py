@@ -119,7 +119,7 @@ class Generator:
         for batch in _batched(requests, options.batch_size):
             problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
             for at, request in enumerate(batch):
-                if not self.predictor.cuts_inputs and self._size(request.row) > MAX_INPUT_CHARACTERS:
+                if self._size(request.row) > MAX_INPUT_CHARACTERS:
                     problems[at] = f"the input is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit"
             rows = {}
             for at, request in enumerate(batch):
