@@ -25,7 +25,9 @@ def check_not_input(output: Path, data: Any, resolved: ResolvedRecipe) -> None:
         output.touch()  # For the listing of a folder or a glob to find.
     try:
         source = find_sample(resolved.file, data) if is_sample(data) else data
-        inputs = () if source is None else locate(source, Request(resolved.recipe.data, quiet=True)).files
+        inputs = (
+            () if source is None else locate(source, Request(resolved.recipe.data, for_inputs=True, quiet=True)).files
+        )
         if any(output.samefile(file.path) for file in inputs):
             raise UserError(f"{output} {'would be' if is_new else 'is'} read as an input. Choose another --output.")
     finally:

@@ -57,7 +57,7 @@ def _reproducing(
             return read(data, candidate).table.fingerprint == fingerprint
         return False
 
-    files = list(filter(has_code_page, locate(data, Request(resolved.recipe.data, quiet=True)).files))
+    files = list(filter(has_code_page, locate(data, Request(resolved.recipe.data, for_inputs=True, quiet=True)).files))
     if not files or matches(resolved):
         return resolved
     for encoding in _OF_VERSION_1 if resolved.reading == 1 else _OF_VERSION_4:

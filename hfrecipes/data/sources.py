@@ -33,6 +33,7 @@ _UNREADABLE = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first"),
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+-]+)?(@[\w.]+)?", re.ASCII)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
 _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 
 
@@ -146,10 +147,21 @@ def _readable_files(paths: list[Path], root: Path, name: str, request: Request) 
         raise UserError(f"{name} has no text, CSV, TSV, JSON, xlsx or Parquet file to read.{holds}")
     if skipped:
         request.warn(f"{name}: skipped {counted(len(skipped), 'file')}: {listing(skipped, 5)}.")
-    held_out = [file.name for file in files if re.search(r"(?<![a-z])(test|dev|valid|validation)(?![a-z])", file.name)]
-    if held_out and any("train" in file.name for file in files):
-        request.warn(f"{name}: {listing(held_out, 3)} is read with the rest. To hold it out, use --eval-data.")
-    return files
+    return files if request.for_inputs or request.reading.version <= 4 else _of_one_split(files, name, request)
+
+
+def _of_one_split(files: list[File], name: str, request: Request) -> list[File]:
+    """A folder of `train.csv` and `test.csv` is read as a Hub data set is, so that the test rows are not learned."""
+    splits = {file: match[0].lower() for file in files if (match := _SPLIT.search(file.name))}
+    patterns = {file: re.sub(r"\d+", "", _SPLIT.sub("*", file.name)) for file in splits}
+    of_training = {patterns[file] for file, split in splits.items() if split == "train"}
+    splits = {file: split for file, split in splits.items() if patterns[file] in of_training}
+    wanted = next((split for split in request.reading.splits if split in splits.values()), "train")
+    left_out = [file for file, split in splits.items() if split != wanted]
+    if left_out:
+        names = listing((file.name for file in left_out), 3)
+        request.tell(f"{name}: reading its {wanted} split, and not {names}. Another is read if you name its file.")
+    return [file for file in files if splits.get(file, wanted) == wanted]
 
 
 def read_file(file: File, request: Request) -> Part:

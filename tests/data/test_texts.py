@@ -3,6 +3,7 @@ import textwrap
 import pytest
 
 from hfrecipes.data import plain
+from hfrecipes.data.records import Reading
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
 from tests.data.specs import DOCUMENTS, KEYWORDS, POEMS, SONGS, read
@@ -145,3 +146,15 @@ def test_a_file_with_a_text_on_each_line_is_cut_where_the_recipe_says_so(save, c
     )
     assert len(read(path, DOCUMENTS)) == 1 and "set data.cut_at=lines" in caplog.text
     assert len(read(save("book.txt", "\n\n".join(reviews)), DOCUMENTS, cut_at="auto")) == 1
+
+
+def test_a_folders_test_split_is_not_trained_on(save, tmp_path):
+    for name in ("train-0", "train-1", "test-0", "dev-0", "blood test"):
+        save(f"set/{name}.txt", name)
+
+    def texts(**rules):
+        return list(read_table(tmp_path / "set", DOCUMENTS, reading=Reading(**rules)).rows["text"])
+
+    assert texts() == ["blood test", "train-0", "train-1"]
+    assert texts(splits=("test", "dev")) == ["blood test", "test-0"]
+    assert len(texts(version=4)) == 5

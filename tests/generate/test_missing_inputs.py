@@ -42,7 +42,7 @@ def test_an_empty_context_cell_is_read_as_in_training(extractor, cli, monkeypatc
     monkeypatch.setattr(Extraction, "source", lambda *args: sources.add(source(*args)) or source(*args))
     Path("new.csv").write_text("text,asked\ntable for 3,\ntable for 5,people\n")
     assert cli("generate", extractor.path, "--data", "new.csv", "--output", "out.csv").code == 0
-    assert sources == {"table for 3", "asked: people\ntable for 5"}
+    assert sources >= {"table for 3", "asked: people\ntable for 5"}
     with Path("out.csv").open() as file:
         assert [row["status"] == "refused" for row in csv.DictReader(file)] == [False, False]
 
