@@ -13,7 +13,7 @@ from hfrecipes.recipe.catalog import bundled_names, find_recipe, load_recipe
 from hfrecipes.recipe.settings import settings_of
 
 
-def public_names(cli):
+def public_names(cli, metrics):
     names = {module.__name__: sorted(module.__all__) for module in (hfrecipes, constraints, models, objectives)}
     names["run()"] = list(inspect.signature(hfrecipes.run).parameters)
     names["Run"] = [name for name in vars(hfrecipes.Run) if not name.startswith("_")]
@@ -26,12 +26,13 @@ def public_names(cli):
     names["recipes"] = bundled_names()
     settings = (settings_of(load_recipe(find_recipe(name)).recipe) for name in bundled_names())
     names["settings"] = sorted({key for each in settings for key in each if "." in key})
-    metrics = hfrecipes.load(Path(__file__).parent / "fixtures" / "format_1").metrics
     return names | {f"metrics.json {name}": list(section) for name, section in metrics.items()}
 
 
-def test_the_public_names_are_those_on_the_list(cli):
-    assert public_names(cli) == json.loads(Path(__file__).with_name("public_names.json").read_text())
+def test_the_public_names_are_those_on_the_list(cli, tiny_model):
+    settings = {"max_steps": 1, "data.limit": 8, "data.eval_limit": 2, "objective.generation.max_new_tokens": 2}
+    metrics = hfrecipes.run("causal_lm", model=tiny_model("gpt2"), **settings).metrics
+    assert public_names(cli, metrics) == json.loads(Path(__file__).with_name("public_names.json").read_text())
 
 
 def test_a_recipe_fits_on_one_screen():

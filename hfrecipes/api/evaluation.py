@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from hfrecipes import ranks
 from hfrecipes.api.resolving import ResolvedRecipe, check_window, load_for_use
-from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, training_tables, within_eval_limit
+from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, split_source, within_eval_limit
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import SCORING_SETTINGS, with_reference
@@ -21,6 +21,9 @@ from hfrecipes.train.arguments import check_ranges
 
 logger = logging.getLogger("hfrecipes")
 
+_OF_TRAINING = ("data.mix", "data.mix_share")
+_OF_THE_SPLIT = ("data.eval_size", "data.group_by", "data.streaming")
+
 
 def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
     """All of `data`, or the held-out rows."""
@@ -29,6 +32,8 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
             raise UserError(f"{key} is a training setting, and this command does not train. Leave it out.")
         if key == "data.limit" and (data is not None or resolved.folder):
             raise UserError("data.limit counts training rows. To score fewer rows, set data.eval_limit.")
+        if key in _OF_TRAINING or (key in _OF_THE_SPLIT and (data is not None or resolved.folder)):
+            raise UserError(f"{key} is about a run's training rows, and this command does not train. Leave it out.")
     check_ranges(resolved.recipe.training)
     ranks.join(cpu=resolved.device.type == "cpu")
     table = _table_to_score(resolved, data)
@@ -71,7 +76,7 @@ def _table_to_score(resolved: ResolvedRecipe, data: Any) -> Table:
     source = read_source(None, resolved)
     if source.is_sample:
         logger.info("Scoring the held-out rows of the recipe's sample. Give your own with --data.")
-    return training_tables(source, resolved, hold_out=True)[1] or source.table
+    return split_source(source, resolved)[1]
 
 
 def _held_out_table(folder: RunFolder) -> Table:

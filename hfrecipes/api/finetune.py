@@ -200,9 +200,9 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         overrides=request.settings | plan.chosen,
         settings=settings,
         data=plan.source.record,
-        eval_data=plan.eval_source.record if plan.eval_source else None,
-        test_data=plan.test_source.record if plan.test_source else None,
-        mix_data=plan.mix_source.record if plan.mix_source else None,
+        eval_data=plan.rows.eval_source.record if plan.rows.eval_source else None,
+        test_data=plan.rows.test_source.record if plan.rows.test_source else None,
+        mix_data=plan.rows.mix_source.record if plan.rows.mix_source else None,
         versions={name: version(name) for name in _PACKAGES},
         hardware=describe_hardware(plan.device),
     )

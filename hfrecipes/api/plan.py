@@ -12,20 +12,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainingArguments
 
+from hfrecipes.api.division import Division, divide
+from hfrecipes.api.idle import refuse_idle_for_data, refuse_idle_for_model, refuse_idle_for_recipe
 from hfrecipes.api.resolving import ResolvedRecipe, check_window
-from hfrecipes.api.sources import (
-    TEST_SPLITS,
-    VALIDATION_SPLITS,
-    LoadedData,
-    read_mix,
-    read_source,
-    read_whole,
-    training_tables,
-    with_validation,
-    without_leaks,
-)
-from hfrecipes.data.overlap import leaked_exchanges
-from hfrecipes.data.spec import PROMPT_COLUMNS
+from hfrecipes.api.sources import LoadedData
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import written_metric
@@ -61,9 +51,6 @@ from hfrecipes.train.teaching import Teaching, open_teacher
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
-ROWS_TO_SPARE = 20_000
-"""With fewer training rows, a preset's `load_best_model_at_end` is not worth the rows that picking would take."""
-_ASKS_FOR_BEST = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -72,10 +59,7 @@ class Plan:
     recipe: Recipe
     """With the defaults that follow the model and the data."""
     spec: ModelSpec
-    source: LoadedData
-    eval_source: LoadedData | None
-    test_source: LoadedData | None
-    mix_source: LoadedData | None
+    rows: Division
     splits: Splits
     training: Settings
     device: torch.device
@@ -84,8 +68,6 @@ class Plan:
     """The defaults that followed the data. A run keeps them with the user's own settings."""
     teaching: Teaching | None
     """Of the teacher that the user named."""
-    leaks: Json
-    """The counts of the rows that were to be scored and that training has too."""
 
     @property
     def is_quantized(self) -> bool:
@@ -113,31 +95,27 @@ class Plan:
         return self.train.task
 
     @property
-    def scored_source(self) -> LoadedData | None:
-        """Where the scored rows come from, if not from `source`."""
-        return self.test_source or self.eval_source
+    def source(self) -> LoadedData:
+        return self.rows.source
 
     def data_counts(self) -> Json:
-        dropped = Counter(self.source.table.dropped) + self.train.dropped + self.scored.dropped
-        rows, train_rows, eval_rows = self.source.table.read, self.splits.own_count, len(self.scored.stats.kept)
-        used = len(self.train.table.rows) - self.splits.mixed
-        if not self.scored_source:
-            used += len(self.scored.table.rows) + self.leaks["leaked"] * self.leaks["leaked_left_out"]
-        if self.splits.validation is not self.scored and not (self.eval_source and self.test_source):
-            dropped["held out to pick the checkpoint"] = len(self.splits.validation.table.rows)
-            used += len(self.splits.validation.table.rows)
-        if (unused := len(self.source.table.rows) - used) > 0:
-            dropped["beyond data.limit"] = unused
-        if self.scored_source:
-            dropped.update(self.scored_source.table.dropped)
+        rows, source = self.rows, self.source.table
+        dropped = Counter(source.dropped) + self.train.dropped + self.scored.dropped
+        if rows.validation and any(each is rows.validation for each in rows.held_out):
+            dropped["held out to pick the checkpoint"] = len(rows.validation.rows)
+        used = len(rows.train.rows) - rows.mixed + sum(len(each.rows) for each in rows.held_out)
+        if len(source.rows) > used:
+            dropped["beyond data.limit"] = len(source.rows) - used
+        if given := rows.test_source or rows.eval_source:
+            dropped.update(given.table.dropped)
         return {
-            "rows": rows,
-            "train_rows": train_rows,
-            "eval_rows": eval_rows,
+            "rows": source.read,
+            "train_rows": self.splits.own_count,
+            "eval_rows": len(self.scored.stats.kept),
             "dropped": dict(dropped),
             "truncated": self.train.stats.truncated + self.scored.stats.truncated,
-            **self.leaks,
-            **({"mixed_rows": len(self.train.stats.kept) - train_rows} if self.mix_source else {}),
+            **rows.leaks,
+            **({"mixed_rows": len(self.train.stats.kept) - self.splits.own_count} if rows.mix_source else {}),
         } | (self.stream.data_counts() if self.stream else {})
 
 
@@ -148,30 +126,16 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     if not resuming:  # A run goes on with whatever it was allowed to start with.
         refuse_idle({key.partition(".")[0] for key in resolved.settings}, {**training, **recipe.training}, arguments)
     _check_combination(recipe, training)
-    chosen: Settings = {}
-    if not resuming and "data.eval_size" in resolved.settings and "data.eval_limit" not in resolved.settings:
+    given, chosen = {} if resuming else resolved.settings, Settings()
+    refuse_idle_for_recipe(given, recipe)
+    if "data.eval_size" in given and "data.eval_limit" not in given:
         chosen["data.eval_limit"] = None  # The preset's would overrule the user's size.
         resolved = _with_settings(resolved, chosen)
 
-    source = read_source(data, resolved)
-    validation = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
-    test = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
-    hold_out = validation is None and (test is None or training["eval_strategy"] != "no")
-    train_table, held_out = training_tables(source, resolved, hold_out=hold_out)
-    set_aside = [held_out] if held_out else []
-    given_tables = [each.table for each in (validation, test) if each]
-    if training.get("load_best_model_at_end") and len(set_aside + given_tables) == 1 and resolved.reading > 4:
-        if resuming or _can_spare_rows(resolved, train_table):
-            train_table, picking = with_validation(train_table, source, resolved)
-            set_aside.insert(0, picking)
-        else:
-            logger.info("No rows can be spared to pick a checkpoint, so the run keeps its last.")
-            chosen["load_best_model_at_end"] = False
-    scored_tables, own_rows = set_aside + given_tables, len(train_table.rows)
-    mix, train_table = read_mix(resolved, train_table)
-    # A given file is checked against all of the data, so that runs with other limits score the same rows.
-    seen = [source.table, *([mix.table] if mix else [])] if given_tables else [train_table]
-    scored_tables[-1], leaks = _unseen(scored_tables[-1], seen + scored_tables[:-1], resolved)
+    rows = divide(resolved, training, data, eval_data, test_data, resuming=resuming)
+    refuse_idle_for_data(given, rows, is_own=data is not None)
+    source, train_table = rows.source, rows.train
+    chosen |= rows.chosen
 
     named = _open_base(resolved, train_table) if any(key.startswith("model.") for key in resolved.settings) else None
     if not resuming:
@@ -180,7 +144,9 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     recipe, objective = resolved.recipe, objective_of(resolved.recipe)
     spec = named or _open_base(resolved, train_table)
     objective.model_class(spec)
+    spec = dataclasses.replace(spec, cuts_texts=resolved.reading <= 4)
     spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
+    refuse_idle_for_model(given, spec)
     task = open_task(recipe, spec)
     model = skeleton(task.loader.auto_class, spec)
     if task.needs_reference and source.stream:
@@ -205,7 +171,9 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     train.task = task = open_task(recipe, spec)
     if training.get("dataloader_drop_last") and not source.stream and len(train) < global_batch(training):
         raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
-    scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in scored_tables]
+    scored = [
+        Examples(table, recipe, task, seed=seed, scoring=True) for table in (rows.validation, rows.scored) if table
+    ]
     written = None if training.get("fsdp") or training.get("deepspeed") else written_metric(scored[0])
     if written and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
         chosen |= {"metric_for_best_model": written}
@@ -218,16 +186,14 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     device, training = settle_hardware(train, device)
     stream = None
     if source.stream:
-        stream = StreamedExamples(source.stream, train, {group for each in set_aside for group in each.rows["_group"]})
-        if resolved.reading > 4:
-            all_leaked = leaks["leaked"] and not leaks["leaked_left_out"]
-            source.stream.leave_out_near_duplicates(set_aside if all_leaked else scored_tables)
+        held_out = {group for table in rows.held_out for group in table.rows["_group"]}
+        stream = StreamedExamples(source.stream, train, held_out)
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    scored_on: ScoredOn = "test_data" if test else "eval_data" if validation else "held_out"
-    splits = Splits(train, scored[0], scored[-1], scored_on, len(train_table.rows) - own_rows)
+    scored_on: ScoredOn = "test_data" if rows.test_source else "eval_data" if rows.eval_source else "held_out"
+    splits = Splits(train, scored[0], scored[-1], scored_on, rows.mixed)
     teaching = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
-    return Plan(recipe, spec, source, validation, test, mix, splits, training, device, stream, chosen, teaching, leaks)
+    return Plan(recipe, spec, rows, splits, training, device, stream, chosen, teaching)
 
 
 def _with_settings(resolved: ResolvedRecipe, settings: Settings) -> ResolvedRecipe:
@@ -235,22 +201,6 @@ def _with_settings(resolved: ResolvedRecipe, settings: Settings) -> ResolvedReci
         return resolved
     recipe = apply_settings(resolved.recipe, settings, TRAINING_TYPES)
     return dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | settings)
-
-
-def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:
-    """Whether training rows are set aside to pick the checkpoint, which the scored rows may not."""
-    training = resolved.recipe.training
-    is_asked_for = resolved.settings.keys() & _ASKS_FOR_BEST or training.get("early_stopping_patience")
-    return bool(is_asked_for or resolved.recipe.data.streaming or len(train.rows) >= ROWS_TO_SPARE)
-
-
-def _unseen(scored: Table, seen: list[Table], resolved: ResolvedRecipe) -> tuple[Table, Json]:
-    """The rows to score, and what `metrics.json` says of the leaked ones."""
-    kept, leaked = without_leaks(scored, seen, resolved)
-    counts: Json = {"leaked": leaked, "leaked_left_out": len(kept.rows) < len(scored.rows)}
-    if exchanges := list(itertools.chain(*leaked_exchanges(seen, kept, resolved.recipe.data))):
-        counts |= {"eval_exchanges": len(exchanges), "leaked_exchanges": sum(exchanges)}
-    return kept, counts
 
 
 def _with_teaching_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
@@ -274,8 +224,6 @@ def _with_teaching_settled(recipe: Recipe, task: Task, given: Settings) -> Recip
 def _check_combination(recipe: Recipe, training: Settings) -> None:
     if recipe.lora and (reason := objective_of(recipe).without_lora):
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
-    if recipe.data.prompt and not (recipe.mapper or recipe.data.columns.keys() & PROMPT_COLUMNS):
-        logger.warning("data.prompt has no effect: this recipe has no source for it to stand in for, and no mapper.")
     if recipe.lora and recipe.lora.quantized:
         check_installed()
         if training.get("fsdp") or training.get("deepspeed"):

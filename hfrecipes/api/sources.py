@@ -3,22 +3,17 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.data.hub import HubUnreachable
-from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.records import Reading
 from hfrecipes.data.spec import Data
-from hfrecipes.data.split import limit_rows, mixed_count, regrouped, select, split, with_mixed
+from hfrecipes.data.split import limit_rows, mixed_count, split, with_mixed
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
-from hfrecipes.errors import UserError
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_sample, is_sample
 from hfrecipes.runs import DataRecord
 from hfrecipes.tasks.dataset import preview_rows
@@ -28,7 +23,6 @@ logger = logging.getLogger("hfrecipes")
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 TEST_SPLITS = ("test", *VALIDATION_SPLITS[:-1])
-MOST_TO_PICK = 1000
 
 
 @dataclass(frozen=True)
@@ -63,6 +57,8 @@ def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> Lo
         # The user's reading settings describe their own file.
         plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None)
         name = data or "sample"
+        if reading.version > 4:  # With the user's data.sample.
+            file = dataclasses.replace(file, recipe=dataclasses.replace(file.recipe, data=spec))
         return dataclasses.replace(_read(find_sample(file, name), plain, reading), is_sample=True, location=name)
     return _read(data, spec, reading)
 
@@ -99,8 +95,6 @@ def read_mix(resolved: ResolvedRecipe, train: Table) -> tuple[LoadedData | None,
     """The general rows, and the training rows with them. The user's reading settings describe their own file."""
     spec = resolved.recipe.data
     if not spec.mix:
-        if "data.mix_share" in resolved.settings:
-            raise UserError("data.mix_share is the share of the rows of data.mix=FILE. Add that, or leave it out.")
         return None, train
     count = mixed_count(train, spec.mix_share)
     plain = dataclasses.replace(resolved.file.recipe.data, limit=count)
@@ -112,35 +106,9 @@ def read_mix(resolved: ResolvedRecipe, train: Table) -> tuple[LoadedData | None,
     return source, with_mixed(train, source.table, count, resolved.seed)
 
 
-def training_tables(source: LoadedData, resolved: ResolvedRecipe, *, hold_out: bool) -> tuple[Table, Table | None]:
-    if hold_out:
-        return _split(source.table, source, resolved, resolved.recipe.data)
-    return limit_rows(source.table, resolved.recipe.data.limit, resolved.seed, whole_groups=False), None
-
-
-def with_validation(train: Table, source: LoadedData, resolved: ResolvedRecipe) -> tuple[Table, Table]:
-    """The training rows less a tenth, and that tenth to pick the checkpoint."""
-    spec = resolved.recipe.data
-    most = min(spec.eval_limit or MOST_TO_PICK, MOST_TO_PICK)
-    if len(train.rows) < 2 and not train.running_text:
-        raise UserError(f"{train.name} has no row to spare for picking a checkpoint. Add load_best_model_at_end=false.")
-    return _split(train, source, resolved, dataclasses.replace(spec, limit=None, eval_size=0.1, eval_limit=most))
-
-
-def _split(table: Table, source: LoadedData, resolved: ResolvedRecipe, spec: Data) -> tuple[Table, Table]:
+def split_source(source: LoadedData, resolved: ResolvedRecipe, spec: Data | None = None) -> tuple[Table, Table]:
     recipe, seed, reading = resolved.recipe, resolved.seed, resolved.reading
     if source.stream:  # Whole rows, by whose groups the stream then knows them.
-        return split(dataclasses.replace(table, running_text=False), spec, seed, reading=reading)
-    labels = objective_of(recipe).classes(preview_rows(table, recipe, seed))
-    return split(table, spec, seed, labels if reading > 2 else None, reading)
-
-
-def without_leaks(scored: Table, seen: Sequence[Table], resolved: ResolvedRecipe) -> tuple[Table, int]:
-    """The rows to score, and how many leaked. Those are left out, unless they are all."""
-    spec = resolved.recipe.data
-    leaked = leaked_rows(seen, scored, spec)
-    if resolved.reading <= 4:
-        return scored, int(leaked.sum())
-    if leaked.any() and not leaked.all():
-        scored = select(scored, np.flatnonzero(~leaked))
-    return regrouped(scored, spec), int(leaked.sum())
+        return split(dataclasses.replace(source.table, running_text=False), spec or recipe.data, seed, None, reading)
+    labels = objective_of(recipe).classes(preview_rows(source.table, recipe, seed))
+    return split(source.table, spec or recipe.data, seed, labels if reading > 2 else None, reading)

@@ -1,0 +1,109 @@
+"""Refuses a `data.*` or `objective.*` setting that the recipe, the data or the model would leave without effect."""
+
+import zipfile
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from hfrecipes.api.division import Division
+from hfrecipes.api.sources import LoadedData
+from hfrecipes.data.records import File
+from hfrecipes.data.spec import PROMPT_COLUMNS
+from hfrecipes.errors import UserError
+from hfrecipes.generate.options import task_generation_config
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe, Scratch
+from hfrecipes.recipe.values import Settings
+from hfrecipes.tasks.classify import Classify
+from hfrecipes.tasks.text_to_text import TextToText
+
+_READERS = {
+    "data.sheet": ({"workbook"}, "a workbook"),
+    "data.separator": ({"delimited", "plain"}, "a CSV or TSV file"),
+    "data.quoted": ({"delimited", "plain"}, "a CSV or TSV file"),
+    "data.cut_at": ({"plain"}, "a plain text file"),
+    "data.encoding": ({"delimited", "plain", "json"}, "a file of text"),
+}
+_FORMATS = {".csv": "delimited", ".tsv": "delimited", ".json": "json", ".jsonl": "json", ".parquet": "rows"}
+_CHOOSE_A_MODEL = ("sentence_encoder", "multilingual_encoder", "pair_encoder", "small_model")
+
+
+def _refuse(given: Settings, key: str, reason: str) -> None:
+    if given.get(key) is not None:
+        raise UserError(f"{key} has no effect: {reason}. Leave it out.")
+
+
+def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
+    """`given` is what the user set. A preset may hold more than a run uses."""
+    data, objective = recipe.data, recipe.objective
+    if not (recipe.mapper or data.columns.keys() & PROMPT_COLUMNS):
+        _refuse(given, "data.prompt", f"it stands in for a source, and this recipe reads {', '.join(data.columns)}")
+    if "label" not in data.columns:
+        _refuse(given, "data.labels", "this recipe has no labels")
+        if list not in data.columns.values():
+            _refuse(given, "data.list_separator", "this recipe reads no list")
+    if not data.mix:
+        _refuse(given, "data.mix_share", "it is the share of the rows of data.mix=FILE")
+    for name in _CHOOSE_A_MODEL:
+        if any(key.startswith("model.") for key in given):
+            _refuse(given, f"objective.{name}", "it stands in for the recipe's model, and you have named one")
+        if isinstance(objective, Classify) and (recipe.lora or recipe.pruning or data.streaming):
+            _refuse(given, f"objective.{name}", "LoRA, pruning and streaming keep the recipe's model")
+        if isinstance(objective, Classify) and not objective.sentence_encoder:
+            _refuse(given, f"objective.{name}", "the model follows the rows only with objective.sentence_encoder")
+    if recipe.lora:
+        _refuse(given, "objective.small_model", "LoRA keeps the recipe's model")
+    if (
+        isinstance(recipe.model, Scratch)
+        and recipe.model.vocabulary == "characters"
+        and given.get("objective.whole_word")
+    ):
+        _refuse(given, "objective.whole_word", "model.vocabulary=characters knows no words")
+    if type(objective) is TextToText and not objective.constraint:
+        _refuse(given, "objective.constrained", "this recipe has no constraint")
+    if not getattr(objective, "constrained", True):
+        _refuse(given, "objective.candidates", "objective.constrained=false compares none")
+    generation = getattr(objective, "generation", {})
+    kept = task_generation_config(GenerationConfig(), [0], 0, generation)
+    for name, value in generation.items():
+        if getattr(kept, name) != value:
+            _refuse(
+                given, f"objective.generation.{name}", "it is for another search, which do_sample or num_beams sets"
+            )
+
+
+def refuse_idle_for_data(given: Settings, rows: Division, *, is_own: bool) -> None:
+    """The training data `is_own` if the user named it."""
+    sources = [each for each in (rows.source, rows.eval_source, rows.test_source) if each]
+    if rows.eval_source or not rows.held_out:
+        _refuse(given, "data.eval_size", "you gave the rows to score, which only data.eval_limit caps")
+    if not rows.held_out:
+        _refuse(given, "data.group_by", "you gave the rows to score, so none are held out")
+    if is_own:
+        for key in ("data.sample", "data.hub", "data.public"):
+            _refuse(given, key, "it is for a run with no --data")
+    if given.get("data.limit") or all(source.table.kind != "hub" for source in sources):
+        _refuse(given, "data.hub_rows", "it caps a Hub data set where data.limit does not")
+    formats = set().union(*map(_possible_formats, sources))
+    for key, (readers, described) in _READERS.items():
+        if not formats & readers:
+            _refuse(given, key, f"it is for {described}, which {sources[0].table.name} is not")
+
+
+def _possible_formats(source: LoadedData) -> set[str]:
+    if source.is_sample or source.table.kind != "file" or not source.location:
+        return {"rows"}
+    path = Path(source.location)
+    if not path.is_file():  # A folder or a glob.
+        return {"workbook", "delimited", "plain", "json"}
+    return {"workbook" if zipfile.is_zipfile(path) else _FORMATS.get(File(path, path.name).suffix, "plain")}
+
+
+def refuse_idle_for_model(given: Settings, spec: ModelSpec) -> None:
+    if not spec.new_head:
+        for key in ("objective.head", "objective.pooling"):
+            _refuse(given, key, f"it is for a new head, and {spec.name} keeps its own")
+    if given.get("objective.chat_template") and (spec.is_encoder_decoder or not spec.tokenizer.chat_template):
+        _refuse(given, "objective.chat_template", f"{spec.name} is no chat model")
+    if spec.config.model_type in ("coherence", "next_sentence"):
+        _refuse(given, "objective.dropout", f"it is for a new predictor, and {spec.name} keeps its own")
