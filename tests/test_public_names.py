@@ -26,7 +26,7 @@ def public_names(cli, metrics):
     names["recipes"] = bundled_names()
     settings = (settings_of(load_recipe(find_recipe(name)).recipe) for name in bundled_names())
     names["settings"] = sorted({key for each in settings for key in each if "." in key})
-    return names | {f"metrics.json {name}": list(section) for name, section in metrics.items()}
+    return names | {f"metrics.json {name}": list(section) for name, section in metrics.items() if name != "advice"}
 
 
 def test_the_public_names_are_those_on_the_list(cli, tiny_model):

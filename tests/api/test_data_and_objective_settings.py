@@ -84,7 +84,7 @@ def observe(plan, what):
 
 
 FIRST_SHEET = {"data.sheet": "Sheet"}
-WINDOWS = {"songnet": 48, "chat": 48, "prefer": 64, "keywords2text": 48, "table2text": 160, "extract": 100}
+WINDOWS = {"chat": 48, "prefer": 64, "keywords2text": 48, "table2text": 160, "extract": 100}
 NO_MODEL = {"model.name": None}
 
 DATA = {
@@ -205,6 +205,7 @@ OBJECTIVES = {
     "coherence": {"train_encoder": [Case("coherence", True, "weights")]},
     "next_sentence": {"candidates": [Case("next_sentence", 5, "examples")]},
     "songnet": {
+        "max_length": [Case("songnet", 64, "examples", {"data.limit": 60, "data.max_dropped": 1})],
         "reveal": [Case("songnet", 0, "examples")],
         "constrained": [Case("songnet", False, "predictor")],
         "integrity_model": [Case("songnet", "tiny gpt2", "metrics")],

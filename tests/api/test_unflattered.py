@@ -98,7 +98,12 @@ def test_each_row_is_scored_with_the_thresholds_of_the_other_folds(tiny_model, t
     rng = random.Random(0)
     rows = [{"text": row["text"], "label": rng.sample("abcdefgh", 2)} for row in TICKETS[:130]]
     run = hfrecipes.run(
-        "classify", rows[:100], eval_data=rows[100:], model=tiny_model("bert"), output=tmp_path, **QUICK
+        "classify",
+        rows[:100],
+        eval_data=rows[100:],
+        model=tiny_model("bert"),
+        output=tmp_path,
+        **QUICK | {"learning_rate": 2e-3, "num_train_epochs": 12},
     )
     logits, config = logits_of(run, rows[100:])
     shares = logits.sigmoid().numpy()
