@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import softmax
+from transformers import PreTrainedConfig
 
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.api.sheets import write_sheet
@@ -20,7 +21,7 @@ from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import find_sample
 from hfrecipes.tasks.dataset import Examples, preview_rows, without_gaps
-from hfrecipes.tasks.frozen import Matrix, fit_linear, mean_vectors
+from hfrecipes.tasks.frozen import Matrix, TextVectors, fit_texts, mean_vectors
 from hfrecipes.tasks.objective import objective_of, open_task
 
 FOLDS = 5
@@ -62,7 +63,7 @@ def audit(resolved: ResolvedRecipe, data: Any = None) -> list[Suspect]:
             f"{spec.name} gives no vector for each token, which `audit` needs. Audit a run of another model."
         )
     labels = np.array([example.label for example in each])
-    shares = _out_of_fold(vectors, labels, np.array(examples.documents()), len(names), resolved.seed)
+    shares = _out_of_fold(vectors, labels, np.array(examples.documents()), spec.config, resolved.seed)
     suggested, own = shares.argmax(1), shares[np.arange(len(labels)), labels].copy()
     shares[np.arange(len(labels)), labels] = 0
     suspicion = shares.max(1) / (shares.max(1) + own.astype(float))
@@ -76,12 +77,14 @@ def audit(resolved: ResolvedRecipe, data: Any = None) -> list[Suspect]:
     return sorted(found, key=lambda suspect: -(suspect.suspicion or 0)) + [Suspect(given) for given in cells.values()]
 
 
-def _out_of_fold(vectors: Matrix, labels: np.ndarray, groups: np.ndarray, classes: int, seed: int) -> Matrix:
+def _out_of_fold(
+    vectors: TextVectors, labels: np.ndarray, groups: np.ndarray, config: PreTrainedConfig, seed: int
+) -> Matrix:
     """Copies of a text share a fold, so that they cannot vouch for each other."""
     folds = np.random.default_rng(seed).permutation(groups.max() + 1)[groups] % FOLDS
-    shares = np.empty((len(labels), classes), np.float32)
+    shares = np.empty((len(labels), config.num_labels), np.float32)
     for held in (folds == fold for fold in np.unique(folds)):
-        shares[held] = softmax(fit_linear(vectors[~held], labels[~held], classes)(vectors[held]), axis=1)
+        shares[held] = softmax(fit_texts(vectors[~held], labels[~held], config).of_texts(vectors[held], config), axis=1)
     return shares
 
 

@@ -1,11 +1,12 @@
 """A classifier's logits, with its body run on packed rows wherever that gives the same."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, take_rows
 from hfrecipes.compute.batching import Batching, Rows
@@ -16,8 +17,42 @@ from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.shapes import Shape
 from hfrecipes.compute.tokens import bare_model, is_prompt_tuned
 from hfrecipes.modeling.compat import without_autocast
+from hfrecipes.modeling.pooling import piece_weights, pool_logits
 
 _ALONG_TOKENS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
+LEARNED_TOKENS = 1024
+"""The most tokens of a long text's pieces that a step learns from, so that memory does not follow its length."""
+_LEAST_WEIGHT = 0.01
+_TOKENS_A_PASS = 4096
+
+RunModel = Callable[[Batch], Tensor]
+
+
+def text_logits(run: RunModel, batch: Batch, config: PreTrainedConfig, token_budget: int = _TOKENS_A_PASS) -> Tensor:
+    """(texts, labels). `run` takes plain rows. A batch with a long text is (texts, sequences, tokens)."""
+    if batch["input_ids"].ndim == 2:
+        return run(batch)
+    texts = _sequence_logits(run, batch, token_budget)
+    if "weights" not in batch:
+        return torch.stack([pool_logits(logits, config) for logits in texts])
+    rows = zip(texts, batch["weights"], batch["attention_mask"].any(2), strict=True)
+    return torch.stack([(weights[present] * logits).sum(0) for logits, weights, present in rows])
+
+
+def _sequence_logits(run: RunModel, batch: Batch, token_budget: int) -> tuple[Tensor, ...]:
+    """(sequences, labels) for each text. A sequence that several texts have, such as a signature, is run once."""
+    present = batch["attention_mask"].any(2)
+    inputs = {name: values[present] for name, values in batch.items() if name not in ("labels", "weights")}
+    lengths = inputs["attention_mask"].sum(1).tolist()
+    first_rows: dict[bytes, int] = {}
+    contents = torch.cat(list(inputs.values()), 1).cpu().numpy()
+    sources = [first_rows.setdefault(content.tobytes(), row) for row, content in enumerate(contents)]
+    distinct, logits = list(first_rows.values()), {}
+    for numbers in plan_passes([lengths[row] for row in distinct], token_budget, token_budget):
+        rows = [distinct[at] for at in numbers]
+        longest = max(lengths[row] for row in rows)
+        logits.update(zip(rows, run({name: values[rows, :longest] for name, values in inputs.items()}), strict=True))
+    return torch.stack([logits[row] for row in sources]).split(present.sum(1).tolist())
 
 
 class Classifier:
@@ -63,7 +98,37 @@ class Classifier:
         plain = self.body is not None and batch.keys() - {"labels"} <= _ALONG_TOKENS
         return right_padded_lengths(batch.get("attention_mask")) if plain else None
 
+    def _has_pieces(self, batch: Batch) -> bool:
+        """A multiple-choice model takes such a batch as it is."""
+        return batch["input_ids"].ndim == 3 and "SequenceClassification" in type(self._bare).__name__
+
+    @torch.no_grad()
+    def with_strongest_pieces(self, batch: Batch) -> Batch:
+        """The batch with only the pieces that weigh in each long text's answer, and their `weights`."""
+        if self.body is None or not self._has_pieces(batch):  # A sharded model runs only inside its wrapper.
+            return batch
+        mask, labels = batch["attention_mask"].clone(), batch["labels"]
+        kept_weights = torch.ones(*mask.shape[:2], labels[0].numel(), device=mask.device)
+        long = mask[:, 1].any(1).nonzero()[:, 0].tolist()
+        for row, logits in zip(
+            long, _sequence_logits(self.logits, take_rows(batch, long), _TOKENS_A_PASS), strict=True
+        ):
+            weights = piece_weights(logits, self._bare.config)
+            # Of several labels, those matter that the text has, or is given.
+            strength = (weights * (labels[row] + logits[1:].sigmoid()) if labels.ndim == 2 else weights).amax(1)
+            order = strength.argsort(descending=True, stable=True)
+            fits = mask[row, 1 + order].sum(1).cumsum(0) <= LEARNED_TOKENS
+            kept = order[: max(1, int((fits & (strength[order] >= _LEAST_WEIGHT * strength.max())).sum()))]
+            mask[row] = 0
+            mask[row, 1 + kept] = batch["attention_mask"][row, 1 + kept]
+            kept_weights[row, 1 + kept] = functional.normalize(weights[kept].clamp(min=1e-9), p=1, dim=0)
+        return batch | {"attention_mask": mask, "weights": kept_weights}
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
+        if self.body is not None and self._has_pieces(batch):
+            sizes = batch["attention_mask"].sum((1, 2)).tolist()
+            # With no gradient to keep, memory follows one of `_sequence_logits`' own passes.
+            return plan_passes(sizes, token_budget if torch.is_grad_enabled() else sum(sizes), None)
         lengths = self._lengths(batch)
         if not lengths:
             return [list(range(len(batch["labels"])))]
@@ -74,6 +139,10 @@ class Classifier:
         return plan_passes(lengths, token_budget, padding_allowance(self._bare.device))
 
     def logits(self, batch: Batch) -> Tensor:
+        if self._has_pieces(batch):
+            # The ranks of a sharded model must all make the same number of passes.
+            budget = batch["input_ids"].numel() if self.body is None else _TOKENS_A_PASS
+            return text_logits(self.logits, batch, self._bare.config, budget)
         inputs = {name: values for name, values in batch.items() if name != "labels"}
         lengths = self._lengths(batch)
         if not lengths:
@@ -88,7 +157,9 @@ class Classifier:
         return functional.pad(logits, (0, 0, 0, padding)) if logits.ndim == 3 else logits
 
     def logits_and_states(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """With each layer's output at the real tokens, as (tokens, width)."""
+        """With each layer's output at the real tokens, as (tokens, width). Pieces give no states."""
+        if self._has_pieces(batch):
+            return self.logits(batch), []
         inputs = {name: values for name, values in batch.items() if name != "labels"}
         with packed_body(self.body) if self._lengths(batch) and self.packs else nullcontext():
             output = without_autocast(self.model)(**inputs, output_hidden_states=True)

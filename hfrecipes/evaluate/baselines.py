@@ -10,7 +10,7 @@ from hfrecipes.evaluate.loop import measure
 from hfrecipes.evaluate.scores import Score, with_rival
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.frozen import fit_linear, mean_vectors
+from hfrecipes.tasks.frozen import fit_texts, mean_vectors
 from hfrecipes.tasks.tfidf import EXPLAINED, sparse_scores, tfidf_vectors
 
 logger = logging.getLogger("hfrecipes")
@@ -32,7 +32,8 @@ def with_linear_baselines(base: Score, model: PreTrainedModel, train: Examples, 
         scores["tfidf"] = sparse_scores(counts[: len(train)], labels, counts[len(train) :], classes)
     title = "" if train.recipe.training.get("disable_tqdm") else "Baselines"
     if (vectors := mean_vectors(model, examples, train.spec.pad_id, title)) is not None:
-        scores["frozen"] = fit_linear(vectors[: len(train)], labels, classes)(vectors[len(train) :])
+        config = train.spec.config
+        scores["frozen"] = fit_texts(vectors[: len(train)], labels, config).of_texts(vectors[len(train) :], config)
     metric = train.task.metric.names[0]
     sums = {
         f"{name}_{metric}": (each[:, 0] - truth) ** 2 if classes == 1 else each.argmax(1) == truth

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.compute.classifier import text_logits
 from hfrecipes.evaluate.loop import batch_size
 from hfrecipes.evaluate.scores import written_metric
 from hfrecipes.generate.batches import predict_batch
@@ -102,7 +103,8 @@ def _timed(
 
 def _by_labels(engine: Engine, examples: Examples, label: str) -> EngineScore:
     def answer(numbers: Sequence[int]) -> list[list[float]]:
-        return list(engine.class_logits(examples.batch(numbers, torch.device("cpu"))).tolist())
+        batch = examples.batch(numbers, torch.device("cpu"))
+        return list(text_logits(engine.class_logits, batch, examples.spec.config).tolist())
 
     found, seconds = _timed(answer, range(len(examples)), batch_size(examples), label)
     logits, labels = np.array(found), np.array([examples[at].label for at in range(len(examples))])
@@ -122,7 +124,7 @@ def _by_decisions(engine: Engine, examples: Examples, label: str) -> EngineScore
 
     def answer(numbers: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         batch = examples.batch(numbers, torch.device("cpu"))
-        logits, labels = engine.class_logits(batch), batch["labels"]
+        logits, labels = text_logits(engine.class_logits, batch, examples.spec.config), batch["labels"]
         decisions = (logits > 0).long() if logits.shape == labels.shape else logits.argmax(-1)
         return [
             (own[scored], true[scored]) for own, true, scored in zip(decisions, labels, labels != UNSCORED, strict=True)

@@ -40,6 +40,9 @@ class ClassLoss(Loss):
         labels[first:] = torch.nan
         return batch | {"labels": labels}
 
+    def whole_step(self, batches: list[Batch], token_budget: int, label_smoothing: float) -> list[Batch]:
+        return [self.classifier.with_strongest_pieces(batch) for batch in batches]
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         return self.classifier.passes(batch, token_budget)
 

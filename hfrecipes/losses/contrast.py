@@ -1,5 +1,6 @@
 """Each query picks its passage among all of a step (Henderson et al. 2017). Gradients are cached (Gao et al. 2021)."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
-from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batch import UNSCORED, Batch, take_rows
+from hfrecipes.compute.classifier import LEARNED_TOKENS
 from hfrecipes.compute.encoders import token_states
 from hfrecipes.compute.packing import plan_passes
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
@@ -17,15 +19,16 @@ from hfrecipes.modeling.embedding import Embedding
 from hfrecipes.modeling.memory import token_budget
 
 Key = tuple[int, ...]
+_KEYED = ("input_ids", "attention_mask", "text", "labels")
 
 
 class _Part(NamedTuple):
     """One batch of a step."""
 
     vectors: Tensor
-    """(examples, sequences, width)"""
+    """(examples, texts, width)"""
     keys: list[list[Key]]
-    """The tokens of each example's sequences. An example that only fills the batch has none."""
+    """The tokens of each example's texts. An example that only fills the batch has none."""
 
 
 def pooled(embedding: Embedding, batch: Batch, states: Iterable[tuple[list[int], Tensor]]) -> Tensor:
@@ -39,6 +42,8 @@ def pooled(embedding: Embedding, batch: Batch, states: Iterable[tuple[list[int],
 
 class ContrastLoss(Loss):
     """A batch is (examples, sequences, tokens): a query, its passage, and any hard negatives.
+
+    A long text is several sequences, its pieces. `text` numbers each sequence's text within its example.
 
     A step that needs several passes is first run with no gradient, which gives the loss's gradient for each vector.
     The passes then only carry that back, so the step is the same however it is divided. The model has no dropout.
@@ -89,10 +94,22 @@ class ContrastLoss(Loss):
     def _vectors(self, batch: Batch) -> Tensor:
         present = batch["attention_mask"].any(2)
         flat = {name: batch[name][present] for name in ("input_ids", "attention_mask", "pooled")}
-        found = pooled(
-            self.embedding, flat, token_states(self.model, flat, token_budget(self.model, self.model.device))
-        )
-        return found.new_zeros(*present.shape, found.shape[1]).index_put((present,), found)
+        places = torch.stack([present.nonzero()[:, 0], batch["text"][present][:, 0]], 1).cpu()
+        texts, counts = places.unique_consecutive(dim=0, return_counts=True)
+        learned = torch.cat([_learned(sizes) for sizes in flat["attention_mask"].sum(1).cpu().split(counts.tolist())])
+        found = self._each_vector(take_rows(flat, learned.nonzero()[:, 0].tolist()))
+        if not learned.all():
+            with torch.no_grad():
+                others = self._each_vector(take_rows(flat, (~learned).nonzero()[:, 0].tolist()))
+            found = torch.cat([found, others])[(~learned).argsort(stable=True).argsort()]
+        if len(texts) < len(found):
+            found = torch.stack([self.embedding.join(pieces) for pieces in found.split(counts.tolist())])
+        # Every pass of a batch gives the same shape, which the batch's gradient has.
+        vectors = found.new_zeros(*present.shape, found.shape[1])
+        return vectors.index_put(tuple(texts.to(found.device).T), found)
+
+    def _each_vector(self, rows: Batch) -> Tensor:
+        return pooled(self.embedding, rows, token_states(self.model, rows, token_budget(self.model, self.model.device)))
 
     def _contrast(self, parts: Sequence[_Part], smoothing: float) -> tuple[Tensor, Tensor]:
         """Each example's loss, and whether its passage comes first.
@@ -126,11 +143,15 @@ class ContrastLoss(Loss):
         return zeros.index_add(0, places, loss), zeros.detach().index_add(0, places, right)
 
 
+def _learned(lengths: Tensor) -> Tensor:
+    """Which pieces of a text carry a gradient. Of a very long one, only some from all over it do, to bound memory."""
+    return torch.arange(len(lengths)) % math.ceil(int(lengths.sum()) / LEARNED_TOKENS) == 0
+
+
 def _keys(batch: Batch) -> list[list[Key]]:
-    rows = zip(
-        batch["input_ids"].tolist(), batch["attention_mask"].sum(2).tolist(), batch["labels"].tolist(), strict=True
-    )
-    return [
-        [tuple(ids[:size]) for ids, size in zip(sequences, sizes, strict=True) if size and label != UNSCORED]
-        for sequences, sizes, label in rows
-    ]
+    keys = []
+    for ids, mask, numbers, label in zip(*(batch[name].cpu() for name in _KEYED), strict=True):
+        tokens, owners = ids[mask.bool()], numbers[mask.bool()]
+        texts = () if label == UNSCORED else tokens.split(owners.bincount().tolist())
+        keys.append([tuple(text.tolist()) for text in texts])
+    return keys

@@ -69,6 +69,9 @@ class ClassDistillation(Loss):
     def without_rows_from(self, batch: Batch, first: int) -> Batch:
         return self.own.without_rows_from(batch, first)
 
+    def whole_step(self, batches: list[Batch], token_budget: int, label_smoothing: float) -> list[Batch]:
+        return self.own.whole_step(batches, token_budget, label_smoothing)
+
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         return self.own.passes(batch, token_budget)
 

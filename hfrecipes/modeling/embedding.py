@@ -23,6 +23,8 @@ _MODES = {
     "lasttoken": "lasttoken",
 }
 _FOLDER = "1_Pooling"
+_JOIN_PENALTY = 0.3
+"""At 0 each piece is exactly as close to the text's vector, and a large one gives their mean."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class Embedding:
             else:
                 parts.append(total / (count if mode == "mean" else count.sqrt()))
         return functional.normalize(torch.cat(parts, 1)) if self.normalize else torch.cat(parts, 1)
+
+    def join(self, pieces: Tensor) -> Tensor:
+        """A text's vector, about equally close to each of its pieces' (generalized max pooling, Murray et al. 2014).
+
+        Pieces that say the same thing share one voice, where in a mean they would drown the others.
+        """
+        if len(pieces) == 1:
+            return pieces[0]
+        with torch.autocast(pieces.device.type, enabled=False):
+            units = functional.normalize(pieces)
+            penalty = _JOIN_PENALTY * torch.eye(units.shape[1], device=units.device)
+            joined = torch.linalg.solve(units.T @ units + penalty, units.sum(0))
+        return functional.normalize(joined, dim=0) * pieces.norm(dim=1).mean()
 
     def write(self, folder: Path, width: int) -> None:
         """In the layout that every release of sentence-transformers reads."""

@@ -6,11 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
+from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks import label_map
@@ -20,10 +22,11 @@ from hfrecipes.tasks.several_labels import labels_of
 # A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.
 FEW_ROWS_A_SUBJECT = 200
 FEW_ROWS_A_TONE = 50
-MOST_TONES = 3
 FEW_ROWS_OF_NUMBERS = 300
 FEWEST_STOP_WORDS = 0.12
 """English sentences are about half made of them, and other languages have next to none."""
+LONG_CHARACTERS = 2500
+"""About 512 tokens of English."""
 _TEXTS_READ = 2000
 
 _FITTED: Settings = {"objective.pooling": "mean", "objective.head": "fitted"}
@@ -39,17 +42,20 @@ class Survey:
     english: bool
     few: str | None
     """In words, where single texts are too few to train a new head from a random start."""
+    long: bool
+    """Whether most are read in pieces, among which a random head cannot tell those that matter."""
 
     @classmethod
     def of(cls, rows: Iterable[Row], task: str) -> "Survey":
         labels: Counter[str] = Counter()
         first: list[Row] = []
-        pairs = False
+        pairs, lengths = False, []
         for number, row in enumerate(rows):
             labels.update(labels_of(row))
             pairs |= bool(row.get("text_pair"))
             if number < _TEXTS_READ:
                 first.append({"text": str(row.get("text"))[:500]})
+                lengths.append(len(str(row.get("text"))))
         english = is_english(first)
         total = labels.total()
         if not labels or label_map.means_regression(labels, task):
@@ -57,7 +63,7 @@ class Survey:
         else:
             enough = (FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE) * len(labels)
             few = f"are about {math.ceil(total / len(labels)):,} to a label" if total < enough else None
-        return cls(pairs, english, None if pairs else few)
+        return cls(pairs, english, None if pairs else few, not pairs and median(lengths or [0]) > LONG_CHARACTERS)
 
 
 def is_english(rows: Iterable[Row], name: str = "text") -> bool:
@@ -72,7 +78,9 @@ def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs:
         return Suggestion(settings, " and ".join(filter(None, ["The rows are not English sentences", rows.few])))
     if pairs and rows.pairs:
         return Suggestion({"model.name": pairs}, "The rows are pairs")
-    return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}") if rows.few else None
+    if rows.few:
+        return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
+    return Suggestion({"objective.head": "fitted"}, "The texts are long") if rows.long else None
 
 
 def suggest_head(rows: Survey, spec: ModelSpec) -> Suggestion | None:

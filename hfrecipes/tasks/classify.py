@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,7 +14,6 @@ import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
-from hfrecipes.data.clipping import clipped
 from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
@@ -34,9 +33,16 @@ from hfrecipes.tasks import label_map
 from hfrecipes.tasks import several_labels as several
 from hfrecipes.tasks.classifier_defaults import Survey, suggest_head, suggest_model
 from hfrecipes.tasks.encoder import text_field
-from hfrecipes.tasks.example import Encoded, Example, collate
+from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.frozen import fit_head
-from hfrecipes.tasks.label_inputs import NEEDS_PAIR, TextEncoder, input_texts, require_head
+from hfrecipes.tasks.label_inputs import (
+    MEASURED_ROWS,
+    NEEDS_PAIR,
+    PAIR_IS_CUT,
+    TextEncoder,
+    remember_piece_sizes,
+    require_head,
+)
 from hfrecipes.tasks.objective import BundledObjective, Suggestion
 from hfrecipes.tasks.task import Loader, Metric, Task
 
@@ -99,7 +105,11 @@ class Classify(BundledObjective):
     def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels: Counter[str] = Counter()
         pairs = lists = False
-        for row in rows:
+        rows = iter(rows)
+        first = list(itertools.islice(rows, MEASURED_ROWS))
+        if not spec.cuts_texts:
+            remember_piece_sizes(spec, first, self.window(spec))
+        for row in itertools.chain(first, rows):
             listed = stored_labels(row.get("label"))
             labels.update([_label(row)] if listed is None else listed)
             pairs, lists = pairs or bool(row.get("text_pair")), lists or listed is not None
@@ -200,8 +210,7 @@ class _LabelEncoder(TextEncoder):
             known = listing(config.id2label.values(), 6)
             reason = f'the label "{listing([label])}" is not among those that the model is trained on ({known})'
             return Encoded([], dropped=reason)
-        example, cut = self.tokens(text_field(row, "text"), row.get("text_pair"))
-        return Encoded([replace(example, label=target)] if example.input_ids else [], cut, "no tokens")
+        return self.labelled(row, target)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         labels = Counter(map(_label, rows))
@@ -214,7 +223,7 @@ class _LabelEncoder(TextEncoder):
     def show(self, example: Example) -> str:
         config = self.spec.config
         label = example.label if label_map.is_regression(config) else config.id2label[example.label]
-        return f"{self.spec.spell(example.input_ids)} → ⟦{label}⟧"
+        return f"{self.spell(example)} → ⟦{label}⟧"
 
 
 @dataclass(frozen=True)
@@ -237,25 +246,17 @@ class _Labeller(Predictor):
         calibration = Calibration.of(spec.config)
         least = _least_confidence(options, calibration, spec.name)
         results = [refused(NEEDS_PAIR, options)] * len(rows)
-        encoded = {
-            at: self.encoder.tokens(*texts)
-            for at, row in enumerate(rows)
-            if (texts := input_texts(clipped(row, self.encoder.window), spec))
-        }
-        if not encoded:
-            return results
-        logits = engine.class_logits(collate([example for example, _ in encoded.values()], spec.pad_id))
-        for (at, (_, cut)), scores in zip(encoded.items(), logits, strict=True):
-            remarks = [f"only its first {self.encoder.window} tokens were read"] if cut else []
+        for at, (scores, cut) in self.encoder.logits(engine, rows).items():
+            remarks = [PAIR_IS_CUT] if cut else []
             if label_map.is_regression(spec.config):
-                results[at] = [Prediction(f"{float(scores):.4f}", note="".join(remarks))]
+                results[at] = [Prediction(f"{float(scores):.4f}", "unsure" if cut else "ok", "".join(remarks))]
                 continue
             best = scores.softmax(0).topk(options.samples)
             confidence = (scores / (calibration.temperature if calibration else 1)).softmax(0).tolist()
             results[at] = [
                 Prediction(
                     spec.config.id2label[index],
-                    "ok" if confidence[index] >= least else "unsure",
+                    "ok" if confidence[index] >= least and not cut else "unsure",
                     "; ".join([f"probability {share:.3f}", *remarks]),
                     confidence=round(confidence[index], 4),
                 )

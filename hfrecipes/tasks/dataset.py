@@ -19,11 +19,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from hfrecipes.compute.batch import UNSCORED, Batch, to_device
+from hfrecipes.compute.classifier import LEARNED_TOKENS
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.messages import is_stored_turns, with_weights
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
-from hfrecipes.errors import UserError
+from hfrecipes.errors import UserError, writing_to
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.objective import objective_of
@@ -74,6 +75,7 @@ class EncodingStats:
     labels: int = 0
     unknown: int = 0
     longest: int = 0
+    """The most tokens of one example that a pass holds."""
     longest_label: int = 0
     varies: bool = False
     """Whether rows get a column drawn afresh each epoch."""
@@ -88,15 +90,16 @@ class Examples(torch.utils.data.Dataset[Example]):
         self._reference: NDArray[np.float64] | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
         # A fresh fingerprint and file: `datasets` would reuse a cache after a function that the mapper calls changed.
-        self._encoded = table.rows.map(
-            self._encode_batch,
-            batched=True,
-            batch_size=max(1, min(256, _BYTES_A_BATCH * len(table.rows) // _size(table))),
-            with_indices=True,
-            remove_columns=table.rows.column_names,
-            new_fingerprint=uuid.uuid4().hex,
-            cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
-        )
+        with writing_to(self._folder.name):
+            self._encoded = table.rows.map(
+                self._encode_batch,
+                batched=True,
+                batch_size=max(1, min(256, _BYTES_A_BATCH * len(table.rows) // _size(table))),
+                with_indices=True,
+                remove_columns=table.rows.column_names,
+                new_fingerprint=uuid.uuid4().hex,
+                cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
+            )
         self._report()
         self.draw = task.encoder.sampler(pickle.loads(each["example"]) for each in self._encoded)
 
@@ -142,7 +145,9 @@ class Examples(torch.utils.data.Dataset[Example]):
             stats.lengths.append(len(ids))
             if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
                 stats.unknown += ids.count(unknown_id)
-            stats.longest = max(stats.longest, len(ids))
+            # Of a text in pieces, a step learns from only some.
+            held = len(ids) if example.label is None else min(len(ids), max(self.task.encoder.window, LEARNED_TOKENS))
+            stats.longest = max(stats.longest, held)
             stats.longest_label = max(stats.longest_label, *map(len, targets))
 
     def _spelled_special(self, row: Row) -> Flaw | None:

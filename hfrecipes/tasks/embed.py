@@ -1,5 +1,6 @@
 """Give queries and passages vectors that are close where the passage answers the query."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.contrast import ContrastLoss, pooled
 from hfrecipes.modeling.embedding import Embedding, read_embedding
@@ -30,8 +32,9 @@ from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
 from hfrecipes.tasks.objective import BundledObjective, Suggestion
 from hfrecipes.tasks.retrieval import RetrievalMetric, negatives_of
 from hfrecipes.tasks.task import Loader, Task
+from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces
 
-_PASSAGES_AT_ONCE = 256
+_SEQUENCES_AT_ONCE = 256
 _USAGE = """\
 from sentence_transformers import SentenceTransformer
 
@@ -118,29 +121,45 @@ class _EmbedderLoader(Loader):
 class _PairEncoder(Encoder):
     embedding: Embedding
 
-    cuts_rows = True
+    def sequences(self, text: str, side: str, number: int = 0) -> list[TokenSequence]:
+        """Of a text that fits the window, or else of each of its sentences. `number` tells an example's texts apart."""
+        prompt = self.embedding.query_prompt if side == "query" else self.embedding.passage_prompt
+        ids = self._tokens(prompt + text)
+        if len(ids) <= self.window:
+            return [self._sequence(ids, prompt, number)]
+        room = self.window - len(self._tokens(prompt))
+        if room < 1:
+            raise UserError(f"The prompt {prompt!r} fills the window. Raise objective.max_length.")
+        pieces = sentence_pieces(text, min(SENTENCE_TOKENS, room), room, lambda part: len(self.spec.tokenize(part)))
+        return [self._sequence(self._tokens(prompt + piece), prompt, number) for piece in pieces]
 
-    def sequence(self, text: str, side: str) -> tuple[TokenSequence, bool]:
-        """A text's tokens, and whether they were cut."""
-        embedding, after = self.embedding, self.spec.wrapping[1]
-        prompt = embedding.query_prompt if side == "query" else embedding.passage_prompt
-        text = prompt + clipped({"text": text}, self.window)["text"]
-        ids = self.spec.wrapping[0] + self.spec.tokenize(text.lower() if embedding.lower_case else text)
-        cut, ids = len(ids) + len(after) > self.window, ids[: self.window - len(after)] + after or [self.spec.pad_id]
-        skipped = (
-            len(self.spec.wrapping[0] + self.spec.tokenize(prompt)) if prompt and not embedding.include_prompt else 0
-        )
-        return TokenSequence(
-            ids, None, {"pooled": [int(at >= min(skipped, len(ids) - 1)) for at in range(len(ids))]}
-        ), cut
+    def _tokens(self, text: str) -> list[int]:
+        before, after = self.spec.wrapping
+        return before + self.spec.tokenize(text.lower() if self.embedding.lower_case else text) + after
+
+    def _sequence(self, ids: list[int], prompt: str, number: int) -> TokenSequence:
+        before, after = self.spec.wrapping
+        if len(ids) > self.window:
+            ids = ids[: self.window - len(after)] + after
+        ids = ids or [self.spec.pad_id]
+        skipped = len(before + self.spec.tokenize(prompt)) if prompt and not self.embedding.include_prompt else 0
+        counted = [int(at >= min(skipped, len(ids) - 1)) for at in range(len(ids))]
+        return TokenSequence(ids, None, {"pooled": counted, "text": [number] * len(ids)})
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        passages = [text_field(row, "passage"), *negatives_of(row)]
-        found = [
-            self.sequence(text_field(row, "query"), "query"),
-            *(self.sequence(each, "passage") for each in passages),
-        ]
-        return Encoded([Example(tuple(each for each, _ in found), 0)], any(cut for _, cut in found))
+        texts = [text_field(row, "query"), text_field(row, "passage"), *negatives_of(row)]
+        sequences, cut = [], False
+        for number, text in enumerate(texts):
+            if self.spec.cuts_texts:
+                prompt = self.embedding.passage_prompt if number else self.embedding.query_prompt
+                ids = self._tokens(prompt + clipped({"text": text}, self.window)["text"])
+                sequences.append(self._sequence(ids, prompt, number))
+                cut |= len(ids) > self.window
+            elif len(text) > MAX_INPUT_CHARACTERS:
+                return Encoded([], dropped=TOO_LONG_TO_READ)
+            else:
+                sequences += self.sequences(text, "passage" if number else "query", number)
+        return Encoded([Example(tuple(sequences), 0)], cut)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         own = self.embedding
@@ -148,7 +167,8 @@ class _PairEncoder(Encoder):
         return [f"Pooling: {'+'.join(own.modes)}. {prompts}"]
 
     def show(self, example: Example) -> str:
-        query, passage, *negatives = (self.spec.spell(each.input_ids) for each in example.sequences)
+        texts = itertools.groupby(example.sequences, lambda sequence: sequence.features["text"][0])
+        query, passage, *negatives = (" ".join(self.spec.spell(each.input_ids) for each in own) for _, own in texts)
         return "\nand not ".join([f"{query} → ⟦{passage}⟧", *negatives])
 
 
@@ -160,28 +180,27 @@ class _Embedder(Predictor):
     cuts_inputs = True
     gives_vectors = True
 
-    def _vectors(self, engine: Engine, sequences: Sequence[TokenSequence]) -> np.ndarray:
-        batch = collate([Example((each,)) for each in sequences], self.encoder.spec.pad_id)
-        return pooled(self.encoder.embedding, batch, engine.token_states(batch)).cpu().numpy()
+    def _vectors(self, engine: Engine, texts: Sequence[list[TokenSequence]]) -> np.ndarray:
+        embedding, sequences, parts = self.encoder.embedding, list(itertools.chain(*texts)), []
+        for first in range(0, len(sequences), _SEQUENCES_AT_ONCE):
+            examples = [Example((each,)) for each in sequences[first : first + _SEQUENCES_AT_ONCE]]
+            batch = collate(examples, self.encoder.spec.pad_id)
+            parts.append(pooled(embedding, batch, engine.token_states(batch)).cpu())
+        pieces = torch.cat(parts).split([len(text) for text in texts])
+        return torch.stack([embedding.join(each) for each in pieces]).numpy()
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("An embedding model", samples=False)
         sides = ["query" if "_search" in row else row.get("_side", self.side) for row in rows]
-        encoded = [self.encoder.sequence(text_field(row, "query"), side) for row, side in zip(rows, sides, strict=True)]
-        for row, (_, cut), vector in zip(
-            rows, encoded, self._vectors(engine, [each for each, _ in encoded]), strict=True
-        ):
-            note = f"only its first {self.encoder.window} tokens were read" if cut else ""
+        texts = [self.encoder.sequences(text_field(row, "query"), side) for row, side in zip(rows, sides, strict=True)]
+        for row, vector in zip(rows, self._vectors(engine, texts), strict=True):
             if not (search := row.get("_search")):
-                yield [Prediction(json.dumps([float(f"{each:.8g}") for each in vector.tolist()]), note=note)]
+                yield [Prediction(json.dumps([float(f"{each:.8g}") for each in vector.tolist()]))]
                 continue
             if (corpus := search.corpus).vectors is None:
-                texts = [self.encoder.sequence(each, "passage")[0] for each in corpus.passages]
-                parts = (texts[at : at + _PASSAGES_AT_ONCE] for at in range(0, len(texts), _PASSAGES_AT_ONCE))
-                corpus.vectors = normalize(
-                    np.nan_to_num(np.concatenate([self._vectors(engine, part) for part in parts]))
-                )
-            yield [Prediction(search.output(corpus.vectors @ vector), note=note)]
+                passages = [self.encoder.sequences(each, "passage") for each in corpus.passages]
+                corpus.vectors = normalize(np.nan_to_num(self._vectors(engine, passages)))
+            yield [Prediction(search.output(corpus.vectors @ vector))]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         return Usage("sentence-similarity", _USAGE, library="sentence-transformers")

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import normalize
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes import ranks
 from hfrecipes.compute.batch import Batch, to_device
 from hfrecipes.modeling.loading import last_layer
+from hfrecipes.modeling.pooling import pool_logits
 from hfrecipes.progress import progress_bar
 from hfrecipes.tasks.example import Example, collate
 
@@ -22,6 +25,23 @@ Matrix = NDArray[np.float32]
 _TOKENS_A_BATCH = 2048
 _C = 30.0
 """The inverse of the penalty, for vectors at a mean distance of 1 from their centre."""
+_PIECE_PENALTY = 3.0
+_PIECE_POWER = 16
+"""At this power of its score, a piece with nine tenths of the best one's has a fifth of its weight."""
+_DAMPING = 0.3
+"""Of the directions in which the pieces of one text differ, for a mean variance of 1."""
+
+
+@dataclass(frozen=True)
+class TextVectors:
+    """A vector for each distinct sequence of some examples."""
+
+    vectors: Matrix
+    texts: list[list[int]]
+    """Each example's rows of `vectors`: its own, or else the empty text's and those of its pieces."""
+
+    def __getitem__(self, examples: slice | NDArray[np.bool_]) -> "TextVectors":
+        return TextVectors(self.vectors, [self.texts[at] for at in np.arange(len(self.texts))[examples]])
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,41 @@ class Linear:
 
     def __call__(self, vectors: Matrix) -> Matrix:
         return vectors @ self.weight.T + self.bias
+
+    def of_texts(self, texts: TextVectors, config: PreTrainedConfig) -> Matrix:
+        logits = torch.from_numpy(self(texts.vectors))
+        return torch.stack([pool_logits(logits[rows], config) for rows in texts.texts]).numpy()
+
+
+def fit_texts(texts: TextVectors, labels: np.ndarray, config: PreTrainedConfig) -> Linear:
+    """Where texts are in pieces, each is learned from those that speak for its label (multiple-instance learning)."""
+    pieces, classes = [rows[1:] or rows for rows in texts.texts], config.num_labels
+    if all(len(rows) == 1 for rows in pieces):
+        return fit_linear(texts.vectors[[rows[0] for rows in pieces]], labels, classes)
+    targets = np.eye(classes)[labels] if labels.ndim == 1 and classes > 1 else labels.reshape(len(labels), -1)
+    targets = (targets - targets.mean(0)).astype(np.float32)
+    scores = _piece_scores(texts.vectors, pieces, targets)
+    telling, scatter = [], np.zeros((texts.vectors.shape[1],) * 2)
+    for rows, target in zip(pieces, targets, strict=True):
+        vectors, support = texts.vectors[rows], np.maximum(scores[rows] @ target, 1e-9)
+        telling.append(np.average(vectors, 0, (support / support.max()) ** _PIECE_POWER))
+        scatter += (vectors - vectors.mean(0)).T @ (vectors - vectors.mean(0))
+    # What varies within a text is not its label. Damping that keeps small talk from looking like one.
+    long_share = np.mean([len(rows) > 1 for rows in pieces])
+    variances, directions = np.linalg.eigh(long_share * scatter * len(scatter) / (np.trace(scatter) or 1))
+    damping = ((directions / np.sqrt(1 + _DAMPING * variances)) @ directions.T).astype(np.float32)
+    fitted = fit_linear(np.stack(telling) @ damping, labels, classes)
+    return Linear(fitted.weight @ damping, fitted.bias)
+
+
+def _piece_scores(vectors: Matrix, pieces: Sequence[list[int]], targets: Matrix) -> Matrix:
+    """Ridge regression of each piece on the mean target of the texts that have it, which for small talk is 0."""
+    owners = np.repeat(np.arange(len(pieces)), [len(rows) for rows in pieces])
+    used, places = np.unique(np.concatenate(pieces), return_inverse=True)
+    shares = normalize(sparse.csr_matrix((np.ones(len(owners), np.float32), (places, owners))), "l1")
+    spread = np.linalg.norm(vectors[used] - vectors[used].mean(0), axis=1).mean() or 1.0
+    ridge = Ridge(_PIECE_PENALTY * spread**2).fit(vectors[used], shares @ targets)
+    return np.reshape(ridge.predict(vectors), (len(vectors), -1))
 
 
 def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int) -> Linear:
@@ -56,8 +111,8 @@ def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int) -> Linear:
     return Linear(weight / spread, bias - weight @ centre / spread)
 
 
-def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> Matrix | None:
-    """The mean of each example's token vectors from the model's body. None if it has no vector for each token."""
+def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors | None:
+    """The mean of each sequence's token vectors from the model's body. None if it has no vector for each token."""
     seen: list[Tensor] = []
 
     def read(batch: Batch) -> Tensor:
@@ -67,8 +122,8 @@ def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: in
         return (states.float() * mask).sum(1) / mask.sum(1)
 
     with model.base_model.register_forward_hook(lambda module, inputs, output: seen.append(output[0])):
-        vectors = _read_each(model, examples, pad_id, label, read)
-    return vectors if vectors.size and np.isfinite(vectors).all() else None
+        texts = _read_each(model, examples, pad_id, label, read)
+    return texts if texts.vectors.size and np.isfinite(texts.vectors).all() else None
 
 
 @torch.no_grad()
@@ -77,7 +132,7 @@ def fit_head(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, l
     head, seen = last_layer(model), []
     with head.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
         vectors = _read_each(model, examples, pad_id, label, lambda batch: seen.pop())
-    fitted = fit_linear(vectors, np.array([example.label for example in examples]), head.out_features)
+    fitted = fit_texts(vectors, np.array([example.label for example in examples]), model.config)
     head.weight.copy_(torch.from_numpy(fitted.weight))
     head.bias.copy_(torch.from_numpy(fitted.bias))
 
@@ -85,10 +140,22 @@ def fit_head(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, l
 @torch.no_grad()
 def _read_each(
     model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str, read: Callable[[Batch], Tensor]
-) -> Matrix:
-    """Examples of one length go together, so nothing is padded. Without a label, there is no progress bar."""
+) -> TextVectors:
+    """Sequences of one length go together, so nothing is padded. Without a label, there is no progress bar."""
+    sequences: list[Example] = []
+    numbers_of_pieces: dict[tuple[int, ...], int] = {}
+    texts: list[list[int]] = []
+    for example in examples:
+        texts.append([])
+        for sequence in example.sequences:
+            number = len(sequences)
+            if len(example.sequences) > 1:
+                number = numbers_of_pieces.setdefault(tuple(sequence.input_ids), number)
+            if number == len(sequences):
+                sequences.append(Example((sequence,)))
+            texts[-1].append(number)
     by_length: dict[int, list[int]] = {}
-    for at, example in enumerate(examples):
+    for at, example in enumerate(sequences):
         by_length.setdefault(len(example.input_ids), []).append(at)
     batches = []
     for length, numbers in by_length.items():
@@ -96,11 +163,11 @@ def _read_each(
         batches += [numbers[first : first + size] for first in range(0, len(numbers), size)]
 
     def one_batch(number: int) -> Matrix:
-        batch = to_device(collate([examples[at] for at in batches[number]], pad_id), model.device)
-        model(**{name: values for name, values in batch.items() if name != "labels"})
-        bar.update(min(len(batches[number]) * ranks.world_size(), len(examples) - bar.n))
+        batch = to_device(collate([sequences[at] for at in batches[number]], pad_id), model.device)
+        model(**batch)
+        bar.update(min(len(batches[number]) * ranks.world_size(), len(sequences) - bar.n))
         return read(batch).float().cpu().numpy()
 
-    with progress_bar(label, len(examples), hidden=not label) as bar:
+    with progress_bar(label, len(sequences), hidden=not label) as bar:
         vectors = np.concatenate(ranks.in_turns(range(len(batches)), one_batch))
-    return vectors[np.argsort(np.concatenate(batches))]
+    return TextVectors(vectors[np.argsort(np.concatenate(batches))], texts)

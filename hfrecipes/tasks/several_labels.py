@@ -13,7 +13,6 @@ from scipy.special import expit
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from hfrecipes.data.clipping import clipped
 from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
@@ -23,12 +22,12 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.losses.classes import ClassLoss
+from hfrecipes.metrics.folds import folds
 from hfrecipes.metrics.thresholds import choose_thresholds
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.encoder import text_field
-from hfrecipes.tasks.example import Encoded, Example, Flaw, collate
-from hfrecipes.tasks.frozen import fit_linear, mean_vectors
-from hfrecipes.tasks.label_inputs import NEEDS_PAIR, TextEncoder, input_texts
+from hfrecipes.tasks.example import Encoded, Example, Flaw
+from hfrecipes.tasks.frozen import fit_texts, mean_vectors
+from hfrecipes.tasks.label_inputs import NEEDS_PAIR, PAIR_IS_CUT, TextEncoder
 from hfrecipes.tasks.matching import Item, Items, MatchMetric
 from hfrecipes.tasks.outputs import Baseline, Case, Known
 from hfrecipes.tasks.tfidf import EXPLAINED, log_odds, tfidf_vectors
@@ -83,10 +82,9 @@ class SeveralLabelsEncoder(TextEncoder):
         return tuple(float(at in own) for at in range(self.spec.config.num_labels))
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        example, cut = self.tokens(text_field(row, "text"), row.get("text_pair"))
         unknown = [label for label in labels_of(row) if label_map.find_label(label, self._ids) is None]
         flaw = Flaw("a label is not among the model's", listing(unknown)) if unknown else None
-        return Encoded([replace(example, label=self.flags(row))] if example.input_ids else [], cut, "no tokens", flaw)
+        return replace(self.labelled(row, self.flags(row)), flaw=flaw)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         sets = list(map(labels_of, rows))
@@ -98,7 +96,7 @@ class SeveralLabelsEncoder(TextEncoder):
 
     def show(self, example: Example) -> str:
         given = _joined(self.spec.config, np.array(example.label), np.ones(self.spec.config.num_labels))
-        return f"{self.spec.spell(example.input_ids)} → ⟦{given}⟧"
+        return f"{self.spell(example)} → ⟦{given}⟧"
 
 
 @dataclass(frozen=True)
@@ -108,19 +106,18 @@ class SeveralLabeller(Predictor):
     cuts_inputs = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
-        spec, window = self.encoder.spec, self.encoder.window
+        spec = self.encoder.spec
         options.refuse_search("A classifier with several labels", samples=False)
-        results, thresholds = [refused(NEEDS_PAIR, options)] * len(rows), thresholds_of(spec.config)
-        texts = {at: input_texts(clipped(row, window), spec) for at, row in enumerate(rows)}
-        if not (encoded := {at: self.encoder.tokens(*each) for at, each in texts.items() if each}):
-            return results
-        logits = engine.class_logits(collate([example for example, _ in encoded.values()], spec.pad_id))
-        for (at, (_, cut)), shares in zip(encoded.items(), logits.sigmoid().numpy(), strict=True):
+        results = [refused(NEEDS_PAIR, options)] * len(rows)
+        for at, (logits, cut) in self.encoder.logits(engine, rows).items():
+            # A scored row has the thresholds that the other folds chose.
+            thresholds = np.array(rows[at].get("_thresholds") or thresholds_of(spec.config))
+            shares = logits.sigmoid().numpy()
             given = [index for index in np.argsort(-shares).tolist() if shares[index] >= thresholds[index]]
             shown = ", ".join(f"{spec.config.id2label[index]} {shares[index]:.3f}" for index in given)
             closest = f"no label; the closest is {spec.config.id2label[int(shares.argmax())]} {shares.max():.3f}"
-            remarks = [shown or closest, *([f"only its first {window} tokens were read"] if cut else [])]
-            results[at] = [Prediction(_joined(spec.config, shares, thresholds), note="; ".join(remarks))]
+            note = "; ".join([shown or closest, *([PAIR_IS_CUT] if cut else [])])
+            results[at] = [Prediction(_joined(spec.config, shares, thresholds), "unsure" if cut else "ok", note)]
         return results
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
@@ -134,7 +131,6 @@ class SeveralLabelsMetric(MatchMetric):
     encoder: SeveralLabelsEncoder
     names: tuple[str, ...] = ("loss",)
     wanted: Sequence[str] = ("micro_f1", "macro_f1", "precision", "recall", "exact_match")
-    fitted: str | None = "the thresholds"
 
     f1 = "micro_f1"
     kind = "label"
@@ -166,22 +162,32 @@ class SeveralLabelsMetric(MatchMetric):
             logits["tfidf"] = [np.column_stack([log_odds(own, has, others, c) for has in flags.T]) for c in (1, 10)]
         examples = [self.encoder.tokens(row["text"], row.get("text_pair"))[0] for row in rows]
         if (vectors := mean_vectors(known.base, examples, spec.pad_id, "")) is not None:
-            logits["frozen"] = [fit_linear(vectors[:size], flags, spec.config.num_labels)(vectors[size:])]
+            logits["frozen"] = [fit_texts(vectors[:size], flags, spec.config).of_texts(vectors[size:], spec.config)]
+        groups = [case.row["_group"] for case in cases]
+        if groups == [row["_group"] for row in validation]:  # No row may choose what it is scored with.
+            parts = [(~fold, fold) for fold in folds(groups)]
+        else:
+            parts = [(np.ones(len(validation), bool), np.ones(len(cases), bool))]
         return [
-            Baseline(kind, EXPLAINED[kind].format(fit="logistic"), self._best_outputs(each, truth))
+            Baseline(kind, EXPLAINED[kind].format(fit="logistic"), self._best_outputs(each, truth, parts))
             for kind, each in logits.items()
         ]
 
-    def _best_outputs(self, candidates: Sequence[np.ndarray], truth: np.ndarray) -> list[str]:
-        """Each candidate has logits for the validation rows, and then for the scored ones."""
-
-        def judged(logits: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            held_out, scored = np.split(expit(logits), [len(truth)])
-            given = held_out >= (thresholds := choose_thresholds(held_out, truth))
-            return (given & truth).sum() / max(1, given.sum() + truth.sum()), scored, thresholds
-
-        _, shares, thresholds = max(map(judged, candidates), key=lambda found: found[0])
-        return [_joined(self.encoder.spec.config, each, thresholds) for each in shares]
+    def _best_outputs(
+        self, candidates: Sequence[np.ndarray], truth: np.ndarray, parts: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> list[str]:
+        """Each candidate has logits for the validation rows, then the scored ones. Each part has a mask for both."""
+        shares, outputs = [np.split(expit(logits), [len(truth)]) for logits in candidates], {}
+        for choosing, scored in parts:
+            tried = []
+            for validation, own in shares:
+                thresholds = choose_thresholds(validation[choosing], truth[choosing])
+                given = validation[choosing] >= thresholds
+                f1 = (given & truth[choosing]).sum() / max(1, given.sum() + truth[choosing].sum())
+                tried.append((f1, own, thresholds))
+            _, own, thresholds = max(tried, key=lambda each: each[0])
+            outputs |= {at: _joined(self.encoder.spec.config, own[at], thresholds) for at in np.flatnonzero(scored)}
+        return [outputs[at] for at in sorted(outputs)]
 
 
 def check_names(labels: Iterable[str]) -> None:

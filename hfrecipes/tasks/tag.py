@@ -33,7 +33,7 @@ from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epoch
 from hfrecipes.tasks.outputs import Baseline, Case, Known
 from hfrecipes.tasks.tagging import Tagged, Word, align, best_spans, token_places, words_of
 from hfrecipes.tasks.task import Loader, Task
-from hfrecipes.tasks.windows import Window, overlapping_windows
+from hfrecipes.tasks.windows import TOO_LONG_TO_READ, Window, overlapping_windows
 
 INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
@@ -153,7 +153,7 @@ class _SpanEncoder(Encoder):
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         text, known = text_field(row, "text"), self.spec.config.label2id
         if len(text) > MAX_INPUT_CHARACTERS:
-            return Encoded([], dropped=f"the text is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit")
+            return Encoded([], dropped=TOO_LONG_TO_READ)
         reading = self.read(row)
         found = align(reading.words, self.spans(row))
         # A label that only scored rows have counts as missed, and the loss takes it for no span.

@@ -81,8 +81,6 @@ class Metric:
     has_labels: bool = False
     """Whether each example has one class or number, which a linear model could learn as well."""
     has_classes: bool = False
-    fitted: str | None = None
-    """What `fit` chooses, if that changes the scores."""
 
     def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
         """Entries for the trained model's config, from its logits for the validation examples."""

@@ -1,11 +1,20 @@
-"""Cuts a text that is too long for one pass into windows."""
+"""Cuts a text that is too long for one pass into windows, or into pieces that follow its sentences."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import regex
+
 from hfrecipes.language.pieces import pieces_of
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
+
+TOO_LONG_TO_READ = f"the text is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit"
+SENTENCE_TOKENS = 12
+"""Pieces of this size are single sentences, but for very short ones."""
+# A line that goes on in lower case was only wrapped.
+_SENTENCE_END = regex.compile(r"""[.!?…]["'”’)]?\s|[。！？।؟]|\n(?![ \t]*\p{Ll})""")
 
 
 class Window(NamedTuple):
@@ -51,3 +60,25 @@ def text_windows(text: str, size: int, count: Callable[[str], int]) -> list[str]
     words_a_window = max(1, int(0.9 * len(words) * size / tokens))
     stretches = ("".join(words[read.start : read.stop]) for read, _ in overlapping_windows(len(words), words_a_window))
     return [window for stretch in stretches for window in text_windows(stretch, size, count)]
+
+
+def sentences_of(text: str) -> list[str]:
+    """With their spaces, so that they make up the text."""
+    ends = [found.end() for found in _SENTENCE_END.finditer(text)]
+    return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
+
+
+def sentence_pieces(text: str, size: int, most: int, count: Callable[[str], int]) -> list[str]:
+    """Runs of sentences of up to `size` tokens, each once. A sentence of over `most` tokens is cut into windows."""
+    runs, tokens = [""], 0
+    for sentence in sentences_of(text):
+        added = count(sentence.strip())
+        if tokens and added and tokens + added > size:
+            runs.append("")
+            tokens = 0
+        runs[-1] += sentence
+        tokens += added
+    pieces = []
+    for run in map(str.strip, runs):
+        pieces += [run] if count(run) <= most else text_windows(run, min(2 * size, most), count)
+    return list(dict.fromkeys(pieces))
