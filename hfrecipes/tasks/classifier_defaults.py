@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from statistics import median
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+from transformers import AutoModelForSequenceClassification
 
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
+from hfrecipes.modeling.loading import last_layer, skeleton
 from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.values import Settings
@@ -38,6 +40,7 @@ _WIDEST_AT_THAT_RATE = 384
 class Survey:
     """What the training rows are like."""
 
+    labels: frozenset[str]
     pairs: bool
     english: bool
     few: str | None
@@ -63,7 +66,8 @@ class Survey:
         else:
             enough = (FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE) * len(labels)
             few = f"are about {math.ceil(total / len(labels)):,} to a label" if total < enough else None
-        return cls(pairs, english, None if pairs else few, not pairs and median(lengths or [0]) > LONG_CHARACTERS)
+        long = not pairs and median(lengths or [0]) > LONG_CHARACTERS
+        return cls(frozenset(labels), pairs, english, None if pairs else few, long)
 
 
 def is_english(rows: Iterable[Row], name: str = "text") -> bool:
@@ -84,11 +88,19 @@ def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs:
 
 
 def suggest_head(rows: Survey, spec: ModelSpec) -> Suggestion | None:
-    """For a model that the user named: a BERT sentence encoder is treated as the recipe's own would be."""
+    """For a model that the user named: an earlier run, or a BERT sentence encoder, starts as the recipe's own would."""
     config = spec.config
-    if not rows.few or config.model_type != "bert" or config.is_decoder or label_map.has_head(config):
+    schedule = _FEW_ROWS if rows.few and config.get_text_config().hidden_size <= _WIDEST_AT_THAT_RATE else {}
+    if label_map.is_trained_here(config):
+        known = label_map.label_ids(config)
+        if label_map.is_regression(config) or all(label_map.label_key(label) in known for label in rows.labels):
+            return None
+        if last_layer(skeleton(AutoModelForSequenceClassification, spec)).bias is None:
+            return None
+        # It pools as it learned to. Only its last layer is new.
+        return Suggestion({"objective.head": "fitted"} | schedule, "The rows have labels that the model lacks")
+    if not (rows.few or rows.long) or config.model_type != "bert" or config.is_decoder or label_map.has_head(config):
         return None
     if not optional_file(spec.location, "modules.json", spec.revision):  # What sentence-transformers saves.
         return None
-    settings = _FITTED | (_FEW_ROWS if config.hidden_size <= _WIDEST_AT_THAT_RATE else {})
-    return Suggestion(settings, f"The model is a sentence encoder and the rows {rows.few}")
+    return Suggestion(_FITTED | schedule, f"The model is a sentence encoder and the rows {rows.few or 'are long'}")

@@ -45,6 +45,10 @@ def has_head(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
+def is_trained_here(config: PreTrainedConfig) -> bool:
+    return hasattr(config, "usual_label") or has_several(config)
+
+
 def is_regression(config: PreTrainedConfig) -> bool:
     return bool(config.num_labels == 1)
 
@@ -52,7 +56,7 @@ def is_regression(config: PreTrainedConfig) -> bool:
 def label_ids(config: PreTrainedConfig) -> dict[str | float, int]:
     """A published model whose labels are words also takes their positions, as GLUE's files give them."""
     ids = {label_key(name): int(index) for index, name in config.id2label.items()}
-    if not (hasattr(config, "usual_label") or has_several(config)) and all(isinstance(key, str) for key in ids):
+    if not is_trained_here(config) and all(isinstance(key, str) for key in ids):
         ids |= {float(index): index for index in range(config.num_labels)}
     return ids
 
