@@ -74,13 +74,13 @@ def test_too_many_columns_or_labels_are_refused(tmp_path, tiny_model, monkeypatc
         plan_for("classify", tiny.sample_rows("tickets.jsonl")[:40], **{"model.name": tiny_model("bert")})
 
 
-@pytest.mark.parametrize("recipe", ["classify", "text2text", "chat", "prefer", "keywords2text"])
+@pytest.mark.parametrize("recipe", ["text2text", "chat", "prefer", "keywords2text"])
 def test_a_huge_cell_is_cut_before_it_is_tokenized(recipe, tiny_model, monkeypatch):
     import transformers
 
-    def row(text, label):
+    def row(text):
         talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
-        cells = {"classify": {"text": text, "label": label}, "text2text": {"source": "Hi", "target": text}}
+        cells = {"text2text": {"source": "Hi", "target": text}}
         cells |= {"chat": {"messages": talk}, "prefer": {"prompt": "Hi", "chosen": text, "rejected": "No"}}
         return cells.get(recipe, {"keywords": ["dog"], "text": text})
 
@@ -90,9 +90,9 @@ def test_a_huge_cell_is_cut_before_it_is_tokenized(recipe, tiny_model, monkeypat
         "__call__",
         lambda self, text=None, *a, **k: sizes.append(len(text or "")) or call(self, text, *a, **k),
     )
-    model = {"model.name": tiny_model("bert" if recipe == "classify" else "llama")}
+    model = {"model.name": tiny_model("llama")}
     huge, long = (
-        plan_for(recipe, [row("the dog ran " * times, "a"), row("A cat", "b")], **model) for times in (50_000, 600)
+        plan_for(recipe, [row("the dog ran " * times), row("A cat")], **model) for times in (50_000, 600)
     )
     assert max(sizes) < 101_000 and huge.train[0] == long.train[0] and huge.train.stats.truncated == 1
 

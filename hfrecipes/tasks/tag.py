@@ -5,6 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,10 +128,13 @@ class _Reading(NamedTuple):
 
 
 class _SpanEncoder(Encoder):
+    @cached_property
+    def _labels(self) -> dict[str | float, str]:
+        return {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
+
     def spans(self, row: Row) -> list[Tagged]:
         """With the model's labels, which a file of scored rows may spell in another case."""
-        own = {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
-        return [span._replace(label=own.get(label_key(span.label), span.label)) for span in spans_of(row)]
+        return [span._replace(label=self._labels.get(label_key(span.label), span.label)) for span in spans_of(row)]
 
     def read(self, row: Row) -> _Reading:
         text, (before, after) = text_field(row, "text"), self.spec.wrapping

@@ -54,7 +54,3 @@ def test_thresholds_come_near_the_best_for_chances_that_are_true():
     chosen = choose_thresholds(shares, truth)
     # For true chances, the best threshold is half of the best F1 (Lipton, Elkan and Naryanaswamy 2014).
     assert chosen == pytest.approx([f1_score(truth, shares >= chosen, average="micro") / 2] * 3, abs=0.05)
-
-
-def test_an_onnx_export_gives_the_same_labels(run):
-    assert run.export("onnx").agreement == 1

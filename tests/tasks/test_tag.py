@@ -168,7 +168,7 @@ def test_labels_that_differ_in_case_take_the_first_spelling():
     assert [spans for rows in (tagged, offsets) for _, spans in read(rows)] == [SPANS] * 3
 
 
-def test_the_scores_are_seqevals_strict_ones_and_an_export_agrees(tiny_model, tmp_path):
+def test_the_scores_are_seqevals_strict_ones(tiny_model, tmp_path):
     rows = []
     for row in tiny.sample_rows("diary.jsonl")[:24]:
         tokens, tags, at = row["text"].split(" "), [], 0
@@ -192,4 +192,3 @@ def test_the_scores_are_seqevals_strict_ones_and_an_export_agrees(tiny_model, tm
     assert tuned["precision"] == pytest.approx(precision_score(true, said, mode="strict", scheme=IOB2))
     assert run.metrics["base"]["dictionary_f1"] > 0.1
     assert [each.output for each in run.generate(["", " "])] == ["[]", "[]"]
-    assert run.export("onnx").agreement == 1

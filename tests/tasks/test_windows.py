@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from hfrecipes.tasks.windows import even_size, sliding_windows, text_windows
+from hfrecipes.tasks.windows import even_size, sentence_pieces, sliding_windows, text_windows
 
 
 def test_sliding_windows_own_each_token_once_and_stop_at_the_end():
@@ -27,3 +27,16 @@ def test_text_windows_fit_and_hold_every_word(joint):
     assert all(any(word in window for window in found) for word in words)
     assert sum(map(len, found)) < 2 * len(joint.join(words))
     assert text_windows(" short ", 120, len) == [" short "]
+
+
+def test_pieces_follow_sentences_and_text_without_them_is_cut_into_windows():
+    def count(text):
+        return len(text.split())
+
+    text = 'Hi. Dear all,\nIt was "very late." My card was\nnot in the post! 好。 ' + "My card was\nnot in the post! " * 9
+    expected = ["Hi. Dear all,", 'It was "very late."', "My card was\nnot in the post!", "好。"]
+    assert sentence_pieces(text, 4, 10, count) == expected
+    words = [f"w{number}" for number in range(100)]
+    found = sentence_pieces(" ".join(words), 4, 10, count)
+    assert max(map(count, found)) <= 8
+    assert {word for piece in found for word in piece.split()} == set(words)
