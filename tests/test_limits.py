@@ -91,9 +91,7 @@ def test_a_huge_cell_is_cut_before_it_is_tokenized(recipe, tiny_model, monkeypat
         lambda self, text=None, *a, **k: sizes.append(len(text or "")) or call(self, text, *a, **k),
     )
     model = {"model.name": tiny_model("llama")}
-    huge, long = (
-        plan_for(recipe, [row("the dog ran " * times), row("A cat")], **model) for times in (50_000, 600)
-    )
+    huge, long = (plan_for(recipe, [row("the dog ran " * times), row("A cat")], **model) for times in (50_000, 600))
     assert max(sizes) < 101_000 and huge.train[0] == long.train[0] and huge.train.stats.truncated == 1
 
 

@@ -51,8 +51,8 @@ class Predictor:
     """Whether an output that reaches the limit of tokens has failed."""
     is_general: ClassVar[bool] = False
     """Whether people also ask it things that its training rows do not cover, so that forgetting is a fault."""
-    cuts_inputs: ClassVar[bool] = False
-    """Whether it reads the start of an input that is too long, and does not refuse it."""
+    reads_windows: ClassVar[bool] = False
+    """Whether it reads a long input a window at a time, so that its memory does not follow the input's length."""
     gives_vectors: ClassVar[bool] = False
     """Whether each output is a list of numbers, as JSON."""
     takes_turns: ClassVar[bool] = False

@@ -120,7 +120,7 @@ class Worker:
 
     def _input_tokens(self, request: InputRow) -> int:
         count = sum(len(self.generator.spec.tokenize(text)) for text in _texts(request.row))
-        if count > MAX_SERVED_INPUT_TOKENS and not self.generator.predictor.cuts_inputs:
+        if count > MAX_SERVED_INPUT_TOKENS and not self.generator.predictor.reads_windows:
             raise UserError(f"{TOO_LONG} {count:,} tokens, and the server's limit is {MAX_SERVED_INPUT_TOKENS:,}")
         return count
 

@@ -230,7 +230,7 @@ class _LabelEncoder(TextEncoder):
 class _Labeller(Predictor):
     encoder: _LabelEncoder
 
-    cuts_inputs = True
+    reads_windows = True
 
     @property
     def gives_confidence(self) -> bool:

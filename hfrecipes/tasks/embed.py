@@ -177,7 +177,7 @@ class _Embedder(Predictor):
     encoder: _PairEncoder
     side: str
 
-    cuts_inputs = True
+    reads_windows = True
     gives_vectors = True
 
     def _vectors(self, engine: Engine, texts: Sequence[list[TokenSequence]]) -> np.ndarray:

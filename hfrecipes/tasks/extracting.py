@@ -88,7 +88,7 @@ class Extractor(Predictor):
     constrained: bool
 
     must_stop = True
-    cuts_inputs = True
+    reads_windows = True
 
     @property
     def output_fields(self) -> Sequence[str]:

@@ -70,6 +70,10 @@ def fit_texts(texts: TextVectors, labels: np.ndarray, config: PreTrainedConfig) 
         vectors, support = texts.vectors[rows], np.maximum(scores[rows] @ target, 1e-9)
         telling.append(np.average(vectors, 0, (support / support.max()) ** _PIECE_POWER))
         scatter += (vectors - vectors.mean(0)).T @ (vectors - vectors.mean(0))
+    # Evidence is measured from the empty text, so that must look like the usual piece.
+    empty = next(rows[0] for rows in texts.texts if len(rows) > 1)
+    offset = texts.vectors[empty] - np.mean([texts.vectors[rows].mean(0) for rows in pieces], 0)
+    scatter += sum(len(rows) for rows in pieces if len(rows) > 1) * np.outer(offset, offset)
     # What varies within a text is not its label. Damping that keeps small talk from looking like one.
     long_share = np.mean([len(rows) > 1 for rows in pieces])
     variances, directions = np.linalg.eigh(long_share * scatter * len(scatter) / (np.trace(scatter) or 1))

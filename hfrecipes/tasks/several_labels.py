@@ -103,7 +103,7 @@ class SeveralLabelsEncoder(TextEncoder):
 class SeveralLabeller(Predictor):
     encoder: SeveralLabelsEncoder
 
-    cuts_inputs = True
+    reads_windows = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         spec = self.encoder.spec

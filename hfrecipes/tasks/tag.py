@@ -197,6 +197,8 @@ class _SpanEncoder(Encoder):
 class _Tagger(Predictor):
     encoder: _SpanEncoder
 
+    reads_windows = True
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("A tagger", samples=False)
         spec, readings = self.encoder.spec, list(map(self.encoder.read, rows))

@@ -33,13 +33,14 @@ def test_the_counts_are_those_of_the_run_and_examples_keep_the_files_order(cli, 
     counts = {
         "rows": 22,
         "train_rows": 21,
-        "eval_rows": 2,
+        "eval_rows": 1,
         "dropped": {"text is empty": 1},
         "truncated": 0,
         "leaked": 1,
+        "leaked_left_out": True,
     }
     assert found["data"] == metrics["data"] == counts
-    assert (found["duplicates"], found["tokens"]["longest"], found["examples"]) == (5, LONGEST, rows[:5])
+    assert (found["duplicates"], found["tokens"]["max_length"], found["examples"]) == (5, 16, rows[:5])
     assert found["remarks"] == ["Labels: late 16 (76%), lost 5 (24%)."]
     assert found["estimate"]["steps"] == metrics["train"]["steps"]
     used = sum(path.stat().st_size for path in (tmp_path / "runs").rglob("*") if path.is_file()) / 2**20

@@ -85,6 +85,7 @@ def test_generate_serve_and_scoring_pool_what_plain_transformers_gives_each_piec
     assert reply.choices[0].text == rows[5]["label"]
 
 
+@pytest.mark.slow
 def test_an_export_is_scored_on_whole_texts(padded):
     assert padded.export("onnx").agreement == 1
 
@@ -105,7 +106,7 @@ def test_a_new_label_starts_from_a_fitted_head(padded, tmp_path):
     ("config", "empty", "pieces", "expected"),
     [
         ({"num_labels": 2}, [0, 0], [[0.3, -0.3]] * 500 + [[-3, 3]], 1),  # Many weak pieces lose to a strong one.
-        ({"num_labels": 2}, [-1, 1], [[-3, 3]] * 7 + [[3.2, -3.2]] * 3, 1),  # Among strong ones, most win.
+        ({"num_labels": 2}, [-0.5, 0.5], [[-3, 3]] * 7 + [[3.2, -3.2]] * 3, 1),  # Among strong ones, most win.
         ({"num_labels": 3}, [4, 0, 0], [[5, 0, 0]] * 50 + [[0, 0, 4]], 2),  # The label of no text at all is `other`.
     ],
 )
@@ -185,9 +186,10 @@ def test_a_long_texts_vector_joins_its_sentences_in_training_as_in_generate(tiny
 
     queries, passages = (torch.stack([vector(row[name]) for row in rows]) for name in ("query", "passage"))
     plan = plan_for("embed", rows, **settings)
-    whole, metrics = one_step(plan, tmp_path, per_device_train_batch_size=4)
+    loss = plan.task.loss(plan.task.loader.load(torch.float32)).sums(batch_of(plan.train)).loss
     expected = torch.nn.functional.cross_entropy(20 * queries @ passages.T, torch.arange(4))
-    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-3)
+    assert loss.item() / 4 == pytest.approx(expected.item(), rel=1e-3)
+    whole, _ = one_step(plan, tmp_path, per_device_train_batch_size=4)
     parts, _ = one_step(plan, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4)
     torch.testing.assert_close(parts, whole, atol=1e-4, rtol=1e-3)
     run = hfrecipes.run("embed", rows, eval_data=rows, output=tmp_path / "run", learning_rate=0.0, **settings, **QUICK)

@@ -33,10 +33,12 @@ def test_pieces_follow_sentences_and_text_without_them_is_cut_into_windows():
     def count(text):
         return len(text.split())
 
-    text = 'Hi. Dear all,\nIt was "very late." My card was\nnot in the post! 好。 ' + "My card was\nnot in the post! " * 9
+    text = (
+        'Hi. Dear all,\nIt was "very late." My card was\nnot in the post! 好。 ' + "My card was\nnot in the post! " * 9
+    )
     expected = ["Hi. Dear all,", 'It was "very late."', "My card was\nnot in the post!", "好。"]
     assert sentence_pieces(text, 4, 10, count) == expected
-    words = [f"w{number}" for number in range(100)]
+    words = [str(number) for number in range(100)]
     found = sentence_pieces(" ".join(words), 4, 10, count)
     assert max(map(count, found)) <= 8
     assert {word for piece in found for word in piece.split()} == set(words)
