@@ -18,8 +18,8 @@ from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks import label_map
+from hfrecipes.tasks.label_inputs import labels_of
 from hfrecipes.tasks.objective import Suggestion
-from hfrecipes.tasks.several_labels import labels_of
 
 # A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.
 FEW_ROWS_A_SUBJECT = 200

@@ -10,6 +10,7 @@ from torch import Tensor
 from hfrecipes.compute.classifier import text_logits
 from hfrecipes.compute.packing import plan_passes
 from hfrecipes.data.clipping import clipped
+from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
@@ -53,13 +54,21 @@ def remember_piece_sizes(spec: ModelSpec, rows: Sequence[Row], window: int) -> N
 
 
 def _is_mostly_boilerplate(rows: Sequence[Row]) -> bool:
-    """A sentence that stands under different labels says nothing of them. In a pair, it may."""
-    labels: dict[str, list[str]] = defaultdict(list)
+    """A sentence that recurs in rows with no label in common says nothing of them. In a pair, it may."""
+    labels: dict[str, list[set[str]]] = defaultdict(list)
     for row in rows:
         for sentence in () if row.get("text_pair") else sentences_of(str(row.get("text"))):
-            labels[sentence.strip()].append(str(row.get("label")))
-    shared = sum(len(sentence) * len(under) for sentence, under in labels.items() if len(set(under)) > 1)
-    return 2 * shared > sum(len(sentence) * len(under) for sentence, under in labels.items())
+            labels[sentence.strip()].append(set(labels_of(row)))
+    characters = {sentence: len(sentence) * len(sets) for sentence, sets in labels.items()}
+    shared = [sentence for sentence, sets in labels.items() if any(sets) and not set.intersection(*sets)]
+    return 2 * sum(characters[sentence] for sentence in shared) > sum(characters.values())
+
+
+def labels_of(row: Row) -> list[str]:
+    """A mapper may return a list."""
+    label = row.get("label")
+    listed = stored_labels(label)
+    return [str(label)] if listed is None else listed
 
 
 class TextEncoder(Encoder):

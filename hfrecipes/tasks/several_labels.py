@@ -13,7 +13,6 @@ from scipy.special import expit
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -27,7 +26,7 @@ from hfrecipes.metrics.thresholds import choose_thresholds
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.frozen import fit_texts, mean_vectors
-from hfrecipes.tasks.label_inputs import NEEDS_PAIR, PAIR_IS_CUT, TextEncoder
+from hfrecipes.tasks.label_inputs import NEEDS_PAIR, PAIR_IS_CUT, TextEncoder, labels_of
 from hfrecipes.tasks.matching import Item, Items, MatchMetric
 from hfrecipes.tasks.outputs import Baseline, Case, Known
 from hfrecipes.tasks.tfidf import EXPLAINED, log_odds, tfidf_vectors
@@ -42,13 +41,6 @@ classify = pipeline("text-classification", model=name, top_k=None)
 least = classify.model.config.thresholds
 print([each["label"] for each in classify([{given!r}])[0] if each["score"] >= least[each["label"]]])
 """
-
-
-def labels_of(row: Row) -> list[str]:
-    """A mapper may return a list."""
-    label = row.get("label")
-    listed = stored_labels(label)
-    return [str(label)] if listed is None else listed
 
 
 def thresholds_of(config: PreTrainedConfig) -> np.ndarray:
