@@ -137,6 +137,8 @@ def merge_adapters(base: PreTrainedModel, adapter: Path) -> Any:
         return output
 
     def compare(path: str, output: Tensor) -> Tensor:
+        if not adapted_outputs[path]:  # peft's wrapper of a tied embedding goes round the layer.
+            return output
         expected = adapted_outputs[path].popleft()
         error = _change(expected.float(), output.float())
         if not error <= _tolerance(base):
