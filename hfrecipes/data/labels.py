@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hfrecipes.data.records import Part, Request, SheetCell
@@ -56,6 +56,7 @@ def readings(cell: str) -> dict[str, str]:
     return found
 
 
+@lru_cache(maxsize=4096)
 def with_minus(cell: str) -> str:
     """A negative number with a plain minus before it, however a sheet shows it. Any other cell stays."""
     bare = re.sub("[\u200e\u200f\u061c]", "", cell)  # Right-to-left sheets mark which way a number runs.

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -129,6 +130,13 @@ def test_a_file_past_the_size_limit_is_named_with_the_cause(words, run, cli):
         result = cli(*words.replace("RUN", str(run)).split())
     assert result.code == 2
     assert words.split()[-1] in result.err and "File too large" in result.err
+
+
+def test_a_temporary_file_past_the_size_limit_is_named_too(run, cli):
+    cli("audit", run)  # The rows are then in the cache, and only their tokens are written.
+    with files_of_at_most(1000):
+        result = cli("audit", run)
+    assert (result.code, tempfile.gettempdir() in result.err, "File too large" in result.err) == (2, True, True)
 
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
