@@ -26,6 +26,10 @@ def findings(metrics: Json) -> list[str]:
         lines = [f"No verdict: every scored row is a training row too, or nearly. {figures} Score other rows."]
     elif winners:
         lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
+    elif level := _level_with(verdict):
+        names = _joined([BASELINES[kind] for kind in level])
+        lines = [f"Unclear whether it beats {names}. {_figures(metrics, verdict['metric'], level)}", opening]
+        winners = dict.fromkeys(level, verdict["metric"])
     else:
         lines = [f"{opening} {figures}"]
     if verdict["interval"] is None and verdict["difference"] is not None:
@@ -53,7 +57,22 @@ def findings(metrics: Json) -> list[str]:
 
 def is_fit_to_ship(metrics: Json) -> bool:
     mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
-    return not (metrics["verdict"]["result"] == "worse" or mostly_cut_off or all_leaked(metrics) or _beaten_by(metrics))
+    is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or _level_with(metrics["verdict"])
+    return not (is_behind or mostly_cut_off or all_leaked(metrics))
+
+
+def tone(metrics: Json) -> str:
+    """The verdict's colour on a page: `better`, `worse` or `unclear`."""
+    result = metrics["verdict"]["result"]
+    if result == "worse" or _beaten_by(metrics):
+        return "worse"
+    return str(result) if is_fit_to_ship(metrics) else "unclear"
+
+
+def _level_with(verdict: Json) -> list[str]:
+    """The trivial baselines that the run is not clearly apart from."""
+    rivals = (each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"] and each["interval"])
+    return [each["against"] for each in rivals if each["against"] in TRIVIAL and each["result"] == "unclear"]
 
 
 def _beaten_by(metrics: Json) -> dict[str, str]:

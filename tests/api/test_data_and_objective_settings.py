@@ -205,7 +205,7 @@ OBJECTIVES = {
     "coherence": {"train_encoder": [Case("coherence", True, "weights")]},
     "next_sentence": {"candidates": [Case("next_sentence", 5, "examples")]},
     "songnet": {
-        "max_length": [Case("songnet", 64, "examples", {"data.limit": 60, "data.max_dropped": 1})],
+        "max_length": [Case("songnet", 48, "examples", {"data.eval_limit": 16, "data.max_dropped": 1})],
         "reveal": [Case("songnet", 0, "examples")],
         "constrained": [Case("songnet", False, "predictor")],
         "integrity_model": [Case("songnet", "tiny gpt2", "metrics")],

@@ -168,12 +168,11 @@ def test_resuming_a_finished_run_changes_nothing(cli, quick, tmp_path):
 
 def test_keeping_the_best_model_needs_only_an_interval(tiny_model, tmp_path):
     settings = {"load_best_model_at_end": True, "eval_steps": 5, "max_steps": 40, "learning_rate": 3e-2}
-    run = hfrecipes.run(
-        "causal_lm", NOTES[:2], eval_data=NOTES[2:6], model=tiny_model("gpt2"), output=tmp_path / "run", **settings
-    )
+    settings |= {"eval_data": NOTES[2:6], "test_data": NOTES[6:8]}
+    run = hfrecipes.run("causal_lm", NOTES[:2], model=tiny_model("gpt2"), output=tmp_path / "run", **settings)
     log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()]
     losses = [entry["eval_loss"] for entry in log[:-1] if "eval_loss" in entry]
-    assert run.metrics["tuned"]["loss"] == pytest.approx(min(losses))
+    assert run.evaluate(NOTES[2:6])["loss"] == pytest.approx(min(losses))
     assert min(losses) < losses[-1]
 
 

@@ -96,7 +96,7 @@ def test_random_labels_on_copies_score_about_chance(tiny_model, tmp_path):
 
 def test_each_row_is_scored_with_the_thresholds_of_the_other_folds(tiny_model, tmp_path):
     rng = random.Random(0)
-    rows = [{"text": row["text"], "label": rng.sample("abcdefgh", 2)} for row in TICKETS[:130]]
+    rows = [{"text": row["text"], "label": [row["label"], rng.choice("abcd")]} for row in TICKETS[:130]]
     run = hfrecipes.run(
         "classify",
         rows[:100],
@@ -107,12 +107,14 @@ def test_each_row_is_scored_with_the_thresholds_of_the_other_folds(tiny_model, t
     )
     logits, config = logits_of(run, rows[100:])
     shares = logits.sigmoid().numpy()
-    truth = np.array([[config.id2label[at] in row["label"] for at in range(8)] for row in rows[100:]])
+    truth = np.array([[config.id2label[at] in row["label"] for at in range(config.num_labels)] for row in rows[100:]])
     given = np.zeros_like(truth)
     for fold in held_out_folds(run)[1]:
         given[fold] = shares[fold] >= choose_thresholds(shares[~fold], truth[~fold])
     honest = f1_score(truth, given, average="micro")
-    flattered = f1_score(truth, shares >= [config.thresholds[config.id2label[at]] for at in range(8)], average="micro")
+    flattered = f1_score(
+        truth, shares >= [config.thresholds[name] for name in config.id2label.values()], average="micro"
+    )
     assert run.metrics["tuned"]["micro_f1"] == pytest.approx(honest) == run.evaluate()["micro_f1"]
     assert honest < flattered
 

@@ -68,6 +68,13 @@ def test_a_run_that_does_not_beat_a_trivial_baseline_is_not_offered(tmp_path, me
     assert not any(f"hfrecipes {command}" in summary(metrics, tmp_path / command) for command in ("push", "export"))
 
 
+def test_a_lead_that_may_be_luck_is_not_called_better(tmp_path):
+    rivals = [("baseline", "accuracy", "unclear")]
+    metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.3}, {"accuracy": 0.35}, rivals)
+    assert findings(metrics)[0].startswith("Unclear whether it beats the baseline.")
+    assert "hfrecipes push" not in summary(metrics, tmp_path)
+
+
 def test_a_run_that_beats_them_is_offered(tmp_path):
     rivals = [("baseline", "accuracy", "better")]
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
