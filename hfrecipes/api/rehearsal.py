@@ -20,6 +20,7 @@ from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import RunRequest
 from hfrecipes.api.resolving import load_for_use
 from hfrecipes.data.spec import Row
+from hfrecipes.errors import writing_to
 from hfrecipes.evaluate.loop import measure
 from hfrecipes.evaluate.prompting import SHOTS
 from hfrecipes.evaluate.scores import written_metric
@@ -112,7 +113,7 @@ def check(request: RunRequest) -> Check:
     plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data)
     planning = time.time() - psutil.Process().create_time()
     found = inspect_data(plan)
-    with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
         estimate, loss, sample = _rehearse(plan, RunFolder(Path(folder)), min(planning, 600))
     free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
     if estimate.disk_mb > free:

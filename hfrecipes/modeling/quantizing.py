@@ -18,7 +18,7 @@ BYTES_A_WEIGHT = 0.52
 
 def check_installed() -> None:
     if not find_spec("bitsandbytes"):
-        raise UserError("--qlora needs bitsandbytes: pip install 'hfrecipes[qlora]'")
+        raise UserError('--qlora needs bitsandbytes: pip install "hfrecipes[qlora]"')
 
 
 def quantizable(model: PreTrainedModel, name: str) -> dict[str, nn.Module]:

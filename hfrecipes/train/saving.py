@@ -1,6 +1,5 @@
 """Saves a run's checkpoints."""
 
-import errno
 from contextlib import nullcontext
 from typing import Any
 
@@ -31,11 +30,3 @@ def save_checkpoint(trainer: Any, checkpoints: Checkpoints, progress: Json) -> N
         if ranks.is_main():
             state.save_to_json(str(aside / "trainer_state.json"))
     ranks.on_main(lambda: checkpoints.rotate(trainer.args.save_total_limit, step, best))
-
-
-def is_disk_full(error: BaseException) -> bool:
-    """safetensors and torch report it in words of their own."""
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    signs = ("No space left", "quota exceeded", "File too large", "file write failed", "unexpected pos")
-    return any(sign in str(error) for sign in signs)
