@@ -23,7 +23,7 @@ from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_
 
 NEEDS_PAIR = 'it was trained on two texts: give the column text_pair, or type "first | second"'
 PAIR_IS_CUT = "both texts are long, so only the start of the shorter one was read"
-MEASURED_ROWS = 5000
+MEASURED_ROWS = 2000
 _PIECES_A_BATCH = 4096
 """Each text of a batch is padded to as many pieces as its longest has."""
 _ALWAYS_WHOLE = 64
