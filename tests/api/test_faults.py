@@ -177,7 +177,7 @@ def test_early_stopping_ends_the_run_and_keeps_the_best(tiny_model, tmp_path):
     effort = run.metrics["train"]
     assert effort["steps"] == effort["best_step"] + 6 < 90
     assert [each.step for each in RunFolder(run.path).checkpoints.all()] == [effort["best_step"], effort["steps"]]
-    assert "flatters" in run.metrics["verdict"]["warnings"][0]
+    assert run.metrics["data"]["dropped"] == {"held out to pick the checkpoint": 1}
 
 
 def test_running_out_of_gpu_memory_halves_the_budget_and_takes_the_same_step(cli, words, monkeypatch, tiny_model):
