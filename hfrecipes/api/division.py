@@ -59,8 +59,9 @@ def divide(
     eval_source = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
     test_source = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
     given = [each.table for each in (eval_source, test_source) if each]
+    held_out: list[Table] = []
     if eval_source or (test_source and training["eval_strategy"] == "no"):
-        train, held_out = limit_rows(source.table, spec.limit, resolved.seed, whole_groups=False), []
+        train = limit_rows(source.table, spec.limit, resolved.seed, whole_groups=False)
     else:
         train, *held_out = split_source(source, resolved)
     chosen = {}

@@ -55,7 +55,7 @@ class _Words:
 def near_duplicates(texts: Iterable[str], count: int) -> NDArray[np.int64]:
     """For each of `count` texts, the position of the first one that it equals or is nearly the same as."""
     words, first_equal = _read(texts, count)
-    distinct = np.count_nonzero(first_equal == np.arange(count))
+    distinct = int(np.count_nonzero(first_equal == np.arange(count)))
     largest = min(MOST_COPIES, max(8, distinct // 5))
     links = np.empty((2, 0), np.int32)
     # A signature that only a dozen texts have looks like a text with a dozen copies. So the rarest clauses go first,

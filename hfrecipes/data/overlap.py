@@ -42,7 +42,8 @@ def _is_system(turn: Any) -> bool:
 
 
 def cells_of(table: Table, column: str) -> Iterable[Any]:
-    for batch in table.rows.select_columns(column).with_format("arrow").iter(256):
+    at_once = 32 if table.running_text else 1000  # A document may have a megabyte.
+    for batch in table.rows.select_columns(column).with_format("arrow").iter(at_once):
         yield from batch.column(0).to_pylist()
 
 

@@ -139,7 +139,8 @@ def observe(tiny_model, tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(ProgressBar, "on_train_begin", on_train_begin)
                 output, model = tmp_path_factory.mktemp("run"), tiny_model("llama")
-                run = hfrecipes.run("causal_lm", ROWS, eval_data=ROWS, model=model, output=output, **START | settings)
+                places = {"eval_data": ROWS, "test_data": ROWS, "model": model, "output": output}
+                run = hfrecipes.run("causal_lm", ROWS, **places, **START | settings)
             seen[key] = found | {
                 "weights": load_file(output / "model" / "model.safetensors")["model.norm.weight"].tolist(),
                 "log": [json.loads(line) for line in (output / "log.jsonl").read_text().splitlines()],
