@@ -26,6 +26,7 @@ from hfrecipes.language.schemas import (
     read_schema,
     without_absent,
 )
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
@@ -43,6 +44,9 @@ from hfrecipes.tasks.text_to_text import TextToText
 LEARNED_ROWS = 100_000
 MANY_ROWS = 3000
 _STEPS = 50
+_STEPS_FOR_T5 = 80
+_EMPTY_SHARE = 0.1
+_FEWEST_TEXT_TOKENS = 64
 _LONGEST_FOR_T5 = 1500
 _NO_PLACE = (
     "its text is longer than the window, and none of its values stands in it to show which part has them "
@@ -77,6 +81,9 @@ class Extract(TextToText):
 
     def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         first = list(itertools.islice(rows, MANY_ROWS))
+        if named and named.name == self.small_model and not recipe.lora:  # It has to learn its braces too.
+            epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
+            return Suggestion({"learning_rate": 1e-3, **(epochs.settings if epochs else {})}, "The model is a small T5")
         if named or not self.small_model or recipe.lora or len(first) < MANY_ROWS or not is_english(first):
             return enough_epochs(recipe, len(first), _STEPS)
         texts = (f"{row['text']} {[*leaves(row.get('fields')), *leaves(row.get('other_columns'))]}" for row in first)
@@ -110,6 +117,7 @@ class Extract(TextToText):
             schema=schema or infer_schema(objects, copied),
             copied=copied,
             context=context if self.context is None else _find(self.context, others, "context"),
+            text_tokens=_text_tokens(spec, examples),
         )
         grammar_for(found.schema, copied, "")  # It refuses what it cannot keep.
         spec.config.extraction = json.dumps(asdict(found), ensure_ascii=False)
@@ -132,6 +140,17 @@ class Extract(TextToText):
             predictor=Extractor(found, prompter, task.encoder.window, self.constrained),
             metric=_FieldMetric(wanted=self.metrics, method=method, extraction=found),
         )
+
+
+def _text_tokens(spec: ModelSpec, examples: Sequence[tuple[str, object]]) -> int | None:
+    """A model misses fields in a text far longer than any that it was trained on, so it reads that in windows.
+
+    Most of those windows have no field. A model that has never seen such a text would find one in each.
+    """
+    longest = max((text for text, _ in examples), key=len)
+    if fmean(fields is None for _, fields in examples) < _EMPTY_SHARE or len(longest) > MAX_INPUT_CHARACTERS:
+        return None
+    return max(_FEWEST_TEXT_TOKENS, 2 * len(spec.tokenize(longest)))
 
 
 def _with_braces(spec: ModelSpec) -> ModelSpec:

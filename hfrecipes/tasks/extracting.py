@@ -39,6 +39,8 @@ class Extraction:
     """Those that hold the fields, if no one column has them all."""
     withheld: Sequence[str] = ()
     """The fields whose choices stayed in the run that the model was shipped from."""
+    text_tokens: int | None = None
+    """The most tokens of text in a window, where the model is to read less at once than fits."""
 
     def source(self, row: Row, text: str | None = None) -> str:
         others = other_columns(row)
@@ -68,7 +70,8 @@ def windows_of(row: Row, extraction: Extraction, prompter: Prompter, room: int) 
     text, fixed = text_field(row, "text"), prompt_size("")
     if room - fixed < _SMALLEST_WINDOW:
         return [text] if prompt_size(text) <= room else []
-    return text_windows(text, room - fixed, lambda stretch: prompt_size(stretch) - fixed)
+    size = min(room - fixed, extraction.text_tokens or room)
+    return text_windows(text, size, lambda stretch: prompt_size(stretch) - fixed)
 
 
 class _Request(NamedTuple):

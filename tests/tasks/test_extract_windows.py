@@ -13,6 +13,7 @@ import hfrecipes
 from hfrecipes.generate.json_constraint import GrammarConstraint
 from hfrecipes.generate.json_grammar import grammar_for
 from hfrecipes.tasks.extract_windows import merged, window_targets
+from hfrecipes.tasks.extracting import windows_of
 from hfrecipes.tasks.objective import open_task
 from tests import tiny
 from tests.tasks.helpers import plan_for
@@ -88,6 +89,14 @@ def test_a_long_row_whose_values_have_no_place_is_not_trained_on(tiny_model):
     rows = [{"text": letter("Ann", 0, count), "fields": {"mood": "calm"}} for count in (0, 1, 30)]
     plan = plan_for("extract", rows, **{"model.name": tiny_model("llama"), "objective.max_length": 56})
     assert (list(plan.train.stats.kept), list(plan.scored.stats.kept)) == ([0, 1], [0, 1, 2])
+
+
+@pytest.mark.parametrize(("empty_rows", "is_divided"), [(0, False), (1, True)])
+def test_a_model_that_knows_empty_texts_reads_windows_like_its_training_texts(empty_rows, is_divided, tiny_model):
+    rows = [{"text": "I am Ann.", "fields": {"name": "Ann"}}] + [{"text": FILLER, "fields": {}}] * empty_rows
+    predictor = plan_for("extract", rows, **{"model.name": tiny_model("llama")}).task.predictor
+    windows = windows_of({"text": letter("Bob", 20, 0)}, predictor.extraction, predictor.prompter, 400)
+    assert (len(windows) > 1) == is_divided
 
 
 def test_a_stored_run_resumes_on_rows_that_are_cut_as_they_were(tiny_model):
