@@ -167,7 +167,7 @@ def resume_gives_the_same_bits(trial):
 def best_checkpoint_is_restored_whole(trial):
     """The highest loss is asked for, which the earlier checkpoint has."""
     best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss", "eval_steps": 2}
-    run = trial.run("best", **best)
+    run = trial.run("best", test_data=ROWS, **best)
     assert hfrecipes.load(run).metrics["train"]["best_step"] == 2
     trained_as = trial.plan.task.loader.auto_class
     exported, stored = (trained_as.from_pretrained(run / name) for name in ("model", "checkpoints/checkpoint-2"))
