@@ -12,6 +12,7 @@ from hfrecipes import UserError
 from hfrecipes.language.diction import is_ordinary_phrase
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from tests import tiny
+from tests.shipping.conftest import needs_llama_cpp
 
 STORED = Path(__file__).parents[1] / "fixtures" / "training_values"
 PLANTED = ("zorblat", "quuxfile", "5550199")
@@ -62,7 +63,7 @@ def test_no_recipe_ships_a_cell_or_a_files_name(recipe, tiny_model, hub, tmp_pat
     settings = dict(QUICK)
     if hasattr(file.recipe.objective, "generation"):  # What a random model writes is not worth the wait.
         settings |= {"objective.generation.max_new_tokens": 2, "objective.metrics": []}
-    if hasattr(file.recipe.objective, "constrained"):
+    if recipe in ("keywords2text", "poetry", "table2text", "songnet"):
         settings["objective.constrained"] = False
     run = hfrecipes.run(recipe, data, eval_data=scored, model=model, output=tmp_path / "run", **settings)
     with caplog.at_level(logging.INFO, "hfrecipes"):
@@ -89,6 +90,23 @@ def test_a_stored_run_ships_no_value_and_generates_as_before(name, stored, hub):
     expected = json.loads((stored / "outputs.json").read_text())[name]
     found = run.generate([each["input"] for each in expected])
     assert [[each.output, each.status, each.note] for each in found] == [each["result"] for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "to"),
+    [
+        ("extract", "ctranslate2"),
+        pytest.param("table2text", "ctranslate2", marks=pytest.mark.slow),
+        pytest.param("extract", "gguf", marks=[pytest.mark.slow, needs_llama_cpp]),
+    ],
+)
+def test_a_stored_runs_export_has_no_value(name, to, stored, hub):
+    run = hfrecipes.load(stored / name)
+    export = run.export(to)
+    assert files_in(export.path) and leaks(files_in(export.path)) == []
+    shutil.copy(run.path / "model" / "config.json", export.path)  # As in an export that was stored with the run.
+    run.push("me/model", export=export.name)
+    assert f"{export.name}/config.json" in hub.files and leaks(hub.files) == []
 
 
 def test_push_lists_the_choices_before_it_uploads_and_withholds_addresses(stored, hub, cli):
