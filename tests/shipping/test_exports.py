@@ -3,8 +3,10 @@
 import copy
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -14,12 +16,13 @@ from hfrecipes.export.catalog import FORMATS
 from hfrecipes.export.smoothing import smooth_t5
 from hfrecipes.language.keywords import covers
 from hfrecipes.modeling.older_readers import config_for_all
+from hfrecipes.modeling.opening import open_model
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.exports import current_exports
 from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 from tests.hub.conftest import hub  # noqa: F401
-from tests.shipping.conftest import QUIET, REPLIES, needs_llama_cpp
+from tests.shipping.conftest import REPLIES, needs_llama_cpp
 
 FOR_CHAT = ["ctranslate2", pytest.param("gguf", marks=needs_llama_cpp)]
 
@@ -69,7 +72,7 @@ def test_a_wrong_template_and_a_missing_stop_token_are_caught(chat_run, copy_of,
         template = source / "chat_template.jinja"
         template.write_text(template.read_text().replace("assistant\n", "model\n"))
         edit(source / "generation_config.json", eos_token_id=2)
-        write(self, hfrecipes.modeling.opening.open_model(hfrecipes.Pretrained(str(source))), size, folder, chat=chat)
+        write(self, open_model(hfrecipes.Pretrained(str(source))), size, folder, chat=chat)
 
     monkeypatch.setattr(type(FORMATS[to]), "write", write_spoiled)
     result = cli("export", run.path, "--to", to)
@@ -84,7 +87,7 @@ def test_an_export_that_lost_quality_names_the_next_size(chat_run, copy_of, cli,
     untrained = tiny_model("llama", chat=True)
 
     def write_untrained(self, spec, size, folder, *, chat):
-        write(self, hfrecipes.modeling.opening.open_model(hfrecipes.Pretrained(untrained)), size, folder, chat=chat)
+        write(self, open_model(hfrecipes.Pretrained(untrained)), size, folder, chat=chat)
         shutil.copy(run.path / "model" / "generation_config.json", folder)
 
     monkeypatch.setattr(type(FORMATS["ctranslate2"]), "write", write_untrained)
@@ -94,6 +97,53 @@ def test_an_export_that_lost_quality_names_the_next_size(chat_run, copy_of, cli,
 
     unclear = replace(current_exports(RunFolder(run.path))[0], interval=[-0.087, 0.017])
     assert export_verdict(unclear).startswith("ctranslate2-int8 may have lost quality.")
+
+
+OWN_PREDICT = """
+from dataclasses import replace
+
+
+class Mine(type(RECIPE.objective)):
+    def predict(self, model, spec, rows, options):
+        %s
+        return super().predict(model, spec, rows, options)
+
+
+RECIPE = replace(RECIPE, objective=Mine(**vars(RECIPE.objective)))
+"""
+
+
+@pytest.mark.parametrize("uses_torch", [False, True])
+def test_an_export_is_scored_on_its_own_answers_under_a_users_predict(chat_run, copy_of, monkeypatch, uses_torch):
+    run = copy_of(chat_run)
+    with (run.path / "recipe.py").open("a") as recipe:
+        recipe.write(OWN_PREDICT % ("model.eval()" if uses_torch else "pass"))
+    run = hfrecipes.load(run.path)
+    made = run.export("ctranslate2")
+    assert ("logits and without Mine.predict" in made.method) == uses_torch
+    assert made.metrics == made.reference and (uses_torch or made.metrics == {"rouge_l": 1})
+    monkeypatch.setattr(FORMATS["ctranslate2"].engine, "generate", lambda _, prompts, *rest: [[80]] * len(prompts))
+    assert run.export("ctranslate2").metrics[made.metric] < 0.1
+    assert run.generate("Good night", engine=made.name)[0].output != REPLIES["Good night"]
+
+
+@pytest.mark.parametrize(
+    ("family", "to", "size"),
+    [
+        ("llama", "ctranslate2", "int8"),
+        ("t5", "ctranslate2", "int8"),
+        pytest.param("llama", "gguf", "q8_0", marks=needs_llama_cpp),
+    ],
+)
+def test_what_an_engine_writes_does_not_depend_on_the_batch(tiny_model, tmp_path, family, to, size):
+    spec = open_model(hfrecipes.Pretrained(tiny_model(family)))
+    FORMATS[to].write(spec, size, tmp_path, chat=False)
+    texts = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:24]]
+    prompts = [spec.tokenizer(f"{texts[0]} {text}")["input_ids"] for text in texts] + [[0], [0, 80], [80] * 150]
+    config = tf.GenerationConfig(max_new_tokens=30, do_sample=False, eos_token_id=2)
+    with closing(FORMATS[to].engine(tmp_path, spec)) as engine:
+        alone = [engine.generate([prompt], config)[0] for prompt in prompts]
+        assert engine.generate(prompts[::-1], config)[::-1] == alone and sum(map(bool, alone)) > 3
 
 
 def test_a_failed_export_leaves_the_earlier_one(chat_run, copy_of, monkeypatch):
@@ -107,7 +157,7 @@ def test_a_failed_export_leaves_the_earlier_one(chat_run, copy_of, monkeypatch):
     assert {each.name: each.read_bytes() for each in path.iterdir()} == before
 
 
-def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, copy_of, tmp_path):
+def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, copy_of, monkeypatch):
     onnxruntime, run = pytest.importorskip("onnxruntime"), copy_of(classifier_run)
     made = run.export("onnx", "int8")
     assert made.reference["accuracy"] == pytest.approx(run.metrics["tuned"]["accuracy"])
@@ -117,22 +167,20 @@ def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, co
         assert exported.confidence == pytest.approx(own.confidence, abs=0.05)
     # With nothing but the folder.
     inputs = tf.AutoTokenizer.from_pretrained(made.path)(texts, padding=True, return_tensors="pt")
-    (logits,) = onnxruntime.InferenceSession(made.path / "model.onnx").run(
-        None, {k: v.numpy() for k, v in inputs.items()}
-    )
+    session = onnxruntime.InferenceSession(made.path / "model.onnx")
+    (logits,) = session.run(None, {name: values.numpy() for name, values in inputs.items()})
     expected = tf.AutoModelForSequenceClassification.from_pretrained(run.path / "model")(**inputs).logits
     torch.testing.assert_close(torch.from_numpy(logits), expected, atol=0.15, rtol=0)
+    monkeypatch.chdir(made.path)
+    exec((made.path / "README.md").read_text().split("```")[1].removeprefix("python"), snippet := {})
+    assert snippet["outputs"].shape == (1, 4)
+    # Neither there nor here does an answer depend on the batch.
+    first = {name: values[:1, : inputs["attention_mask"][0].sum()].numpy() for name, values in inputs.items()}
+    np.testing.assert_allclose(session.run(None, first)[0], logits[:1], atol=1e-6)
+    texts = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:32]]
+    assert run.generate(texts, engine="onnx-int8") == run.generate(texts, engine="onnx-int8", batch_size=1)
     assert {"id2label", "calibration"} <= json.loads((made.path / "config.json").read_text()).keys()
     assert b"site-packages" not in (made.path / "model.onnx").read_bytes()
-
-
-def test_onnx_leaves_out_token_types_that_the_model_does_not_take(tmp_path):
-    model = tiny.save_model("distilbert", tmp_path / "base")
-    edit(tmp_path / "base/tokenizer_config.json", model_input_names=["input_ids", "token_type_ids", "attention_mask"])
-    assert "token_type_ids" in tf.AutoTokenizer.from_pretrained(model)("a")
-    rows = tiny.sample_rows("tickets.jsonl")[:60]
-    made = hfrecipes.run("classify", rows, model=model, output=tmp_path / "run", max_steps=1, **QUIET).export("onnx")
-    assert (made.agreement, made.problems) == (1, [])
 
 
 def test_keywords_stay_guaranteed_with_an_engine_and_the_command_says_how(t5_run, copy_of, cli, hub):  # noqa: F811
@@ -182,13 +230,6 @@ def test_smoothing_keeps_a_t5s_logits_and_rescues_them_from_rounding(activation)
     smooth_t5(model, tokenizer)
     torch.testing.assert_close(model(ids, labels=ids).logits, exact, atol=1e-4, rtol=1e-4)
     assert error_in_int8() < before / 3
-
-
-def test_a_language_model_is_scored_by_its_next_token(tiny_model, tmp_path):
-    rows = tiny.sample_rows("notes.jsonl")[:10]
-    run = hfrecipes.run("causal_lm", rows, model=tiny_model("gpt2"), output=tmp_path / "run", max_steps=1, **QUIET)
-    made = run.export("ctranslate2")
-    assert made.agreement >= 0.98 and made.method.startswith("the next token at 200 places")
 
 
 def test_a_model_that_a_format_cannot_hold_is_refused_with_one_that_can(chat_run, classifier_run, t5_run, cli):

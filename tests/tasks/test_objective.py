@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 import hfrecipes
+from hfrecipes.recipe.catalog import find_recipe
+from hfrecipes.runs import RunFolder
+from hfrecipes.runs.exports import weights_of
 from tests import tiny
 
 SUBCLASS = """
@@ -61,6 +64,31 @@ RECIPE = Recipe(model=Pretrained("x"), data=Data(columns={"text": str}), objecti
 """
 
 
+OWN_BATCHES = """
+from dataclasses import replace
+
+from hfrecipes.objectives import Prefer
+
+
+class Mine(Prefer):
+    def collate(self, examples, spec):
+        batch = super().collate(examples, spec)
+        return {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
+
+
+RECIPE = replace(RECIPE, objective=Mine(**vars(RECIPE.objective)))
+"""
+
+
+def test_prefer_keeps_its_reference_under_a_collate_that_knows_of_none(tiny_model, tmp_path):
+    (tmp_path / "mine.py").write_text(find_recipe("prefer").read_text() + OWN_BATCHES)
+    rows = sorted(tiny.sample_rows("preferences.jsonl"), key=lambda row: len(str(row)))[:2]
+    settings = {"eval_data": rows, "model": tiny_model("llama"), "max_steps": 3, "learning_rate": 1e-2}
+    plain = hfrecipes.run("prefer", rows, output=tmp_path / "plain", **settings)
+    mine = hfrecipes.run(tmp_path / "mine.py", rows, output=tmp_path / "mine", **settings)
+    assert weights_of(RunFolder(mine.path)) == weights_of(RunFolder(plain.path))
+
+
 def test_a_format_1_run_with_an_objective_of_its_own_resumes_scores_and_generates(cli, tmp_path):
     """`unbroken.json` is what the release that stopped this run made of it unstopped."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format_1_objective", tmp_path, dirs_exist_ok=True)
@@ -70,6 +98,9 @@ def test_a_format_1_run_with_an_objective_of_its_own_resumes_scores_and_generate
     assert run.evaluate(model="./base")["loss"] == pytest.approx(unbroken["base"]["loss"], rel=1e-4)
     assert run.generate("the dog ran to the park")[0].output == unbroken["output"]
     assert "→1 0" in cli("check", "run/recipe.py", "--model", "./base", "--data", "rows.jsonl", "max_steps=1").out
+    made = run.export("onnx")
+    assert (made.agreement, made.metrics) == (1, {"accuracy": pytest.approx(run.metrics["tuned"]["accuracy"])})
+    assert made.method.endswith("by the export's logits and without Capitals.predict")
 
 
 def test_a_subclass_of_a_bundled_objective_keeps_the_rest_of_it(cli, tiny_model):
