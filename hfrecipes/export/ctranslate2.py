@@ -48,7 +48,8 @@ class CTranslate2Engine(ExportEngine):
     def generate(
         self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
     ) -> list[list[int]]:
-        config, spell = self._search(config, ["forced_bos_token_id"]), self._tokenizer.convert_ids_to_tokens
+        config = self._search(config, ["forced_bos_token_id", "suppress_tokens"])
+        spell = self._tokenizer.convert_ids_to_tokens
         options = {
             "beam_size": config.num_beams,
             "num_hypotheses": config.num_return_sequences,
@@ -56,6 +57,7 @@ class CTranslate2Engine(ExportEngine):
             "no_repeat_ngram_size": config.no_repeat_ngram_size or 0,
             "end_token": end_ids(config),
             "return_end_token": True,
+            "suppress_sequences": [spell([token]) for token in config.suppress_tokens or ()],
         }
         if config.do_sample:
             options |= {"sampling_topk": config.top_k or 0, "sampling_topp": config.top_p}

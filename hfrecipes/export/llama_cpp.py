@@ -128,12 +128,13 @@ class LlamaCppEngine(ExportEngine):
     def generate(
         self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
     ) -> list[list[int]]:
-        config, server = self._search(config), self._server
+        config, server = self._search(config, ["suppress_tokens"]), self._server
         if config.num_beams > 1 or end_ids(config) != end_ids(self.generation_config):
             raise UserError("llama.cpp has no beams, and its end tokens are fixed. Leave those out, or --engine.")
         if config.no_repeat_ngram_size:
             logger.warning("llama.cpp has no no_repeat_ngram_size, so its outputs may repeat themselves.")
         options = {"n_predict": config.max_new_tokens, "return_tokens": True, "samplers": ["top_k"], "top_k": 1}
+        options["logit_bias"] = [[token, False] for token in config.suppress_tokens or ()]
         if config.do_sample:
             options |= {"samplers": ["temperature", "top_k", "top_p"], "temperature": config.temperature}
             options |= {"top_k": config.top_k or 0, "top_p": config.top_p}
