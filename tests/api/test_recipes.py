@@ -59,11 +59,11 @@ FAMILIES = {
     "mlm": ("roberta", "distilbert"),
     "keywords2text": ("t5", "granite"),
     "poetry": ("gemma2", "llama"),
-    "table2text": ("gpt2", "bart"),
+    "table2text": ("t5", "gpt2"),
     "text2text": ("gpt2", "bart"),
     "chat": ("qwen2", "llama"),
     "prefer": ("qwen2", "qwen2"),
-    "extract": ("t5", "llama"),
+    "extract": ("gpt2", "llama"),
     "classify": ("distilbert", "gpt2"),
     "classify several": ("distilbert", "bert"),
     "classify number": ("bert", "distilbert"),
@@ -80,7 +80,7 @@ FAMILIES = {
 }
 CASES = [Case(name, family, bool(at)) for name, families in FAMILIES.items() for at, family in enumerate(families)]
 PLAIN = [case for case in CASES if not case.lora]
-SLOW = [Case("chat tools", "qwen2"), Case("keywords2text", "t5", True), Case("classify", "bert", True)]
+SLOW = [Case("chat tools", "qwen2"), Case("classify", "bert", True)]
 GGUF_FAMILIES, CTRANSLATE2_FAMILIES = ("llama", "qwen2", "gemma2"), ("llama", "qwen2", "gemma2", "gpt2", "t5", "bart")
 OWN_ARCHITECTURE = ("songnet", "coherence", "next_sentence")
 INPUTS = {
@@ -95,11 +95,12 @@ ROWS = {name: [{"text": "The dog runs in the park with a red ball."}] * 2 for na
 ROWS["poetry"] = [{"title": "Rain", "text": "The dog is in the rain\nA man is on the train"}] * 2
 ROWS["table2text"] = [{"kind": kind, "text": f"This is a {kind} for you."} for kind in ("mug", "pan")]
 ROWS["extract"] = [{"text": f"A {kind} for me", "fields": {"kind": kind}} for kind in ("mug", "pan")]
+ROWS["tag"] = [{"tokens": ["a", pet, "runs"], "tags": ["O", "B-pet", "O"]} for pet in ("dog", "cat", "horse")]
 ROWS["chat"] = DIALOGUES[::3]
 ROWS["prefer"] = [{"prompt": asked, "chosen": said, "rejected": "No."} for asked, said in [*REPLIES.items()][::3]]
 SETTINGS = {name: {"objective.generation.max_new_tokens": 8} for name in CONTINUING}
 SETTINGS["prefer"] = {"learning_rate": 1e-4}
-SETTINGS["table2text"] = {"objective.candidates": 1}
+SETTINGS["table2text"] = {"objective.candidates": 1, "objective.generation.num_beams": 1}
 
 
 def marked(cases, slow=()):
@@ -111,7 +112,7 @@ def rows_for(case):
     kind = case.name.partition(" ")[2]
     sample = {"several": "sample:reviews", "tools": "sample:tools"}.get(kind, "")
     rows = tiny.sample_rows(find_sample(load_recipe(find_recipe(case.recipe)), sample).name)
-    if case.recipe in ("classify", "prune", "tag", "embed"):
+    if case.recipe in ("classify", "prune", "embed"):
         rows = sorted(random.Random(0).sample(rows, 24), key=lambda row: len(str(row)))[:8]
     else:
         rows = ROWS.get(case.name) or sorted(rows, key=lambda row: len(str(row)))[:2]
@@ -123,9 +124,11 @@ def rows_for(case):
 
 
 def train(case, model, folder):
-    settings = {"max_steps": STEPS, "learning_rate": 3e-2 if case.lora else 1e-2, "warmup_steps": 1}
+    settings = {"max_steps": STEPS, "learning_rate": 3e-2 if case.lora else 1e-2, "warmup_steps": 1, "bf16": False}
     settings |= {"per_device_train_batch_size": 8, "eval_steps": STEPS, "save_steps": STEPS, "disable_tqdm": True}
     rows, settings = rows_for(case), settings | SETTINGS.get(case.recipe, {})
+    if case.recipe == "prune":  # Its checkpoint is picked by validation rows that give no verdict.
+        settings["test_data"] = rows
     return hfrecipes.run(case.recipe, rows, eval_data=rows, model=model, lora=case.lora, output=folder, **settings)
 
 
@@ -228,7 +231,7 @@ def test_the_other_recipes_refuse_lora(name, tiny_model, tmp_path):
         train(Case(name, family, lora=True), tiny_model(family) if family else SCRATCH, tmp_path / "run")
 
 
-@pytest.mark.parametrize("case", marked(PLAIN))
+@pytest.mark.parametrize("case", marked([case for case in PLAIN if case.name != "poetry"], [Case("poetry", "gemma2")]))
 def test_overriding_with_plain_super_changes_no_batch_or_score(case, runs):
     resolved, built = resolve(runs(case).path, {}), []
     bundled = resolved.recipe.objective

@@ -135,15 +135,24 @@ def test_an_export_is_scored_on_its_own_answers_under_a_users_predict(chat_run, 
         pytest.param("llama", "gguf", "q8_0", marks=needs_llama_cpp),
     ],
 )
-def test_what_an_engine_writes_does_not_depend_on_the_batch(tiny_model, tmp_path, family, to, size):
-    spec = open_model(hfrecipes.Pretrained(tiny_model(family)))
-    FORMATS[to].write(spec, size, tmp_path, chat=False)
+def test_what_an_engine_writes_does_not_depend_on_the_batch(tmp_path, family, to, size):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 4} if family == "llama" else {}  # Enough sums for some to tip.
+    model, tokenizer = tiny.model_for(family, **sizes), tiny.tokenizer_for(family)
+    broken = [token for token in range(640) if token >= 600 or not tokenizer.decode(token).isascii()]
+    model.lm_head.weight.data[broken] = 0  # llama-server withholds an output that has half a character.
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    spec = open_model(hfrecipes.Pretrained(str(tmp_path / "model")))
+    (folder := tmp_path / "export").mkdir()
+    FORMATS[to].write(spec, size, folder, chat=False)
     texts = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:24]]
     prompts = [spec.tokenizer(f"{texts[0]} {text}")["input_ids"] for text in texts] + [[0], [0, 80], [80] * 150]
     config = tf.GenerationConfig(max_new_tokens=30, do_sample=False, eos_token_id=2)
-    with closing(FORMATS[to].engine(tmp_path, spec)) as engine:
+    with closing(FORMATS[to].engine(folder, spec)) as engine:
         alone = [engine.generate([prompt], config)[0] for prompt in prompts]
-        assert engine.generate(prompts[::-1], config)[::-1] == alone and sum(map(bool, alone)) > 3
+        assert engine.generate(prompts[::-1], config)[::-1] == alone and all(alone)
+        config.suppress_tokens = alone[0]
+        assert not set(engine.generate(prompts[:1], config)[0]) & set(alone[0])
 
 
 def test_a_failed_export_leaves_the_earlier_one(chat_run, copy_of, monkeypatch):
