@@ -2,7 +2,8 @@
 
 python benchmarks/last_checkpoint.py DATA FOLDER
 
-Each epoch is scored on 800 rows of the public test file. No way of picking could beat the best of those figures.
+Each epoch is scored on 800 rows of the public test file, or on a sample's held-out rows.
+No way of picking could beat the best of those figures.
 """
 
 import argparse
@@ -13,6 +14,8 @@ from hfrecipes.runs import RunFolder
 
 SMALL = "sentence-transformers/all-MiniLM-L6-v2"
 JOBS = {
+    "coherence": ("coherence", None, None, "order_accuracy", {}),
+    "next_sentence": ("next_sentence", None, None, "mrr", {}),
     "banking77": ("classify", "banking77/train.csv", "banking77/test.csv", "accuracy", {"data.limit": 770}),
     "sst2": ("classify", "sst2/train.tsv", "sst2/dev.tsv", "accuracy", {"data.limit": 1000}),
     "wnut17": ("tag", "wnut17/train.conll", "wnut17/dev.conll", "f1", {"data.limit": 500, "num_train_epochs": 6}),
@@ -28,9 +31,8 @@ def main():
     for name, (recipe, train, test, metric, settings) in JOBS.items():
         settings |= {"eval_strategy": "epoch", "load_best_model_at_end": False, "metric_for_best_model": metric}
         settings |= {"data.eval_limit": 800, "bf16": False, "disable_tqdm": True, "model": options.model}
-        run = hfrecipes.run(
-            recipe, options.data / train, eval_data=options.data / test, output=options.folder / name, **settings
-        )
+        files = {"data": options.data / train, "eval_data": options.data / test} if train else {}
+        run = hfrecipes.run(recipe, output=options.folder / name, **files, **settings)
         log = [each for each in RunFolder(run.path).read_lines("log.jsonl") if "export" not in each]
         curve = [each[f"eval_{metric}"] for each in log if f"eval_{metric}" in each]
         epochs = ", ".join(f"{value:.1%}" for value in curve)
