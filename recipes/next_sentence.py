@@ -20,5 +20,6 @@ RECIPE = Recipe(
         "per_device_train_batch_size": 8,
         "warmup_steps": 0.1,
         "load_best_model_at_end": True,
+        "metric_for_best_model": "mrr",  # It overfits within a few epochs, so even a small file spares rows to pick.
     },
 )

@@ -19,7 +19,7 @@ from hfrecipes.api.sources import (
     split_source,
 )
 from hfrecipes.data.overlap import cells_of, leaked_exchanges, leaked_rows
-from hfrecipes.data.split import limit_rows, regrouped, select
+from hfrecipes.data.split import limit_rows, regrouped, select, size_of
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.recipe.values import Settings
@@ -29,6 +29,8 @@ logger = logging.getLogger("hfrecipes")
 
 ROWS_TO_SPARE = 20_000
 """With fewer training rows, a preset's `load_best_model_at_end` is not worth the rows that picking would take."""
+FEWEST_TO_DIVIDE = 10
+"""The same for a preset that names its `metric_for_best_model`, and so depends on picking."""
 MOST_TO_PICK = 1000
 _ASKS_FOR_BEST = {"load_best_model_at_end", "metric_for_best_model", "greater_is_better"}
 
@@ -97,8 +99,12 @@ def divide(
 
 def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:
     """Whether training rows are set aside to pick the checkpoint, which the scored rows may not."""
-    is_asked_for = resolved.settings.keys() & _ASKS_FOR_BEST or resolved.recipe.training.get("early_stopping_patience")
-    return bool(is_asked_for or resolved.recipe.data.streaming or len(train.rows) >= ROWS_TO_SPARE)
+    preset = resolved.recipe.training
+    if resolved.settings.keys() & _ASKS_FOR_BEST or preset.get("early_stopping_patience"):
+        return True
+    if preset.get("metric_for_best_model"):
+        return size_of(train) >= FEWEST_TO_DIVIDE
+    return resolved.recipe.data.streaming or len(train.rows) >= ROWS_TO_SPARE
 
 
 def _with_rows_to_pick(train: LoadedData, resolved: ResolvedRecipe) -> tuple[Table, Table]:

@@ -53,11 +53,8 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
             _refuse(given, f"objective.{name}", "the model follows the rows only with objective.sentence_encoder")
     if recipe.lora:
         _refuse(given, "objective.small_model", "LoRA keeps the recipe's model")
-    if (
-        isinstance(recipe.model, Scratch)
-        and recipe.model.vocabulary == "characters"
-        and given.get("objective.whole_word")
-    ):
+    by_characters = isinstance(recipe.model, Scratch) and recipe.model.vocabulary == "characters"
+    if by_characters and given.get("objective.whole_word"):
         _refuse(given, "objective.whole_word", "model.vocabulary=characters knows no words")
     if type(objective) is TextToText and not objective.constraint:
         _refuse(given, "objective.constrained", "this recipe has no constraint")
@@ -67,9 +64,7 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
     kept = task_generation_config(GenerationConfig(), [0], 0, generation)
     for name, value in generation.items():
         if getattr(kept, name) != value:
-            _refuse(
-                given, f"objective.generation.{name}", "it is for another search, which do_sample or num_beams sets"
-            )
+            _refuse(given, f"objective.generation.{name}", "do_sample and num_beams ask for another kind of search")
 
 
 def refuse_idle_for_data(given: Settings, rows: Division, *, is_own: bool) -> None:

@@ -89,12 +89,16 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
     return select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
 
 
-def mixed_count(table: Table, share: float) -> int:
-    """How many rows, or passages of running text, make up `share` of the whole when they are added to these."""
-    own: float = len(table.rows)
+def size_of(table: Table) -> float:
+    """In rows, or in passages of running text."""
     if table.running_text:
-        own = sum(len(_text(table, row)) for row in range(len(table.rows))) / PASSAGE_BYTES
-    return max(1, round(own * share / (1 - share)))
+        return sum(len(_text(table, row)) for row in range(len(table.rows))) / PASSAGE_BYTES
+    return len(table.rows)
+
+
+def mixed_count(table: Table, share: float) -> int:
+    """How many rows or passages make up `share` of the whole when they are added to these."""
+    return max(1, round(size_of(table) * share / (1 - share)))
 
 
 def with_mixed(table: Table, general: Table, count: int, seed: int) -> Table:

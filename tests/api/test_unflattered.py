@@ -68,6 +68,13 @@ def test_other_rows_pick_the_checkpoint_where_asked_or_where_the_file_is_large(p
     assert scored == texts(plan(**given).scored)
 
 
+@pytest.mark.parametrize(("rows", "picks"), [(100, True), (5, False)])
+def test_a_recipe_that_names_its_metric_picks_on_all_but_the_smallest_file(tiny_model, rows, picks):
+    file, settings = open_recipe("next_sentence"), {"model.name": tiny_model("bert"), "data.limit": rows}
+    found = make_plan(ResolvedRecipe(file, configured(file, settings), settings), None, None, None)
+    assert found.training["load_best_model_at_end"] == (found.splits.validation is not found.scored) == picks
+
+
 def test_test_rows_that_validation_has_are_not_scored(plan):
     found = plan(eval_data=TICKETS[200:240], test_data=TICKETS[230:260])
     assert texts(found.scored) == {row["text"] for row in TICKETS[240:260]}
