@@ -152,11 +152,9 @@ class Extractor(Predictor):
         """From one answer for each window."""
         for part in parts:
             if not isinstance(parsed(part.output), dict):  # It was refused, or written freely.
-                return (
-                    replace(part, status="unsure", note="one part of the text gave no JSON")
-                    if part.status == "ok"
-                    else part
-                )
+                if part.status != "ok":
+                    return part
+                return replace(part, status="unsure", note="one part of the text gave no JSON")
         fields, disputed = merged([part.fields for part in parts])
         whole = _prediction(as_written(fields, self.extraction.schema))
         if cut_off := [part for part in parts if part.status == "cut_off"]:
@@ -188,8 +186,8 @@ class Extractor(Predictor):
                 fields[key] = value
         ordered = {key: fields[key] for key in {**schema["properties"], **fields} if key in fields}
         note = f"the parts of the text did not meet the schema together ({fault(merged_answer.fields, schema)})"
-        status = "cut_off" if "cut_off" in (merged_answer.status, whole.status) else "unsure"
-        return replace(_prediction(ordered), status=status, note=note)
+        is_cut_off = "cut_off" in (merged_answer.status, whole.status)
+        return replace(_prediction(ordered), status="cut_off" if is_cut_off else "unsure", note=note)
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         source = self.extraction.source(made_up_row({}))

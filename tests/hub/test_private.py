@@ -24,6 +24,13 @@ FAMILIES |= dict.fromkeys(["pretrain_gpt", "songnet", "keywords2text_reformer", 
 QUICK = {"max_steps": 1, "per_device_train_batch_size": 2, "disable_tqdm": True}
 
 
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    """It never ships, and its plots take long."""
+    for module in ("lifecycle", "exporting"):
+        monkeypatch.setattr(f"hfrecipes.api.{module}.write_report", lambda folder: None)
+
+
 def planted(value, name=""):
     """At a text's end, so that its spans keep their places."""
     if isinstance(value, dict):
