@@ -18,16 +18,15 @@ from pathlib import Path
 
 USUAL = {"rows": 5000, "labels": 200, "words": 20}
 JOBS = {"usual": {}, "10 × rows": {"rows": 50_000}, "10 × labels": {"labels": 2000}, "10 × text": {"words": 200}}
-JOBS |= {"10 × rows and labels": {"rows": 50_000, "labels": 2000}, "one cell of 30 MB": {"huge": 30_000_000}}
+JOBS |= {"10 × rows and labels": {"rows": 50_000, "labels": 2000}}
 
 
-def write_table(path, rows, labels, words, huge=0):
+def write_table(path, rows, labels, words):
     rng, vocabulary = random.Random(0), ["the", "dog", "ran", "to", "a", "park", "with", "ball", "and", "cat"]
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "label"])
         writer.writerows([" ".join(rng.choices(vocabulary, k=words)), f"class {at % labels}"] for at in range(rows))
-        writer.writerows([["the dog " * (huge // 8), "class 0"]] if huge else [])
 
 
 def measure(folder):

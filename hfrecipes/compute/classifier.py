@@ -47,7 +47,7 @@ def _sequence_logits(run: RunModel, batch: Batch, token_budget: int) -> tuple[Te
     first_rows: dict[bytes, int] = {}
     contents = torch.cat(list(inputs.values()), 1).cpu().numpy()
     sources = [first_rows.setdefault(content.tobytes(), row) for row, content in enumerate(contents)]
-    distinct, logits = list(first_rows.values()), {}
+    distinct, logits = list(first_rows.values()), dict[int, Tensor]()
     for numbers in plan_passes([lengths[row] for row in distinct], token_budget, token_budget):
         rows = [distinct[at] for at in numbers]
         longest = max(lengths[row] for row in rows)
@@ -100,7 +100,8 @@ class Classifier:
 
     def _has_pieces(self, batch: Batch) -> bool:
         """A multiple-choice model takes such a batch as it is."""
-        return batch["input_ids"].ndim == 3 and "SequenceClassification" in type(self._bare).__name__
+        is_nested = "input_ids" in batch and batch["input_ids"].ndim == 3
+        return is_nested and "SequenceClassification" in type(self._bare).__name__
 
     @torch.no_grad()
     def with_strongest_pieces(self, batch: Batch) -> Batch:

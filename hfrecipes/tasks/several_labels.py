@@ -169,7 +169,7 @@ class SeveralLabelsMetric(MatchMetric):
         self, candidates: Sequence[np.ndarray], truth: np.ndarray, parts: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> list[str]:
         """Each candidate has logits for the validation rows, then the scored ones. Each part has a mask for both."""
-        shares, outputs = [np.split(expit(logits), [len(truth)]) for logits in candidates], {}
+        shares, outputs = [np.split(expit(logits), [len(truth)]) for logits in candidates], dict[int, str]()
         for choosing, scored in parts:
             tried = []
             for validation, own in shares:
