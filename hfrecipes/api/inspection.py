@@ -23,7 +23,7 @@ class Inspection:
     data: Json
     """As in `metrics.json`."""
     duplicates: int
-    """Training rows that repeat an earlier one, up to case and spacing."""
+    """Training rows that repeat an earlier one, or nearly."""
     tokens: dict[str, float]
     remarks: list[str]
     """What the objective has to say, such as the balance of labels."""
@@ -37,7 +37,7 @@ class Inspection:
 
 def inspect_data(plan: Plan) -> Inspection:
     train, recipe, table = plan.train, plan.recipe, plan.source.table
-    keys, lengths = row_keys(train.table, recipe.data), np.array(train.stats.lengths)
+    keys, lengths = row_keys([train.table], recipe.data), np.array(train.stats.lengths)
     tokens = {
         "total": train.stats.tokens,
         "median": int(np.median(lengths)),

@@ -47,9 +47,8 @@ def cells_of(table: Table, column: str) -> Iterable[Any]:
         yield from batch.column(0).to_pylist()
 
 
-def row_keys(tables: Table | Sequence[Table], spec: Data) -> NDArray[np.int64]:
+def row_keys(tables: Sequence[Table], spec: Data) -> NDArray[np.int64]:
     """A number for each row, which near-duplicates share. A text under another label or title is no new text."""
-    tables = [tables] if isinstance(tables, Table) else tables
     names, answers = (*spec.required, "text_pair", "prompt"), ("label", *spec.annotations)
     count, keys = sum(len(table.rows) for table in tables), []
     for name in dict.fromkeys(names):
