@@ -42,7 +42,7 @@ def inspect_data(plan: Plan) -> Inspection:
         "total": train.stats.tokens,
         "median": int(np.median(lengths)),
         "p95": int(np.percentile(lengths, 95, method="higher")),
-        "longest": train.stats.longest,
+        "longest": int(lengths.max()),
         "max_length": plan.task.encoder.window,
         "unknown_share": train.stats.unknown / train.stats.tokens,
     }
