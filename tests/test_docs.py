@@ -61,7 +61,7 @@ def write_files():
     pandas.DataFrame(catalogue).to_excel("restaurants.xlsx", index=False)
     pandas.DataFrame(catalogue[:2]).drop(columns="text").to_excel("opening_soon.xlsx", index=False)
     tiny.write_rows(Path("conversations.jsonl"), tiny.sample_rows("dialogues.jsonl")[:12])
-    write_table("new_stock.csv", ["name", "kind"], [["Orley", "jug"]])
+    pandas.DataFrame(catalogue).drop(columns="text").head(1).to_csv("new_stock.csv", index=False)
     write_table("products.csv", ["keywords", "description"], pairs)
     write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
     write_table("news.csv", ["headline", "body"], pairs)
