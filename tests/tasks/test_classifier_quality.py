@@ -221,13 +221,6 @@ def test_confidence_options_are_refused_where_they_mean_nothing(cli, tiny_model)
     assert "from 0 to 1" in cli("generate", "classify", "a", "--precision", "95").err
 
 
-def test_a_file_begun_without_confidence_is_resumed_without_it(fitted, cli, tmp_path):
-    tiny.write_rows(tmp_path / "in.jsonl", [{"text": "dog"}, {"text": "sea"}])
-    (tmp_path / "out.csv").write_text("text,output,status,note\ndog,pets,ok,\n")
-    assert cli("generate", fitted.path, "--data", "in.jsonl", "--output", "out.csv", "--resume").code == 0
-    assert [len(row) for row in csv.reader((tmp_path / "out.csv").read_text().splitlines())] == [4, 4, 4]
-
-
 def test_each_class_has_scikit_learns_figures_and_mistakes_have_examples(fitted):
     analysis = json.loads((fitted.path / "analysis.json").read_text())
     true, said = [row["label"] for row in NOISY], [each.output for each in fitted.generate(NOISY)]

@@ -90,9 +90,9 @@ def test_pairs_with_real_labels_are_regression(tiny_model, tmp_path):
 
 
 def test_the_best_checkpoint_is_the_one_exported(tiny_model, tmp_path):
-    settings = QUICK | {"max_steps": 25, "learning_rate": 1e-2, "metric_for_best_model": "loss", "data.eval_size": 0.3}
-    settings["load_best_model_at_end"] = True
-    run = hfrecipes.run("classify", TICKETS, model=tiny_model("bert"), output=tmp_path / "run", **settings)
+    settings = QUICK | {"max_steps": 25, "learning_rate": 1e-2, "metric_for_best_model": "loss"}
+    settings |= {"eval_data": TICKETS[28:], "test_data": TICKETS[28:]}
+    run = hfrecipes.run("classify", TICKETS[:28], model=tiny_model("bert"), output=tmp_path / "run", **settings)
     log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()][:-1]
     losses = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
     assert run.metrics["tuned"]["loss"] == pytest.approx(min(losses), rel=1e-4)
