@@ -83,7 +83,7 @@ def _rope(config: PreTrainedConfig) -> dict[str, Any]:
 
 def _unfit_attention(config: PreTrainedConfig) -> str | None:
     """llama.cpp tells which layers have a sliding window, and how attention is scaled, from the family alone."""
-    layers, window = config.num_hidden_layers, getattr(config, "sliding_window", None)
+    layers, window = config.num_hidden_layers, getattr(config, "sliding_window", None) or 0
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"] * layers
     slides = [kind == "sliding_attention" for kind in kinds]
     if config.model_type not in _FULL_ATTENTION_EVERY:

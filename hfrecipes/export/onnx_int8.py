@@ -4,6 +4,8 @@ ONNX Runtime's own quantizer gives a whole batch one scale, so that a row's answ
 Here each token has its own.
 """
 
+from typing import Any
+
 import numpy as np
 from onnxscript import ir
 
@@ -23,7 +25,7 @@ def quantize(model: ir.Model) -> None:
     ir.passes.common.RemoveUnusedNodesPass()(model)
 
 
-def _matrix(value: ir.Value) -> np.ndarray | None:
+def _matrix(value: Any) -> np.ndarray | None:
     """The value, if it is a stored matrix of floats."""
     source = value.producer()
     if source and source.op_type == "Transpose":  # A weight that several layers share is stored untransposed.
@@ -64,7 +66,7 @@ class _Writer:
         rows = self._op("Cast", self._op("Gather", self._constant(integers), node.inputs[1]), to=ir.DataType.FLOAT)
         return self._op("Mul", rows, self._op("Gather", self._constant(scales), node.inputs[1]))
 
-    def _rounded_tokens(self, states: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _rounded_tokens(self, states: Any) -> tuple[ir.Value, ir.Value]:
         """Each token as bytes around 128, and its largest magnitude."""
         if states not in self._activations:
             peaks = self._op("ReduceMax", self._op("Abs", states), self._constant(np.array([-1])))
@@ -73,7 +75,7 @@ class _Writer:
             self._activations[states] = self._op("QuantizeLinear", self._op("Div", states, peaks), step, zero), peaks
         return self._activations[states]
 
-    def _op(self, kind: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+    def _op(self, kind: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
         self._nodes.append(ir.node(kind, inputs, attributes))
         return self._nodes[-1].outputs[0]
 
@@ -82,6 +84,6 @@ class _Writer:
         key = (values.dtype, values.shape, values.tobytes())
         if key not in self._constants:
             tensor = ir.tensor(np.array(values, order="C"), name=f"int8_{len(self._constants)}")
-            self._constants[key] = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+            self._constants[key] = ir.val(tensor.name, tensor.dtype, values.shape, const_value=tensor)
             self._graph.register_initializer(self._constants[key])
         return self._constants[key]

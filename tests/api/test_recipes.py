@@ -95,7 +95,8 @@ ROWS = {name: [{"text": "The dog runs in the park with a red ball."}] * 2 for na
 ROWS["poetry"] = [{"title": "Rain", "text": "The dog is in the rain\nA man is on the train"}] * 2
 ROWS["table2text"] = [{"kind": kind, "text": f"This is a {kind} for you."} for kind in ("mug", "pan")]
 ROWS["extract"] = [{"text": f"A {kind} for me", "fields": {"kind": kind}} for kind in ("mug", "pan")]
-ROWS["tag"] = [{"tokens": ["a", pet, "runs"], "tags": ["O", "B-pet", "O"]} for pet in ("dog", "cat", "horse")]
+WORDS = [text.split() for text in ("dog in a", "a dog in", "in a dog", "a in a")]
+ROWS["tag"] = [{"tokens": words, "tags": ["B-pet" if word == "dog" else "O" for word in words]} for words in WORDS]
 ROWS["chat"] = DIALOGUES[::3]
 ROWS["prefer"] = [{"prompt": asked, "chosen": said, "rejected": "No."} for asked, said in [*REPLIES.items()][::3]]
 SETTINGS = {name: {"objective.generation.max_new_tokens": 8} for name in CONTINUING}
