@@ -16,11 +16,10 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 MOST_COPIES = 64
-"""What more texts than this share is boilerplate."""
+"""What more texts than this share is boilerplate. It also bounds the comparisons for each text."""
 _CHARACTERS = 200_000_000
 """About the most that is read. Beyond its share of them, a text is known by its start and its end."""
-_FIRST_FEW = 8
-_PAIRS_AT_ONCE = 20_000
+_TEXTS_AT_ONCE = 2000
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD_OR_BREAK = re.compile(rf"([{_UNSPACED}]|[^\W{_UNSPACED}]+)|[\n.,:;!?()\[\]|—。，、：；！？]+")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -62,7 +61,7 @@ def near_duplicates(texts: Iterable[str], count: int) -> NDArray[np.int64]:
     # A signature that only a dozen texts have looks like a text with a dozen copies. So the rarest clauses go first,
     # and commoner ones count only where they do not chain too many texts together.
     for most in sorted({4, 8, largest}):
-        added = _links(_without_boilerplate(words, most), _clusters(links, count), most)
+        added = _links(_without_boilerplate(words, most), count, most)
         cluster = _clusters(np.hstack([links, added]), count)
         links = np.hstack([links, added[:, np.bincount(cluster)[cluster[added[0]]] <= largest]])
     cluster = _clusters(links, count)
@@ -96,35 +95,24 @@ def _without_boilerplate(words: _Words, most: int) -> _Words:
     return words.where(np.repeat(counts[clause] <= most, lengths))
 
 
-def _links(words: _Words, cluster: NDArray[np.int32], most: int) -> NDArray[np.int32]:
-    """(2, pairs of near-duplicates), of those that are not in one cluster yet."""
-    count, pairs = len(cluster), _candidates(words, len(cluster), most)
-    pairs = pairs[:, cluster[pairs[0]] != cluster[pairs[1]]]
-    words = words.where(np.isin(words.texts, pairs, kind="table"))
-    bigrams = _occurrences(words, words.ngrams(2), count).tocsr()
-    in_clauses = _occurrences(words, words.ngrams(2) ^ np.repeat(*words.clauses()), count).tocsr()
-    parts = np.array_split(pairs, 1 + pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
-    return np.hstack([part[:, _are_near(part, bigrams, in_clauses)] for part in parts])
-
-
-def _candidates(words: _Words, count: int, most: int) -> NDArray[np.int32]:
-    """(2, pairs of texts) that share a third of their rare trigrams."""
+def _links(words: _Words, count: int, most: int) -> NDArray[np.int32]:
+    """(2, pairs of near-duplicates). Only texts that share many of their rare trigrams are compared in full."""
     trigrams = _occurrences(words, words.ngrams(3), count)
     frequency = np.diff(trigrams.indptr)
     rare_counts = trigrams @ (frequency <= most).astype(np.int32)
-    trigrams = trigrams[:, (frequency > 1) & (frequency <= most)]
-    by_text, by_trigram = trigrams.tocsr(), trigrams.T
-    # A text is set beside only the first few that have its trigram. The others reach it through those.
-    place = np.arange(by_trigram.nnz) - np.repeat(by_trigram.indptr[:-1], np.diff(by_trigram.indptr))
-    by_trigram.data[place >= _FIRST_FEW] = 0
-    by_trigram.eliminate_zeros()
-    pairs, at_once = [], max(2000, count // 30)  # Each product also takes time for every text.
-    for start in range(0, count, at_once):
-        common = (by_text[start : start + at_once] @ by_trigram).tocoo()
+    shared = trigrams[:, (frequency > 1) & (frequency <= most)]
+    del trigrams, frequency
+    by_text, by_trigram = shared.tocsr(), shared.T
+    bigrams = _occurrences(words, words.ngrams(2), count).tocsr()
+    in_clauses = _occurrences(words, words.ngrams(2) ^ np.repeat(*words.clauses()), count).tocsr()
+    links = []
+    for start in range(0, count, _TEXTS_AT_ONCE):
+        common = (by_text[start : start + _TEXTS_AT_ONCE] @ by_trigram).tocoo()
         one, other = common.row + start, common.col
-        likely = (one > other) & (3 * common.data >= np.minimum(rare_counts[one], rare_counts[other]))
-        pairs.append(np.stack([one[likely], other[likely]]))
-    return np.hstack(pairs)
+        likely = (one < other) & (3 * common.data >= np.minimum(rare_counts[one], rare_counts[other]))
+        pairs = np.stack([one[likely], other[likely]])
+        links.append(pairs[:, _are_near(pairs, bigrams, in_clauses)])
+    return np.hstack(links)
 
 
 def _occurrences(words: _Words, hashes: NDArray[np.uint64], count: int) -> sparse.csc_array:
