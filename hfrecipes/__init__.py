@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Scratch, Teacher
+from hfrecipes.recipe.spec import Lora, Metric, Pretrained, Pruning, Recipe, Scratch, Teacher
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Data",
     "Lora",
+    "Metric",
     "Pretrained",
     "Pruning",
     "Recipe",

@@ -56,6 +56,17 @@ def writing_to(path: os.PathLike[str] | str) -> Iterator[None]:
 
 
 @contextmanager
+def users_function(name: str, place: str) -> Iterator[None]:
+    """Names the recipe's function that raises, and what it was working on."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or "OutOfMemory" in type(error).__name__:
+            raise
+        raise UserError(f"The recipe's {name} failed {place}: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
 def own_failure(model: object) -> Iterator[None]:
     """Refuses a model whose own code fails on plain text."""
     try:

@@ -157,7 +157,7 @@ def test_a_pages_commands_and_snippets_run(page, shell):
 
 
 def test_the_manuals_objective_learns_its_task_with_no_change_to_the_package(tiny_model, tmp_path):
-    (tmp_path / "capitals.py").write_text(blocks(ROOT / "docs" / "writing-a-recipe.md", "python")[1][1])
+    (tmp_path / "capitals.py").write_text(blocks(ROOT / "docs" / "writing-a-recipe.md", "python")[-1][1])
     rows = [{"text": "A dog and the Cat sat"}, {"text": "The Cat ran"}]
     settings = {"model": tiny_model("distilbert"), "max_steps": 40, "learning_rate": 1e-2, "output": tmp_path / "run"}
     run = hfrecipes.run(tmp_path / "capitals.py", rows, eval_data=rows, **settings)

@@ -42,7 +42,7 @@ class Suspect:
 def audit(resolved: ResolvedRecipe, data: Any = None) -> list[Suspect]:
     """Every row, the most suspect first. The tuned model has learned the wrong labels too, so its base is used."""
     recipe, tuned = resolved.recipe, open_task(resolved.recipe, open_model(resolved.recipe.model))
-    if not (resolved.folder and tuned.metric.has_labels and tuned.predictor.gives_confidence):
+    if not (resolved.folder and tuned.evaluator.has_labels and tuned.predictor.gives_confidence):
         raise UserError("`audit` checks the labels of a run that chooses among labels, such as one of `classify`.")
     if data is None and (data := resolved.folder.read_record().data.location) is None:
         raise UserError(f"{resolved.folder.path} was trained on rows from Python. Give them again, as its data.")

@@ -9,12 +9,13 @@ from pathlib import Path
 from hfrecipes.api.evaluation import held_out_examples
 from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
 from hfrecipes.evaluate.engines import score_export
-from hfrecipes.evaluate.verdict import compare_tallies
+from hfrecipes.evaluate.verdict import compare_stats
 from hfrecipes.export.base import ExportEngine, Format
 from hfrecipes.export.catalog import choose_format
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.decoding import end_ids
 from hfrecipes.generate.engine import Engine
+from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.private import make_public
@@ -55,8 +56,10 @@ def _judge(
         problems = list(_problems(engine, plain, examples))
         found, reference = score_export(engine, engine.title, plain, examples, beams=engine.has_beams)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
-    point = 1.0 if metric == "bleu" else 0.01
-    verdict = compare_tallies(reference.tally, found.tally, examples.seed) if reference.tally and found.tally else None
+    point = 1.0 if describe(metric).format == "large" else 0.01
+    change = found.metrics[metric] - reference.metrics[metric]
+    loss = -change if examples.task.evaluator.greater_is_better(metric) else change
+    verdict = compare_stats(reference.tally, found.tally, examples.seed) if reference.tally and found.tally else None
     return Export(
         path=run.exports / f"{chosen.name}-{size}",
         format=chosen.name,
@@ -68,7 +71,7 @@ def _judge(
         speedup=reference.seconds / found.seconds,
         metric=metric,
         interval=list(verdict.interval) if verdict and verdict.interval else None,
-        lost_quality=not round(reference.metrics[metric] - found.metrics[metric], 9) <= point,
+        lost_quality=not round(loss, 9) <= point,
         larger=chosen.sizes[at - 1] if at else None,
         problems=problems,
         method=found.method,

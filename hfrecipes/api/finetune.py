@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes import ranks
 from hfrecipes.api.dense import beside_dense, pruning_job
@@ -39,7 +39,7 @@ from hfrecipes.recipe.values import Settings
 from hfrecipes.report.card import write_card
 from hfrecipes.runs import RunFolder, RunRecord
 from hfrecipes.runs.checkpoints import Checkpoint
-from hfrecipes.tasks.objective import open_task
+from hfrecipes.tasks.objective import objective_of, open_task
 from hfrecipes.train.runner import Job, train_and_export
 from hfrecipes.train.shrinking import check_reachable
 
@@ -64,12 +64,14 @@ def run(
     trust_remote_code: bool = False,
     push: str | None = None,
     public: bool = False,
+    callbacks: Sequence[TrainerCallback] = (),
     **settings: Any,
 ) -> Run:
     """Fine-tune a recipe, given as a bundled name, a path or a `Recipe`.
 
     The arguments are those of `hfrecipes run`. `data` also takes a `Dataset`, a pandas frame or a list of dicts.
     A dotted setting is passed as `**{"data.limit": 100}`, or nested, as in `objective={"max_length": 128}`.
+    `callbacks` go to the Trainer. A run does not store them, so pass them again to resume.
     """
     places = {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}
     flags: Settings = {
@@ -99,7 +101,7 @@ def run(
         with claimed(request, record, folder if resume else None) as folder:
             ranks.on_main(partial(_begin, plan, folder, checkpoint))
             base = Score(**stored) if stored else _score_base(base_model.pop(), plan)
-            _train_and_judge(request, plan, folder, base, checkpoint)
+            _train_and_judge(request, plan, folder, base, checkpoint, callbacks)
     ranks.wait_for_all()
     result = Run(folder.path, trust_remote_code=plan.spec.trust_remote_code)
     if push and ranks.is_main():
@@ -126,7 +128,7 @@ def _announce(plan: Plan) -> None:
 def _load_base(plan: Plan) -> PreTrainedModel:
     """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
     model = load_for_use(plan.task, plan.device, lean=plan.is_quantized)
-    plan.task.loss(model)
+    objective_of(plan.recipe).training_loss(model)
     if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
         ranks.on_main(partial(check_reachable, model, plan.train, wanted))
     if plan.task.predictor.writes_text and not plan.spec.has_own_vocabulary:
@@ -154,13 +156,20 @@ def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None
 
 
 def _train_and_judge(
-    request: RunRequest, plan: Plan, folder: RunFolder, base: Score, checkpoint: Checkpoint | None
+    request: RunRequest,
+    plan: Plan,
+    folder: RunFolder,
+    base: Score,
+    checkpoint: Checkpoint | None,
+    callbacks: Sequence[TrainerCallback],
 ) -> None:
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
     job = Job(plan.train, plan.splits.validation, plan.training, plan.stream, teaching=plan.teaching)
-    stats = train_and_export(pruning_job(plan, folder) if plan.prunes_dense else job, folder, checkpoint)
+    stats = train_and_export(
+        pruning_job(plan, folder) if plan.prunes_dense else job, folder, checkpoint, callbacks=callbacks
+    )
     if ranks.is_main():
         folder.update_metrics(train=dataclasses.asdict(stats), data=plan.data_counts())
 

@@ -33,7 +33,6 @@ from hfrecipes.recipe.values import Settings
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import objective_of, open_task
-from hfrecipes.tasks.outputs import OutputMetric
 from hfrecipes.tasks.task import Task
 from hfrecipes.train.arguments import (
     TRAINING_TYPES,
@@ -177,7 +176,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     written = None if training.get("fsdp") or training.get("deepspeed") else written_metric(scored[0])
     if written and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
         chosen |= {"metric_for_best_model": written}
-    names = [*task.metric.names, *filter(None, [written])]
+    names = {name: task.evaluator.greater_is_better(name) for name in filter(None, [*task.evaluator.names, written])}
     best = best_model_settings({**recipe.training, **chosen}, names)
     recipe = dataclasses.replace(recipe, training={**recipe.training, **best})
     for examples in (train, *scored):
@@ -256,8 +255,8 @@ def _follow_data(resolved: ResolvedRecipe, train: Table, named: ModelSpec | None
 
 def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:
     keeps_best = training.get("load_best_model_at_end") or training.get("early_stopping_patience")
-    metric = validation.task.metric
-    picks = isinstance(metric, OutputMetric) and metric.picks_checkpoint(len(validation))
+    evaluator = validation.task.evaluator
+    picks = bool(evaluator.primary) or evaluator.picks_checkpoint(len(validation))
     return bool(keeps_best) and "metric_for_best_model" not in training and picks
 
 

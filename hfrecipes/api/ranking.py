@@ -12,7 +12,7 @@ from hfrecipes.api.resolving import ResolvedRecipe
 from hfrecipes.api.sheets import check_new_sheet, check_not_input, write_sheet
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.evaluate.scores import example_scores
-from hfrecipes.evaluate.verdict import Verdict, lower_is_better
+from hfrecipes.evaluate.verdict import Verdict
 from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
@@ -53,9 +53,7 @@ def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -
         logger.warning("These models have different tokenizers, so their loss, perplexity and accuracy do not compare.")
     if output:
         _write_rows(output, list(examples.table.rows["_place"]), models)
-    best, *others = sorted(
-        models, key=lambda each: each.scores.value, reverse=not lower_is_better(models[0].scores.ranked_by)
-    )
+    best, *others = sorted(models, key=lambda each: -each.scores.tally.sign * each.scores.value)
     return [best, *(dataclasses.replace(each, verdict=paired_verdict(best.scores, each.scores)) for each in others)]
 
 

@@ -36,8 +36,8 @@ from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.evaluator import Evaluation
 from hfrecipes.tasks.objective import open_task
-from hfrecipes.tasks.task import Evaluation
 from hfrecipes.train.runner import Job, train_and_export, with_any_reference
 from hfrecipes.train.schedule import global_batch, total_steps
 from hfrecipes.train.teaching import Teaching
@@ -158,7 +158,7 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
         during, exported = during * (1 + DENSE_COST), 2 * exported
     if plan.task.needs_reference:
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
-    baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.metric.has_labels else 0
+    baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.evaluator.has_labels else 0
     scoring = loaded - began + by_token * plan.scored.stats.tokens
     half = precision_name(training) != "fp32"
     least = least_memory(skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, half=half)
@@ -201,7 +201,7 @@ def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tu
         return [Prediction("")] * len(rows)
 
     began = time.perf_counter()
-    task.metric.compute(Evaluation(plan.scored.mapped_rows, totals, note))
+    task.evaluator.compute(Evaluation(plan.scored.mapped_rows, totals, note))
     measuring = time.perf_counter() - began
     rows = asked[0][0][:size] if asked else [task.predictor.sample_input(next(plan.scored.mapped_rows()))]
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.paired import ExampleScores, pick_best
 from hfrecipes.limits import MAX_SWEEP_RUNS
+from hfrecipes.metrics.terms import format_value
 from hfrecipes.report.listing import describe_run
-from hfrecipes.report.terms import format_value
 from hfrecipes.runs import RunFolder, to_json, write_atomically
 from hfrecipes.runs.writing import Json
 

@@ -9,6 +9,7 @@ from hfrecipes import ranks
 from hfrecipes.cli.process import discard
 from hfrecipes.escaping import plain
 from hfrecipes.invocation import can_be_pasted, quoted
+from hfrecipes.metrics.terms import format_value
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
 from hfrecipes.report.summary import (
     change_table,
@@ -20,7 +21,6 @@ from hfrecipes.report.summary import (
     run_table,
     table_notes,
 )
-from hfrecipes.report.terms import format_value
 from hfrecipes.report.wording import findings, is_fit_to_ship, paired_sentence
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.writing import Json

@@ -1,6 +1,7 @@
 """The log-probability of each labelled token, by the fast path wherever that gives the model's own logits."""
 
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -54,11 +55,16 @@ class TokenModel:
         self.model = model
         self.shape = shape(bare_model(model))
         self.head: Head | None = None
+        self._own_loss: Callable[[Tensor, Tensor], Tensor] | None = None
         self._plain = sharded or is_prompt_tuned(model)
         if not self._plain:
             self._check_own_forward()
             head = Head.of(self.shape.model)
             self.head = head if head and holds(model, lambda: self._head_matches(head)) else None
+
+    def use_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """In training, in place of the cross-entropy. It takes the logits, which the chunked head never keeps."""
+        self._own_loss, self.head = loss, None
 
     @property
     def batching(self) -> Batching:
@@ -72,7 +78,7 @@ class TokenModel:
         if self._plain:
             return []
         remarks = self.batching.remarks()
-        if not self.head:
+        if not (self.head or self._own_loss):
             remarks.append("its output head cannot be run in chunks, which takes more memory")
         return remarks
 
@@ -107,7 +113,10 @@ class TokenModel:
             )
         else:
             metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
-            loss = soft.loss(metrics["loss"], output) if soft else metrics["loss"]
+            loss = (
+                self._own_loss(output.float(), targets) if self._own_loss and self.model.training else metrics["loss"]
+            )
+            loss = soft.loss(loss, output) if soft else loss
             loss = loss.sum() if summed else loss
         return TokenLogprobs(-loss, metrics, row)
 

@@ -80,7 +80,7 @@ def _overfitted(run: Evidence) -> Advice | None:
     if run.best_step:
         return None
     curve, task = run.curve("loss"), run.splits.train.task
-    if task.metric.has_classes or (run.tuned.tally() and not task.predictor.writes_text):
+    if task.evaluator.has_classes or (run.tuned.tally() and not task.predictor.writes_text):
         # Its loss also rises as it grows more sure of the same answers.
         accuracy = list(run.curve("accuracy").values())
         if len(accuracy) < 2 or accuracy[-1] > max(accuracy) - ACCURACY_MOVED:
@@ -112,14 +112,14 @@ def _still_improving(run: Evidence) -> Advice | None:
     if len(losses) < 2 or losses[0] - losses[1] < STILL_FALLING * max(1, losses[0]):
         return None
     accuracy = list(run.curve("accuracy").values())[-2:]
-    if run.splits.train.task.metric.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + ACCURACY_MOVED:
+    if run.splits.train.task.evaluator.has_labels and len(accuracy) == 2 and accuracy[1] < accuracy[0] + ACCURACY_MOVED:
         return None  # It is only growing more sure of the same answers.
     return Advice("still_improving", "It was still improving when it ended. Train for longer.", run.twice_as_long())
 
 
 def _rare_labels(run: Evidence) -> Advice | None:
     train = run.splits.train
-    if not train.task.metric.has_classes or train.recipe.data.streaming:
+    if not train.task.evaluator.has_classes or train.recipe.data.streaming:
         return None
     rows = Counter(train.spec.config.id2label[train[at].label] for at in range(len(train)))
     enough = max(FEWEST_ROWS, min(RARE_ROWS, median(rows.values()) / 5))

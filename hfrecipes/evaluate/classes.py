@@ -57,7 +57,7 @@ def calibrate_export(model: PreTrainedModel, splits: Splits, folder: Path) -> li
 
     def fit(rows: NDArray[np.bool_]) -> Json:
         examples = (validation[at] for at in np.flatnonzero(rows).tolist())
-        return validation.task.metric.fit(lambda: logits()[rows], examples) if rows.any() else {}
+        return validation.task.evaluator.fit(lambda: logits()[rows], examples) if rows.any() else {}
 
     entries = fit(np.ones(count, bool))
     if not entries:
@@ -106,7 +106,7 @@ def confidence_figures(fitted: Sequence[Fitted], tuned: Score) -> Json:
 
 
 def class_analysis(scored: Examples, tuned: Score) -> Json:
-    if not scored.task.metric.has_classes:
+    if not scored.task.evaluator.has_classes:
         return {"confusion": None}
     names = scored.spec.config.id2label
     true, said = (np.array(tuned.details[name], int) for name in ("label", "predicted"))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,13 +21,12 @@ from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import Engine, NeedsTorchModel
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.metrics.statistics import class_metrics, correlations
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.progress import progress_bar
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.objective import OwnPredict, objective_of
-from hfrecipes.tasks.outputs import OutputMetric
 from hfrecipes.tasks.task import GenerativeLoader
-from hfrecipes.tasks.writing import WritingMetric
 
 Given = TypeVar("Given")
 Answer = TypeVar("Answer")
@@ -44,7 +43,7 @@ class EngineScore:
     answers: Sequence[str | float]
     seconds: float
     method: str
-    tally: Tally | None = None
+    tally: MetricStats | None = None
     tolerance: float = 0.0
     """Within which two numbers count as the same answer."""
 
@@ -72,12 +71,16 @@ def score_export(
     return found, score(model, examples, "model/")
 
 
-def _output_metric(examples: Examples) -> OutputMetric | None:
-    metric = examples.task.metric
-    if isinstance(metric, OutputMetric) and written_metric(examples):
-        return metric
-    if isinstance(metric, WritingMetric) and examples.spec.is_encoder_decoder:
-        return replace(metric, wanted=["rouge_l"])
+def _output_metric(examples: Examples) -> Evaluator | None:
+    """Other engines give no loss, so a primary metric that comes with the loss gives way to the usual one."""
+    evaluator = examples.task.evaluator
+    if written_metric(examples):
+        return evaluator
+    evaluator = replace(evaluator, primary=None)
+    if evaluator.wanted and evaluator.primary_metric(evaluator.cases(examples.mapped_rows())):
+        return evaluator
+    if "rouge_l" in evaluator.countable() and examples.spec.is_encoder_decoder:
+        return replace(evaluator, wanted=["rouge_l"])
     return None
 
 
@@ -114,7 +117,7 @@ def _by_labels(engine: Engine, examples: Examples, label: str) -> EngineScore:
         metrics = {"spearman": 0.0} | correlations(numbers, labels) | {"loss": float(np.mean((numbers - labels) ** 2))}
         return EngineScore(metrics, numbers.tolist(), seconds, method, tolerance=float(np.ptp(labels)) / 100)
     predicted = logits.argmax(1)
-    tally = Tally.of_means("accuracy", (predicted == labels).tolist(), [1.0] * len(labels), examples.documents())
+    tally = MetricStats.of_means("accuracy", (predicted == labels).tolist(), [1.0] * len(labels), examples.documents())
     metrics = {"accuracy": tally.value} | class_metrics(predicted, labels, logits.shape[1])
     return EngineScore(metrics, predicted.tolist(), seconds, method, tally)
 
@@ -132,7 +135,7 @@ def _by_decisions(engine: Engine, examples: Examples, label: str) -> EngineScore
 
     pairs, seconds = _timed(answer, range(len(examples)), batch_size(examples), label)
     right = [float((own == true).sum()) for own, true in pairs]
-    tally = Tally.of_means("accuracy", right, [len(true) for _, true in pairs], examples.documents())
+    tally = MetricStats.of_means("accuracy", right, [len(true) for _, true in pairs], examples.documents())
     answers = [str(own.tolist()) for own, _ in pairs]
     return EngineScore({"accuracy": tally.value}, answers, seconds, f"{len(pairs):,} held-out examples", tally)
 
@@ -140,7 +143,7 @@ def _by_decisions(engine: Engine, examples: Examples, label: str) -> EngineScore
 def _by_vectors(engine: Engine, examples: Examples, label: str) -> EngineScore:
     """An embedding model has no logits, so it searches as the bundled objective does."""
     task = objective_of(examples.recipe).build_task(examples.spec)
-    return _by_outputs(engine, examples.under(examples.recipe, task), cast(OutputMetric, task.metric), label, False)
+    return _by_outputs(engine, examples.under(examples.recipe, task), task.evaluator, label, False)
 
 
 def _by_targets(engine: Engine, examples: Examples, label: str) -> EngineScore:
@@ -149,7 +152,7 @@ def _by_targets(engine: Engine, examples: Examples, label: str) -> EngineScore:
     sources, targets = zip(*((examples[at].input_ids, examples[at].labels) for at in range(len(examples))), strict=True)
     written, seconds = _timed(lambda prompts: engine.generate(prompts, config), sources, batch_size(examples), label)
     right = [sum(map(operator.eq, own, target)) for own, target in zip(written, targets, strict=True)]
-    tally = Tally.of_means("accuracy", right, [len(target) for target in targets], examples.documents())
+    tally = MetricStats.of_means("accuracy", right, [len(target) for target in targets], examples.documents())
     method = f"the tokens of {len(targets):,} held-out targets, decoded greedily"
     return EngineScore({"accuracy": tally.value}, [str(ids) for ids in written], seconds, method, tally)
 
@@ -159,7 +162,7 @@ def _greedy(engine: Engine, tokens: int) -> GenerationConfig:
     return GenerationConfig(max_new_tokens=tokens, do_sample=False, num_beams=1, eos_token_id=ends)
 
 
-def _by_outputs(engine: Engine, examples: Examples, metric: OutputMetric, label: str, beams: bool) -> EngineScore:
+def _by_outputs(engine: Engine, examples: Examples, metric: Evaluator, label: str, beams: bool) -> EngineScore:
     options, method = GenerationOptions(), ""
     if isinstance(examples.task.loader, GenerativeLoader):
         own = engine.generation_config
@@ -178,7 +181,7 @@ def _by_outputs(engine: Engine, examples: Examples, metric: OutputMetric, label:
         label,
     )
     outputs = [each.output for each in written]
-    tally, figures = metric.tally(examples.mapped_rows(), outputs), metric.figures(cases, outputs)
+    tally, figures = metric.primary_stats(examples.mapped_rows(), outputs), metric.output_metrics(cases, outputs)
     method = f"{len(cases):,} held-out inputs{method}"
     first = {tally.metric: tally.value} if tally else {}
     return EngineScore(first | figures, outputs, seconds, method, tally)
@@ -202,6 +205,6 @@ def _by_next_tokens(engine: Engine, examples: Examples, label: str) -> EngineSco
         label,
     )
     right = [float(one == other) for one, other in zip(found, truths, strict=True)]
-    tally = Tally.of_means("accuracy", right, [1.0] * PLACES, [documents[number] for number in numbers])
+    tally = MetricStats.of_means("accuracy", right, [1.0] * PLACES, [documents[number] for number in numbers])
     method = f"the next token at {PLACES} places of the held-out text, after up to {_CONTEXT} tokens"
     return EngineScore({"accuracy": tally.value}, found, seconds, method, tally)

@@ -12,18 +12,17 @@ from hfrecipes.evaluate.forgetting import forgetting
 from hfrecipes.evaluate.scores import Score, example_scores
 from hfrecipes.evaluate.splits import Splits
 from hfrecipes.evaluate.unigram import unigram_sums
-from hfrecipes.evaluate.verdict import compare, compare_tallies
+from hfrecipes.evaluate.verdict import compare, compare_stats
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
 from hfrecipes.metrics.copying import RUN, copied_share
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.recipe.values import Settings
 from hfrecipes.runs import RunFolder
 from hfrecipes.runs.record import BASELINES, MORE_ROWS, all_leaked
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, without_gaps
 from hfrecipes.tasks.objective import objective_of
-from hfrecipes.tasks.outputs import OutputMetric
 
 UNIGRAM_TOKENS = 2_000_000
 WORST_ROWS = 8
@@ -42,7 +41,9 @@ def write_findings(
 ) -> None:
     """`command` gives the words that repeat the run with other settings."""
     predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
-    verdict, warnings = _verdict(splits.scored, base, tuned), []
+    evaluator, verdict, warnings = splits.scored.task.evaluator, _verdict(splits.scored, base, tuned), []
+    if evaluator.own:  # A report is written without the recipe.
+        verdict["greater_is_better"] = {metric.name: metric.greater_is_better for metric in evaluator.own}
     if all_leaked(folder.read_metrics()):
         verdict["result"] = "unclear"
     if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:
@@ -73,25 +74,23 @@ def write_findings(
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
     analysis = {"worst": _worst_rows(splits.scored, tuned), **class_analysis(splits.scored, tuned)}
-    if isinstance(metric := splits.scored.task.metric, OutputMetric) and tuned.tally():
-        errors = metric.errors(metric.cases(splits.scored.mapped_rows()), tuned.outputs)
+    if tuned.tally():
+        errors = evaluator.errors(evaluator.cases(splits.scored.mapped_rows()), tuned.outputs)
         analysis |= {"errors": dataclasses.asdict(errors), "worst": []} if errors else {}
     folder.write_json("analysis.json", analysis)
 
 
 def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
-    documents, seed = scored.documents(), scored.seed
+    evaluator, documents, seed = scored.task.evaluator, scored.documents(), scored.seed
 
     def against(metric: str, other: list[float]) -> Json:
         name = "perplexity" if metric == "nll" else metric
         return dataclasses.asdict(compare(name, other, tuned.sums[metric], base.sums["count"], documents, seed))
 
-    def of_outputs(other: Tally, own: Tally) -> Json:
-        metric = scored.task.metric
-        if other.metric != own.metric and isinstance(metric, OutputMetric):  # The empty answer has no F1 to beat.
-            counts = metric.counts(other.metric, metric.cases(scored.mapped_rows()), tuned.outputs)
-            own = Tally(other.metric, counts, own.documents)
-        return dataclasses.asdict(compare_tallies(other, own, seed))
+    def of_outputs(other: MetricStats, own: MetricStats) -> Json:
+        if other.metric != own.metric:
+            own = evaluator.stats(other.metric, evaluator.cases(scored.mapped_rows()), tuned.outputs)
+        return dataclasses.asdict(compare_stats(other, own, seed))
 
     # Where training moves a baseline, as it does by changing an encoder, the harder one counts.
     rivals = [
@@ -100,11 +99,13 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
         for kind in BASELINES
         if (key := f"{kind}_{metric}") in base.sums
     ]
-    headline = scored.task.metric.names[0].replace("perplexity", "nll")
+    headline = scored.task.evaluator.names[0].replace("perplexity", "nll")
     verdict = against(headline, base.sums[headline])
     if not ((before := base.tally()) and (own := tuned.tally())):
         return verdict | {"rivals": rivals}
     writers = [{"against": kind, **of_outputs(other, own)} for kind in BASELINES if (other := base.tally(kind))]
+    if evaluator.primary:  # The user may give up accuracy for it.
+        rivals = []
     return of_outputs(before, own) | {"rivals": writers + rivals, "evidence": verdict}
 
 
@@ -131,7 +132,7 @@ def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
 
 
 def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
-    metric = "loss" if "loss" in tuned.sums else scored.task.metric.names[0]
+    metric = "loss" if "loss" in tuned.sums else scored.task.evaluator.names[0]
     rows = scored.row_numbers()
     sums, counts = (np.bincount(rows, tuned.sums[name]) for name in (metric, "count"))
     worst = sorted(set(rows), key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]

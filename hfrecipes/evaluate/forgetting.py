@@ -6,11 +6,11 @@ import re
 from transformers import PreTrainedModel
 
 from hfrecipes.evaluate.scores import Score
-from hfrecipes.evaluate.verdict import compare_tallies
+from hfrecipes.evaluate.verdict import compare_stats
 from hfrecipes.generate.decoding import end_ids
 from hfrecipes.generate.engine import Engine, with_budget
 from hfrecipes.generate.options import task_generation_config
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.recipe.catalog import bundled_rows
 from hfrecipes.runs.writing import Json
@@ -35,7 +35,7 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
     greedy = with_budget(task_generation_config(own, end_ids(own), spec.pad_id, {}), ANSWER_TOKENS)
     said = map(spec.detokenize, engine.generate(prompts, greedy))
     right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
-    tally = Tally.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
+    tally = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
     return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(tally)})
 
 
@@ -54,4 +54,4 @@ def forgetting(base: Score, tuned: Score, seed: int) -> Json | None:
     before, after = base.tally("general"), tuned.tally("general")
     if not (before and after and len(before.counts) == len(after.counts)):
         return None
-    return {"base": before.value, "tuned": after.value, **dataclasses.asdict(compare_tallies(before, after, seed))}
+    return {"base": before.value, "tuned": after.value, **dataclasses.asdict(compare_stats(before, after, seed))}

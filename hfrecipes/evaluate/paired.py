@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.verdict import FEWEST_DOCUMENTS, Verdict, compare, compare_tallies
+from hfrecipes.evaluate.verdict import Verdict, compare, compare_stats
 from hfrecipes.metrics.folds import folds
-from hfrecipes.metrics.tally import Tally, figures
-from hfrecipes.runs.record import lower_is_better
+from hfrecipes.metrics.stats import FEWEST_DOCUMENTS, MetricStats, aggregate
 from hfrecipes.runs.writing import Json
 
 
@@ -32,10 +31,10 @@ class ExampleScores:
         return self.written["metric"] if self.written else self.metric
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> MetricStats:
         if self.written:
-            return Tally(**self.written)
-        return Tally.of_means(self.metric, self.sums, self.counts, self.documents)
+            return MetricStats(**self.written)
+        return MetricStats.of_means(self.metric, self.sums, self.counts, self.documents)
 
     @property
     def value(self) -> float:
@@ -49,20 +48,19 @@ class ExampleScores:
 def pick_best(candidates: Sequence[ExampleScores]) -> tuple[int, float] | None:
     """Which is best, and what picking it is worth: each fold is scored by the one that the other folds would pick.
 
-    None where they were not scored on the same examples.
+    None where they were not scored on the same examples, or by a user's `aggregate`, which no folder holds.
     """
     tallies = [each.tally for each in candidates]
     examples = {(each.fingerprint, each.ranked_by, tuple(each.tally.documents)) for each in candidates}
-    if len(candidates) < 2 or len(examples) > 1:
+    if len(candidates) < 2 or len(examples) > 1 or tallies[0].aggregated:
         return None
     metric, counts = tallies[0].metric, np.array([tally.counts for tally in tallies])  # (candidates, examples, counts)
 
     def best(among: np.ndarray) -> int:
-        values = figures(metric, among.sum(1))
-        return int(np.nanargmin(values) if lower_is_better(metric) else np.nanargmax(values))
+        return int(np.nanargmax(tallies[0].sign * aggregate(metric, among.sum(1))))
 
     picked = np.concatenate([counts[best(counts[:, ~fold]), fold] for fold in folds(tallies[0].documents)])
-    return best(counts), float(figures(metric, picked.sum(0, keepdims=True))[0])
+    return best(counts), float(aggregate(metric, picked.sum(0, keepdims=True))[0])
 
 
 def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -> Verdict:
@@ -70,9 +68,9 @@ def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -
     if first.fingerprint != second.fingerprint:
         raise UserError("They were scored on different data, so they cannot be ranked.")
     if first.written and second.written:
-        one, other = Tally(**first.written), Tally(**second.written)
+        one, other = MetricStats(**first.written), MetricStats(**second.written)
         if (one.metric, one.documents) == (other.metric, other.documents):
-            return compare_tallies(one, other, seed)
+            return compare_stats(one, other, seed)
     if first.metric != second.metric:
         raise UserError(f"One is judged by {first.metric} and the other by {second.metric}, so they cannot be ranked.")
     if first.rows == second.rows and np.allclose(first.counts, second.counts):

@@ -10,10 +10,9 @@ from transformers import PreTrainedModel
 from hfrecipes.evaluate.scores import Score, predict_all
 from hfrecipes.evaluate.splits import Splits
 from hfrecipes.generate.engine import Engine
-from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.outputs import Baseline, Case, Known, OutputMetric, documents_of
+from hfrecipes.tasks.evaluator import Baseline, Case, Known
 from hfrecipes.tasks.tfidf import tfidf_vectors
 
 SHOTS = 3
@@ -25,24 +24,27 @@ _COMPARED_CHARACTERS = 1000
 
 
 def with_output_baselines(base: Score, model: PreTrainedModel, splits: Splits) -> Score:
-    scored, metric = splits.scored, splits.scored.task.metric
-    if not (isinstance(metric, OutputMetric) and base.tally()):
+    scored, evaluator = splits.scored, splits.scored.task.evaluator
+    if not base.tally():
         return base
-    cases = metric.cases(scored.mapped_rows())
-    found = metric.baselines(Known(splits.own_rows, splits.validation.mapped_rows, model), cases)
-    if shots := list(
-        itertools.islice((shot for row in splits.own_rows() for shot in metric.shots(row)), SEARCHED_ROWS)
-    ):
-        found += _from_shots(model, shots, cases, scored)
-    metrics, tallies = dict(base.metrics), dict(base.tallies)
-    for each in found:
-        metrics |= metric.figures(cases, each.outputs, f"{each.kind}_")
-        if each.kind == "empty":  # Its F1 is always 0, and yet it may be wholly right more often than the model.
-            counts = metric.counts("exact_match", cases, each.outputs)
-            tallies[each.kind] = dataclasses.asdict(Tally("exact_match", counts, documents_of(cases)))
-        elif tally := metric.tally(scored.mapped_rows(), each.outputs):
-            tallies[each.kind] = dataclasses.asdict(tally)
-    explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in found)]))
+    cases = evaluator.cases(scored.mapped_rows())
+    baselines = evaluator.baselines(Known(splits.own_rows, splits.validation.mapped_rows, model), cases)
+    all_shots = (shot for row in splits.own_rows() for shot in evaluator.shots(row))
+    if shots := list(itertools.islice(all_shots, SEARCHED_ROWS)):
+        baselines += _from_shots(model, shots, cases, scored)
+    return with_outputs(base, baselines, scored)
+
+
+def with_outputs(base: Score, baselines: Sequence[Baseline], scored: Examples) -> Score:
+    """The base's score, with these baselines' metrics beside its own."""
+    evaluator = scored.task.evaluator
+    cases, metrics, tallies = evaluator.cases(scored.mapped_rows()), dict(base.metrics), dict(base.tallies)
+    primary = evaluator.primary_metric(cases)
+    for each in baselines:
+        metrics |= evaluator.output_metrics(cases, each.outputs, f"{each.kind}_")
+        if name := each.judged_by or primary:
+            tallies[each.kind] = dataclasses.asdict(evaluator.stats(name, cases, each.outputs))
+    explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in baselines)]))
     return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})
 
 

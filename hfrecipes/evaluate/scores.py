@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import cast
 
 import numpy as np
 import torch
@@ -20,13 +19,13 @@ from hfrecipes.generate.batches import describe_input, predict_batch
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.modeling.sparsity import sparsity
 from hfrecipes.progress import progress_bar
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.outputs import OutputMetric
-from hfrecipes.tasks.task import Evaluation, Task
+from hfrecipes.tasks.evaluator import Evaluation
+from hfrecipes.tasks.task import Task
 
 logger = logging.getLogger("hfrecipes")
 
@@ -53,8 +52,8 @@ class Score:
     tallies: dict[str, Json] = field(default_factory=dict)
     """`own` where the verdict is on the outputs, the same for each baseline that writes, and `general`."""
 
-    def tally(self, kind: str = "own") -> Tally | None:
-        return Tally(**self.tallies[kind]) if kind in self.tallies else None
+    def tally(self, kind: str = "own") -> MetricStats | None:
+        return MetricStats(**self.tallies[kind]) if kind in self.tallies else None
 
 
 def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
@@ -71,8 +70,8 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
         return predictions
 
     if math.isfinite(metrics["loss"]):
-        metrics |= task.metric.compute(Evaluation(examples.mapped_rows, totals, predict))
-    tally = task.metric.tally(examples.mapped_rows(), [each.output for _, each in written])
+        metrics |= task.evaluator.compute(Evaluation(examples.mapped_rows, totals, predict))
+    tally = task.evaluator.primary_stats(examples.mapped_rows(), [each.output for _, each in written])
     if samples and not written:
         different: dict[str, Row] = {}
         for row in map(task.predictor.sample_input, itertools.islice(examples.mapped_rows(), 100)):
@@ -80,7 +79,7 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
         predict(list(different.values())[:3], False)
     method = {
         "window": task.encoder.window,
-        **task.metric.method,
+        **task.evaluator.method,
         "precision": "bf16" if model.dtype == torch.bfloat16 else "fp32",
         "rows": len(examples.stats.kept),
         "scored": int(totals["count"]),
@@ -99,7 +98,7 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
 
 def with_rival(base: Score, kind: str, rival: Score, task: Task) -> Score:
     """The base's score, with another model's on the same examples as the baseline `kind`."""
-    headline = task.metric.names[0].replace("perplexity", "nll")
+    headline = task.evaluator.names[0].replace("perplexity", "nll")
     return replace(
         base,
         metrics=base.metrics
@@ -111,19 +110,17 @@ def with_rival(base: Score, kind: str, rival: Score, task: Task) -> Score:
 
 def written_metric(examples: Examples) -> str | None:
     """The verdict's metric, where that is one of what the model writes."""
-    metric = examples.task.metric
-    if isinstance(metric, OutputMetric) and metric.wanted:
-        return metric.headline(metric.cases(examples.mapped_rows()))
-    return None
+    evaluator = examples.task.evaluator
+    return evaluator.primary_metric(evaluator.cases(examples.mapped_rows())) if evaluator.needs_outputs else None
 
 
 def written_score(model: PreTrainedModel, examples: Examples) -> dict[str, float]:
-    """That metric alone, for a model in training."""
-    metric = cast(OutputMetric, examples.task.metric)
-    rows = [case.row for case in metric.cases(examples.mapped_rows())]
+    """The primary metric of the outputs, for a model in training."""
+    evaluator = examples.task.evaluator
+    rows = [case.row for case in evaluator.cases(examples.mapped_rows())]
     written = predict_all(Engine(model, examples.spec), examples, rows, "Validation, outputs", free=False)
-    tally = metric.tally(examples.mapped_rows(), [each.output for each in written])
-    return {tally.metric: tally.value} if tally else {}
+    stats = evaluator.primary_stats(examples.mapped_rows(), [each.output for each in written])
+    return {stats.metric: stats.value} if stats else {}
 
 
 def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: str, *, free: bool) -> list[Prediction]:
@@ -145,9 +142,9 @@ def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: 
 def example_scores(examples: Examples, found: Score) -> ExampleScores:
     """Bits per byte where the recipe has it, since that compares across tokenizers, and else a mean over examples."""
     spec, rows = examples.spec, examples.row_numbers()
-    metric = examples.task.metric.names[0].replace("perplexity", "loss")
+    metric = examples.task.evaluator.names[0].replace("perplexity", "loss")
     sums, counts = found.sums[metric], found.sums["count"]
-    if "bits_per_byte" in found.metrics:
+    if "bits_per_byte" in found.metrics and not examples.task.evaluator.primary:
         metric, sums = "bits_per_byte", [nll / math.log(2) for nll in found.sums["nll"]]
         whole = dict(
             zip(examples.stats.kept, (len(row["text"].encode()) for row in examples.mapped_rows()), strict=True)

@@ -6,13 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from hfrecipes.metrics.tally import Tally, figures
-from hfrecipes.runs.record import lower_is_better
+from hfrecipes.metrics.stats import MetricStats, resampling_units
 
-RESAMPLES = 2000
 FEWEST_UNITS = 10
-FEWEST_DOCUMENTS = 20
-"""With fewer documents than this, contiguous blocks of windows are resampled in their place."""
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,15 @@ def compare(
     seed: int,
 ) -> Verdict:
     """Each sequence has an entry for each example: the metric's sums, their count, and the example's document."""
-    first, second = (Tally.of_means(metric, sums, counts, list(documents)) for sums in (base, tuned))
-    return compare_tallies(first, second, seed)
+    first, second = (MetricStats.of_means(metric, sums, counts, list(documents)) for sums in (base, tuned))
+    return compare_stats(first, second, seed)
 
 
-def compare_tallies(base: Tally, tuned: Tally, seed: int) -> Verdict:
-    numbers: dict[int, int] = {}
-    metric, unit = base.metric, np.array([numbers.setdefault(document, len(numbers)) for document in base.documents])
-    if len(numbers) < FEWEST_DOCUMENTS and len(unit) > len(numbers):
-        unit = np.arange(len(unit)) * min(len(unit), 2 * FEWEST_DOCUMENTS) // len(unit)
-    before, after = (np.stack([np.bincount(unit, each) for each in np.transpose(t.counts)], 1) for t in (base, tuned))
-    difference, units = tuned.value - base.value, len(before)
+def compare_stats(base: MetricStats, tuned: MetricStats, seed: int) -> Verdict:
+    difference, units = tuned.value - base.value, int(resampling_units(base.documents).max()) + 1
     if units < FEWEST_UNITS:
-        return Verdict(metric, difference, None, "unclear", units)
-    rng, gains = np.random.default_rng(seed), []
-    at_once = max(1, min(RESAMPLES, 10**6 // units))
-    for _ in range(0, RESAMPLES, at_once):
-        picks = rng.integers(units, size=(at_once, units))
-        gains.append(figures(metric, after[picks].sum(1)) - figures(metric, before[picks].sum(1)))
-    low, high = map(float, np.percentile(gains, [2.5, 97.5]))
+        return Verdict(base.metric, difference, None, "unclear", units)
+    low, high = map(float, np.percentile(tuned.resampled(seed) - base.resampled(seed), [2.5, 97.5]))
     if not (high < 0 or low > 0):
-        return Verdict(metric, difference, (low, high), "unclear", units)
-    better = (high < 0) == lower_is_better(metric)
-    return Verdict(metric, difference, (low, high), "better" if better else "worse", units)
+        return Verdict(base.metric, difference, (low, high), "unclear", units)
+    return Verdict(base.metric, difference, (low, high), "better" if low * base.sign > 0 else "worse", units)

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.spec import Recipe
+from hfrecipes.recipe.spec import Metric, Recipe, name_of
 
 T = TypeVar("T")
 
@@ -133,7 +133,8 @@ class Generator:
             results = {at: refused(problem, options) for at, problem in problems.items()}
             if rows:
                 predicted = predict_batch(self.predictor, self.engine, list(rows.values()), options, first)
-                results |= dict(zip(rows, predicted, strict=True))
+                for (at, row), samples in zip(rows.items(), predicted, strict=True):
+                    results[at] = [self._checked(sample, row) for sample in samples]
             yield [
                 Generation(
                     describe_input(request.row, self.recipe.data),
@@ -148,6 +149,19 @@ class Generator:
                 for each in results[at]
             ]
             first += len(batch)
+
+    def _checked(self, prediction: Prediction, row: Row) -> Prediction:
+        checker = self.recipe.objective.checker
+        if not checker or prediction.status == "refused":
+            return prediction
+        try:
+            if Metric(name_of(checker), checker).of_row(prediction.output, row)[0]:
+                return prediction
+            fault = f"it fails {name_of(checker)}"
+        except UserError as error:  # The other rows go on.
+            fault = str(error)
+        status = "unsure" if prediction.status == "ok" else prediction.status
+        return replace(prediction, status=status, note="; ".join(filter(None, [prediction.note, fault])))
 
     def _size(self, row: Row) -> int:
         return characters([row.get(name) for name in (*self.recipe.data.input_columns, "prompt")])

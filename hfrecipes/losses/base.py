@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from hfrecipes.compute.batch import UNSCORED, Batch, send
+from hfrecipes.errors import UserError, users_function
+from hfrecipes.recipe.spec import name_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,21 @@ class Sums:
     """(batch, any) values for a metric that is no mean, such as a rank correlation. NaN is padding."""
 
 
+@dataclass(frozen=True)
+class OwnLoss:
+    """A user's function from logits and labels to one loss for each label."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        name = f"loss {name_of(self.function)}"
+        with users_function(name, f"on logits {tuple(logits.shape)} and labels {tuple(labels.shape)}"):
+            losses = self.function(logits, labels)
+        if not isinstance(losses, Tensor) or losses.shape != labels.shape:
+            raise UserError(f'The recipe\'s {name} must give a value for each label. Use reduction="none".')
+        return losses
+
+
 class Loss(ABC):
     """One model's loss, as sums."""
 
@@ -35,6 +52,9 @@ class Loss(ABC):
     def compares_examples(self) -> bool:
         """Whether an example's loss depends on the others of its batch."""
         return False
+
+    def train_with(self, own: OwnLoss) -> None:
+        raise UserError("objective.loss is for recipes that predict tokens, labels or numbers. Leave it out.")
 
     def count(self, batch: Batch) -> Tensor:
         """The number of things that the batch's loss adds up, for each of its terms."""

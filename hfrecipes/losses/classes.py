@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import UNSCORED, Batch
 from hfrecipes.compute.classifier import Classifier
 from hfrecipes.compute.head import position_metrics
-from hfrecipes.losses.base import Loss, Sums, divide, sum_by_example
+from hfrecipes.losses.base import Loss, OwnLoss, Sums, divide, sum_by_example
 from hfrecipes.metrics.calibration import Calibration
 from hfrecipes.metrics.statistics import class_metrics, correlations
 
@@ -21,6 +21,11 @@ class ClassLoss(Loss):
     def __init__(self, model: PreTrainedModel, *, sharded: bool = False) -> None:
         self.model, self.config = model, model.config
         self.classifier = Classifier(model, sharded=sharded)
+        self.own: OwnLoss | None = None
+        self.class_weights: list[float] | None = None
+
+    def train_with(self, own: OwnLoss) -> None:
+        self.own = own
 
     @property
     def is_regression(self) -> bool:
@@ -77,7 +82,19 @@ class ClassLoss(Loss):
         if predicted is not None and scored.shape[1] == 1:
             pairs = {"predicted": predicted, "label": labels.reshape(scored.shape), **confidence}
             details = {name: values.float().masked_fill(~scored, torch.nan) for name, values in pairs.items()}
-        return Sums(metrics["loss"].sum(), sum_by_example(metrics, torch.nonzero(scored)[:, 0], len(labels)), details)
+        losses = metrics["loss"]
+        if self.model.training and self.own:
+            losses = self._own_losses(self.own, logits, labels, scored)
+        if self.model.training and self.class_weights:
+            losses = losses * losses.new_tensor(self.class_weights)[targets]
+        return Sums(losses.sum(), sum_by_example(metrics, torch.nonzero(scored)[:, 0], len(labels)), details)
+
+    def _own_losses(self, own: OwnLoss, logits: Tensor, labels: Tensor, scored: Tensor) -> Tensor:
+        if self.is_regression:
+            return own(logits.reshape(scored.shape)[scored], labels.reshape(scored.shape)[scored])
+        if labels.is_floating_point():  # Several labels keep their columns.
+            return own(logits.reshape(-1, labels.shape[1]), labels[scored.all(1)])
+        return own(logits[scored], labels.reshape(scored.shape)[scored])
 
     def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
         if not details or not 0 < len(details["predicted"]) == len(details["label"]):  # A NaN is no prediction.

@@ -8,7 +8,8 @@ from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import SoftTargets, position_metrics
 from hfrecipes.compute.probes import holds, is_mixture, probe_batch
 from hfrecipes.compute.tokens import TokenModel, in_packed_order
-from hfrecipes.losses.base import Loss, Sums, sum_by_example
+from hfrecipes.errors import UserError
+from hfrecipes.losses.base import Loss, OwnLoss, Sums, sum_by_example
 from hfrecipes.modeling.compat import without_autocast
 
 
@@ -19,6 +20,9 @@ class Likelihood(Loss):
     @property
     def takes_host_batches(self) -> bool:
         return self.tokens.takes_host_batches
+
+    def train_with(self, own: OwnLoss) -> None:
+        self.tokens.use_loss(own)
 
     def count(self, batch: Batch) -> Tensor:
         return (self.tokens.shape.targets(batch) != UNSCORED).sum()
@@ -77,6 +81,9 @@ class RoutedLikelihood(Likelihood):
     @property
     def takes_host_batches(self) -> bool:
         return False
+
+    def train_with(self, own: OwnLoss) -> None:
+        raise UserError("objective.loss does not go with a mixture's router loss. Leave it out, or add --lora.")
 
     def remarks(self) -> list[str]:
         return ["its router's loss is added for each example, so each has a forward pass to itself"]

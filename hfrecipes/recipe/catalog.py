@@ -4,9 +4,11 @@ import ast
 import difflib
 import json
 import logging
+import re
 import sys
 import traceback
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +19,8 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.runs.writing import write_atomically
 
 logger = logging.getLogger("hfrecipes")
+
+_PUBLIC = ("hfrecipes", "hfrecipes.objectives", "hfrecipes.constraints", "hfrecipes.models")
 
 # Listed first, in this order. The others are for research, and follow by name.
 EVERYDAY = (
@@ -129,7 +133,7 @@ def execute(source: str, filename: str) -> Recipe:
     module.__file__ = filename
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
     try:
-        exec(compile(source, filename, "exec"), vars(module))
+        exec(compile(_with_public_imports(source), filename, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
         line = lines[-1] if lines else getattr(error, "lineno", 1)
@@ -139,6 +143,19 @@ def execute(source: str, filename: str) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise UserError(f"{filename} does not set RECIPE = Recipe(...). `hfrecipes copy causal_lm` writes an example.")
     return recipe
+
+
+def public_package(name: str) -> str | None:
+    return next((package for package in _PUBLIC if name in import_module(package).__all__), None)
+
+
+def _with_public_imports(source: str) -> str:
+    """A recipe that a release wrote out from Python may name the module that a class was in then."""
+
+    def public(match: re.Match[str]) -> str:
+        return f"from {public_package(match[2]) or match[1]} import {match[2]}"
+
+    return re.sub(r"^from (hfrecipes\.\w+\.[\w.]+) import (\w+)$", public, source, flags=re.MULTILINE)
 
 
 def bundled_rows(name: str) -> list[dict[str, Any]]:

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Teacher
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Teacher, name_of
 from hfrecipes.recipe.values import Settings, coerce, flatten, guess
 
 _OPTIONAL: dict[str, Any] = {"lora": Lora(), "pruning": Pruning(), "teacher": Teacher()}
 PARTS = ("model", "data", "objective", *_OPTIONAL)
+_TAKE_FUNCTIONS = ("objective.metrics", "objective.checker", "objective.loss")
 
 # Names that users know from elsewhere, and what to type here.
 _ELSEWHERE = {
@@ -72,15 +73,39 @@ def _changed(value: Any, changes: Settings, prefix: str, known: list[str]) -> An
         if name not in names or prefix + name == "data.columns":
             raise _unknown(prefix + key, known)
         current = updates.get(name, getattr(value, name))
-        if not rest:
+        if prefix + key in _TAKE_FUNCTIONS:
+            updates[name] = _with_functions(prefix + key, given, current)
+        elif not rest:
             updates[name] = coerce(prefix + key, given, hints[name])
         elif dataclasses.is_dataclass(current):
             updates[name] = _changed(current, {rest: given}, f"{prefix}{name}.", known)
-        elif isinstance(current, Mapping):
-            updates[name] = {**current, rest: coerce(prefix + key, given, typing.get_args(hints[name])[1])}
+        elif entry_type := _entry_type(hints[name]):
+            entries = current if isinstance(current, Mapping) else {}
+            updates[name] = {**entries, rest: coerce(prefix + key, given, entry_type)}
         else:
             raise _unknown(prefix + key, known)
     return dataclasses.replace(value, **updates)
+
+
+def _entry_type(hint: Any) -> Any:
+    """The type of a value in this mapping, or in the mapping among these alternatives. None if there is none."""
+    mappings = (each for each in (hint, *typing.get_args(hint)) if typing.get_origin(each) in (dict, Mapping))
+    return next((typing.get_args(each)[1] for each in mappings), None)
+
+
+def _with_functions(key: str, given: Any, current: Any) -> Any:
+    """A setting only names functions, since a run keeps their code in its recipe file."""
+    is_list = key == "objective.metrics"
+    names = coerce(key, given, list[str]) if is_list else [given]
+    if not all(name is None or isinstance(name, str) for name in names):
+        raise UserError(f"{key} takes names. Put a function of your own into the recipe's objective.")
+    own = {name_of(each): each for each in (current if is_list else [current]) if each and not isinstance(each, str)}
+    if is_list:
+        return [own.get(name, name) for name in names]
+    name = coerce(key, given, str | None)
+    if name and name not in own:
+        raise UserError(f"{key}={name} names no function of the recipe's objective. Put it there, in the recipe file.")
+    return own.get(name)
 
 
 def _with_entry(mapping: Any, path: str, value: Any) -> Settings:
@@ -92,6 +117,12 @@ def _with_entry(mapping: Any, path: str, value: Any) -> Settings:
 def settings_of(recipe: Recipe) -> Settings:
     """Every setting of the recipe, as plain values."""
     parts = {part: dataclasses.asdict(value) for part in PARTS if (value := getattr(recipe, part)) is not None}
+    objective = recipe.objective
+    parts["objective"] |= {
+        "metrics": [each if isinstance(each, str) else name_of(each) for each in objective.metrics],
+        "checker": objective.checker and name_of(objective.checker),
+        "loss": objective.loss and name_of(objective.loss),
+    }
     names = parts["data"].pop("names")
     parts["data"]["columns"] = {column: names.get(column) for column in recipe.data.columns}
     flat = {**recipe.training, **flatten(parts)}

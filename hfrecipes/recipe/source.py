@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from types import FunctionType, GenericAlias, ModuleType, UnionType
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.recipe.catalog import RecipeFile, execute
+from hfrecipes.recipe.catalog import RecipeFile, execute, public_package
 from hfrecipes.recipe.spec import Recipe
 
 
@@ -33,8 +34,12 @@ class _Writer:
     def expression(self, value: Any) -> str:
         if isinstance(value, GenericAlias | UnionType):
             return repr(value)
-        if isinstance(value, type | FunctionType):
+        if callable(value) and hasattr(value, "__name__"):
             return self._named(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.expression, value))}]"
+        if isinstance(value, tuple):
+            return f"({''.join(self.expression(item) + ', ' for item in value)})"
         if dataclasses.is_dataclass(value):
             given = [field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
             arguments = ", ".join(f"{name}={self.expression(getattr(value, name))}" for name in given)
@@ -50,16 +55,14 @@ class _Writer:
             raise _unwritable(f"a {type(value).__name__}") from error
         return repr(value)
 
-    def _named(self, value: type | FunctionType) -> str:
-        name, module = value.__name__, value.__module__
+    def _named(self, value: Any) -> str:
+        name, module = value.__name__, getattr(value, "__module__", None) or type(value).__module__
         if module == "builtins" or name in self._defined:
             return name
         if module.startswith("hfrecipes."):
             # From the public package, where there is one, since the modules inside may move.
-            package = ".".join(module.split(".")[:2])
-            public = package if package in ("hfrecipes.objectives", "hfrecipes.constraints") else "hfrecipes"
-            self.imports.add(f"from {public if name in _exports(public) else module} import {name}")
-        elif "site-packages" in str(getattr(inspect.getmodule(value), "__file__", "")):
+            self.imports.add(f"from {public_package(name) or module} import {name}")
+        elif _is_installed(module):
             self.imports.add(f"from {module} import {name}")
         elif isinstance(value, FunctionType) and name != "<lambda>":
             self._define(value)
@@ -85,8 +88,11 @@ class _Writer:
         self.definitions.append(source)
 
 
-def _exports(package: str) -> list[str]:
-    return list(__import__(package, fromlist=["__all__"]).__all__)
+def _is_installed(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or "site-packages" in str(
+        getattr(sys.modules.get(package), "__file__", "")
+    )
 
 
 def _unwritable(what: str) -> UserError:

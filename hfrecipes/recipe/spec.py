@@ -1,13 +1,14 @@
 """The values that a recipe file is made of."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.errors import UserError
+from hfrecipes.errors import UserError, users_function
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,68 @@ class Teacher:
             raise UserError("teacher.weight must be from 0 to 1, and teacher.temperature above 0.")
 
 
+@dataclass(frozen=True)
+class Metric:
+    """A metric of your own that is no mean, or where lower is better. For any other, a plain function will do."""
+
+    name: str
+    per_row: Callable[[str, Row], float | Sequence[float]]
+    """From an output and its row, a number, or several for `aggregate`."""
+    _: KW_ONLY
+    aggregate: Callable[[Any], float] | None = None
+    """The metric, from a NumPy array of what `per_row` gave for any resample of the rows. By default their mean."""
+    greater_is_better: bool = True
+
+    def of_row(self, output: str, row: Row) -> list[float]:
+        place, columns = row.get("_place", "an input"), {key: row[key] for key in row if not key.startswith("_")}
+        with users_function(f"function {name_of(self.per_row)}", f"on {place}"):
+            given = self.per_row(output, columns)
+            values = (
+                [float(each) for each in given]
+                if self.aggregate and isinstance(given, Iterable)
+                else [float(cast(float, given))]
+            )
+        if not all(map(math.isfinite, values)):
+            raise UserError(
+                f"The recipe's function {name_of(self.per_row)} gave {given} for {place}. Return a finite number."
+            )
+        return values
+
+    def value(self, values: Any) -> float:
+        if not self.aggregate:
+            return float(values.mean())
+        with users_function(f"function {name_of(self.aggregate)}", f"on the values of {self.name}"):
+            return float(self.aggregate(values))
+
+
+def name_of(own: Metric | Callable[..., Any]) -> str:
+    return own.name if isinstance(own, Metric) else getattr(own, "__name__", type(own).__name__)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
     """The settings that every objective has."""
 
     max_length: int | None = None
     """The most tokens in an example. By default the model's own limit, up to 2,048."""
-    metrics: Sequence[str] = ()
+    metrics: Sequence[str | Metric | Callable[[str, Row], float]] = ()
+    """Built-in ones by name, and your own. If the first is your own, it is the primary metric."""
+    primary_metric: str | None = None
+    """The metric of the verdict, the best checkpoint and the exports."""
+    checker: Callable[[str, Row], bool] | None = None
+    """Whether an output is acceptable. The share that passes is a metric, and one that fails is `unsure`."""
+    loss: Callable[[Any, Any], Any] | None = None
+    """What training lowers: from the logits and the labels of the scored places, one value for each label."""
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The built-in ones."""
+        return [each for each in self.metrics if isinstance(each, str)]
+
+    @property
+    def own_metrics(self) -> list[Metric]:
+        own = [each for each in (*self.metrics, self.checker) if each and not isinstance(each, str)]
+        return [each if isinstance(each, Metric) else Metric(name_of(each), each) for each in own]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,12 +208,8 @@ class Recipe:
         if self.data.facts and self.data.facts in row:
             row = row | {self.data.facts: dict(row[self.data.facts])}
         row = row | {name: json.loads(row[name]) for name in self.data.annotations if isinstance(row.get(name), str)}
-        try:
+        with users_function("mapper", f"on {place}"):
             fields = self.mapper(row) if self.mapper else {}
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"The recipe's mapper failed on {place}: {type(error).__name__}: {error}") from error
         if not isinstance(fields, Mapping):
             raise UserError(f"The recipe's mapper returned {type(fields).__name__} for {place}. Return a dict.")
         return {**row, **fields, **({"source": row["prompt"]} if self.data.prompt and "prompt" in row else {})}

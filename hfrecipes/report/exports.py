@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from hfrecipes.metrics.terms import format_change, format_interval, format_value, title
 from hfrecipes.report.markdown import escape
-from hfrecipes.report.terms import format_change, format_interval, format_value, title
 from hfrecipes.runs import RunFolder, write_atomically
 from hfrecipes.runs.exports import Export, current_exports
 

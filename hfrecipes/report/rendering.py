@@ -3,7 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from hfrecipes.escaping import plain
-from hfrecipes.report import markdown, summary, terms, wording
+from hfrecipes.metrics import terms
+from hfrecipes.report import markdown, summary, wording
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hfrecipes.report"),

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from hfrecipes.data.records import counted
-from hfrecipes.report.terms import format_change, format_interval, format_value, title
-from hfrecipes.runs.record import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, all_leaked, lower_is_better
+from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, title
+from hfrecipes.runs.record import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, all_leaked
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
@@ -86,7 +86,8 @@ def _beaten_by(metrics: Json) -> dict[str, str]:
             own, its = metrics["tuned"][name], metrics["base"][f"{kind}_{name}"]
             if own is None or its is None:
                 continue
-            lead = its - own if lower_is_better(name) else own - its
+            upward = verdict.get("greater_is_better", {}).get(name, describe(name).greater_is_better)
+            lead = own - its if upward else its - own
             if lead < 0 or (lead == 0 and name == verdict["metric"]):
                 winners[kind] = name
     return {each["against"]: each["metric"] for each in rivals if each["result"] == "worse"} | winners

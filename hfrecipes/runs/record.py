@@ -23,10 +23,6 @@ MORE_ROWS = {
 """How to get more scored rows, by where they come from."""
 
 
-def lower_is_better(metric: str) -> bool:
-    return metric.endswith(("loss", "nll", "perplexity", "bits_per_byte", "integrity"))
-
-
 def all_leaked(metrics: Json) -> bool:
     """Whether the run has no scored row that training lacks."""
     data = metrics["data"]

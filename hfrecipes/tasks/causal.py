@@ -15,9 +15,10 @@ from hfrecipes.losses.base import safe_exp
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import OF_TOKENS, Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import GenerativeLoader, Task
 from hfrecipes.tasks.windows import even_size, sliding_windows
 
 _CHECKED_CHARACTERS = 500
@@ -60,8 +61,10 @@ class CausalLM(BundledObjective):
             raise UserError(f"objective.stride must be from 1 to the window, {window} (objective.max_length).")
         stride = self.stride or window // 2
         start = "".join(spec.tokenizer.convert_ids_to_tokens(spec.wrapping[0])) or None
-        metric = _PerplexityMetric(self.metrics, names=OF_TOKENS, method={"stride": stride, "start_token": start})
-        return Task(loader, _WindowEncoder(spec, window, stride), self.build_loss, _Continuer(spec), metric)
+        evaluator = _PerplexityEvaluator(
+            self.metric_names, names=OF_TOKENS, method={"stride": stride, "start_token": start}
+        )
+        return Task(loader, _WindowEncoder(spec, window, stride), self.build_loss, _Continuer(spec), evaluator)
 
 
 @dataclass(frozen=True)
@@ -131,10 +134,10 @@ class _Continuer(Predictor):
 
 
 @dataclass(frozen=True)
-class _PerplexityMetric(Metric):
+class _PerplexityEvaluator(Evaluator):
     """Per byte and per word, which compare across tokenizers."""
 
-    wanted: Sequence[str]
+    of_text: Sequence[str]
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         size = words = 0
@@ -142,4 +145,4 @@ class _PerplexityMetric(Metric):
             size, words = size + len(row["text"].encode()), words + len(row["text"].split())
         nll = evaluation.totals["nll"]
         values = {"bits_per_byte": nll / math.log(2) / size, "word_perplexity": safe_exp(nll / max(words, 1))}
-        return {name: values[name] for name in self.wanted}
+        return {name: values[name] for name in self.of_text} | super().compute(evaluation)

@@ -23,7 +23,7 @@ from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.replies import Messages, ReplyMetric, learned_replies, messages_of
+from hfrecipes.tasks.replies import Messages, ReplyEvaluator, learned_replies, messages_of
 from hfrecipes.tasks.task import GenerativeLoader, Task
 from hfrecipes.tasks.writing import OF_REFERENCES
 
@@ -77,8 +77,8 @@ class Chat(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
-        encoder, metric = ChatEncoder(spec, self.window(spec)), ReplyMetric(wanted=self.metrics)
-        return Task(loader, encoder, self.build_loss, ChatPredictor(spec), metric)
+        encoder, evaluator = ChatEncoder(spec, self.window(spec)), ReplyEvaluator(wanted=self.metric_names)
+        return Task(loader, encoder, self.build_loss, ChatPredictor(spec), evaluator)
 
 
 class ChatEncoder(Encoder):

@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.data.labels import stored_labels
@@ -23,6 +23,7 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.losses.base import Loss
+from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.calibration import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.loading import last_layer
@@ -33,6 +34,7 @@ from hfrecipes.tasks import label_map
 from hfrecipes.tasks import several_labels as several
 from hfrecipes.tasks.classifier_defaults import Survey, suggest_head, suggest_model
 from hfrecipes.tasks.encoder import text_field
+from hfrecipes.tasks.evaluator import Case, Evaluator
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.frozen import fit_head
 from hfrecipes.tasks.label_inputs import (
@@ -43,8 +45,9 @@ from hfrecipes.tasks.label_inputs import (
     remember_piece_sizes,
     require_head,
 )
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import BundledObjective, Suggestion
-from hfrecipes.tasks.task import Loader, Metric, Task
+from hfrecipes.tasks.task import Loader, Task
 
 NO_LABEL = "-"
 """What SNLI and OCNLI give a pair that their annotators did not agree on."""
@@ -67,12 +70,20 @@ class Classify(BundledObjective):
     """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
     head: Literal["random", "fitted"] = "random"
     """How a new head starts. `fitted` is the logistic regression of the training labels on what it reads."""
+    class_weights: Literal["balanced"] | Mapping[str, float] | None = None
+    """How much each label's rows count in training. `balanced` makes every label count alike, however rare."""
     sentence_encoder: str | None = None
     """A BERT to start from in place of the recipe's model, where each label has few rows."""
     multilingual_encoder: str | None = None
     """The same where the texts are not English."""
     pair_encoder: str | None = None
     """A model to start from where the rows are pairs of English texts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for label, weight in self.class_weights.items() if isinstance(self.class_weights, Mapping) else ():
+            if not (isinstance(weight, int | float) and weight > 0):
+                raise UserError(f'objective.class_weights gives "{label}" {weight}. Give a number above 0.')
 
     @property
     def without_lora(self) -> str | None:  # type: ignore[override]
@@ -115,10 +126,15 @@ class Classify(BundledObjective):
             pairs, lists = pairs or bool(row.get("text_pair")), lists or listed is not None
         del labels[NO_LABEL]
         spec.config.takes_pairs = pairs
-        for fitted in ("calibration", "thresholds"):  # They were fitted to weights that are about to change.
+        for fitted in ("calibration", "thresholds", "class_weights"):  # They belong to an earlier run.
             vars(spec.config).pop(fitted, None)
+        if self.class_weights and (lists or label_map.means_regression(labels, self.task)):
+            raise UserError("objective.class_weights is for rows that have one label each. Leave it out.")
         if not lists:
-            return dataclasses.replace(spec, new_head=label_map.fit_labels(spec.config, labels, self.task))
+            new_head = label_map.fit_labels(spec.config, labels, self.task)
+            if self.class_weights:
+                spec.config.class_weights = _class_weights(self.class_weights, spec.config, labels)
+            return dataclasses.replace(spec, new_head=new_head)
         if self.task == "regression":
             raise UserError("objective.task=regression takes one number for each row, and these have lists.")
         several.check_names(labels)
@@ -129,25 +145,68 @@ class Classify(BundledObjective):
             return several.SeveralLabelsLoss(model, sharded=sharded)
         return super().build_loss(model, sharded=sharded)
 
+    def training_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        loss = super().training_loss(model, sharded=sharded)
+        if self.class_weights and isinstance(loss, ClassLoss):
+            loss.class_weights = model.config.class_weights
+        return loss
+
     def build_task(self, spec: ModelSpec) -> Task:
         loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
+        labels = list(spec.config.id2label.values())
         if label_map.has_several(spec.config):
             own = several.SeveralLabelsEncoder(spec, encoder.window)
-            judge = several.SeveralLabelsMetric(encoder=own, method={"unit": "labels"})
+            judge = several.SeveralLabelsEvaluator(encoder=own, kinds=labels, method={"unit": "labels"})
             return Task(loader, own, self.build_loss, several.SeveralLabeller(own), judge)
-        names: tuple[str, ...]
+        has_usual = hasattr(spec.config, "usual_label")
         if label_map.is_regression(spec.config):
-            names, baseline = ("loss", "pearson", "spearman"), "the mean training label"
+            method = {"unit": "labels", "baseline": "the mean training label" if has_usual else None}
+            evaluator = Evaluator(names=("loss", "pearson", "spearman"), method=method, has_labels=True)
         else:
-            names, baseline = ("accuracy", "loss", "f1", "mcc"), "the commonest training label"
-        method = {"unit": "labels", "baseline": baseline if hasattr(spec.config, "usual_label") else None}
-        metric = _LabelMetric(names=names, method=method, has_labels=True, has_classes=names[0] == "accuracy")
-        return Task(loader, encoder, self.build_loss, _Labeller(encoder), metric)
+            method = {"unit": "labels", "baseline": "the commonest training label" if has_usual else None}
+            evaluator = _LabelEvaluator(encoder=encoder, kinds=labels, method=method)
+        return Task(loader, encoder, self.build_loss, _Labeller(encoder), evaluator)
 
 
-class _LabelMetric(Metric):
+def _class_weights(given: str | Mapping[str, float], config: PreTrainedConfig, rows: Counter[str]) -> list[float]:
+    """For each of the model's labels. Their mean over the training rows is 1, so the learning rate keeps its sense."""
+    ids, counts = label_map.label_ids(config), np.zeros(config.num_labels)
+    for label, count in rows.items():
+        counts[label_map.find_label(label, ids)] += count
+    if isinstance(given, str):
+        weights = 1 / np.maximum(counts, 1)
+    else:
+        weights = np.ones(config.num_labels)
+        for label, weight in given.items():
+            index = label_map.find_label(str(label), ids)
+            if index is None:
+                known = listing(config.id2label.values(), 20)
+                raise UserError(f'objective.class_weights names "{label}", and the labels are: {known}.')
+            weights[index] = weight
+    return list((weights * counts.sum() / (weights @ counts)).tolist())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LabelEvaluator(MatchEvaluator):
+    encoder: "_LabelEncoder"
+    names: tuple[str, ...] = ("accuracy", "loss", "f1", "mcc")
+    has_labels: bool = True
+    has_classes: bool = True
+
+    f1 = "micro_f1"
+    kind = "label"
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        return [Case(row, row["text"], [self.encoder.name(row)]) for row in rows]
+
+    def items(self, output: str) -> Items:
+        return Counter([Item(output)] if output else [])
+
+    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> None:
+        """The report has each class's figures and their confusions."""
+
     def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
-        if not (self.has_classes and np.isfinite(found := logits()).all()):
+        if not np.isfinite(found := logits()).all():
             return {}
         return calibrate(found, np.array([example.label for example in examples])).entries()
 
@@ -195,6 +254,10 @@ class _LabelEncoder(TextEncoder):
     @cached_property
     def _label_ids(self) -> dict[str | float, int]:
         return label_map.label_ids(self.spec.config)
+
+    def name(self, row: Row) -> str:
+        """The row's label as the model spells it."""
+        return str(self.spec.config.id2label[label_map.find_label(_label(row), self._label_ids)])
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         require_head(self.spec)

@@ -30,7 +30,7 @@ from hfrecipes.tasks.classifier_defaults import is_english
 from hfrecipes.tasks.encoder import Encoder, text_field
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
 from hfrecipes.tasks.objective import BundledObjective, Suggestion
-from hfrecipes.tasks.retrieval import RetrievalMetric, negatives_of
+from hfrecipes.tasks.retrieval import RetrievalEvaluator, negatives_of
 from hfrecipes.tasks.task import Loader, Task
 from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces
 
@@ -60,6 +60,8 @@ class Embed(BundledObjective):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.own_metrics:
+            raise UserError("Embed gives vectors, and no text for a metric or a checker of your own. Leave it out.")
         if not self.scale > 0:
             raise UserError(f"objective.scale must be above 0, not {self.scale}.")
 
@@ -95,7 +97,7 @@ class Embed(BundledObjective):
             encoder,
             self.build_loss,
             _Embedder(encoder, self.side),
-            RetrievalMetric(names=("loss", "accuracy"), method=method),
+            RetrievalEvaluator(names=("loss", "accuracy"), method=method),
             takes_teacher=False,
         )
 

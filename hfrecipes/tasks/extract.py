@@ -32,13 +32,13 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.classifier_defaults import is_english
 from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, Case, Known
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.extract_windows import window_schema, window_targets
 from hfrecipes.tasks.extracting import Extraction, Extractor, parsed, windows_of
-from hfrecipes.tasks.matching import Item, Items, MatchMetric
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import Suggestion, enough_epochs
-from hfrecipes.tasks.outputs import Baseline, Case, Known
-from hfrecipes.tasks.task import OF_TOKENS, Task
+from hfrecipes.tasks.task import Task
 from hfrecipes.tasks.text_to_text import TextToText
 
 LEARNED_ROWS = 100_000
@@ -133,12 +133,12 @@ class Extract(TextToText):
         spec = _with_braces(spec)
         found, task = self._extraction(spec), super().build_task(spec)
         prompter = Prompter(spec, self.chat_template)
-        method = {**task.metric.method, "constrained": self.constrained, "baseline": None}
+        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
         return replace(
             task,
             encoder=_FieldEncoder(spec, task.encoder.window, task.encoder, found, prompter),
             predictor=Extractor(found, prompter, task.encoder.window, self.constrained),
-            metric=_FieldMetric(wanted=self.metrics, method=method, extraction=found),
+            evaluator=_FieldEvaluator(wanted=self.metric_names, method=method, extraction=found),
         )
 
 
@@ -237,7 +237,7 @@ class _FieldEncoder(Encoder):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FieldMetric(MatchMetric):
+class _FieldEvaluator(MatchEvaluator):
     extraction: Extraction
     names: tuple[str, ...] = OF_TOKENS
 
@@ -251,14 +251,16 @@ class _FieldMetric(MatchMetric):
         yield Shot(self.extraction.source(row), self.extraction.target(row))
 
     def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
-        return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases))]
+        """The empty answer's F1 is always 0, and yet it may be wholly right more often than the model."""
+        judged_by = None if self.primary else "exact_match"
+        return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases), judged_by)]
 
     def items(self, output: str) -> Items:
         found = leaves(without_absent(fields) if isinstance(fields := parsed(output), dict) else None)
         return Counter(Item(name, _as_compared(value)) for name, value in found)
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        values = super().figures(cases, outputs, prefix)
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+        values = super().wanted_metrics(cases, outputs, prefix)
         if "valid" in self.wanted:
             values[f"{prefix}valid"] = fmean(not fault(parsed(each), self.extraction.schema) for each in outputs)
         return values

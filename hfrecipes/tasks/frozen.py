@@ -60,8 +60,9 @@ class Linear:
 def fit_texts(texts: TextVectors, labels: np.ndarray, config: PreTrainedConfig) -> Linear:
     """Where texts are in pieces, each is learned from those that speak for its label (multiple-instance learning)."""
     pieces, classes = [rows[1:] or rows for rows in texts.texts], config.num_labels
+    weights = row_weights(labels, config)
     if all(len(rows) == 1 for rows in pieces):
-        return fit_linear(texts.vectors[[rows[0] for rows in pieces]], labels, classes)
+        return fit_linear(texts.vectors[[rows[0] for rows in pieces]], labels, classes, weights)
     targets = np.eye(classes)[labels] if labels.ndim == 1 and classes > 1 else labels.reshape(len(labels), -1)
     targets = (targets - targets.mean(0)).astype(np.float32)
     scores = _piece_scores(texts.vectors, pieces, targets)
@@ -78,7 +79,7 @@ def fit_texts(texts: TextVectors, labels: np.ndarray, config: PreTrainedConfig) 
     long_share = np.mean([len(rows) > 1 for rows in pieces])
     variances, directions = np.linalg.eigh(long_share * scatter * len(scatter) / (np.trace(scatter) or 1))
     damping = ((directions / np.sqrt(1 + _DAMPING * variances)) @ directions.T).astype(np.float32)
-    fitted = fit_linear(np.stack(telling) @ damping, labels, classes)
+    fitted = fit_linear(np.stack(telling) @ damping, labels, classes, weights)
     return Linear(fitted.weight @ damping, fitted.bias)
 
 
@@ -92,7 +93,12 @@ def _piece_scores(vectors: Matrix, pieces: Sequence[list[int]], targets: Matrix)
     return np.reshape(ridge.predict(vectors), (len(vectors), -1))
 
 
-def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int) -> Linear:
+def row_weights(labels: np.ndarray, config: PreTrainedConfig) -> np.ndarray | None:
+    """By `objective.class_weights`, which the baselines get too."""
+    return np.array(config.class_weights)[labels] if hasattr(config, "class_weights") else None
+
+
+def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int, weights: np.ndarray | None = None) -> Linear:
     """A score for each class, or for each column of `labels`. With one class, the ridge regression of a number."""
     if labels.ndim == 2:
         each = [fit_linear(vectors, column.astype(int), 2) for column in labels.T]
@@ -108,7 +114,7 @@ def fit_linear(vectors: Matrix, labels: np.ndarray, classes: int) -> Linear:
         bias[seen] = 0
     else:
         with warnings.catch_warnings(action="ignore"):  # That it stopped at max_iter, or that classes are many.
-            fitted = LogisticRegression(C=_C, max_iter=300).fit(scaled, labels)
+            fitted = LogisticRegression(C=_C, max_iter=300).fit(scaled, labels, weights)
         bias[seen] = 0
         scored = seen[-len(fitted.coef_) :]  # Of two classes, only the second has a score.
         weight[scored], bias[scored] = fitted.coef_, fitted.intercept_

@@ -22,9 +22,10 @@ from hfrecipes.losses.likelihood import Likelihood
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec, pieces
 from hfrecipes.tasks.encoder import Draw, Encoder, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
 from hfrecipes.tasks.example import Encoded, Example, collate
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import OF_TOKENS, Loader, Metric, Task
+from hfrecipes.tasks.task import Loader, Task
 from hfrecipes.tasks.windows import even_size, sliding_windows
 
 MASK = "[MASK]"
@@ -63,8 +64,8 @@ class MaskedLM(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         encoder = MaskEncoder(spec, self.window(spec), self.mask_share, self.whole_word)
-        metric = Metric(names=(*OF_TOKENS, "top5_accuracy"))
-        return Task(Loader(spec, self.model_class(spec)), encoder, self.build_loss, _MaskFiller(spec), metric)
+        evaluator = Evaluator(names=(*OF_TOKENS, "top5_accuracy"))
+        return Task(Loader(spec, self.model_class(spec)), encoder, self.build_loss, _MaskFiller(spec), evaluator)
 
 
 @dataclass(frozen=True)

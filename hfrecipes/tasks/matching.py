@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar, NamedTuple
 
+from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Span
-from hfrecipes.tasks.outputs import SHOWN_MISTAKES, Case, Errors, Mistake, OutputMetric
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors, Evaluator, Mistake
 
 _SHOWN_KINDS = 40
 _SHOWN_CHARACTERS = 600
@@ -44,13 +45,27 @@ class Counts(NamedTuple):
     def f1(self) -> float:
         return 2 * self.right / (self.given + self.true or 1)
 
+    def as_ratio(self, measure: str) -> list[float]:
+        """The two sides of precision, of recall, or else of F1."""
+        if measure == "precision":
+            return [self.right, self.given]
+        return [self.right, self.true] if measure == "recall" else [2 * self.right, self.given + self.true]
+
+
+def _counts(said: Items, truth: Items, kind: str) -> Counts:
+    """Of one kind of item, or with none of all."""
+    sides = said & truth, said, truth
+    return Counts(*(sum(count for item, count in side.items() if kind in ("", item.kind)) for side in sides))
+
 
 @dataclass(frozen=True, kw_only=True)
-class MatchMetric(OutputMetric):
+class MatchEvaluator(Evaluator):
     f1: ClassVar[str]
     """Its name for the F1 over all items, which gives the verdict."""
     kind: ClassVar[str]
     """What an item's kind is called."""
+    kinds: Sequence[str] = ()
+    """All that the model can give, where each may be judged by itself."""
 
     @abstractmethod
     def items(self, output: str) -> Items:
@@ -68,7 +83,7 @@ class MatchMetric(OutputMetric):
                 counter.update(item.kind for item in items.elements())
         return {kind: Counts(right[kind], given[kind], true[kind]) for kind in sorted({*given, *true})}
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         kinds = list(self._by_kind(cases, outputs).values()) or [Counts(0, 0, 0)]
         whole = Counts(*map(sum, zip(*kinds, strict=True)))
         values = {
@@ -80,16 +95,37 @@ class MatchMetric(OutputMetric):
         }
         return {prefix + name: values[name] for name in self.wanted if name in values}
 
-    def headline(self, cases: Sequence[Case]) -> str | None:
+    def default_primary(self, cases: Sequence[Case]) -> str | None:
         return self.f1 if self.f1 in self.wanted else None
 
+    def countable(self) -> list[str]:
+        of_kinds = [f"{name}:{kind}" for kind in self.kinds for name in ("recall", "precision", "f1")]
+        return [self.f1, "precision", "recall", "exact_match", *(["macro_f1", *of_kinds] if self.kinds else [])]
+
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        pairs = self._pairs(cases, outputs)
+        pairs = list(self._pairs(cases, outputs))
         if name == "exact_match":
             return [[float(said == truth), 1.0] for said, truth in pairs]
-        return [[2.0 * (said & truth).total(), said.total() + truth.total()] for said, truth in pairs]
+        if name != "macro_f1":
+            measure, _, kind = name.partition(":")
+            return [_counts(said, truth, kind).as_ratio(measure) for said, truth in pairs]
+        # The same columns for every model, with a label that only the scored rows have.
+        kinds = sorted({*self.kinds, *(item.kind for _, truth in pairs for item in truth)})
+        columns, counts = {kind: 2 * at for at, kind in enumerate(kinds)}, []
+        for said, truth in pairs:
+            row = [0.0] * (2 * len(kinds))
+            for kind in {item.kind for item in said + truth}:
+                row[columns[kind] : columns[kind] + 2] = _counts(said, truth, kind).as_ratio("f1")
+            counts.append(row)
+        return counts
 
-    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors:
+    def primary_metric(self, cases: Sequence[Case]) -> str | None:
+        kind = (self.primary or "").partition(":")[2]
+        if kind and not any(item.kind == kind for case in cases for item in self.items(case.references[0])):
+            raise UserError(f"No row to score has the {self.kind} of {self.primary}. Give some with --test-data.")
+        return super().primary_metric(cases)
+
+    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
         kinds = sorted(self._by_kind(cases, outputs).items(), key=lambda pair: pair[1].f1)
         table = [[self.kind, "F1", "precision", "recall", "in the rows"]]
         for kind, each in kinds[:_SHOWN_KINDS]:

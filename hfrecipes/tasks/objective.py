@@ -17,14 +17,16 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor
-from hfrecipes.losses.base import Loss
+from hfrecipes.losses.base import Loss, OwnLoss
 from hfrecipes.losses.infer import infer_loss
+from hfrecipes.metrics.terms import BUILT_IN, PREFIXES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import ObjectiveSettings, Recipe
 from hfrecipes.recipe.values import Settings
 from hfrecipes.tasks.encoder import Encoder, show_sequence, text_field
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
-from hfrecipes.tasks.task import Loader, Metric, Task
+from hfrecipes.tasks.task import Loader, Task
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
 DEFAULT_WINDOW = 2048
@@ -62,7 +64,11 @@ class Objective(ObjectiveSettings, ABC):
     def __post_init__(self) -> None:
         if self.max_length is not None and self.max_length < 4:
             raise UserError(f"objective.max_length={self.max_length} is too short: it must be at least 4.")
-        for name in self.metrics:
+        own = [metric.name for metric in self.own_metrics]
+        for name in own:
+            if not name.isidentifier() or name in BUILT_IN or name.startswith(PREFIXES) or own.count(name) > 1:
+                raise UserError(f"A metric of your own needs a name of its own, and not {name}. Rename the function.")
+        for name in self.metric_names:
             if name not in self.known_metrics:
                 known = ", ".join(self.known_metrics) or "none"
                 raise UserError(f"objective.metrics: {type(self).__name__} has no metric '{name}'. It has: {known}.")
@@ -92,11 +98,18 @@ class Objective(ObjectiveSettings, ABC):
         """The parts that the package supplies. `open_task` wraps a subclass's own methods around them."""
         loader = Loader(spec, self.model_class(spec))
         encoder_class = _ClassesEncoder if "Classification" in loader.auto_class.__name__ else Encoder
-        return Task(loader, encoder_class(spec, self.window(spec)), self.build_loss, Predictor(), Metric())
+        return Task(loader, encoder_class(spec, self.window(spec)), self.build_loss, Predictor(), Evaluator())
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
         # Adapters leave a mixture's router as it is, so only full tuning needs the loss that balances it.
         return infer_loss(model, sharded=sharded, router_loss=not hasattr(model, "peft_config"))()
+
+    def training_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        """With the user's `loss`. Scores never depend on it."""
+        loss = self.build_loss(model, sharded=sharded)
+        if self.loss:
+            loss.train_with(OwnLoss(self.loss))
+        return loss
 
     # What follows the training rows is settled before there is a task.
 
@@ -164,7 +177,11 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
         encoder = cast(Encoder, _OwnCollate(encoder, objective, spec))
     if own.predict is not BundledObjective.predict:
         predictor = cast(Predictor, OwnPredict(predictor, objective, spec))
-    return replace(task, encoder=encoder, predictor=predictor)
+    primary = objective.primary_metric
+    if not primary and objective.metrics and not isinstance(objective.metrics[0], str):
+        primary = objective.own_metrics[0].name
+    evaluator = task.evaluator.with_own(objective.own_metrics, primary, predictor.sample_input)
+    return replace(task, encoder=encoder, predictor=predictor, evaluator=evaluator)
 
 
 @dataclass(frozen=True)

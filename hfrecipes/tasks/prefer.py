@@ -18,9 +18,10 @@ from hfrecipes.modeling.loading import without_dropout
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.chat import Chat, ChatPredictor, reply_flaw, shorter_histories
 from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.example import Encoded, Example, TokenSequence
 from hfrecipes.tasks.replies import Messages
-from hfrecipes.tasks.task import GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import GenerativeLoader, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class Prefer(Chat):
             _PreferenceEncoder(spec, self.window(spec)),
             self.build_loss,
             _Replier(spec),
-            Metric(names=("reward_accuracy", "loss", "reward_margin", "perplexity"), method=method),
+            Evaluator(names=("reward_accuracy", "loss", "reward_margin", "perplexity"), method=method),
             needs_reference=True,
             takes_teacher=False,
         )

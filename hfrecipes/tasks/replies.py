@@ -14,8 +14,8 @@ from hfrecipes.errors import UserError
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.tool_calls import as_output, calls_of, from_output
-from hfrecipes.tasks.outputs import SHOWN_MISTAKES, Case, Errors, Mistake
-from hfrecipes.tasks.writing import WritingMetric
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors, Mistake
+from hfrecipes.tasks.writing import WritingEvaluator
 
 Messages = list[dict[str, Any]]
 
@@ -57,30 +57,33 @@ def _matches(case: Case, output: str) -> dict[str, bool] | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyMetric(WritingMetric):
+class ReplyEvaluator(WritingEvaluator):
     def cases(self, rows: Iterable[Row]) -> list[Case]:
         """The last reply of each conversation that is learned. With tools, every one."""
         cases = []
         for row in rows:
             replies = list(learned_replies(messages := messages_of(row)))
             for at, (asked, reply) in replies if uses_tools(messages) else replies[-1:]:
-                cases.append(Case(row | {"messages": messages[:at]}, asked, [reply]))
+                cases.append(Case(row | {"messages": messages[:at]}, asked, [reply], whole_row=row))
         return cases
 
     def shots(self, row: Row) -> Iterator[Shot]:
         return (shot for _, shot in learned_replies(messages_of(row)))
 
-    def headline(self, cases: Sequence[Case]) -> str | None:
-        return "call_match" if any(_calls(case.references[0]) for case in cases) else super().headline(cases)
+    def default_primary(self, cases: Sequence[Case]) -> str | None:
+        return "call_match" if any(_calls(case.references[0]) for case in cases) else super().default_primary(cases)
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         """The words are compared only where the right reply calls nothing."""
         found = list(filter(None, map(_matches, cases, outputs)))
         values = {prefix + name: fmean(each[name] for each in found) for name in _OF_CALLS if found}
         spoken = [at for at, case in enumerate(cases) if not _calls(case.references[0])]
         if spoken:
-            values |= super().figures([cases[at] for at in spoken], [outputs[at] for at in spoken], prefix)
+            values |= super().wanted_metrics([cases[at] for at in spoken], [outputs[at] for at in spoken], prefix)
         return values
+
+    def countable(self) -> list[str]:
+        return [*super().countable(), *_OF_CALLS]
 
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
         if name not in _OF_CALLS:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hfrecipes.data.spec import Row
 from hfrecipes.metrics.ranking import TOP, bm25_scores, ranking_figures, ranks_of
-from hfrecipes.tasks.outputs import SHOWN_MISTAKES, Baseline, Case, Errors, Known, Mistake, OutputMetric
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Baseline, Case, Errors, Evaluator, Known, Mistake
 
 _SHOWN = 300
 """Characters of a passage."""
@@ -46,7 +46,7 @@ def _ranks(output: str) -> list[int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RetrievalMetric(OutputMetric):
+class RetrievalEvaluator(Evaluator):
     wanted: Sequence[str] = ("ndcg_at_10", "mrr", "recall_at_10")
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
@@ -60,12 +60,15 @@ class RetrievalMetric(OutputMetric):
         corpus.passages += numbers
         return list(cases.values())
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         each = [ranking_figures(_ranks(output)) for output in outputs]
         return {prefix + name: fmean(one[name] for one in each) for name in self.wanted}
 
-    def headline(self, cases: Sequence[Case]) -> str:
+    def default_primary(self, cases: Sequence[Case]) -> str:
         return self.wanted[0]
+
+    def countable(self) -> list[str]:
+        return list(self.wanted)
 
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
         return [[ranking_figures(_ranks(output))[name], 1.0] for output in outputs]

@@ -24,11 +24,11 @@ from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.folds import folds
 from hfrecipes.metrics.thresholds import choose_thresholds
 from hfrecipes.tasks import label_map
+from hfrecipes.tasks.evaluator import Baseline, Case, Known
 from hfrecipes.tasks.example import Encoded, Example, Flaw
 from hfrecipes.tasks.frozen import fit_texts, mean_vectors
 from hfrecipes.tasks.label_inputs import NEEDS_PAIR, PAIR_IS_CUT, TextEncoder, labels_of
-from hfrecipes.tasks.matching import Item, Items, MatchMetric
-from hfrecipes.tasks.outputs import Baseline, Case, Known
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.tfidf import EXPLAINED, log_odds, tfidf_vectors
 
 logger = logging.getLogger("hfrecipes")
@@ -119,7 +119,7 @@ class SeveralLabeller(Predictor):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SeveralLabelsMetric(MatchMetric):
+class SeveralLabelsEvaluator(MatchEvaluator):
     encoder: SeveralLabelsEncoder
     names: tuple[str, ...] = ("loss",)
     wanted: Sequence[str] = ("micro_f1", "macro_f1", "precision", "recall", "exact_match")

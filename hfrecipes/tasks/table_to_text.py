@@ -17,11 +17,11 @@ from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.describing import Describer, facts_of, source_for
 from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.evaluator import Case
 from hfrecipes.tasks.example import Encoded, Example, Flaw
-from hfrecipes.tasks.outputs import Case
 from hfrecipes.tasks.task import Task
 from hfrecipes.tasks.text_to_text import TextToText
-from hfrecipes.tasks.writing import OF_REFERENCES, WritingMetric
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 logger = logging.getLogger("hfrecipes")
 
@@ -74,12 +74,14 @@ class TableToText(TextToText):
                 f"{spec.name} came without its run's {TRAINING_VALUES}. Quoted values are guaranteed, but facts in "
                 "other words and other rows' names are not checked. For those, use the run's folder."
             )
-        method = {**task.metric.method, "constrained": self.constrained, "baseline": None}
+        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
         return replace(
             task,
             encoder=_FactEncoder(spec, task.encoder.window, task.encoder, wording),
             predictor=Describer(self, self.candidates, Prompter(spec, self.chat_template), wording, task.predictor),
-            metric=_FactMetric(wanted=self.metrics, method=method, wording=wording, has_free=self.constrained),
+            evaluator=_FactEvaluator(
+                wanted=self.metric_names, method=method, wording=wording, has_free=self.constrained
+            ),
         )
 
 
@@ -110,7 +112,7 @@ class _FactEncoder(Encoder):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FactMetric(WritingMetric):
+class _FactEvaluator(WritingEvaluator):
     wording: Wording
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
@@ -132,17 +134,20 @@ class _FactMetric(WritingMetric):
             "facts_invented": [bool(each.invented or each.numbers) for each in checks],
         }
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         values = {
             prefix + name: fmean(each) for name, each in self._of_facts(cases, outputs).items() if name in self.wanted
         }
         others = replace(self, wanted=[name for name in self.wanted if name not in _OF_FACTS])
-        return values | (WritingMetric.figures(others, cases, outputs, prefix) if others.wanted else {})
+        return values | (WritingEvaluator.wanted_metrics(others, cases, outputs, prefix) if others.wanted else {})
 
-    def headline(self, cases: Sequence[Case]) -> str | None:
-        return "faithful" if "faithful" in self.wanted else super().headline(cases)
+    def default_primary(self, cases: Sequence[Case]) -> str | None:
+        return "faithful" if "faithful" in self.wanted else super().default_primary(cases)
+
+    def countable(self) -> list[str]:
+        return [*super().countable(), *_OF_FACTS]
 
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        if name != "faithful":
+        if name not in _OF_FACTS:
             return super().counts(name, cases, outputs)
         return [[float(each), 1.0] for each in self._of_facts(cases, outputs)[name]]

@@ -27,11 +27,11 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.classifier_defaults import is_english
 from hfrecipes.tasks.encoder import Encoder, text_field
+from hfrecipes.tasks.evaluator import Baseline, Case, Known
 from hfrecipes.tasks.example import Encoded, Example, Flaw, collate
 from hfrecipes.tasks.label_map import label_key, name_labels
-from hfrecipes.tasks.matching import Item, Items, MatchMetric
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epochs
-from hfrecipes.tasks.outputs import Baseline, Case, Known
 from hfrecipes.tasks.tagging import Tagged, Word, align, best_spans, token_places, words_of
 from hfrecipes.tasks.task import Loader, Task
 from hfrecipes.tasks.windows import TOO_LONG_TO_READ, Window, overlapping_windows
@@ -98,8 +98,9 @@ class Tag(BundledObjective):
         loader, encoder = Loader(spec, self.model_class(spec)), _SpanEncoder(spec, self.window(spec))
         if not (spec.new_head or _has_head(spec)):
             raise UserError(f"{spec.name} has no tags yet. Train it with `hfrecipes run tag`.")
-        metric = _SpanMetric(encoder=encoder, method={"unit": "words"})
-        return Task(loader, encoder, self.build_loss, _Tagger(encoder), metric)
+        kinds = sorted({tag[2:] for tag in spec.config.id2label.values() if tag.startswith("B-")})
+        evaluator = _SpanEvaluator(encoder=encoder, kinds=kinds, method={"unit": "words"})
+        return Task(loader, encoder, self.build_loss, _Tagger(encoder), evaluator)
 
 
 def _has_head(spec: ModelSpec) -> bool:
@@ -223,7 +224,7 @@ class _Tagger(Predictor):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SpanMetric(MatchMetric):
+class _SpanEvaluator(MatchEvaluator):
     encoder: _SpanEncoder
     names: tuple[str, ...] = ("loss", "accuracy")
     wanted: Sequence[str] = ("f1", "precision", "recall")

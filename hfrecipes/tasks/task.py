@@ -1,27 +1,22 @@
-"""A task is an encoder, a loss, a predictor and a metric, around one way to load the model."""
+"""A task is an encoder, a loss, a predictor and an evaluator, around one way to load the model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hfrecipes.data.spec import Row
 from hfrecipes.generate.options import task_generation_config
-from hfrecipes.generate.predictor import Prediction, Predictor
+from hfrecipes.generate.predictor import Predictor
 from hfrecipes.losses.base import Loss
-from hfrecipes.metrics.tally import Tally
 from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoder import Encoder
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.example import Example
-
-OF_TOKENS = ("perplexity", "loss", "nll", "accuracy")
-"""A metric's names where the job is to predict text."""
 
 
 @dataclass(frozen=True)
@@ -59,49 +54,12 @@ class GenerativeLoader(Loader):
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """What a `Metric` is computed from."""
-
-    rows: Callable[[], Iterable[Row]]
-    """The mapped rows that were scored."""
-    totals: Mapping[str, float]
-    """The sums over all examples."""
-    predict: Callable[[Sequence[Row], bool], list[Prediction]]
-    """Predicts once for each row; with the constraint off if the second argument is true."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Metric:
-    """What a model is judged by."""
-
-    names: tuple[str, ...] = ("loss", "nll", "perplexity", "accuracy")
-    """Those that come with the loss. The first gives the verdict and the best checkpoint, unless `tally` has one."""
-    method: Mapping[str, object] = field(default_factory=dict)
-    """What a score depends on. `unit` is what it counts, if not tokens, and `baseline` explains `baseline_*`."""
-    has_labels: bool = False
-    """Whether each example has one class or number, which a linear model could learn as well."""
-    has_classes: bool = False
-
-    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
-        """Entries for the trained model's config, from its logits for the validation examples."""
-        return {}
-
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        """The metrics that need more than the loss's sums, such as those of what the model writes."""
-        return {}
-
-    def tally(self, rows: Iterable[Row], outputs: Sequence[str]) -> Tally | None:
-        """The verdict's metric, where that is one of the outputs that `compute` asked for."""
-        return None
-
-
-@dataclass(frozen=True)
 class Task:
     loader: Loader
     encoder: Encoder
     loss: Callable[[PreTrainedModel], Loss]
     predictor: Predictor
-    metric: Metric
+    evaluator: Evaluator
     takes_teacher: bool = field(default=True, kw_only=True)
     """Whether the loss is that of tokens or labels, to which a teacher's can be added."""
     needs_reference: bool = False

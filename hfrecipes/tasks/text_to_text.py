@@ -25,11 +25,11 @@ from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tokenizer import marks_languages
 from hfrecipes.tasks.encoder import Encoder, changed_by_tokenizer, text_field
+from hfrecipes.tasks.evaluator import Case, Evaluation
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.outputs import Case
-from hfrecipes.tasks.task import Evaluation, GenerativeLoader, Task
-from hfrecipes.tasks.writing import OF_REFERENCES, WritingMetric
+from hfrecipes.tasks.task import GenerativeLoader, Task
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
@@ -93,14 +93,14 @@ class TextToText(BundledObjective):
         if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
             preset.pop("no_repeat_ngram_size", None)
         method = {"constrained": bool(self.constraint and self.constrained), **self.generation}
-        if set(self.metrics) & set(OF_REFERENCES):
+        if set(self.metric_names) & set(OF_REFERENCES) or self.own_metrics:
             method["baseline"] = "the input copied out"
         return Task(
             GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template),
             _PairEncoder(spec, self.window(spec), prompter, self.constraint),
             self.build_loss,
             _Writer(self, prompter),
-            _OutputMetric(self, wanted=self.metrics, has_free=bool(method["constrained"]), method=method),
+            _TextEvaluator(self, wanted=self.metric_names, has_free=bool(method["constrained"]), method=method),
         )
 
 
@@ -229,7 +229,7 @@ class _Writer(Predictor):
 
 
 @dataclass(frozen=True)
-class _OutputMetric(WritingMetric):
+class _TextEvaluator(WritingEvaluator):
     settings: TextToText
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
@@ -254,8 +254,9 @@ class _OutputMetric(WritingMetric):
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
         values = super().compute(evaluation)
-        if of_references := [name for name in self.wanted if name in OF_REFERENCES]:
+        of_references = [name for name in self.wanted if name in OF_REFERENCES]
+        if of_references or self.own:
             cases = self.cases(evaluation.rows())
             copies = [" ".join(case.demands) or case.question for case in cases]
-            values |= replace(self, wanted=of_references).figures(cases, copies, "baseline_")
+            values |= replace(self, wanted=of_references).output_metrics(cases, copies, "baseline_")
         return values

@@ -33,7 +33,7 @@ def tfidf_vectors(rows: Sequence[Row], training: int) -> sparse.csr_matrix | Non
 
 
 def sparse_scores(
-    train: sparse.csr_matrix, labels: np.ndarray, scored: sparse.csr_matrix, classes: int
+    train: sparse.csr_matrix, labels: np.ndarray, scored: sparse.csr_matrix, classes: int, weights: np.ndarray | None
 ) -> NDArray[np.float64]:
     """Each class against the rest, so that only one class's weights are in memory."""
     if classes == 1:
@@ -41,14 +41,20 @@ def sparse_scores(
     scores, seen = np.full((scored.shape[0], classes), -np.inf), np.unique(labels)
     scores[:, seen] = 0
     for label in seen if len(seen) > 2 else seen[1:]:
-        scores[:, label] = log_odds(train, labels == label, scored)
+        scores[:, label] = log_odds(train, labels == label, scored, weights=weights)
     return scores
 
 
-def log_odds(train: sparse.csr_matrix, has: np.ndarray, scored: sparse.csr_matrix, c: float = 10) -> np.ndarray:
+def log_odds(
+    train: sparse.csr_matrix,
+    has: np.ndarray,
+    scored: sparse.csr_matrix,
+    c: float = 10,
+    weights: np.ndarray | None = None,
+) -> np.ndarray:
     """That each scored row has what these training rows have. `c` is the inverse of the penalty."""
     if has.all() or not has.any():
         return np.full(scored.shape[0], 20.0 if has.any() else -20.0)
     with warnings.catch_warnings(action="ignore"):  # That it stopped at max_iter.
         fitted = LogisticRegression(C=c, solver="liblinear", dual=True, tol=0.1, random_state=0)
-        return np.asarray(fitted.fit(train, has).decision_function(scored))
+        return np.asarray(fitted.fit(train, has, weights).decision_function(scored))

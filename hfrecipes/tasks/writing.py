@@ -6,8 +6,7 @@ from statistics import median
 
 from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
 from hfrecipes.metrics.overlap import bleu_counts, plain_words
-from hfrecipes.tasks.outputs import Case, OutputMetric
-from hfrecipes.tasks.task import OF_TOKENS
+from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
 
 OF_REFERENCES = ("bleu", "rouge_l", "set_f1", "exact_match")
 """The first of these that a recipe has gives the verdict."""
@@ -16,10 +15,10 @@ BLEU_WORDS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class WritingMetric(OutputMetric):
+class WritingEvaluator(Evaluator):
     names: tuple[str, ...] = OF_TOKENS
 
-    def figures(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
         from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
 
         found = compute_metrics(self.wanted, self.outputs(cases, outputs))
@@ -28,9 +27,12 @@ class WritingMetric(OutputMetric):
     def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
         return Outputs(list(texts), [case.references for case in cases], [case.demands for case in cases])
 
-    def headline(self, cases: Sequence[Case]) -> str | None:
+    def default_primary(self, cases: Sequence[Case]) -> str | None:
         short = median(len(plain_words(case.references[0])) for case in cases) < BLEU_WORDS
         return next((name for name in OF_REFERENCES if name in self.wanted and not (short and name == "bleu")), None)
+
+    def countable(self) -> list[str]:
+        return list(OF_REFERENCES)
 
     def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
         if name == "bleu":

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,6 @@ from transformers.integrations import get_available_reporting_integrations
 
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import DEFAULT_BATCH_SIZE
-from hfrecipes.evaluate.verdict import lower_is_better
 from hfrecipes.modeling.hardware import bf16_is_faster, takes_gpu_path
 from hfrecipes.recipe.values import Settings
 
@@ -151,17 +150,17 @@ def _is_zero3(config: str | dict[str, Any] | None) -> bool:
         raise UserError(f"deepspeed={config} is not a JSON file of DeepSpeed's settings. Check the path.") from error
 
 
-def best_model_settings(given: Mapping[str, Any], names: Sequence[str]) -> Settings:
-    """Which of the metrics in `names` picks the best checkpoint, and in which direction."""
-    named = given.get("metric_for_best_model")
+def best_model_settings(given: Mapping[str, Any], names: Mapping[str, bool]) -> Settings:
+    """Which metric picks the best checkpoint. `names` has those that could, and whether higher is better."""
+    named, first = given.get("metric_for_best_model"), next(iter(names))
     if not (named or given.get("load_best_model_at_end") or given.get("early_stopping_patience")):
         return {}
-    best = str(named or names[0].replace("perplexity", "loss")).removeprefix("eval_")
+    best = str(named or ("loss" if first == "perplexity" else first)).removeprefix("eval_")
     if best not in names:
         raise UserError(f"metric_for_best_model={best} is not computed in training. Use one of {', '.join(names)}.")
     return {
         "metric_for_best_model": best,
-        "greater_is_better": given.get("greater_is_better", not lower_is_better(best)),
+        "greater_is_better": given.get("greater_is_better", names[best]),
     }
 
 

@@ -190,7 +190,7 @@ def _train(
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
-        if training.get("metric_for_best_model") not in (None, *train.task.metric.names):
+        if training.get("metric_for_best_model") not in (None, *train.task.evaluator.names):
             trainer._more_metrics = partial(written_score, model, job.validation)
         interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
         for callback in (*_callbacks(job, model, folder), *callbacks, interruption):

@@ -38,7 +38,7 @@ class ScoringTrainer(compat.HookedTrainer):
 
     def _choose_loss(self) -> None:
         self._build_loss: Callable[[], Loss] = (
-            partial(self._objective.build_loss, self.model, sharded=self._sharded)
+            partial(self._objective.training_loss, self.model, sharded=self._sharded)
             if self._objective
             else infer_loss(self.model, sharded=self._sharded)
         )

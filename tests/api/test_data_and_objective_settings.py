@@ -17,7 +17,7 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.recipe.catalog import bundled_names
-from hfrecipes.tasks.task import Evaluation
+from hfrecipes.tasks.evaluator import Evaluation
 from tests import tiny
 from tests.tasks.helpers import SCRATCH, model_for
 
@@ -62,7 +62,7 @@ def observe(plan, what):
     if what == "guarantee":
         return plan.task.predictor.settings.constraint
     if what == "metrics":
-        return list(plan.task.metric.compute(Evaluation(plan.scored.mapped_rows, TOTALS, same_answer)))
+        return list(plan.task.evaluator.compute(Evaluation(plan.scored.mapped_rows, TOTALS, same_answer)))
     if what == "inputs":
         return plan.recipe.data.input_columns, plan.recipe.data.required
     model = model_for(plan) if what != "weights" else plan.task.loader.load(torch.float32)
@@ -142,6 +142,10 @@ COMMON = {
     "scale": lambda recipe: Case(recipe, 2, "loss"),
     "dropout": lambda recipe: Case(recipe, 0.3, "weights"),
     "metrics": lambda recipe: Case(recipe, ["no_such_metric"]),
+    # test_own_functions.py has these three where they are honoured.
+    "primary_metric": lambda recipe: Case(recipe, "no_such_metric"),
+    "checker": lambda recipe: Case(recipe, "no_such_function"),
+    "loss": lambda recipe: Case(recipe, "no_such_function"),
 }
 OBJECTIVES = {
     "causal_lm": {
@@ -178,6 +182,7 @@ OBJECTIVES = {
     "classify": {
         "task": [Case("classify", "regression", "config", {"data.columns.label": "shop"}, TICKETS)],
         "pooling": [Case("classify", "mean", "loss")],
+        "class_weights": [Case("classify", "balanced", "config")],
         "head": [Case("classify", "fitted", "weights")],
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sacrebleu import corpus_bleu
 
-from hfrecipes.evaluate.verdict import compare, compare_tallies
+from hfrecipes.evaluate.verdict import compare, compare_stats
 from hfrecipes.metrics.overlap import bleu_counts
-from hfrecipes.metrics.tally import Tally
+from hfrecipes.metrics.stats import MetricStats
 from tests import tiny
 
 
@@ -47,8 +47,10 @@ def test_bleus_interval_is_that_of_resampling_the_sentences_themselves():
     rng = np.random.default_rng(0)
     references = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:40]]
     base, tuned = ([" ".join(w for w in text.split() if rng.random() < p) for text in references] for p in (0.7, 0.85))
-    tallies = (Tally("bleu", bleu_counts(each, [[r] for r in references]), list(range(40))) for each in (base, tuned))
-    found = compare_tallies(*tallies, seed=0)
+    tallies = (
+        MetricStats("bleu", bleu_counts(each, [[r] for r in references]), list(range(40))) for each in (base, tuned)
+    )
+    found = compare_stats(*tallies, seed=0)
 
     def gain(picks):
         scores = [corpus_bleu([each[at] for at in picks], [[references[at] for at in picks]], lowercase=True)

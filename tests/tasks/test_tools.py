@@ -10,7 +10,7 @@ from hfrecipes.data.records import Reading
 from hfrecipes.data.table import read_table
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
-from hfrecipes.tasks.replies import ReplyMetric
+from hfrecipes.tasks.replies import ReplyEvaluator
 from tests import tiny
 from tests.shipping.test_serve import serving
 from tests.tasks.helpers import plan_for
@@ -122,8 +122,12 @@ def test_the_tool_and_its_arguments_are_scored_apart():
     ]
     said = [("ask", {"days": 2.0, "city": "Rome"}), ("ask", {"city": "Oslo"}), ("other", {})]
     outputs = [text for each in said for text in (as_output("", [ToolCall(*each)]), "It rains.")] + ["Hello"]
-    metric = ReplyMetric(wanted=["exact_match"])
-    assert metric.figures(metric.cases(rows), outputs) == {"tool_match": 0.75, "call_match": 0.5, "exact_match": 1}
+    metric = ReplyEvaluator(wanted=["exact_match"])
+    assert metric.output_metrics(metric.cases(rows), outputs) == {
+        "tool_match": 0.75,
+        "call_match": 0.5,
+        "exact_match": 1,
+    }
 
 
 def test_the_openai_client_completes_a_round_trip(tiny_model, tmp_path):

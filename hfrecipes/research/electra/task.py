@@ -22,9 +22,10 @@ from hfrecipes.research.electra.loss import NOISE_STEPS, ReplacedTokenLoss
 from hfrecipes.research.electra.model import load_pair
 from hfrecipes.research.electra.scratch import new_discriminator
 from hfrecipes.tasks.encoder import Draw, text_field
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.example import Example
 from hfrecipes.tasks.masked import MaskedLM, MaskEncoder
-from hfrecipes.tasks.task import Loader, Metric, Task
+from hfrecipes.tasks.task import Loader, Task
 
 _USAGE = """\
 from transformers import AutoModelForPreTraining, AutoTokenizer
@@ -79,7 +80,7 @@ class ReplacedTokens(MaskedLM):
             _NoiseEncoder(spec, self.window(spec), self.mask_share, self.whole_word),
             self.build_loss,
             _Spotter(),
-            Metric(names=names, method={"temperature": self.temperature, "baseline": 'always answering "original"'}),
+            Evaluator(names=names, method={"temperature": self.temperature, "baseline": 'always answering "original"'}),
             takes_teacher=False,
         )
 

@@ -32,9 +32,10 @@ from hfrecipes.research.sentences.model import (
 )
 from hfrecipes.research.sentences.splitting import split_sentences
 from hfrecipes.tasks.encoder import Draw, Encoder, text_field
+from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Loader, Metric, Task
+from hfrecipes.tasks.task import Loader, Task
 
 logger = logging.getLogger("hfrecipes")
 
@@ -91,8 +92,10 @@ class Coherence(_Sentences):
     def build_task(self, spec: ModelSpec) -> Task:
         loader = _SentenceLoader(spec, self.model_class(spec), CoherenceModel, self.dropout, self.train_encoder)
         encoder = _PassageEncoder(spec, self.window(spec), first=0, overlap=2, spare=1)
-        metric = Metric(names=("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss"), method=_METHOD)
-        return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), metric, takes_teacher=False)
+        evaluator = Evaluator(
+            names=("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss"), method=_METHOD
+        )
+        return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), evaluator, takes_teacher=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,10 +120,12 @@ class NextSentence(_Sentences):
         loader = _SentenceLoader(spec, self.model_class(spec), NextSentenceModel, self.dropout, train_encoder=False)
         context = NextSentenceConfig.context
         encoder = _CandidateEncoder(spec, self.window(spec), context - 1, context, 0, self.candidates)
-        metric = Metric(
+        evaluator = Evaluator(
             names=("mrr", "accuracy", "recall_at_10", "loss"), method=_METHOD | {"candidates": self.candidates}
         )
-        return Task(loader, encoder, self.build_loss, _SentenceRanker(encoder, self.scale), metric, takes_teacher=False)
+        return Task(
+            loader, encoder, self.build_loss, _SentenceRanker(encoder, self.scale), evaluator, takes_teacher=False
+        )
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,10 @@ from hfrecipes.research.songnet.requests import poem_lines, requested_pattern, t
 from hfrecipes.research.songnet.scratch import new_songnet
 from hfrecipes.research.songnet.streams import LINE_END, SYMBOLS, streams, token_ids
 from hfrecipes.tasks.encoder import Draw, Encoder
+from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
 from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import OF_TOKENS, Evaluation, GenerativeLoader, Metric, Task
+from hfrecipes.tasks.task import GenerativeLoader, Task
 
 _USAGE = """\
 import hfrecipes.models  # Registers SongNet with the Auto classes.
@@ -91,7 +92,7 @@ class RigidFormat(BundledObjective):
             _StreamEncoder(spec, window, self.reveal),
             self.build_loss,
             _FormFiller(spec, window, self.constrained),
-            _FormMetric(self, names=OF_TOKENS, method={"constrained": self.constrained, **self.generation}),
+            _FormEvaluator(self, names=OF_TOKENS, method={"constrained": self.constrained, **self.generation}),
         )
 
 
@@ -201,7 +202,7 @@ class _FormFiller(Predictor):
 
 
 @dataclass(frozen=True)
-class _FormMetric(Metric):
+class _FormEvaluator(Evaluator):
     settings: RigidFormat
 
     def compute(self, evaluation: Evaluation) -> dict[str, float]:
@@ -211,13 +212,17 @@ class _FormMetric(Metric):
         judge = load_judge(self.settings.integrity_model) if self.settings.integrity_model else None
         values: dict[str, float] = {}
         for prefix in ("", "free_") if self.settings.constrained else ("",):
-            poems = [prediction.output.split() for prediction in evaluation.predict(rows, bool(prefix))]
+            outputs = [prediction.output for prediction in evaluation.predict(rows, bool(prefix))]
+            values |= self.output_metrics(self.cases(rows), outputs, prefix)
+            poems = [output.split() for output in outputs]
             groups = {
                 "format": format_f1(poems, references),
                 "rhyme": rhyme_f1(poems, references),
                 "distinct": distinct(poems),
             }
-            values |= {prefix + name: value for group in self.settings.metrics for name, value in groups[group].items()}
+            values |= {
+                prefix + name: value for group in self.settings.metric_names for name, value in groups[group].items()
+            }
             if judge:
                 values[prefix + "integrity"] = integrity(*judge, [as_sentences(lines) for lines in poems])
         return values
