@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 import hfrecipes
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 
 SMALL = "sentence-transformers/all-MiniLM-L6-v2"
 JOBS = {

@@ -19,7 +19,7 @@ from catalogue import catalogue
 from table_checkers import catalogue_errors, e2e_errors
 
 import hfrecipes
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 
 Rows = list[dict[str, str]]
 E2E_COLUMNS = ["name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near"]

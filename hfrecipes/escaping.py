@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from hfrecipes.data.values import is_formula
-from hfrecipes.runs import to_json
+from hfrecipes.runs.writing import to_json
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

@@ -6,7 +6,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
 from hfrecipes.invocation import quoted
 from hfrecipes.report.listing import differing_settings
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 
 

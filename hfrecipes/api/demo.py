@@ -13,7 +13,7 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
 from hfrecipes.report.summary import remark
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 
 logger = logging.getLogger("hfrecipes")
 

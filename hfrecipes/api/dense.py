@@ -18,8 +18,8 @@ from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.runs import RunFolder, folder_written_aside
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.tasks.task import Task
 from hfrecipes.train.runner import Job, train_and_export

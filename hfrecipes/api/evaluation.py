@@ -13,7 +13,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.evaluate.loop import SCORING_SETTINGS, with_reference
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.modeling.opening import open_model
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import open_task

@@ -22,8 +22,9 @@ from hfrecipes.modeling.private import make_public
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.report.exports import add_to_card
 from hfrecipes.report.page import write_report
-from hfrecipes.runs import RunFolder, folder_written_aside
 from hfrecipes.runs.exports import Export, weights_of
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import folder_written_aside
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.task import GenerativeLoader, Task
 

@@ -37,8 +37,9 @@ from hfrecipes.recipe.settings import settings_of
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
 from hfrecipes.report.card import write_card
-from hfrecipes.runs import RunFolder, RunRecord
 from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.record import RunRecord
 from hfrecipes.tasks.objective import objective_of, open_task
 from hfrecipes.train.runner import Job, train_and_export
 from hfrecipes.train.shrinking import check_reachable

@@ -11,8 +11,9 @@ from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 from hfrecipes.ranks import is_main
 from hfrecipes.recipe.settings import settings_of
-from hfrecipes.runs import RunFolder, RunRecord
 from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.record import RunRecord
 
 logger = logging.getLogger("hfrecipes")
 

@@ -15,7 +15,9 @@ from hfrecipes.api.request import RunRequest
 from hfrecipes.errors import RunFailed, UserError, fix_for, lack_of_room
 from hfrecipes.invocation import program, quoted
 from hfrecipes.report.page import write_report
-from hfrecipes.runs import FolderInUse, RunFolder, RunRecord, write_atomically
+from hfrecipes.runs.folder import FolderInUse, RunFolder
+from hfrecipes.runs.record import RunRecord
+from hfrecipes.runs.writing import write_atomically
 
 logger = logging.getLogger("hfrecipes")
 

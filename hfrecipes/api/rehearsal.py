@@ -34,7 +34,7 @@ from hfrecipes.modeling.memory import least_memory
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.recipe.values import Settings
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.evaluator import Evaluation
 from hfrecipes.tasks.objective import open_task

@@ -15,8 +15,8 @@ from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import merge_adapters
 from hfrecipes.modeling.weights import restore_weights
 from hfrecipes.report.page import write_report
-from hfrecipes.runs import RunFolder
 from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.tasks.task import Task

@@ -13,7 +13,7 @@ from hfrecipes.recipe.catalog import RecipeFile, bundled_folder
 from hfrecipes.recipe.spec import Lora
 from hfrecipes.recipe.values import Settings, flatten, read_config
 from hfrecipes.report.push import check_can_push
-from hfrecipes.runs import to_json
+from hfrecipes.runs.writing import to_json
 
 PathLike = str | os.PathLike[str]
 

@@ -24,8 +24,9 @@ from hfrecipes.recipe.settings import apply_settings
 from hfrecipes.recipe.source import as_file
 from hfrecipes.recipe.spec import Pretrained, Recipe, Scratch
 from hfrecipes.recipe.values import Settings
-from hfrecipes.runs import RunFolder, RunRecord
 from hfrecipes.runs.exports import Export, find_export
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.record import RunRecord
 from hfrecipes.tasks.task import Task
 from hfrecipes.train.arguments import TRAINING_TYPES, refuse_owned
 

@@ -16,8 +16,8 @@ from hfrecipes.generate.conversation import Conversation
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.values import flatten
 from hfrecipes.report.push import push_run
-from hfrecipes.runs import RunFolder
 from hfrecipes.runs.exports import Export
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.serve.server import serve
 

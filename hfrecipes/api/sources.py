@@ -15,7 +15,7 @@ from hfrecipes.data.split import limit_rows, mixed_count, split, with_mixed
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_sample, is_sample
-from hfrecipes.runs import DataRecord
+from hfrecipes.runs.record import DataRecord
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.objective import objective_of
 

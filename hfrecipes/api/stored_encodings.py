@@ -15,7 +15,7 @@ from hfrecipes.data.records import Reading, Request
 from hfrecipes.data.sources import locate
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
-from hfrecipes.runs import RunRecord
+from hfrecipes.runs.record import RunRecord
 
 logger = logging.getLogger("hfrecipes")
 

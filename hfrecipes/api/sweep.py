@@ -17,8 +17,8 @@ from hfrecipes.evaluate.paired import ExampleScores, pick_best
 from hfrecipes.limits import MAX_SWEEP_RUNS
 from hfrecipes.metrics.terms import format_value
 from hfrecipes.report.listing import describe_run
-from hfrecipes.runs import RunFolder, to_json, write_atomically
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, to_json, write_atomically
 
 logger = logging.getLogger("hfrecipes")
 

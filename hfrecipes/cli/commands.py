@@ -21,7 +21,8 @@ from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
 from hfrecipes.report.summary import remark
-from hfrecipes.runs import RunFolder, to_json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import to_json
 
 if TYPE_CHECKING:
     from hfrecipes.generate.batches import Generation

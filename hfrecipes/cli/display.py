@@ -22,7 +22,7 @@ from hfrecipes.report.summary import (
     table_notes,
 )
 from hfrecipes.report.wording import findings, is_fit_to_ship, paired_sentence
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from hfrecipes.recipe.values import Settings, parse_pairs
 from hfrecipes.report.comparison import comparison_sentence, comparison_tables, write_comparison
 from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
 from hfrecipes.report.summary import metric_table
-from hfrecipes.runs import RunFolder, to_json
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, to_json
 
 
 def trust(arguments: Namespace) -> Settings:

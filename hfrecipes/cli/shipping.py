@@ -14,7 +14,8 @@ from hfrecipes.escaping import plain
 from hfrecipes.invocation import program, quoted
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.summary import metric_table, remark
-from hfrecipes.runs import RunFolder, to_json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import to_json
 
 if TYPE_CHECKING:
     from hfrecipes.api.runs import Run

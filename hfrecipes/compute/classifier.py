@@ -15,8 +15,9 @@ from hfrecipes.compute.kernels import may_skip_positions
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.shapes import Shape
-from hfrecipes.compute.tokens import bare_model, is_prompt_tuned
+from hfrecipes.compute.tokens import is_prompt_tuned
 from hfrecipes.modeling.compat import without_autocast
+from hfrecipes.modeling.loading import bare_model
 from hfrecipes.modeling.pooling import piece_weights, pool_logits
 
 _ALONG_TOKENS = frozenset({"input_ids", "attention_mask", "token_type_ids"})

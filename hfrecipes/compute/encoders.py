@@ -17,8 +17,8 @@ from hfrecipes.compute.packing import Layout
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.redirect import replaced_forward
 from hfrecipes.compute.shapes import Shape
-from hfrecipes.compute.tokens import bare_model
 from hfrecipes.modeling.compat import without_autocast
+from hfrecipes.modeling.loading import bare_model
 
 
 def body_batching(body: PreTrainedModel, own_forward: Callable[..., Any] | None = None) -> Batching:

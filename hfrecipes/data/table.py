@@ -18,8 +18,6 @@ from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
 from hfrecipes.data.values import is_empty, is_encodable
 from hfrecipes.errors import UserError
 
-__all__ = ["Source", "Table", "read_table"]
-
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
 _NOT_ABOUT_READING = {"sample", "hub", "hub_rows", "public", "inputs", "streaming", "mix", "mix_share"}
 _NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size"}

@@ -18,7 +18,7 @@ from hfrecipes.losses.base import safe_exp
 from hfrecipes.metrics.copying import RUN, copied_share
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.recipe.values import Settings
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.record import BASELINES, MORE_ROWS, all_leaked
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, without_gaps

@@ -7,7 +7,7 @@ from typing import Any
 
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.runs import Json
+from hfrecipes.runs.writing import Json
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 

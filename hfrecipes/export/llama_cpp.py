@@ -25,7 +25,7 @@ from hfrecipes.export.base import ExportEngine, next_seed
 from hfrecipes.generate.decoding import end_ids
 from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.limits import MAX_GGUF_TOKENS
-from hfrecipes.runs import Json
+from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")
 

@@ -14,8 +14,7 @@ from hfrecipes.data.inputs import InputRow
 from hfrecipes.errors import UserError
 from hfrecipes.escaping import as_cell
 from hfrecipes.generate.batches import Generation
-from hfrecipes.runs import to_json
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.writing import Json, to_json
 
 logger = logging.getLogger("hfrecipes")
 

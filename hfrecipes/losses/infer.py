@@ -7,11 +7,12 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.compute.shapes import EncoderDecoderShape, Shape, causal_shape
-from hfrecipes.compute.tokens import TokenModel, bare_model
+from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.errors import UserError
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.losses.likelihood import Likelihood, RoutedLikelihood, has_router_loss
+from hfrecipes.modeling.loading import bare_model
 
 
 def infer_loss(model: PreTrainedModel, *, sharded: bool = False, router_loss: bool = False) -> Callable[[], Loss]:

@@ -14,7 +14,7 @@ from hfrecipes.modeling.older_readers import config_for_all, tokenizer_for_all
 from hfrecipes.modeling.private import set_values_aside
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.towers import has_tower, put_under_tower
-from hfrecipes.runs import Json
+from hfrecipes.runs.writing import Json
 
 
 def export_model(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype, folder: Path) -> None:

@@ -9,7 +9,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub import errors as hub_errors
 
 from hfrecipes.errors import UserError
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -5,7 +5,7 @@ import json
 from transformers import PreTrainedModel
 
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.runs import Json
+from hfrecipes.runs.writing import Json
 
 
 def config_for_all(stored: Json, model: PreTrainedModel) -> Json:

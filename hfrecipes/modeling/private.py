@@ -16,7 +16,8 @@ from hfrecipes.errors import UserError
 from hfrecipes.language.diction import is_ordinary_phrase, unusual_words
 from hfrecipes.language.facts import Wording
 from hfrecipes.language.schemas import parts_of
-from hfrecipes.runs import Json, RunFolder, write_atomically
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, write_atomically
 
 TRAINING_VALUES = "training_values.json"
 

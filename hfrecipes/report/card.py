@@ -14,8 +14,9 @@ from hfrecipes.report.charts import chart, loss_series
 from hfrecipes.report.licence import base_licence
 from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA
 from hfrecipes.report.rendering import render
-from hfrecipes.runs import RunFolder, RunRecord, write_atomically
-from hfrecipes.runs.record import BASELINES
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.record import BASELINES, RunRecord
+from hfrecipes.runs.writing import write_atomically
 
 _SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "lora.r", "lora.alpha")
 

@@ -9,8 +9,8 @@ from hfrecipes.report import summary
 from hfrecipes.report.charts import chart, loss_series
 from hfrecipes.report.rendering import render
 from hfrecipes.report.wording import paired_sentence
-from hfrecipes.runs import RunFolder, to_json, write_atomically
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, to_json, write_atomically
 
 _TITLE = "Two runs compared"
 

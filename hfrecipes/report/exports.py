@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from hfrecipes.metrics.terms import format_change, format_interval, format_value, title
 from hfrecipes.report.markdown import escape
-from hfrecipes.runs import RunFolder, write_atomically
 from hfrecipes.runs.exports import Export, current_exports
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import write_atomically
 
 _OPENING, _CLOSING = "<!-- exports -->", "<!-- /exports -->"
 NOTE = "Each was scored in its own engine. Same is the share of its outputs that equal those of the model itself."

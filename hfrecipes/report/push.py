@@ -17,8 +17,8 @@ from hfrecipes.errors import UserError
 from hfrecipes.modeling.private import check_vocabulary, shipped_config, shipped_values
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA, code_block, escape
-from hfrecipes.runs import RunFolder
 from hfrecipes.runs.exports import find_export
+from hfrecipes.runs.folder import RunFolder
 
 logger = logging.getLogger("hfrecipes")
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from hfrecipes.data.records import counted
 from hfrecipes.metrics.terms import format_change, format_interval, format_value, glossary
 from hfrecipes.report.wording import without_leaked
-from hfrecipes.runs import DataRecord, RunRecord
-from hfrecipes.runs.record import BASELINES, UNTRAINED
+from hfrecipes.runs.record import BASELINES, UNTRAINED, DataRecord, RunRecord
 from hfrecipes.runs.writing import Json
 
 _UNSHOWN = ("scoring", "nll")

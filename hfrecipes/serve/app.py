@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.output_file import as_json
-from hfrecipes.runs import Json, to_json
+from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.serve.bodies import ChatRequest, EmbeddingRequest, Predict
 from hfrecipes.serve.call import answer
 from hfrecipes.serve.completions import complete

@@ -16,7 +16,7 @@ from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.tool_calls import from_output
-from hfrecipes.runs import Json, to_json
+from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.serve.bodies import ChatRequest
 from hfrecipes.serve.call import events
 from hfrecipes.serve.guard import Refusal

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fastapi import Request, Response
 
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.runs import Json, to_json
+from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.serve.bodies import EmbeddingRequest
 from hfrecipes.serve.call import answer
 from hfrecipes.serve.guard import Refusal

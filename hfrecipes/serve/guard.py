@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import TOO_LONG
 from hfrecipes.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_WAITING_INPUTS
-from hfrecipes.runs import Json
+from hfrecipes.runs.writing import Json
 from hfrecipes.serve.worker import Busy
 
 Body = TypeVar("Body", bound=BaseModel)

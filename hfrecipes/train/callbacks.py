@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 
 from hfrecipes.progress import progress_bar
 from hfrecipes.ranks import is_main
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.tasks.dataset import Examples
 
 _TIMINGS = ("_runtime", "_per_second", "_time")

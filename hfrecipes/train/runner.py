@@ -31,9 +31,9 @@ from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
 from hfrecipes.recipe.values import Settings
-from hfrecipes.runs import RunFolder, folder_written_aside
 from hfrecipes.runs.checkpoints import Checkpoint
-from hfrecipes.runs.writing import Json
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train import sharding

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import hfrecipes
 from hfrecipes.api import finetune, lifecycle
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.train.callbacks import ProgressBar
 from hfrecipes.train.trainer import RecipeTrainer
 from tests import tiny

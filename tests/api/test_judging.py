@@ -21,7 +21,7 @@ from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.report.summary import run_table
 from hfrecipes.report.wording import findings
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 
 QUICK = {"disable_tqdm": True, "bf16": False, "warmup_steps": 0}

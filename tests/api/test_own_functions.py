@@ -19,7 +19,7 @@ from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.objectives import CausalLM, Classify, Embed, TextToText
 from hfrecipes.recipe.catalog import bundled_names, execute, find_recipe, load_recipe
 from hfrecipes.recipe.spec import Scratch
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.tasks.objective import objective_of
 from tests import tiny
 from tests.api.test_faults import weights

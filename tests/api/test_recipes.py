@@ -26,7 +26,7 @@ from hfrecipes.evaluate.scores import score
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.tasks.dataset import Examples
 from tests import tiny
 from tests.shipping.conftest import DIALOGUES, REPLIES

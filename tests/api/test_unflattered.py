@@ -16,7 +16,7 @@ from hfrecipes.metrics.calibration import calibrate, calibration_error
 from hfrecipes.metrics.folds import folds
 from hfrecipes.metrics.thresholds import choose_thresholds
 from hfrecipes.report.wording import findings, is_fit_to_ship
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 
 TICKETS = tiny.sample_rows("tickets.jsonl")

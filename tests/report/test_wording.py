@@ -8,7 +8,7 @@ import pytest
 
 from hfrecipes.cli.display import run_summary
 from hfrecipes.report.wording import findings
-from hfrecipes.runs import RunFolder
+from hfrecipes.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "fixtures" / "reading_4" / "classify"
 

@@ -8,8 +8,8 @@ import pytest
 
 import hfrecipes
 from hfrecipes.recipe.catalog import find_recipe
-from hfrecipes.runs import RunFolder
 from hfrecipes.runs.exports import weights_of
+from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 
 SUBCLASS = """

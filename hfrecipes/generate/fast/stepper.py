@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch, reach
-from hfrecipes.compute.tokens import bare_model, is_prompt_tuned
+from hfrecipes.compute.tokens import is_prompt_tuned
 from hfrecipes.generate.fast.causal import CausalStepper
 from hfrecipes.generate.fast.t5 import FAMILIES, T5Stepper
 from hfrecipes.modeling import compat
+from hfrecipes.modeling.loading import bare_model
 
 # The fields that the loops read themselves, or that have no bearing on them.
 _HONOURED = frozenset(

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.batch import UNSCORED, Batch
 from hfrecipes.compute.encoders import encoder_passes, packed_body
 from hfrecipes.compute.packing import plan_passes
-from hfrecipes.compute.tokens import bare_model
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
+from hfrecipes.modeling.loading import bare_model
 
 Sentence = tuple[int, ...]
 
