@@ -20,7 +20,7 @@ import torch  # noqa: E402
 import transformers as tf  # noqa: E402
 
 import hfrecipes  # noqa: E402
-from hfrecipes.api.resolving import resolve  # noqa: E402
+from hfrecipes.api.request import resolve  # noqa: E402
 from hfrecipes.data.inputs import read_inputs  # noqa: E402
 from hfrecipes.runs.exports import current_exports  # noqa: E402
 from hfrecipes.runs.writing import RunFolder  # noqa: E402

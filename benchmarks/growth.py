@@ -31,7 +31,7 @@ def write_table(path, rows, labels, words):
 
 def measure(folder):
     from hfrecipes.api.plan import make_plan
-    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.request import resolve
 
     resolved = resolve("classify", {"model.name": str(folder / "model")})
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import hfrecipes
 from hfrecipes.language.keywords import position
-from hfrecipes.metrics.overlap import all_covered, bleu, rouge_l
+from hfrecipes.metrics.text import all_covered, bleu, rouge_l
 
 
 def by_third(texts: Sequence[str], keywords: Sequence[Sequence[str]]) -> str:

@@ -32,7 +32,7 @@ from transformers import (
 )
 
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.resolving import resolve
+from hfrecipes.api.request import resolve
 from hfrecipes.generate.keywords.processor import KeywordProcessor, refusal
 from hfrecipes.generate.options import GenerationOptions
 

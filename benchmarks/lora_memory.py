@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hfrecipes
-from hfrecipes.modeling.vocabulary import build_tokenizer
+from hfrecipes.modeling.scratch import build_tokenizer
 
 LIMIT = 24 * 10**9
 SHAPE = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}

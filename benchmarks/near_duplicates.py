@@ -16,7 +16,7 @@ from hfrecipes.data.overlap import leaked_rows
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import split
 from hfrecipes.data.table import read_table
-from hfrecipes.tasks.frozen import fit_linear
+from hfrecipes.tasks.linear import fit_linear
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SPEC = Data(columns={"text": str, "label": str})

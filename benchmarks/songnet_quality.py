@@ -15,7 +15,7 @@ from pathlib import Path
 
 import hfrecipes
 from hfrecipes.research.songnet import metrics as ci
-from hfrecipes.research.songnet.integrity import integrity, load_judge
+from hfrecipes.research.songnet.metrics import integrity, load_judge
 from hfrecipes.research.songnet.patterns import LOST, MARKS, as_sentences, split_lines
 
 HELD_OUT = 300

@@ -24,14 +24,14 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.engine import decode
+from hfrecipes.generate.verse.plan import VerseRequest
 from hfrecipes.generate.verse.processor import token_budget
-from hfrecipes.generate.verse.request import VerseRequest
 from hfrecipes.generate.verse.search import search
 from hfrecipes.language.forms import parse_form
-from hfrecipes.metrics.verse import distinct_2, form_valid
+from hfrecipes.metrics.text import distinct_2, form_valid
 from hfrecipes.modeling.hardware import best_device
-from hfrecipes.research.songnet.integrity import load_judge
+from hfrecipes.research.songnet.metrics import load_judge
 
 TITLES = [
     "The Harbour at Dusk", "Winter Morning", "To an Old Friend", "The Orchard", "A Letter Never Sent",

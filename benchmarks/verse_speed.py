@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from hfrecipes.generate.verse.plan import VerseRequest
 from hfrecipes.generate.verse.processor import VerseProcessor, refusal, token_budget
-from hfrecipes.generate.verse.request import VerseRequest
 from hfrecipes.generate.verse.search import search
 
 

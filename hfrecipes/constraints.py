@@ -3,9 +3,9 @@
 from hfrecipes.generate.keywords.guarantee import Keywords
 from hfrecipes.generate.keywords.processor import KeywordProcessor
 from hfrecipes.generate.verse.guarantee import Verse, measure_form
+from hfrecipes.generate.verse.plan import VerseRequest
 from hfrecipes.generate.verse.processor import VerseProcessor
-from hfrecipes.generate.verse.request import VerseRequest
-from hfrecipes.language.restrictions import Restrictions
+from hfrecipes.language.keywords import Restrictions
 from hfrecipes.research.songnet.processor import CiProcessor
 
 __all__ = [

@@ -5,18 +5,18 @@ from hfrecipes.generate.predictor import Prediction
 from hfrecipes.research.electra.task import ReplacedTokens
 from hfrecipes.research.sentences.task import Coherence, NextSentence
 from hfrecipes.research.songnet.task import RigidFormat
-from hfrecipes.tasks.causal import CausalLM
-from hfrecipes.tasks.chat import Chat
-from hfrecipes.tasks.classify import Classify
-from hfrecipes.tasks.embed import Embed
-from hfrecipes.tasks.example import Encoded
-from hfrecipes.tasks.extract import Extract
-from hfrecipes.tasks.masked import MaskedLM
+from hfrecipes.tasks.chat.prefer import Prefer
+from hfrecipes.tasks.chat.task import Chat
+from hfrecipes.tasks.classify.task import Classify
+from hfrecipes.tasks.embed.task import Embed
+from hfrecipes.tasks.encoding import Encoded
+from hfrecipes.tasks.extract.task import Extract
+from hfrecipes.tasks.lm.causal import CausalLM
+from hfrecipes.tasks.lm.masked import MaskedLM
 from hfrecipes.tasks.objective import Objective
-from hfrecipes.tasks.prefer import Prefer
-from hfrecipes.tasks.table_to_text import TableToText
-from hfrecipes.tasks.tag import Tag
-from hfrecipes.tasks.text_to_text import TextToText
+from hfrecipes.tasks.seq2seq.task import TextToText
+from hfrecipes.tasks.table.task import TableToText
+from hfrecipes.tasks.tag.task import Tag
 
 __all__ = [
     "CausalLM",

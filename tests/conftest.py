@@ -67,7 +67,7 @@ def speed_follows_size(monkeypatch):
         own, its = (each.num_parameters(exclude_embeddings=True) for each in (model, other))
         return Speedup(its / own, its / own)
 
-    for module in ("hfrecipes.train.shrinking", "hfrecipes.api.dense"):
+    for module in ("hfrecipes.train.pruning", "hfrecipes.api.dense"):
         monkeypatch.setattr(f"{module}.speedup", by_size)
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from hfrecipes import UserError, limits
-from hfrecipes.api.resolving import configured, open_recipe
+from hfrecipes.api.request import configured, open_recipe
 from hfrecipes.data.table import read_table
-from hfrecipes.generate.verse.request import VerseRequest, outline
+from hfrecipes.generate.verse.plan import VerseRequest, outline
 from hfrecipes.language.forms import parse_form
-from hfrecipes.recipe.values import parse_pairs, read_config
-from hfrecipes.research.songnet.requests import requested_pattern
+from hfrecipes.recipe.settings import parse_pairs, read_config
+from hfrecipes.research.songnet.patterns import requested_pattern
 from tests import tiny
 from tests.data.specs import KEYWORDS, LABELS, PAIRS, read
 from tests.tasks.helpers import plan_for

@@ -19,7 +19,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.gpu.jobs import JOBS, Job
 from hfrecipes import RecipeTrainer
-from hfrecipes.compute.compiling import compile_blocks
+from hfrecipes.compute.probes import compile_blocks
 from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import bf16_is_faster, peak_memory_mb, standing_in_for_gpu
 from hfrecipes.modeling.quantizing import quantize

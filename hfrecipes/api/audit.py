@@ -9,19 +9,19 @@ import numpy as np
 from scipy.special import softmax
 from transformers import PreTrainedConfig
 
-from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
+from hfrecipes.api.request import ResolvedRecipe, load_for_use
 from hfrecipes.api.sheets import write_sheet
 from hfrecipes.api.sources import LoadedData, read_source
 from hfrecipes.data.inputs import read_inputs
-from hfrecipes.data.values import is_empty
+from hfrecipes.data.records import is_empty
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import describe_input
-from hfrecipes.generate.output_file import column_names
+from hfrecipes.generate.bulk import column_names
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import find_sample
 from hfrecipes.tasks.dataset import Examples, preview_rows, without_gaps
-from hfrecipes.tasks.frozen import Matrix, TextVectors, fit_texts, mean_vectors
+from hfrecipes.tasks.linear import Matrix, TextVectors, fit_texts, mean_vectors
 from hfrecipes.tasks.objective import objective_of, open_task
 
 FOLDS = 5

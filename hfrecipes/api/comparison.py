@@ -3,7 +3,7 @@
 import dataclasses
 
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.paired import ExampleScores, paired_verdict
+from hfrecipes.evaluate.bootstrap import ExampleScores, paired_verdict
 from hfrecipes.invocation import quoted
 from hfrecipes.report.listing import differing_settings
 from hfrecipes.runs.folder import RunFolder

@@ -5,13 +5,12 @@ import os
 from typing import Any
 
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.errors import UserError
-from hfrecipes.generate.batches import Generator
-from hfrecipes.generate.conversation import Conversation
+from hfrecipes.generate.batches import Conversation, Generator
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.recipe.values import Settings
 from hfrecipes.report.summary import remark
 from hfrecipes.runs.folder import RunFolder
 

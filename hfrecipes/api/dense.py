@@ -11,7 +11,7 @@ import torch
 
 from hfrecipes import ranks
 from hfrecipes.api.plan import Plan
-from hfrecipes.api.resolving import load_for_use
+from hfrecipes.api.request import load_for_use
 from hfrecipes.evaluate.scores import Score, score, with_rival
 from hfrecipes.evaluate.speed import speedup
 from hfrecipes.modeling.export import export_model
@@ -20,11 +20,11 @@ from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.objective import open_task
-from hfrecipes.tasks.task import Task
+from hfrecipes.train.distillation import Teaching
+from hfrecipes.train.pruning import shrink
 from hfrecipes.train.runner import Job, train_and_export
-from hfrecipes.train.shrinking import shrink
-from hfrecipes.train.teaching import Teaching
 
 logger = logging.getLogger("hfrecipes")
 

@@ -1,20 +1,34 @@
-"""Finds the rows that `eval` and `replay` score, and the model for them."""
+"""Scores models on a run's rows or on others: one, several side by side, or each of a run's checkpoints."""
 
+import dataclasses
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
+from transformers import PreTrainedModel
 
 from hfrecipes import ranks
-from hfrecipes.api.resolving import ResolvedRecipe, check_window, load_for_use
+from hfrecipes.api.request import ResolvedRecipe, check_window, load_for_use
+from hfrecipes.api.sheets import check_new_sheet, check_not_input, write_sheet
 from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, split_source, within_eval_limit
+from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.loop import SCORING_SETTINGS, with_reference
-from hfrecipes.evaluate.scores import Score, score
+from hfrecipes.evaluate.bootstrap import ExampleScores, Verdict, paired_verdict
+from hfrecipes.evaluate.scores import SCORING_SETTINGS, Score, example_scores, score, with_reference
+from hfrecipes.modeling.loading import stored_dtype
+from hfrecipes.modeling.lora import merge_adapters
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.weights import restore_weights
+from hfrecipes.report.page import write_report
+from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.train.arguments import check_ranges
@@ -95,3 +109,92 @@ def _held_out_table(folder: RunFolder) -> Table:
         fingerprint=data.fingerprint,
         capped=False,
     )
+
+
+@dataclass(frozen=True)
+class RankedModel:
+    name: str
+    metrics: dict[str, float]
+    method: Json
+    scores: ExampleScores
+    verdict: Verdict | None = None
+    """Against the best model."""
+
+    def as_json(self) -> Json:
+        verdict = self.verdict and dataclasses.asdict(self.verdict)
+        return {
+            "model": self.name,
+            **self.metrics,
+            "scoring": self.method,
+            "ranked_by": self.scores.ranked_by,
+            "verdict": verdict,
+        }
+
+
+def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -> list[RankedModel]:
+    """Best first. `output` gets each row's score under each model."""
+    if output:
+        check_new_sheet(output)
+        check_not_input(output, data, candidates[0])
+    models, vocabularies = [], set()
+    for resolved in candidates:
+        examples, score = score_model(resolved, data)
+        method = {"data": examples.table.name, **score.method}
+        models.append(RankedModel(examples.spec.name, score.metrics, method, example_scores(examples, score)))
+        vocabularies.add(hash(frozenset(examples.spec.tokenizer.get_vocab())))
+    if len(vocabularies) > 1 and "perplexity" in models[0].metrics:
+        logger.warning("These models have different tokenizers, so their loss, perplexity and accuracy do not compare.")
+    if output:
+        _write_rows(output, list(examples.table.rows["_place"]), models)
+    best, *others = sorted(models, key=lambda each: -each.scores.tally.sign * each.scores.value)
+    return [best, *(dataclasses.replace(each, verdict=paired_verdict(best.scores, each.scores)) for each in others)]
+
+
+def _write_rows(path: Path, places: list[str], models: list[RankedModel]) -> None:
+    rows: list[list[object]] = [["place", "model", "metric", "value", "count"]]
+    for model in models:
+        for row, (total, count) in model.scores.by_row().items():
+            rows.append([places[row], model.name, model.scores.metric, total / count, round(count)])
+    write_sheet(path, rows)
+
+
+def replay(resolved: ResolvedRecipe, folder: RunFolder, data: Any = None) -> list[Json]:
+    """Each checkpoint's step and metrics, oldest first."""
+    with folder.locked():
+        folder.write_lines("log.jsonl", folder.read_lines("log.jsonl"))  # Fails now, if it would after the scoring.
+        if not (checkpoints := list(folder.checkpoints.whole())[::-1]):
+            raise UserError(f"{folder.path} kept no checkpoint. Train with, say, save_steps=100 save_total_limit=10.")
+        examples, curve = examples_to_score(resolved, data), []
+        for checkpoint in checkpoints:
+            model = _as_exported(resolved, examples.task, checkpoint)
+            speed_up_inference(model.to(resolved.device))
+            curve.append({"step": checkpoint.step, **score(model, examples, f"Step {checkpoint.step:,}").metrics})
+            del model
+        name, steps = examples.table.name, {each["step"] for each in curve}
+        kept = [
+            each for each in folder.read_lines("log.jsonl") if each.get("replay") != name or each["step"] not in steps
+        ]
+        added = [
+            {"replay": name, **{key if key == "step" else f"eval_{key}": value for key, value in each.items()}}
+            for each in curve
+        ]
+        folder.write_lines("log.jsonl", kept + added)
+    write_report(folder)
+    return curve
+
+
+def _as_exported(resolved: ResolvedRecipe, task: Task, checkpoint: Checkpoint) -> PreTrainedModel:
+    """The checkpoint with LoRA merged in and its weights rounded, as an export of it would be."""
+    spec = task.spec
+    if resolved.recipe.lora:
+        base = resolved.open_base()
+        if base.config.model_type == spec.config.model_type:  # The export's config has the run's labels.
+            has_labels = any(name.endswith("Classification") for name in spec.config.architectures or ())
+            base = dataclasses.replace(base, config=spec.config, new_head=has_labels)
+        model = merge_adapters(open_task(resolved.recipe, base).loader.load(stored_dtype(spec)), checkpoint.path)
+    else:
+        model = task.loader.load(torch.float32)
+        restore_weights(model, checkpoint.path)
+    for weight in model.parameters():
+        weight.data = weight.data.to(stored_dtype(spec)).float()
+    return model

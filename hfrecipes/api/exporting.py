@@ -7,14 +7,13 @@ from contextlib import closing
 from pathlib import Path
 
 from hfrecipes.api.evaluation import held_out_examples
-from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
+from hfrecipes.api.request import ResolvedRecipe, load_for_use
+from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.engines import score_export
-from hfrecipes.evaluate.verdict import compare_stats
 from hfrecipes.export.base import ExportEngine, Format
 from hfrecipes.export.catalog import choose_format
 from hfrecipes.generate.batches import describe_input
-from hfrecipes.generate.decoding import end_ids
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, end_ids
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.opening import open_model
@@ -25,8 +24,8 @@ from hfrecipes.report.page import write_report
 from hfrecipes.runs.exports import Export, weights_of
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import folder_written_aside
+from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.task import GenerativeLoader, Task
 
 logger = logging.getLogger("hfrecipes")
 

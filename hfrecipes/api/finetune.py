@@ -13,36 +13,31 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes import ranks
 from hfrecipes.api.dense import beside_dense, pruning_job
-from hfrecipes.api.folders import choose_folder, has_work_left, resumed
-from hfrecipes.api.lifecycle import claimed
+from hfrecipes.api.lifecycle import choose_folder, claimed, has_work_left, resumed
 from hfrecipes.api.plan import Plan, make_plan
-from hfrecipes.api.request import PathLike, RunRequest, gather_request
-from hfrecipes.api.resolving import RecipeSource, load_for_use
+from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request, load_for_use
 from hfrecipes.api.runs import Run
 from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
-from hfrecipes.evaluate.baselines import with_linear_baselines, with_teacher
+from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
 from hfrecipes.evaluate.classes import calibrate_export, confidence_figures, with_fold_thresholds
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.prompting import with_output_baselines
 from hfrecipes.evaluate.scores import Score, score
 from hfrecipes.generate.engine import Engine
 from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import describe_hardware, precision_name
 from hfrecipes.modeling.opening import open_model
-from hfrecipes.recipe.settings import settings_of
+from hfrecipes.recipe.settings import Settings, settings_of
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.recipe.values import Settings
 from hfrecipes.report.card import write_card
 from hfrecipes.runs.checkpoints import Checkpoint
-from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.record import RunRecord
+from hfrecipes.runs.folder import RunFolder, RunRecord
 from hfrecipes.tasks.objective import objective_of, open_task
+from hfrecipes.train.pruning import check_reachable
 from hfrecipes.train.runner import Job, train_and_export
-from hfrecipes.train.shrinking import check_reachable
 
 logger = logging.getLogger("hfrecipes")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hfrecipes.api.resolving import ResolvedRecipe, load_for_use
+from hfrecipes.api.request import ResolvedRecipe, load_for_use
 from hfrecipes.api.sheets import check_not_input
 from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.inputs import InputRow, read_inputs
@@ -18,18 +18,17 @@ from hfrecipes.data.store import digest, file_digest
 from hfrecipes.errors import UserError
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.bulk import ADDED, ADDED_BY_CLASSIFIERS, BulkJob, field_column
 from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.job import BulkJob
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.output_file import ADDED, ADDED_BY_CLASSIFIERS, field_column
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.progress import progress_bar
 from hfrecipes.recipe.catalog import find_sample, is_sample
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import open_task
+from hfrecipes.terminal import progress_bar
 
 logger = logging.getLogger("hfrecipes")
 

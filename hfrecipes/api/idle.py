@@ -5,17 +5,15 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from hfrecipes.api.division import Division
-from hfrecipes.api.sources import LoadedData
+from hfrecipes.api.sources import Division, LoadedData
 from hfrecipes.data.records import File
 from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.errors import UserError
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe, Scratch
-from hfrecipes.recipe.values import Settings
-from hfrecipes.tasks.classify import Classify
-from hfrecipes.tasks.text_to_text import TextToText
+from hfrecipes.tasks.objective import objective_of
 
 _READERS = {
     "data.sheet": ({"workbook"}, "a workbook"),
@@ -35,7 +33,7 @@ def _refuse(given: Settings, key: str, reason: str) -> None:
 
 def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
     """`given` is what the user set. A preset may hold more than a run uses."""
-    data, objective = recipe.data, recipe.objective
+    data, objective = recipe.data, objective_of(recipe)
     if not (recipe.mapper or data.columns.keys() & PROMPT_COLUMNS):
         _refuse(given, "data.prompt", f"it stands in for a source, and this recipe reads {', '.join(data.columns)}")
     if "label" not in data.columns:
@@ -47,17 +45,13 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
     for name in _CHOOSE_A_MODEL:
         if any(key.startswith("model.") for key in given):
             _refuse(given, f"objective.{name}", "it stands in for the recipe's model, and you have named one")
-        if isinstance(objective, Classify) and (recipe.lora or recipe.pruning or data.streaming):
-            _refuse(given, f"objective.{name}", "LoRA, pruning and streaming keep the recipe's model")
-        if isinstance(objective, Classify) and not objective.sentence_encoder:
-            _refuse(given, f"objective.{name}", "the model follows the rows only with objective.sentence_encoder")
+    for name, reason in objective.idle_settings(recipe).items():
+        _refuse(given, f"objective.{name}", reason)
     if recipe.lora:
         _refuse(given, "objective.small_model", "LoRA keeps the recipe's model")
     by_characters = isinstance(recipe.model, Scratch) and recipe.model.vocabulary == "characters"
     if by_characters and given.get("objective.whole_word"):
         _refuse(given, "objective.whole_word", "model.vocabulary=characters knows no words")
-    if type(objective) is TextToText and not objective.constraint:
-        _refuse(given, "objective.constrained", "this recipe has no constraint")
     if not getattr(objective, "constrained", True):
         _refuse(given, "objective.candidates", "objective.constrained=false compares none")
     generation = getattr(objective, "generation", {})

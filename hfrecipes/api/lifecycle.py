@@ -1,28 +1,127 @@
-"""Claims a run's folder, and keeps its status true however the run ends."""
+"""Picks and claims a run's folder, checks that a resumed run is the same run, and keeps its status true."""
 
 import dataclasses
 import errno
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 
 from hfrecipes import ranks
-from hfrecipes.api.folders import choose_folder
-from hfrecipes.api.request import RunRequest
+from hfrecipes.api.request import RunRequest, configured, stored_recipe
 from hfrecipes.errors import RunFailed, UserError, fix_for, lack_of_room
 from hfrecipes.invocation import program, quoted
+from hfrecipes.ranks import is_main
+from hfrecipes.recipe.settings import settings_of
 from hfrecipes.report.page import write_report
-from hfrecipes.runs.folder import FolderInUse, RunFolder
-from hfrecipes.runs.record import RunRecord
+from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.folder import FolderInUse, RunFolder, RunRecord
 from hfrecipes.runs.writing import write_atomically
 
 logger = logging.getLogger("hfrecipes")
 
+# These say how long to go on and what to show, so a resumed run may change them.
+_LENGTH = ("max_steps", "num_train_epochs")
+_CHANGEABLE = (*_LENGTH, "disable_tqdm", "save_total_limit", "report_to")
+
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _RESERVED_BYTES = 2**18
+
+
+def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: bool) -> RunFolder:
+    folder = RunFolder(Path(output).expanduser()) if output else _default_folder(name, resume)
+    if resume and not folder.exists():
+        raise UserError(f"{folder.path} holds no run to resume. Name one with --output, or leave --resume out.")
+    if folder.exists() and is_main() and folder.status() == "running":
+        raise UserError(f"Another process is writing {folder.path}. Wait for it, or choose another --output.")
+    if not resume and folder.exists():
+        raise UserError(
+            f"{folder.path} already holds a run. Add --resume to go on with it, or choose another --output."
+        )
+    if not resume and folder.path.exists() and (not folder.path.is_dir() or any(folder.path.glob("[!.]*"))):
+        raise UserError(f"{folder.path} exists and is not an empty folder. Choose another --output.")
+    return folder
+
+
+def _default_folder(name: str, resume: bool) -> RunFolder:
+    """runs/NAME, then runs/NAME-2 and so on: the last one to resume, or the one after it."""
+
+    def numbered(number: int) -> Path:
+        return Path("runs") / (name if number == 1 else f"{name}-{number}")
+
+    suffixes = (
+        path.name.removeprefix(f"{name}-") for path in Path("runs").glob("*") if path.name.startswith(f"{name}-")
+    )
+    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=1 if numbered(1).exists() else 0)
+    return RunFolder(numbered(max(last, 1) if resume else last + 1))
+
+
+def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
+    """The run's own recipe, data and settings, which the request may repeat but not change."""
+    record, file, given = folder.read_record(), stored_recipe(folder), request.settings
+    if request.file.source != file.source:
+        logger.warning(f"The recipe has changed since, so the run goes on with its own copy, {folder.recipe}.")
+    stored = record.overrides
+    given = {key: value for key, value in given.items() if not _is_same_folder(value, stored.get(key), record)}
+    before, after = (settings_of(configured(file, settings)) for settings in (stored, stored | given))
+    for key, value in after.items():
+        if key not in _CHANGEABLE and before.get(key) != value:
+            was = f"{key}={before[key]}" if key in before else f"no {key}"
+            raise UserError(f"{folder.path} was started with {was}, not {key}={value}. Keep that, or start a new run.")
+    places = {
+        name: source.location
+        for name in ("data", "eval_data", "test_data")
+        if getattr(request, name) is None and (source := getattr(record, name))
+    }
+    if None in places.values():
+        raise UserError(f"{folder.path} was started on rows from Python. Pass them again to resume it.")
+    return dataclasses.replace(request, file=file, settings=stored | given, **places)
+
+
+def _is_same_folder(now: object, then: object, record: RunRecord) -> bool:
+    if not (isinstance(now, str) and isinstance(then, str) and record.working_folder):
+        return False
+    return os.path.isdir(now) and Path(now).resolve() == Path(record.working_folder, then).resolve()  # noqa: PTH112
+
+
+def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint | None) -> bool:
+    """Whether resuming as `record` describes would train at all."""
+    stored = folder.read_record()
+    _check_same_data(folder, stored, record)
+    if stored.status == "done" and all(stored.settings.get(key) == record.settings.get(key) for key in _LENGTH):
+        if not (damage := folder.export_damage()):
+            logger.info(f"{folder.path} has already finished.")
+            return False
+        if checkpoint is None:
+            raise UserError(f"{folder.model} is damaged ({damage}), and the run kept no checkpoint. Start a new run.")
+        logger.warning(f"{folder.model} is damaged ({damage}), so it is exported again.")
+    if checkpoint is None:
+        if stored.status == "done":
+            raise UserError(
+                f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {quoted(folder.path)}"
+            )
+        if not folder.dense.path.exists():
+            logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")
+    elif stored.hardware.get("processes") != record.hardware["processes"]:
+        processes = stored.hardware.get("processes")
+        raise UserError(f"{folder.path} was started with {processes} processes, which set its batch. Use as many.")
+    return True
+
+
+def _check_same_data(folder: RunFolder, stored: RunRecord, record: RunRecord) -> None:
+    for flag, before, now in (
+        ("--data", stored.data, record.data),
+        ("--eval-data", stored.eval_data, record.eval_data),
+        ("--test-data", stored.test_data, record.test_data),
+        ("data.mix", stored.mix_data, record.mix_data),
+    ):
+        if (before and before.fingerprint) != (now and now.fingerprint):
+            was = f"{flag} {before.name}" if before else f"no {flag}"
+            raise UserError(f"{folder.path} was started with {was}, and the data differs now. Give the same to resume.")
 
 
 @contextmanager

@@ -12,40 +12,39 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainingArguments
 
-from hfrecipes.api.division import Division, divide
 from hfrecipes.api.idle import refuse_idle_for_data, refuse_idle_for_model, refuse_idle_for_recipe
-from hfrecipes.api.resolving import ResolvedRecipe, check_window
-from hfrecipes.api.sources import LoadedData
+from hfrecipes.api.request import ResolvedRecipe, check_window
+from hfrecipes.api.sources import Division, LoadedData, divide
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.scores import written_metric
-from hfrecipes.evaluate.splits import ScoredOn, Splits
+from hfrecipes.evaluate.scores import ScoredOn, Splits, written_metric
 from hfrecipes.modeling.loading import skeleton
-from hfrecipes.modeling.lora_targets import candidates
+from hfrecipes.modeling.lora import candidates
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.parts import prunable_weights
 from hfrecipes.modeling.quantizing import check_installed
 from hfrecipes.modeling.scratch import build_scratch
-from hfrecipes.modeling.sparsity import prunable_weights
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.settings import apply_settings
+from hfrecipes.recipe.settings import Settings, apply_settings
 from hfrecipes.recipe.spec import Recipe, Scratch
-from hfrecipes.recipe.values import Settings
 from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import objective_of, open_task
-from hfrecipes.tasks.task import Task
 from hfrecipes.train.arguments import (
     TRAINING_TYPES,
     best_model_settings,
     build_arguments,
+    global_batch,
+    noam_peak,
+    refuse_idle,
     resolve_training,
     suited_rate,
+    warmup_count,
 )
-from hfrecipes.train.idle import refuse_idle
+from hfrecipes.train.distillation import Teaching, open_teacher
 from hfrecipes.train.precision import settle_hardware
-from hfrecipes.train.schedule import global_batch, noam_peak, warmup_count
 from hfrecipes.train.streaming import StreamedExamples
-from hfrecipes.train.teaching import Teaching, open_teacher
 
 logger = logging.getLogger("hfrecipes")
 

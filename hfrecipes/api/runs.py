@@ -9,12 +9,11 @@ from hfrecipes.api.audit import Suspect, audit
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.exporting import export
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.resolving import resolve
-from hfrecipes.data.templates import read_template
-from hfrecipes.generate.batches import Generation, Generator
-from hfrecipes.generate.conversation import Conversation
+from hfrecipes.api.request import resolve
+from hfrecipes.data.poems import read_template
+from hfrecipes.generate.batches import Conversation, Generation, Generator
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.recipe.values import flatten
+from hfrecipes.recipe.settings import flatten
 from hfrecipes.report.push import push_run
 from hfrecipes.runs.exports import Export
 from hfrecipes.runs.folder import RunFolder

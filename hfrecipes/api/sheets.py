@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.data.records import Request
 from hfrecipes.data.sources import locate
 from hfrecipes.data.workbooks import as_workbook, check_fits_sheet
 from hfrecipes.errors import UserError, writing_to
-from hfrecipes.escaping import as_cell
 from hfrecipes.limits import MAX_SHEET_ROWS
 from hfrecipes.recipe.catalog import find_sample, is_sample
 from hfrecipes.runs.writing import write_atomically
+from hfrecipes.terminal import as_cell
 
 
 def check_not_input(output: Path, data: Any, resolved: ResolvedRecipe) -> None:

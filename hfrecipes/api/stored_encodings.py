@@ -7,15 +7,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from hfrecipes.api.request import RunRequest
-from hfrecipes.api.resolving import ResolvedRecipe
+from hfrecipes.api.request import ResolvedRecipe, RunRequest
 from hfrecipes.api.sources import LoadedData, read_source, read_whole
 from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.records import Reading, Request
 from hfrecipes.data.sources import locate
 from hfrecipes.data.table import read_table
 from hfrecipes.errors import UserError
-from hfrecipes.runs.record import RunRecord
+from hfrecipes.runs.folder import RunRecord
 
 logger = logging.getLogger("hfrecipes")
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.paired import ExampleScores, pick_best
+from hfrecipes.evaluate.bootstrap import ExampleScores, pick_best
 from hfrecipes.limits import MAX_SWEEP_RUNS
 from hfrecipes.metrics.terms import format_value
 from hfrecipes.report.listing import describe_run

@@ -8,7 +8,7 @@ from hfrecipes import ranks
 from hfrecipes.cli import commands, process
 from hfrecipes.cli.parser import parse
 from hfrecipes.errors import RunFailed, UserError, fix_for
-from hfrecipes.escaping import plain
+from hfrecipes.terminal import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,33 +1,196 @@
 """Each command: call the Python API, and print. The API is imported late, because it imports torch."""
 
+import csv
 import gc
+import io
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hfrecipes import ranks
-from hfrecipes.cli import display, experiments, shipping
-from hfrecipes.cli.check_display import check_summary
-from hfrecipes.cli.display import show
+from hfrecipes.cli import display
+from hfrecipes.cli.display import check_summary, show
 from hfrecipes.cli.process import quiet_libraries
-from hfrecipes.data.templates import read_template
+from hfrecipes.data.poems import read_template
 from hfrecipes.errors import UserError
-from hfrecipes.escaping import plain
 from hfrecipes.invocation import program, quoted
 from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
-from hfrecipes.recipe.values import Settings, guess, parse_pairs, read_config
-from hfrecipes.report.summary import remark
+from hfrecipes.recipe.settings import Settings, guess, parse_pairs, read_config
+from hfrecipes.report.exports import NOTE, export_table, export_verdict
+from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
+from hfrecipes.report.page import comparison_sentence, comparison_tables, write_comparison
+from hfrecipes.report.summary import metric_table, remark
 from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.writing import to_json
+from hfrecipes.runs.writing import Json, to_json
+from hfrecipes.terminal import as_cell, plain
+
+if TYPE_CHECKING:
+    from hfrecipes.api.runs import Run
+    from hfrecipes.generate.batches import Conversation
 
 if TYPE_CHECKING:
     from hfrecipes.generate.batches import Generation
 
 _GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
+
+
+def trust(arguments: Namespace) -> Settings:
+    return {"model.trust_remote_code": True} if arguments.trust_remote_code else {}
+
+
+def _show_runs(found: Sequence[Json], arguments: Namespace) -> None:
+    found = sorted_runs(found, arguments.sort, reverse=arguments.reverse) if arguments.sort else found
+    if arguments.json:
+        show(to_json(found))
+    elif arguments.csv:
+        rows, text = flat_rows(found, every_metric=True), io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            map(as_cell, row) for row in [*rows[:1], *map(dict.values, rows)]
+        )
+        show(text.getvalue().removesuffix("\n"))
+    else:
+        show(display.runs_table(flat_rows(found, every_metric=False)))
+
+
+def runs(arguments: Namespace) -> None:
+    _show_runs(find_runs(arguments.folder), arguments)
+
+
+def compare(arguments: Namespace) -> None:
+    from hfrecipes.api.comparison import compare_runs
+
+    folders = RunFolder(arguments.first), RunFolder(arguments.second)
+    found = compare_runs(*folders)
+    page = arguments.output or arguments.second / f"compared-with-{arguments.first.resolve().name}.html"
+    write_comparison(found, folders, page)
+    if arguments.json:
+        show(to_json(found))
+    else:
+        settings, metrics = comparison_tables(found)
+        parts = ["A: {}\nB: {}".format(*found["runs"])]
+        parts.append(display.table(settings, numbers=False) if found["settings"] else "Their settings are the same.")
+        parts += [display.table(metrics), comparison_sentence(found)] if found["verdict"] else []
+        show("\n\n".join([*parts, f"Their curves are in {page}"]))
+    if not found["verdict"]:
+        raise UserError(found["refused"])
+
+
+def sweep(arguments: Namespace) -> int:
+    from hfrecipes.api.sweep import sweep, winner
+
+    recipe = catalog.find_recipe(arguments.recipe)
+    values = {
+        name: getattr(arguments, name) for name in ("data", "eval_data", "test_data", "model", "teacher", "config")
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    flags += [
+        f"--{name.replace('_', '-')}"
+        for name in ("lora", "qlora", "trust_remote_code", "verbose")
+        if getattr(arguments, name)
+    ]
+    folder = Path(arguments.output or f"runs/{recipe.stem}-sweep")
+    found = sweep(arguments.recipe, parse_pairs(arguments.settings), flags, folder, resume=arguments.resume)
+    _show_runs(found, arguments)
+    if not (arguments.json or arguments.csv) and (sentence := winner(found)):
+        show(f"\n{sentence}")
+    return 0 if any(run["status"] == "done" for run in found) else 1
+
+
+def replay(arguments: Namespace) -> None:
+    folder, settings = RunFolder(arguments.run), parse_pairs(arguments.settings)
+    folder.read_record()
+    quiet_libraries()
+    from hfrecipes.api.evaluation import replay
+    from hfrecipes.api.request import resolve
+
+    curve = replay(resolve(folder.path, settings | trust(arguments)), folder, arguments.data)
+    if arguments.json:
+        show(to_json(curve))
+    else:
+        columns = {f"step {each['step']:,}": {k: v for k, v in each.items() if k != "step"} for each in curve}
+        show(f"{display.table(metric_table(columns))}\n\nThe curve is in {folder.report}")
+
+
+def demo(arguments: Namespace) -> None:
+    folder = RunFolder(arguments.run)
+    folder.read_record()
+    quiet_libraries()
+    from hfrecipes.api.demo import serve
+    from hfrecipes.api.request import resolve
+
+    serve(resolve(folder.path, trust(arguments)), folder, arguments.port)
+
+
+def _open(arguments: Namespace) -> "Run":
+    folder = RunFolder(arguments.run)
+    folder.read_record()
+    folder.finished_model()
+    quiet_libraries()
+    from hfrecipes.api.runs import load
+
+    return load(arguments.run, trust_remote_code=arguments.trust_remote_code)
+
+
+def export(arguments: Namespace) -> int:
+    made = _open(arguments).export(arguments.to, arguments.quantize)
+    if arguments.json:
+        show(to_json({name: value for name, value in asdict(made).items() if name != "weights"}))
+        return int(bool(made.problems))
+    scores, run = metric_table({"model/": made.reference, made.name: made.metrics}), quoted(str(arguments.run))
+    parts = [export_verdict(made), display.table(export_table([made])), display.table(scores), NOTE]
+    command = f"generate {run} --engine {made.name} INPUT"
+    if made.lost_quality and made.larger:
+        command = f"export {run} --to {made.format} --quantize {made.larger}"
+    place = f"It is in {arguments.run / 'exports' / made.name}."
+    show("\n\n".join([*parts, place if made.problems else f"{place} Next:\n  {program()} {command}"]))
+    return int(bool(made.problems))
+
+
+def serve(arguments: Namespace) -> None:
+    options = {"min_confidence": arguments.min_confidence, "precision": arguments.precision}
+    _open(arguments).serve(arguments.host, arguments.port, api_key=arguments.api_key, **options)
+
+
+def chat(arguments: Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "seed")}
+    conversation = _open(arguments).chat(arguments.system, **options)
+    opening, is_typed = list(conversation.turns), sys.stdin.isatty()
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` its line editing.
+        print("/new starts again, and /quit or Ctrl-D ends. Ctrl-C stops a reply.", file=sys.stderr)
+    while True:
+        try:
+            text = input("\n> " if is_typed else "").strip()
+        except EOFError:
+            return
+        if text == "/quit":
+            return
+        if text == "/new":
+            conversation.turns = list(opening)
+        elif text and (said := _reply(conversation, text, is_typed=is_typed)):
+            print(plain(f"[{said}]"), file=sys.stderr)
+
+
+def _reply(conversation: "Conversation", text: str, *, is_typed: bool) -> str:
+    """Prints it as it comes, and returns any remark."""
+    try:
+        reply = conversation.say(text, lambda piece: print(plain(piece), end="", flush=True))
+    except UserError as error:
+        return str(error)
+    except KeyboardInterrupt:
+        if not is_typed:
+            raise
+        return "stopped, and left out of the history"
+    finally:
+        print(flush=True)
+    return remark(reply.status, reply.note)
 
 
 def _check_target(target: str) -> None:
@@ -62,7 +225,7 @@ def _check(arguments: Namespace) -> None:
     if arguments.resume:
         raise UserError("`check` rehearses a run from its start. Leave --resume out.")
     options, settings = _run_options(arguments)
-    from hfrecipes.api.rehearsal import check
+    from hfrecipes.api.check import check
     from hfrecipes.api.request import gather_request
 
     found = check(gather_request(arguments.recipe, settings, **options))
@@ -87,10 +250,10 @@ def _eval(arguments: Namespace) -> None:
     settings = (read_config(arguments.config)[1] if arguments.config else {}) | parse_pairs(arguments.settings)
     _check_target(arguments.target)
     quiet_libraries()
-    from hfrecipes.api.ranking import rank
-    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.evaluation import rank
+    from hfrecipes.api.request import resolve
 
-    settings |= experiments.trust(arguments) | ({"objective.constrained": False} if arguments.free else {})
+    settings |= trust(arguments) | ({"objective.constrained": False} if arguments.free else {})
     candidates = [resolve(arguments.target, settings, model) for model in arguments.model or [None]]
     models = rank(candidates, arguments.data, arguments.output)
     if len(models) > 1:
@@ -114,12 +277,12 @@ def _generate(arguments: Namespace) -> int:
         raise UserError("--resume goes on with a file. Name it with --output FILE.")
     quiet_libraries()
     from hfrecipes.api.generating import generate, generate_to_file
-    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.request import resolve
     from hfrecipes.generate.options import GenerationOptions
 
     names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
-    resolved = resolve(arguments.target, settings | experiments.trust(arguments), arguments.model)
+    resolved = resolve(arguments.target, settings | trust(arguments), arguments.model)
     if arguments.engine:
         resolved = resolved.with_export(arguments.engine)
     if arguments.output:
@@ -138,7 +301,7 @@ def _generate(arguments: Namespace) -> int:
 
 
 def _print_generations(generations: Iterable["Generation"], for_scripts: bool, alone: bool) -> list[str]:
-    from hfrecipes.generate.output_file import as_json
+    from hfrecipes.generate.bulk import as_json
 
     refusals = []
     for number, each in enumerate(generations):
@@ -160,10 +323,10 @@ def _audit(arguments: Namespace) -> None:
     record = RunFolder(arguments.run).read_record()
     quiet_libraries()
     from hfrecipes.api.audit import audit, write_audit
-    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.request import resolve
     from hfrecipes.api.sheets import check_new_sheet, check_not_input
 
-    resolved = resolve(arguments.run, experiments.trust(arguments))
+    resolved = resolve(arguments.run, trust(arguments))
     if arguments.output:
         check_new_sheet(arguments.output)
         check_not_input(arguments.output, arguments.data or record.data.location, resolved)
@@ -193,12 +356,12 @@ COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "generate": _generate,
     "audit": _audit,
     "push": _push,
-    "export": shipping.export,
-    "serve": shipping.serve,
-    "chat": shipping.chat,
-    "runs": experiments.runs,
-    "compare": experiments.compare,
-    "replay": experiments.replay,
-    "sweep": experiments.sweep,
-    "demo": experiments.demo,
+    "export": export,
+    "serve": serve,
+    "chat": chat,
+    "runs": runs,
+    "compare": compare,
+    "replay": replay,
+    "sweep": sweep,
+    "demo": demo,
 }

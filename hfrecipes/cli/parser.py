@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import shtab
 
-from hfrecipes.escaping import plain
+from hfrecipes.terminal import plain
 
 _DATA = "a file, a folder, a glob, `sample`, or a Hub data set as owner/name[:config]"
 _MODEL = "a Hub id, a model folder or a run"

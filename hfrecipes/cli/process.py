@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 from hfrecipes import ranks
-from hfrecipes.escaping import plain
+from hfrecipes.terminal import plain
 
 _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",

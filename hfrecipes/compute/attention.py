@@ -1,14 +1,60 @@
-"""Attention for a CPU that skips what the mask hides: other examples of a packed row, and later tokens."""
+"""Attention over packed rows: in tiles and with quick dropout on a CPU, and by the flash kernel on a GPU."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from hfrecipes.compute.dropout import Masks
+from hfrecipes.compute.batch import send
+
+_LEVELS = 2**16
 
 # Queries in a tile. Smaller ones skip more, and multiply less efficiently.
 _SMALLEST, _LARGEST = 48, 96
+
+
+class Masks:
+    """Four elements from each 64 random bits, seeded from torch's generator. A rate is rounded to 1 in 65,536."""
+
+    def __init__(self, rate: float) -> None:
+        self._threshold = min(round(rate * _LEVELS), _LEVELS - 1)
+        self.scale = _LEVELS / (_LEVELS - self._threshold)
+        self._bits = np.random.SFC64(int(torch.randint(2**62, ())))
+
+    def draw(self, shape: Sequence[int]) -> Tensor:
+        """1 where an element is kept, in a byte each."""
+        size = math.prod(shape)
+        kept = self._bits.random_raw(-(-size // 4)).view(np.uint16)[:size] >= self._threshold
+        return torch.from_numpy(kept.view(np.int8)).view(*shape)
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    masks = Masks(rate)
+    return _Masked.apply(values, masks.draw(values.shape), masks.scale)
+
+
+class _Masked(torch.autograd.Function):
+    """One pass each way."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        return _masked(values, mask, scale)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        return _masked(grad_outputs[0], ctx.saved_tensors[0], ctx.scale), None, None
+
+
+def _masked(values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    kept = mask.to(values.dtype)
+    return torch.addcmul(values.new_zeros(()), values, kept, value=scale, out=kept)
 
 
 class Tile(NamedTuple):
@@ -70,3 +116,60 @@ class TiledAttention(torch.autograd.Function):
             grad_query[:, :, queries] = grad_scores @ key[:, :, keys]
             grad_key[:, :, keys] += grad_scores.mT @ query[:, :, queries]
         return grad_query.mul_(scale), grad_key.mul_(scale), grad_value, grad_bias, None, None, None
+
+
+class PackedRow(Tensor):
+    """Goes to a model in place of its 4D mask, and takes over each call of torch's attention that it reaches.
+
+    It is an argument of every layer, so it is also there when the backward pass recomputes one.
+    """
+
+    lengths: Sequence[int]
+    borders: Tensor
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "PackedRow":
+        row = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(cls)
+        row.lengths = lengths
+        row.borders = send(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
+        return row
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            return _attend(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def half_precision(values: Tensor) -> torch.dtype | None:
+    """The one that attention on these would be computed in, if any."""
+    device = values.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
+    return dtype if dtype in (torch.bfloat16, torch.float16) else None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: PackedRow,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Each is (1, heads, tokens, width)."""
+    lengths, borders = list(attn_mask.lengths), attn_mask.borders
+    if query.is_cuda and (dtype := half_precision(query)) and not (dropout_p or enable_gqa):
+        from torch.nn.attention.varlen import varlen_attn
+
+        query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
+        found: Any = varlen_attn(
+            query, key, value, borders, borders, max(lengths), max(lengths), scale=scale, window_size=(-1, 0)
+        )
+        return found.transpose(0, 1)[None]
+    examples = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
+    options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
+    return torch.cat(
+        [functional.scaled_dot_product_attention(*each, **options).transpose(1, 2) for each in examples], 1
+    ).transpose(1, 2)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.buffers import Buffer
-from hfrecipes.compute.linear import linear
+from hfrecipes.compute.linear import Buffer, linear
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import takes_gpu_path
 

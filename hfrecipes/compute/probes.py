@@ -10,10 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.modeling.lora import few_tokens
 
 LENGTHS = (4, 5, 3, 6)
 
 _FOUND: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+
+_BLOCKS = ("MLP", "RMSNorm", "T5LayerNorm", "ActDense")
 
 
 def probe_batch(model: PreTrainedModel, lengths: Sequence[int] = LENGTHS, seed: int = 0) -> Batch:
@@ -87,3 +90,18 @@ def reach(model: PreTrainedModel) -> float:
     settings = {**vars(config), **(getattr(config, "rope_parameters", None) or {})}
     names = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
     return min((settings[name] for name in names if settings.get(name)), default=torch.inf)
+
+
+def compile_blocks(model: PreTrainedModel) -> list[str]:
+    """Returns a remark if that is given up."""
+    blocks = [module for module in model.modules() if type(module).__name__.endswith(_BLOCKS)]
+    inputs = {name: values.to(model.device) for name, values in few_tokens(model).items()}
+    with probing(model):
+        expected = model(**inputs)[0]
+    for block in blocks:
+        vars(block)["forward"] = torch.compile(block.forward, dynamic=True)
+    if blocks and holds(model, lambda: logits_agree(model(**inputs)[0], expected, model.dtype)):
+        return []
+    for block in blocks:
+        del vars(block)["forward"]
+    return ["it has no blocks that compile to the same results here, so it runs as it is"]

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hfrecipes.compute.attention import PackedRow, half_precision
 from hfrecipes.compute.batch import UNSCORED, Batch, send
-from hfrecipes.compute.batching import Batching, Rows
 from hfrecipes.compute.head import Head, SoftTargets, position_metrics
-from hfrecipes.compute.kernels import Kernels, applies, cpu_kernels, may_skip_positions
+from hfrecipes.compute.kernels import Kernels, applies, cpu_kernels, may_skip_positions, replaced_forward
+from hfrecipes.compute.linear import Tied
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
-from hfrecipes.compute.redirect import replaced_forward
-from hfrecipes.compute.shapes import Arranged, CausalShape, Shape
-from hfrecipes.compute.tied import Tied
-from hfrecipes.compute.varlen import PackedRow, half_precision
+from hfrecipes.compute.shapes import Arranged, Batching, CausalShape, Rows, Shape
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
 from hfrecipes.modeling.hardware import has_flash_kernel, takes_gpu_path

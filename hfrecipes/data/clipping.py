@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hfrecipes.data.messages import is_stored_turns
+from hfrecipes.data.conversations import is_stored_turns
 from hfrecipes.data.spec import Row
 
 _CHARACTERS_A_TOKEN = 64  # No text comes near it: English has about 4.

@@ -6,9 +6,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hfrecipes.data.records import Part, Request, listing
+from hfrecipes.data.records import Part, Request, as_text, listing
 from hfrecipes.data.spec import PROMPT_COLUMNS, Data
-from hfrecipes.data.values import as_text
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 

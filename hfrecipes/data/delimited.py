@@ -10,8 +10,7 @@ from itertools import islice
 from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.grid import SAMPLE_ROWS, GridRow, grid_part, named_header, sample_rows, width
-from hfrecipes.data.records import Part, Request
-from hfrecipes.data.values import is_formula
+from hfrecipes.data.records import Part, Request, is_formula
 from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 _ONE_COLUMN = "\x1f"  # A separator that text does not contain.

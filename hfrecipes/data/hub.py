@@ -14,8 +14,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from hfrecipes.data.frames import labelled
-from hfrecipes.data.records import Part, Record, Request, counted, listing
-from hfrecipes.data.values import as_text
+from hfrecipes.data.records import Part, Record, Request, as_text, counted, listing
 from hfrecipes.errors import UserError
 
 PROBE_SECONDS = 4.0

@@ -6,10 +6,9 @@ from typing import Any
 
 from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.frames import python_cells
-from hfrecipes.data.records import Part, Record, Request, TrainedColumns, Unusable
+from hfrecipes.data.records import Part, Record, Request, TrainedColumns, Unusable, is_encodable
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.data.values import is_encodable
 from hfrecipes.errors import UserError
 
 

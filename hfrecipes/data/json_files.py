@@ -7,8 +7,7 @@ from typing import Any
 
 from hfrecipes.data.columns import known_columns, name_key
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.records import Part, Record, Request, check_columns, listing
-from hfrecipes.data.values import WrittenNumber
+from hfrecipes.data.records import Part, Record, Request, WrittenNumber, check_columns, listing
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_JSON_CHARACTERS, MAX_NESTING
 

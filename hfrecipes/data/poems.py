@@ -1,5 +1,6 @@
 """Reads poems from plain text: one a file, one a line, or many in a file cut at titles, rules or blank lines."""
 
+import os
 import re
 import textwrap
 from collections import Counter
@@ -11,7 +12,10 @@ from typing import Literal
 
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.plain import joined, read_lines
-from hfrecipes.data.records import Part, Record, Request, counted, listing
+from hfrecipes.data.records import File, Part, Record, Request, counted, listing
+from hfrecipes.data.spec import Data
+from hfrecipes.errors import UserError
+from hfrecipes.limits import MAX_INPUT_CHARACTERS, check_template
 
 _RECORD = re.compile(r"(.*?)<s1>(.*?)<s2>(.*)")
 _VERSE_END = re.compile(r"</s>|<eos>")
@@ -219,3 +223,18 @@ def _poems(text: TextFile, cut: str) -> Iterator[tuple[str | None, list[_Paragra
             title = None  # It headed the book, not the poem after this rule.
     if stanzas:
         yield title, stanzas
+
+
+def read_template(given: str | os.PathLike[str] | None) -> str | None:
+    """It is its own text, or the name of a file."""
+    if not given:
+        return None
+    text = os.fspath(given)
+    if os.path.isfile(text):  # noqa: PTH113 - Path.is_file raises on a text too long for a file name.
+        file = TextFile(File(Path(text), Path(text).name), Request(Data(columns={"text": str})))
+        text = file.head(MAX_INPUT_CHARACTERS + 1)
+    elif re.fullmatch(r"\S+\.(txt|md)", text):
+        raise UserError(f"There is no template file {text}. Check the path after --template.")
+    if "<s2>" not in text:  # A file of ci records is as many templates.
+        check_template(text)
+    return text

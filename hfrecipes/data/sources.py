@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, sheets, spans
+from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, spans, workbooks
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import File, Part, Request, counted, listing
 from hfrecipes.errors import UserError, fix_for
@@ -170,7 +170,7 @@ def read_file(file: File, request: Request) -> Part:
     with file.path.open("rb") as stream:
         magic = stream.read(5)
     if magic.startswith(b"PK\x03\x04") or file.suffix in (".xlsx", ".xlsm"):
-        return sheets.read_workbook(file, request)
+        return workbooks.read_workbook(file, request)
     if file.suffix == ".parquet" or magic == b"PAR1\x15":
         return frames.read_parquet(file)
     if magic == b"{\\rtf":

@@ -12,9 +12,8 @@ from hfrecipes.data.columns import header_key, name_key, stated_columns
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.labels import first_spelling
 from hfrecipes.data.plain import WIDE
-from hfrecipes.data.records import Part, Record, Request, Unusable, listing
+from hfrecipes.data.records import Part, Record, Request, Unusable, as_text, is_empty, listing, written_list
 from hfrecipes.data.spec import Row
-from hfrecipes.data.values import as_text, is_empty, written_list
 
 _NAMES = {
     "text": ("text", "sentence", "content", "document", "message"),

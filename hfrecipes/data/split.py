@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
-from hfrecipes.data import passages, store
-from hfrecipes.data.duplicates import near_duplicates
-from hfrecipes.data.overlap import cells_of, prose, source_column
-from hfrecipes.data.passages import PASSAGE_BYTES
+from hfrecipes.data import plain, store
+from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
+from hfrecipes.data.plain import PASSAGE_BYTES
 from hfrecipes.data.records import READING_VERSION, counted, logger
 from hfrecipes.data.spec import Data
 from hfrecipes.data.table import Table
@@ -81,9 +80,7 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
         logger.warning(
             "%s: using its first %s of about %d bytes.", table.name, counted(count, "passage"), PASSAGE_BYTES
         )
-        return _from_spans(
-            table, [_Span(0, 0, passages.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))]
-        )
+        return _from_spans(table, [_Span(0, 0, plain.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))])
     if not whole_groups or len(table.rows) <= count:
         return _limit_by_rows(table, count, seed)
     return select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
@@ -222,8 +219,8 @@ def _split_document(table: Table, row: int, spec: Data, seed: int) -> tuple[Tabl
             "bytes. Give a share, as in data.eval_size=0.1"
         )
     wanted = max(wanted, min(32, len(text) // 2))  # A word or two would give no score.
-    end = passages.nearest_break(text, len(text) - wanted, min(wanted, len(text) - wanted) * 3 // 4)
-    if len(text) < 32 or not (passages.has_text(text[:end]) and passages.has_text(text[end:])):
+    end = plain.nearest_break(text, len(text) - wanted, min(wanted, len(text) - wanted) * 3 // 4)
+    if len(text) < 32 or not (plain.has_text(text[:end]) and plain.has_text(text[end:])):
         raise _too_small(table, f"has only {counted(len(text), 'byte')} of text")
     spans[row] = _Span(row, 0, end)
     train = _limit_by_passages(table, spans, spec.limit, seed) if spec.limit else None
@@ -235,7 +232,7 @@ def _cut_spans(table: Table, spans: Sequence[_Span], size: int) -> list[_Span]:
     return [
         _Span(span.row, start, end)
         for span in spans
-        for start, end in passages.cut(_text(table, span.row)[: span.end], size)
+        for start, end in plain.cut(_text(table, span.row)[: span.end], size)
     ]
 
 

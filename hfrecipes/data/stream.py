@@ -7,16 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from hfrecipes.data import passages, store
+from hfrecipes.data import plain, store
 from hfrecipes.data.cells import RowMaker
-from hfrecipes.data.duplicates import near_duplicates
-from hfrecipes.data.overlap import cells_of, prose, source_column
+from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
 from hfrecipes.data.plain import LongText
-from hfrecipes.data.records import Part, Reading, Record, Request
+from hfrecipes.data.records import Part, Reading, Record, Request, as_text
 from hfrecipes.data.sources import Source, file_errors, locate, read_file
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.data.table import RowCounts, Table, schema_of, usable_rows
-from hfrecipes.data.values import as_text
+from hfrecipes.data.table import (
+    RowCounts,
+    Table,
+    schema_of,
+    usable_rows,
+)
 
 BLOCK_CHARACTERS = 2_000_000
 BLOCK_ROWS = 10_000
@@ -82,7 +85,7 @@ class RowStream:
             chunks, rest, done = text.file.chunks() if isinstance(text, LongText) else [text], b"", 0
             for chunk in chunks:
                 content = rest + chunk.encode()
-                *bounds, (last, _) = passages.cut(memoryview(content), PIECE_BYTES)
+                *bounds, (last, _) = plain.cut(memoryview(content), PIECE_BYTES)
                 for start, end in bounds:
                     yield Record({column: content[start:end].decode()}, f"{record.place}, from byte {done + start:,}")
                 rest, done = content[last:], done + last

@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from hfrecipes.data import store
 from hfrecipes.data.cells import RowMaker
-from hfrecipes.data.records import Part, Reading, Record, Request, counted
+from hfrecipes.data.records import Part, Reading, Record, Request, counted, is_empty, is_encodable
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
 from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
-from hfrecipes.data.values import is_empty, is_encodable
 from hfrecipes.errors import UserError
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from hfrecipes.data.records import counted, listing
-from hfrecipes.evaluate.scores import Score
-from hfrecipes.evaluate.splits import Splits
-from hfrecipes.recipe.values import Settings
+from hfrecipes.evaluate.scores import Score, Splits
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.runs.writing import Json
 
 RISEN = 1.02

@@ -18,12 +18,10 @@ from sklearn.metrics import precision_recall_fscore_support
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
-from hfrecipes.evaluate.loop import batch_size
-from hfrecipes.evaluate.scores import Score
-from hfrecipes.evaluate.splits import Splits
+from hfrecipes.evaluate.scores import Score, Splits, batch_size
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.engine import Engine
-from hfrecipes.metrics.calibration import Calibration, calibration_error
+from hfrecipes.metrics.classification import Calibration, calibration_error
 from hfrecipes.metrics.folds import folds
 from hfrecipes.runs.writing import Json, write_atomically
 from hfrecipes.tasks.dataset import Examples, without_gaps

@@ -14,19 +14,18 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hfrecipes.compute.batch import UNSCORED
-from hfrecipes.compute.classifier import text_logits
-from hfrecipes.evaluate.loop import batch_size
-from hfrecipes.evaluate.scores import written_metric
+from hfrecipes.compute.encoders import text_logits
+from hfrecipes.evaluate.scores import batch_size, written_metric
 from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import Engine, NeedsTorchModel
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.metrics.statistics import class_metrics, correlations
+from hfrecipes.metrics.classification import class_metrics, correlations
 from hfrecipes.metrics.stats import MetricStats
-from hfrecipes.progress import progress_bar
+from hfrecipes.tasks.base import GenerativeLoader
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.objective import OwnPredict, objective_of
-from hfrecipes.tasks.task import GenerativeLoader
+from hfrecipes.terminal import progress_bar
 
 Given = TypeVar("Given")
 Answer = TypeVar("Answer")

@@ -7,19 +7,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hfrecipes.evaluate.advice import Evidence, advise
+from hfrecipes.evaluate.baselines import unigram_sums
+from hfrecipes.evaluate.bootstrap import compare, compare_stats
 from hfrecipes.evaluate.classes import class_analysis
 from hfrecipes.evaluate.forgetting import forgetting
-from hfrecipes.evaluate.scores import Score, example_scores
-from hfrecipes.evaluate.splits import Splits
-from hfrecipes.evaluate.unigram import unigram_sums
-from hfrecipes.evaluate.verdict import compare, compare_stats
+from hfrecipes.evaluate.scores import Score, Splits, example_scores
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
-from hfrecipes.metrics.copying import RUN, copied_share
 from hfrecipes.metrics.stats import MetricStats
-from hfrecipes.recipe.values import Settings
-from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.record import BASELINES, MORE_ROWS, all_leaked
+from hfrecipes.metrics.text import RUN, copied_share
+from hfrecipes.recipe.settings import Settings
+from hfrecipes.runs.folder import BASELINES, MORE_ROWS, RunFolder, all_leaked
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples, without_gaps
 from hfrecipes.tasks.objective import objective_of

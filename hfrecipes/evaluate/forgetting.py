@@ -5,16 +5,15 @@ import re
 
 from transformers import PreTrainedModel
 
+from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.scores import Score
-from hfrecipes.evaluate.verdict import compare_stats
-from hfrecipes.generate.decoding import end_ids
-from hfrecipes.generate.engine import Engine, with_budget
+from hfrecipes.generate.engine import Engine, end_ids, with_budget
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.recipe.catalog import bundled_rows
 from hfrecipes.runs.writing import Json
-from hfrecipes.tasks.task import GenerativeLoader, Task
+from hfrecipes.tasks.base import GenerativeLoader, Task
 
 ANSWER_TOKENS = 24
 

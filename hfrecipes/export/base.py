@@ -13,8 +13,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.decoding import end_ids
-from hfrecipes.generate.engine import Engine, NeedsTorchModel
+from hfrecipes.generate.engine import Engine, NeedsTorchModel, end_ids
 from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
 from hfrecipes.modeling.spec import ModelSpec
 

@@ -1,30 +1,148 @@
-"""GGUF, for llama.cpp and Ollama: the weights and the sizes of the Llama, Qwen and Gemma layouts."""
+"""GGUF, for llama.cpp and Ollama: the weights, the vocabulary and the Modelfile."""
 
+import json
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.errors import UserError
-from hfrecipes.export import gguf_vocabulary
 from hfrecipes.export.base import Format, architecture
 from hfrecipes.export.llama_cpp import FILE, LlamaCppEngine, find_program, quantize
-from hfrecipes.export.modelfile import modelfile
-from hfrecipes.generate.decoding import end_ids
+from hfrecipes.generate.engine import end_ids
+from hfrecipes.generate.fast.stepper import completed
 from hfrecipes.limits import MAX_GGUF_TOKENS
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.loading import load_model, stored_dtype
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.runs.writing import Json
+
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+_MARK = "Turn0text"
+_TEMPLATE = (
+    "{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}"
+    "{{ range $at, $turn := .Messages }}"
+    '{{ if eq .Role "user" }}{{ .Content }}{{ if eq (len (slice $.Messages $at)) 1 }}%s{{ else }}%s{{ end }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}%s{{ end }}'
+    "{{ end }}"
+)
 
 _LAYOUTS = {name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2")}
 _LAYOUTS |= {"mistral": "llama", "gemma3_text": "gemma3", "gemma3": "gemma3"}
 # What llama.cpp assumes of a Gemma: how often a layer attends to all tokens, and how many layers the 27B model has.
 _FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6}
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
+
+
+def unfit(spec: ModelSpec) -> str | None:
+    described = _described(spec) if spec.tokenizer.is_fast else None
+    if described and described["model"]["type"] == "BPE" and (_is_sentencepiece(described) or _splitting(described)):
+        return None
+    return "its tokenizer is of no kind that we know llama.cpp's name for"
+
+
+def adds_start(spec: ModelSpec, *, chat: bool) -> bool:
+    """Whether prompts begin with the start token. llama.cpp then adds it, and drops the template's own."""
+    opening = chat_format(spec).prompt([{"role": "user", "content": "a"}]) if chat else spec.wrapping[0]
+    return opening[:1] == [spec.tokenizer.bos_token_id]
+
+
+def add_vocabulary(writer: Any, spec: ModelSpec, size: int, ends: Sequence[int], *, chat: bool) -> None:
+    """`size` is the number of embeddings, which may be more than there are tokens."""
+    described, tokenizer = _described(spec), spec.tokenizer
+    spellings = {index: token for token, index in tokenizer.get_vocab().items()}
+    tokens = [spellings.get(index, f"[PAD{index}]") for index in range(size)]
+    merges = [each.split(" ") if isinstance(each, str) else each for each in described["model"]["merges"]]
+    writer.add_token_types(_kinds(spec, described, spellings, size))
+    if _is_sentencepiece(described):
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        for added in described["added_tokens"]:  # These are looked for in the text as it is typed.
+            tokens[added["id"]] = added["content"].replace("▁", " ")
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitting(described))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_add_bos_token(adds_start(spec, chat=chat))
+    writer.add_add_eos_token(False)
+    writer.add_bos_token_id(spec.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_eos_token_id(spec.end_id)  # A template may print it, so the end of a turn is named apart.
+    others = [token for token in ends if token != spec.end_id]
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(token)
+    if tokenizer.unk_token_id is not None:
+        writer.add_unk_token_id(tokenizer.unk_token_id)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.get_chat_template())
+
+
+def _kinds(spec: ModelSpec, described: Json, spellings: dict[int, str], size: int) -> list[int]:
+    from gguf import TokenType
+
+    kinds = [TokenType.NORMAL if index in spellings else TokenType.UNUSED for index in range(size)]
+    for added in described["added_tokens"]:
+        kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    if _is_sentencepiece(described):
+        for index in (index for index, token in spellings.items() if _BYTE.fullmatch(token)):
+            kinds[index] = TokenType.BYTE
+    return list(map(int, kinds))
+
+
+def _described(spec: ModelSpec) -> Json:
+    return dict(json.loads(spec.tokenizer.backend_tokenizer.to_str()))
+
+
+def _is_sentencepiece(described: Json) -> bool:
+    return bool(described["model"].get("byte_fallback"))
+
+
+def _splitting(described: Json) -> str | None:
+    first = described["pre_tokenizer"] or {"type": None}
+    steps = first.get("pretokenizers", [first])
+    kinds = [step["type"] for step in steps]
+    if kinds == ["ByteLevel"]:
+        return "gpt-2"
+    if kinds == ["Digits", "ByteLevel"]:
+        return "smollm"
+    pattern = steps[0]["pattern"].get("Regex", "") if kinds == ["Split", "ByteLevel"] else ""
+    if not pattern.startswith("(?i:'s|"):
+        return None
+    return "llama-bpe" if r"\p{N}{1,3}" in pattern else "qwen2"
+
+
+def modelfile(spec: ModelSpec, generation: GenerationConfig, *, chat: bool) -> str:
+    """Ollama's own defaults sample, and penalise repeats."""
+    config = completed(generation, generation)
+    parameters = {"temperature": 0, "repeat_penalty": 1, "num_predict": config.max_new_tokens}
+    if config.do_sample:
+        parameters |= {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
+    lines = [f"FROM ./{FILE}", f'TEMPLATE """{_go_template(spec) if chat else "{{ .Prompt }}"}"""']
+    lines += [f'PARAMETER stop "{spec.spell([token])}"' for token in end_ids(config)]
+    return "".join(f"{line}\n" for line in lines + [f"PARAMETER {name} {value}" for name, value in parameters.items()])
+
+
+def _go_template(spec: ModelSpec) -> str:
+    def around(*roles: str) -> list[str]:
+        text = chat_format(spec).prompt_text([{"role": role, "content": _MARK} for role in roles])
+        return re.split(_MARK, text.removeprefix(spec.tokenizer.bos_token) if adds_start(spec, chat=True) else text)
+
+    opening, before_reply, after_reply, last = around("user", "assistant", "user")
+    try:
+        before_system, after_system, _ = around("system", "user")
+    except (TemplateError, ValueError):  # It has no place for one, so it opens the first question.
+        before_system, after_system = opening, "\n\n"
+    pieces = before_system, after_system, opening, last, before_reply, after_reply
+    return _TEMPLATE % tuple(f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}" for piece in pieces)
 
 
 class Gguf(Format):
@@ -41,7 +159,7 @@ class Gguf(Format):
         kind = _rope(config)["rope_type"]
         if kind not in ("default", "linear") and (kind, config.model_type) != ("llama3", "llama"):
             return f"its positions are scaled by {kind}"
-        return _unfit_attention(config) or gguf_vocabulary.unfit(spec)
+        return _unfit_attention(config) or unfit(spec)
 
     def notes(self, spec: ModelSpec, *, chat: bool) -> list[str]:
         if chat and chat_format(spec).call_form:
@@ -62,7 +180,7 @@ class Gguf(Format):
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
         _add_sizes(writer, model.get_decoder())
         tokens = model.config.get_text_config().vocab_size
-        gguf_vocabulary.add_vocabulary(writer, spec, tokens, end_ids(generation), chat=chat)
+        add_vocabulary(writer, spec, tokens, end_ids(generation), chat=chat)
         for name, weight in _weights(model, layout):
             writer.add_tensor(name, weight.numpy())
         writer.write_header_to_file()

@@ -22,7 +22,7 @@ from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, next_seed
-from hfrecipes.generate.decoding import end_ids
+from hfrecipes.generate.engine import end_ids
 from hfrecipes.generate.fast.loops import Watcher
 from hfrecipes.limits import MAX_GGUF_TOKENS
 from hfrecipes.runs.writing import Json

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
-from hfrecipes.language.restrictions import Restrictions
+from hfrecipes.language.keywords import Restrictions
 from hfrecipes.limits import check_generation
 
 DEFAULT_NEW_TOKENS = 128

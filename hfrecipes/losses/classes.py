@@ -8,11 +8,10 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch
-from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.encoders import Classifier
 from hfrecipes.compute.head import position_metrics
 from hfrecipes.losses.base import Loss, OwnLoss, Sums, divide, sum_by_example
-from hfrecipes.metrics.calibration import Calibration
-from hfrecipes.metrics.statistics import class_metrics, correlations
+from hfrecipes.metrics.classification import Calibration, class_metrics, correlations
 
 
 class ClassLoss(Loss):

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch
-from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.encoders import Classifier
 from hfrecipes.compute.head import SoftTargets
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.errors import UserError

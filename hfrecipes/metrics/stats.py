@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hfrecipes.metrics.overlap import bleu_from_counts
 from hfrecipes.metrics.terms import describe
+from hfrecipes.metrics.text import bleu_from_counts
 from hfrecipes.recipe.spec import Metric
 
 RESAMPLES = 2000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from hfrecipes.runs.record import BASELINES
+from hfrecipes.runs.folder import BASELINES
 
 PREFIXES = tuple(f"{kind}_" for kind in ("free", *BASELINES))
 """Before a metric's name: with the constraint off, or for a baseline."""

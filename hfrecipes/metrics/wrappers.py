@@ -7,7 +7,7 @@ import evaluate
 from datasets import Features, Value
 from datasets import Sequence as ListOf
 
-from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
+from hfrecipes.metrics.text import TEXT_METRICS, Outputs
 
 
 class TextMetric(evaluate.Metric):

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from jinja2 import TemplateError, UndefinedError
 
-from hfrecipes.data.messages import split_reasoning, with_reasoning
+from hfrecipes.data.conversations import split_reasoning, with_reasoning
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tool_calls import PROBE, CallForm, ToolCall

@@ -7,7 +7,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.modeling.towers import has_tower
+from hfrecipes.modeling.weights import has_tower
 
 _FITTING = {
     "causal": "causal_lm, chat, text2text, keywords2text, poetry or classify",

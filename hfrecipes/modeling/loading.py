@@ -15,7 +15,7 @@ from hfrecipes.modeling.architectures import ARCHITECTURES
 from hfrecipes.modeling.fetching import explained
 from hfrecipes.modeling.lora import merge_adapters
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.modeling.towers import has_tower
+from hfrecipes.modeling.weights import has_tower
 
 logger = logging.getLogger("hfrecipes")
 

@@ -1,4 +1,4 @@
-"""A model's layers, feed-forward units and heads, and the plain model of a smaller config that keeps some of them."""
+"""What pruning can take from a model: its weights, or its layers, feed-forward units and heads."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 _UNITS = ("intermediate_size", "hidden_dim", "ffn_dim", "n_inner")
 _UNIT_STEP = 64
@@ -131,3 +132,15 @@ class Parts:
                 axis = width.axes[name]
                 width.grouped(weight, axis).index_fill_(axis + 1, torch.tensor(gone, device=weight.device), 0)
         return model
+
+
+def prunable_weights(model: PreTrainedModel) -> list[Tensor]:
+    """Those of the body's linear layers that are trained. Embeddings, the head, biases and norms stay dense."""
+    head = model.get_output_embeddings()
+    layers = (module for module in model.base_model.modules() if isinstance(module, nn.Linear | Conv1D))
+    return [layer.weight for layer in layers if layer is not head and layer.weight.requires_grad]
+
+
+def sparsity(model: PreTrainedModel) -> float:
+    weights = prunable_weights(model)
+    return 1 - sum(int(weight.count_nonzero()) for weight in weights) / sum(weight.numel() for weight in weights)

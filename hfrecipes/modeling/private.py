@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from hfrecipes.data.records import counted, listing
 from hfrecipes.errors import UserError
-from hfrecipes.language.diction import is_ordinary_phrase, unusual_words
 from hfrecipes.language.facts import Wording
+from hfrecipes.language.lexicon import is_ordinary_phrase, unusual_words
 from hfrecipes.language.schemas import parts_of
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, write_atomically

@@ -10,8 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.kinds import causal_class
-from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.modeling.tokenizer import marks_languages
+from hfrecipes.modeling.spec import ModelSpec, marks_languages
 
 _SETUP = """\
 from transformers import {auto_class}, AutoTokenizer

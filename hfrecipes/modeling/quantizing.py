@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling import compat
-from hfrecipes.modeling.lora_targets import candidates, few_tokens
+from hfrecipes.modeling.lora import candidates, few_tokens
 from hfrecipes.recipe.spec import Lora
 
 BYTES_A_WEIGHT = 0.52

@@ -2,23 +2,45 @@
 
 import ast
 from dataclasses import replace
+from pathlib import Path
 
-from huggingface_hub import EvalResult, ModelCardData
+import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Predictor, Usage
+from hfrecipes.modeling.fetching import explained, fetch_file
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
-from hfrecipes.report.charts import chart, loss_series
-from hfrecipes.report.licence import base_licence
-from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA
-from hfrecipes.report.rendering import render
-from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.record import BASELINES, RunRecord
-from hfrecipes.runs.writing import write_atomically
+from hfrecipes.report.page import chart, loss_series
+from hfrecipes.report.rendering import PLACEHOLDER, PRIVATE_DATA, render
+from hfrecipes.runs.folder import BASELINES, RunFolder, RunRecord
+from hfrecipes.runs.writing import Json, write_atomically
 
 _SHOWN = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "lora.r", "lora.alpha")
+
+
+def base_licence(spec: ModelSpec) -> Json:
+    """Its card's `license` fields. Nothing, if the card cannot be had."""
+    try:
+        data = ModelCard(_card_file(spec).read_text(encoding="utf-8"), ignore_metadata_errors=True).data.to_dict()
+    except (UserError, OSError, ValueError, yaml.YAMLError):
+        return {}
+    fields = {
+        name: data[name] for name in ("license", "license_name", "license_link") if isinstance(data.get(name), str)
+    }
+    if spec.hub_id and not fields.get("license_link", "https:").startswith("https:"):  # A file of the base's own.
+        folder = f"https://huggingface.co/{spec.hub_id}/blob/{spec.revision or 'main'}"
+        fields["license_link"] = f"{folder}/{fields['license_link']}"
+    return fields
+
+
+def _card_file(spec: ModelSpec) -> Path:
+    if not spec.hub_id:
+        return Path(spec.location) / "README.md"
+    with explained(spec.name):
+        return fetch_file(spec.hub_id, "README.md", spec.revision)
 
 
 def write_card(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from hfrecipes.metrics.terms import format_change, format_interval, format_value, title
-from hfrecipes.report.markdown import escape
+from hfrecipes.report.rendering import escape
 from hfrecipes.runs.exports import Export, current_exports
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import write_atomically

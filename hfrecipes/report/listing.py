@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.record import BASELINES, RunRecord
+from hfrecipes.runs.folder import BASELINES, RunFolder, RunRecord
 from hfrecipes.runs.writing import Json
 
 logger = logging.getLogger("hfrecipes")

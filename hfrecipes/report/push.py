@@ -16,7 +16,7 @@ from huggingface_hub.utils import validate_repo_id
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.private import check_vocabulary, shipped_config, shipped_values
 from hfrecipes.report.exports import export_verdict
-from hfrecipes.report.markdown import PLACEHOLDER, PRIVATE_DATA, code_block, escape
+from hfrecipes.report.rendering import PLACEHOLDER, PRIVATE_DATA, code_block, escape
 from hfrecipes.runs.exports import find_export
 from hfrecipes.runs.folder import RunFolder
 

@@ -1,10 +1,17 @@
-"""Fills the templates. In a page, all text is escaped. In the card, users' text goes through the filter `text`."""
+"""Fills the templates, and writes Markdown, so that users' text stays text."""
+
+import re
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from hfrecipes.escaping import plain
 from hfrecipes.metrics import terms
-from hfrecipes.report import markdown, summary, wording
+from hfrecipes.report import summary
+from hfrecipes.terminal import plain
+
+PLACEHOLDER = 'name = "model"  # The path of this folder, or its id on the Hub.'
+"""The card's line that a push replaces with the repository's id."""
+PRIVATE_DATA = "a private data set"
+"""What the card says in place of a data file's name."""
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hfrecipes.report"),
@@ -14,8 +21,21 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {"number": "{:,}".format, "text": markdown.escape, "code": markdown.code_block}
+
+
+def code_block(code: str, language: str = "python") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{plain(code.rstrip())}\n{fence}"
+
+
+def escape(text: str) -> str:
+    """Text that Markdown and HTML show as it is. An underscore inside a word is already safe."""
+    text = plain(" ".join(text.split())).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*\[\]|#~$!{}]|(?<![^\W_])_|_(?![^\W_])", lambda match: "\\" + match[0], text)
+
+
+_TEMPLATES.filters |= {"number": "{:,}".format, "text": escape, "code": code_block}
 
 
 def render(template: str, **values: object) -> str:
-    return plain(_TEMPLATES.get_template(template).render(summary=summary, terms=terms, wording=wording, **values))
+    return plain(_TEMPLATES.get_template(template).render(summary=summary, terms=terms, **values))

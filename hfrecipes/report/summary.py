@@ -1,15 +1,151 @@
-"""A run's tables and their notes, for the terminal, the report and the model card alike."""
+"""A run's verdict in sentences and its tables, for the terminal, the report and the model card alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hfrecipes.data.records import counted
-from hfrecipes.metrics.terms import format_change, format_interval, format_value, glossary
-from hfrecipes.report.wording import without_leaked
-from hfrecipes.runs.record import BASELINES, UNTRAINED, DataRecord, RunRecord
+from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, glossary, title
+from hfrecipes.runs.folder import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, DataRecord, RunRecord, all_leaked
 from hfrecipes.runs.writing import Json
+
+_RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
+_OPENINGS = {
+    "better": "Better than the base model.",
+    "worse": "Worse than the base model.",
+    "unclear": "Unclear whether it beats the base model.",
+}
+_GENERAL = {"better": "It has gained.", "worse": "It has lost some.", "unclear": "No clear change."}
+MOSTLY_COPIED = 0.5
 
 _UNSHOWN = ("scoring", "nll")
 _HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25"}
+
+
+def findings(metrics: Json) -> list[str]:
+    """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
+    verdict = metrics["verdict"]
+    opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
+    winners = _beaten_by(metrics)
+    if all_leaked(metrics):
+        lines = [f"No verdict: every scored row is a training row too, or nearly. {figures} Score other rows."]
+    elif winners:
+        lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
+    elif level := _level_with(verdict):
+        names = _joined([BASELINES[kind] for kind in level])
+        lines = [f"Unclear whether it beats {names}. {_figures(metrics, verdict['metric'], level)}", opening]
+        winners = dict.fromkeys(level, verdict["metric"])
+    else:
+        lines = [f"{opening} {figures}"]
+    if verdict["interval"] is None and verdict["difference"] is not None:
+        lines[-1] += f" Too few rows were scored to tell. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}"
+    by_result: dict[str, list[str]] = {}
+    for each in verdict.get("rivals", []):
+        if each["metric"] == verdict["metric"] and each["interval"] and each["against"] not in winners:
+            by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
+    if by_result:
+        lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
+    if size := metrics.get("size"):
+        fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
+        own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
+        lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
+    if (evidence := verdict.get("evidence")) and evidence["interval"]:
+        lines.append(f"{_figures(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
+    if general := metrics.get("forgetting"):
+        known = f"General knowledge {general['tuned']:.1%} (base {general['base']:.1%})."
+        lines.append(f"{known} {_GENERAL[general['result']]}")
+    if (copied := metrics.get("copying", {}).get("share", 0)) > MOSTLY_COPIED:
+        lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
+    advised = [each["text"] for each in metrics.get("advice", [])]
+    return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
+
+
+def is_fit_to_ship(metrics: Json) -> bool:
+    mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
+    is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or _level_with(metrics["verdict"])
+    return not (is_behind or mostly_cut_off or all_leaked(metrics))
+
+
+def tone(metrics: Json) -> str:
+    """The verdict's colour on a page: `better`, `worse` or `unclear`."""
+    result = metrics["verdict"]["result"]
+    if result == "worse" or _beaten_by(metrics):
+        return "worse"
+    return str(result) if is_fit_to_ship(metrics) else "unclear"
+
+
+def _level_with(verdict: Json) -> list[str]:
+    """The trivial baselines that the run is not clearly apart from."""
+    rivals = (each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"] and each["interval"])
+    return [each["against"] for each in rivals if each["against"] in TRIVIAL and each["result"] == "unclear"]
+
+
+def _beaten_by(metrics: Json) -> dict[str, str]:
+    """The baselines that the run loses to, each with the metric. A trivial one need not be clearly ahead."""
+    verdict, winners = metrics["verdict"], {}
+    rivals = [each for each in verdict.get("rivals", []) if each["against"] in (*UNTRAINED, *TRIVIAL)]
+    judged = {verdict["metric"], *(each["metric"] for each in rivals)}
+    for kind in TRIVIAL:
+        names = [name for name in metrics["tuned"] if f"{kind}_{name}" in metrics["base"]]
+        for name in [name for name in names if name in judged] or names:
+            own, its = metrics["tuned"][name], metrics["base"][f"{kind}_{name}"]
+            if own is None or its is None:
+                continue
+            upward = verdict.get("greater_is_better", {}).get(name, describe(name).greater_is_better)
+            lead = own - its if upward else its - own
+            if lead < 0 or (lead == 0 and name == verdict["metric"]):
+                winners[kind] = name
+    return {each["against"]: each["metric"] for each in rivals if each["result"] == "worse"} | winners
+
+
+def _loss_sentence(metrics: Json, winners: dict[str, str]) -> str:
+    clear = {each["against"] for each in metrics["verdict"].get("rivals", []) if each["result"] == "worse"}
+    lost = [BASELINES[kind] for kind in winners if kind in clear]
+    level = [BASELINES[kind] for kind in winners if kind not in clear]
+    sentences = []
+    if lost:
+        sentences.append(f"It loses to {' and to '.join(lost)}, with no fine-tuning.")
+    if level:
+        sentences.append(f"It does no better than {_joined(level)}.")
+    names = dict.fromkeys([*winners.values(), metrics["verdict"]["metric"]])
+    return " ".join(sentences + [_figures(metrics, name, winners) for name in names])
+
+
+def _joined(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _figures(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> str:
+    base = metrics["base"]
+    keys = {"base": name} | {BASELINES[kind]: f"{kind}_{name}" for kind in (*more_baselines, *UNTRAINED)}
+    others = "; ".join(f"{said} {format_value(name, base[key])}" for said, key in keys.items() if key in base)
+    return f"{title(name)} {format_value(name, metrics['tuned'].get(name))} ({others})."
+
+
+def _leaks(metrics: Json) -> list[str]:
+    data, lines = metrics["data"], []
+    if data.get("leaked_left_out"):
+        lines.append(f"Not scored: {counted(data['leaked'], 'row')} that training has too, or nearly.")
+    if data.get("leaked_exchanges"):
+        leaked, scored = data["leaked_exchanges"], data["eval_exchanges"]
+        lines.append(f"{leaked:,} of the {scored:,} scored exchanges are also in training, or nearly.")
+    elif data["leaked"] and not (data.get("leaked_left_out") or all_leaked(metrics)):
+        lines.append(f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows.")
+    if clean := without_leaked(metrics):
+        lines.append("Without them, {} went from {} to {}.".format(*clean))
+    return lines
+
+
+def without_leaked(metrics: Json) -> tuple[str, str, str] | None:
+    """Where a stored run scored its leaked rows: a metric, and both models' figures on the other rows."""
+    clean, verdict = metrics.get("without_leaked"), metrics["verdict"]
+    name = verdict.get("evidence", verdict)["metric"]
+    return clean and (name, format_value(name, clean["base"][name]), format_value(name, clean["tuned"][name]))
+
+
+def paired_sentence(second: str, first: str, verdict: Json) -> str:
+    name, relation = verdict["metric"], _RELATIONS[verdict["result"]]
+    interval = f"95% interval {format_interval(name, verdict['interval'])}"
+    told = interval if verdict["interval"] else f"{verdict['units']} pieces are too few"
+    return f"{second} is {relation} {first} ({name} {format_change(name, verdict['difference'])}, {told})."
 
 
 def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:

@@ -4,14 +4,21 @@ import time
 
 from fastapi import FastAPI, Request, Response
 
+from hfrecipes.generate.bulk import as_json
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.output_file import as_json
 from hfrecipes.runs.writing import Json, to_json
-from hfrecipes.serve.bodies import ChatRequest, EmbeddingRequest, Predict
-from hfrecipes.serve.call import answer
-from hfrecipes.serve.completions import complete
-from hfrecipes.serve.embeddings import embed
-from hfrecipes.serve.guard import HANDLED, Refusal, admit, read_body, respond_to_error
+from hfrecipes.serve.openai import complete, embed
+from hfrecipes.serve.requests import (
+    HANDLED,
+    ChatRequest,
+    EmbeddingRequest,
+    Predict,
+    Refusal,
+    admit,
+    answer,
+    read_body,
+    respond_to_error,
+)
 from hfrecipes.serve.worker import Ticket, Worker
 
 

@@ -13,8 +13,8 @@ from hfrecipes.data.inputs import InputRow
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.engine import TOO_LONG
-from hfrecipes.generate.listener import Listener
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Listener
 from hfrecipes.limits import MAX_SERVED_INPUT_TOKENS, MAX_WAITING_INPUTS
 
 logger = logging.getLogger("hfrecipes")

@@ -19,16 +19,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from hfrecipes.compute.batch import UNSCORED, Batch, to_device
-from hfrecipes.compute.classifier import LEARNED_TOKENS
+from hfrecipes.compute.encoders import LEARNED_TOKENS
 from hfrecipes.data.clipping import clipped
-from hfrecipes.data.messages import is_stored_turns, with_weights
+from hfrecipes.data.conversations import is_stored_turns, with_weights
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError, writing_to
 from hfrecipes.recipe.spec import Recipe
-from hfrecipes.tasks.example import Encoded, Example, Flaw
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Encoded, Example, Flaw
 from hfrecipes.tasks.objective import objective_of
-from hfrecipes.tasks.task import Task
 
 logger = logging.getLogger("hfrecipes")
 

@@ -15,7 +15,7 @@ from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.recipe.spec import Metric
-from hfrecipes.tasks.example import Example
+from hfrecipes.tasks.encoding import Example
 
 OF_TOKENS = ("perplexity", "loss", "nll", "accuracy")
 """An evaluator's names where the job is to predict text."""

@@ -1,13 +1,16 @@
 """What a recipe names as its `objective`: the `objective.*` settings, and the task that they come to."""
 
 import copy
+import itertools
 import math
 import random
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, cast
 
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch
@@ -21,16 +24,18 @@ from hfrecipes.losses.base import Loss, OwnLoss
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.metrics.terms import BUILT_IN, PREFIXES
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import ObjectiveSettings, Recipe
-from hfrecipes.recipe.values import Settings
-from hfrecipes.tasks.encoder import Encoder, show_sequence, text_field
+from hfrecipes.tasks.base import Loader, Task
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, show_sequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-from hfrecipes.tasks.example import Encoded, Example, TokenSequence, collate
-from hfrecipes.tasks.task import Loader, Task
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
 DEFAULT_WINDOW = 2048
 MOST_EPOCHS = 20
+FEWEST_STOP_WORDS = 0.12
+"""English sentences are about half made of them, and other languages have next to none."""
+_TEXTS_READ = 2000
 
 Features = Mapping[str, Any]
 """An example as users write it: lists of token ids and the like, by the name of the model's argument."""
@@ -40,6 +45,12 @@ Features = Mapping[str, Any]
 class Suggestion:
     settings: Settings
     reason: str
+
+
+def is_english(rows: Iterable[Row], name: str = "text") -> bool:
+    texts = (str(row.get(name))[:500].lower() for row in itertools.islice(rows, _TEXTS_READ))
+    words = [word for text in texts for word in re.findall(r"[^\W\d_]+", text)]
+    return sum(word in ENGLISH_STOP_WORDS for word in words) >= FEWEST_STOP_WORDS * len(words)
 
 
 def enough_epochs(recipe: Recipe, rows: int, steps: int) -> Suggestion | None:
@@ -110,6 +121,10 @@ class Objective(ObjectiveSettings, ABC):
         if self.loss:
             loss.train_with(OwnLoss(self.loss))
         return loss
+
+    def idle_settings(self, recipe: Recipe) -> dict[str, str]:
+        """Its fields that have no effect in this recipe, each with the reason."""
+        return {}
 
     # What follows the training rows is settled before there is a task.
 

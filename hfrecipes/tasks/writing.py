@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from hfrecipes.metrics.catalog import TEXT_METRICS, Outputs
-from hfrecipes.metrics.overlap import bleu_counts, plain_words
+from hfrecipes.metrics.text import TEXT_METRICS, Outputs, bleu_counts, plain_words
 from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
 
 OF_REFERENCES = ("bleu", "rouge_l", "set_f1", "exact_match")

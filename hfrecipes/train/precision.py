@@ -13,7 +13,7 @@ from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import release_memory, training_dtype
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.memory import check_training_fits
-from hfrecipes.recipe.values import Settings
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.train.arguments import resolve_training
 from hfrecipes.train.runner import load_for_training, with_any_reference

@@ -1,6 +1,7 @@
 """Trains a recipe's model with the Trainer, and exports it."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -21,38 +22,74 @@ from transformers import (
 )
 
 from hfrecipes import ranks
-from hfrecipes.compute.compiling import compile_blocks
+from hfrecipes.compute.probes import compile_blocks, probing
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.evaluate.loop import with_reference
-from hfrecipes.evaluate.scores import written_score
+from hfrecipes.evaluate.scores import with_reference, written_score
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_name, release_memory, training_dtype
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
-from hfrecipes.recipe.values import Settings
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train import sharding
-from hfrecipes.train.arguments import build_arguments
-from hfrecipes.train.callbacks import EpochSetter, LogFile, ProgressBar
-from hfrecipes.train.interruption import Interruption
+from hfrecipes.train.arguments import build_arguments, global_batch, noam_schedule, warmup_count
+from hfrecipes.train.callbacks import (
+    EpochSetter,
+    Interruption,
+    LogFile,
+    ProgressBar,
+    StepSeeds,
+    Timetable,
+    save_checkpoint,
+)
+from hfrecipes.train.distillation import Teaching
 from hfrecipes.train.pruning import Pruner
-from hfrecipes.train.saving import save_checkpoint
-from hfrecipes.train.schedule import global_batch, noam_schedule, warmup_count
 from hfrecipes.train.streaming import StreamedExamples
-from hfrecipes.train.teaching import Teaching
-from hfrecipes.train.timetable import StepSeeds, Timetable
 from hfrecipes.train.trainer import RecipeTrainer
-from hfrecipes.train.unlearned import unlearned_tokens
 from hfrecipes.train.workers import Collator
 
 logger = logging.getLogger("hfrecipes")
 
+EXAMPLES = 8
+TIMES_CHANCE = 10
+"""A token that is due, and gets less than this many times an even share of the probability, counts as unlearned."""
+
 _USE_FSDP = "ACCELERATE_USE_FSDP"
+
+
+def unlearned_tokens(model: PreTrainedModel, examples: Examples) -> list[int]:
+    spec = examples.spec
+    if not examples.task.predictor.writes_text or spec.is_encoder_decoder:
+        return []
+    markers = {*spec.tokenizer.added_tokens_decoder, spec.end_id} - {spec.tokenizer.unk_token_id, *spec.new_token_ids}
+    log_probs: dict[int, list[float]] = {}
+    for at in _short_examples(examples):
+        example = examples[at].sequences[0]
+        due = [(place, label) for place, label in enumerate((example.labels or [])[1:]) if label in markers]
+        if not due:
+            continue
+        with probing(model):
+            logits = model(input_ids=torch.tensor([example.input_ids]), use_cache=False).logits[0]
+        for place, token in due:
+            log_probs.setdefault(token, []).append(float(logits[place].float().log_softmax(0)[token]))
+    least = math.log(TIMES_CHANCE / len(spec.tokenizer))
+    found = sorted(token for token, values in log_probs.items() if sum(values) / len(values) < least)
+    if found:
+        spelled = ", ".join(spec.spell([token]) for token in found)
+        logger.info(f"{spec.name} has not learned to write {spelled}, so those embeddings are trained too.")
+    return found
+
+
+def _short_examples(examples: Examples) -> list[int]:
+    """Spread over the shorter half: these are quick to run, and not cut before their end."""
+    lengths = examples.stats.lengths
+    by_length = sorted(range(len(lengths)), key=lengths.__getitem__)[: len(lengths) // 2 + 1]
+    return by_length[:: math.ceil(len(by_length) / EXAMPLES)]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from hfrecipes.compute.batch import Batch, take_rows
-from hfrecipes.compute.redirect import replaced_forward
+from hfrecipes.compute.kernels import replaced_forward
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.loop import Measurement
+from hfrecipes.evaluate.scores import Measurement
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.memory import token_budget

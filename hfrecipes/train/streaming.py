@@ -14,7 +14,7 @@ from hfrecipes.data.stream import RowStream
 from hfrecipes.errors import UserError
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.example import Example
+from hfrecipes.tasks.encoding import Example
 
 logger = logging.getLogger("hfrecipes")
 

@@ -9,7 +9,7 @@ import cloudpickle
 
 from hfrecipes.compute.batch import Batch
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.example import Example
+from hfrecipes.tasks.encoding import Example
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from hfrecipes import UserError
 from hfrecipes.api.plan import make_plan
-from hfrecipes.api.resolving import ResolvedRecipe, configured, open_recipe
+from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
 from hfrecipes.data.spec import Data
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions

@@ -13,14 +13,13 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.api.comparison import compare_runs
-from hfrecipes.data.passages import PASSAGE_BYTES
+from hfrecipes.data.plain import PASSAGE_BYTES
+from hfrecipes.evaluate.baselines import nearest_shots
 from hfrecipes.evaluate.forgetting import gives_answer
-from hfrecipes.evaluate.prompting import nearest_shots
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.report.summary import run_table
-from hfrecipes.report.wording import findings
+from hfrecipes.report.summary import findings, run_table
 from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 

@@ -274,7 +274,7 @@ def test_a_recipe_that_a_release_wrote_out_with_its_own_module_paths_opens():
     from hfrecipes import Pretrained
     from hfrecipes import Recipe
     from hfrecipes.generate.keywords.guarantee import Keywords
-    from hfrecipes.tasks.text_to_text import TextToText
+    from hfrecipes.tasks.seq2seq.task import TextToText
 
     RECIPE = Recipe(model=Pretrained('t5'), data=Data(columns={'text': str}),
         objective=TextToText(constraint=Keywords()))

@@ -19,9 +19,8 @@ from peft import PeftModel
 
 import hfrecipes
 from hfrecipes import objectives
-from hfrecipes.api.evaluation import examples_to_score
-from hfrecipes.api.replay import replay
-from hfrecipes.api.resolving import load_for_use, resolve
+from hfrecipes.api.evaluation import examples_to_score, replay
+from hfrecipes.api.request import load_for_use, resolve
 from hfrecipes.evaluate.scores import score
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.modeling.opening import open_model

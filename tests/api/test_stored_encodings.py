@@ -7,7 +7,7 @@ import pytest
 from hfrecipes.api.request import gather_request
 from hfrecipes.api.sources import read_source
 from hfrecipes.api.stored_encodings import with_stored_encodings
-from hfrecipes.runs.record import DataRecord, RunRecord
+from hfrecipes.runs.folder import DataRecord, RunRecord
 
 TEXTS = ["Paczka nie dotarła, proszę o zwrot pieniędzy", "Zapomniałem hasła i nie mogę się zalogować"]
 FINGERPRINT = "175ac16297ac5239d75cbdf104be4393"

@@ -10,12 +10,11 @@ from sklearn.metrics import f1_score
 
 import hfrecipes
 from hfrecipes.api.plan import make_plan
-from hfrecipes.api.resolving import ResolvedRecipe, configured, open_recipe
-from hfrecipes.evaluate.paired import ExampleScores, pick_best
-from hfrecipes.metrics.calibration import calibrate, calibration_error
+from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
+from hfrecipes.evaluate.bootstrap import ExampleScores, pick_best
+from hfrecipes.metrics.classification import calibrate, calibration_error, choose_thresholds
 from hfrecipes.metrics.folds import folds
-from hfrecipes.metrics.thresholds import choose_thresholds
-from hfrecipes.report.wording import findings, is_fit_to_ship
+from hfrecipes.report.summary import findings, is_fit_to_ship
 from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 
@@ -59,7 +58,7 @@ def test_a_small_file_keeps_its_training_rows_and_its_last_checkpoint(plan, give
 @pytest.mark.parametrize("asked", [{"load_best_model_at_end": True}, {"early_stopping_patience": 1}, {}])
 def test_other_rows_pick_the_checkpoint_where_asked_or_where_the_file_is_large(plan, monkeypatch, given, asked):
     if not asked:
-        monkeypatch.setattr("hfrecipes.api.division.ROWS_TO_SPARE", 100)
+        monkeypatch.setattr("hfrecipes.api.sources.ROWS_TO_SPARE", 100)
     found = plan(**given, **asked)
     train, validation, scored = map(texts, (found.train, found.splits.validation, found.scored))
     assert found.training["load_best_model_at_end"]

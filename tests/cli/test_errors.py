@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from hfrecipes.escaping import plain
 from hfrecipes.invocation import quoted
 from hfrecipes.recipe.catalog import bundled_names
+from hfrecipes.terminal import plain
 from tests import tiny
 
 MISTAKES = [

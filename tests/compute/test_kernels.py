@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
-from hfrecipes.compute import adapters, attention, linear
-from hfrecipes.compute.dropout import dropout
+from hfrecipes.compute import attention, kernels, linear
+from hfrecipes.compute.attention import dropout
 from hfrecipes.compute.kernels import cpu_kernels
 from hfrecipes.compute.packing import plan_rows
 from hfrecipes.losses.infer import infer_loss
@@ -118,7 +118,7 @@ def test_fused_adapters_have_pefts_own_gradients(family):
     model = get_peft_model(tiny.model_for(family), config).train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     expected = torch.autograd.grad(sum(tiny.naive_sums(model, row)[0] for row in rows), weights)
-    with mock.patch.object(adapters, "_forward", wraps=adapters._forward) as fused:
+    with mock.patch.object(kernels, "_forward", wraps=kernels._forward) as fused:
         found = torch.autograd.grad(infer_loss(model)().sums(tiny.collate(rows)).loss, weights)
     assert fused.called
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)

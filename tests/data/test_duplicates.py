@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hfrecipes.data.duplicates import near_duplicates
-from hfrecipes.data.overlap import leaked_rows
+from hfrecipes.data.overlap import leaked_rows, near_duplicates
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import regrouped, split
 from hfrecipes.data.stream import RowStream

@@ -11,7 +11,7 @@ from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.data.records import Reading
 from hfrecipes.data.table import read_table
 from hfrecipes.generate.batches import Generation
-from hfrecipes.generate.output_file import OutputFile
+from hfrecipes.generate.bulk import OutputFile
 from tests.data.specs import LABELS
 
 PIECES = [*"'''=+-@ \t\n\",;|5a", "é", "好", "cmd", "SUM(A1)", "007", "1.5"]

@@ -7,8 +7,8 @@ import openpyxl
 import pytest
 
 from hfrecipes import UserError
-from hfrecipes.data.number_formats import formatted
 from hfrecipes.data.table import read_table
+from hfrecipes.data.workbooks import formatted
 from tests.data.specs import LABELS, PAIRS, read
 
 

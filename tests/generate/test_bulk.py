@@ -4,8 +4,8 @@ import json
 import openpyxl
 import pytest
 
-from hfrecipes.escaping import as_cell
-from hfrecipes.generate.output_file import column_names
+from hfrecipes.generate.bulk import column_names
+from hfrecipes.terminal import as_cell
 
 ROWS = [
     {"id": "007", "keywords": "dog, ball", "brand": 'Acme, "Ltd"\nLeeds', "status": "new"},
@@ -115,7 +115,7 @@ def test_no_column_is_lost_to_a_name_that_the_results_need():
 
 @pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
 def test_a_second_writer_is_refused(name, job, monkeypatch, tmp_path):
-    from hfrecipes.generate.output_file import OutputFile
+    from hfrecipes.generate.bulk import OutputFile
 
     write, second = OutputFile.write, []
 
@@ -184,7 +184,7 @@ def test_a_workbook_gets_the_users_cells_back_and_survives_a_full_disk(job, tmp_
 def test_a_template_from_a_page_is_never_a_files_name(tiny_model, tmp_path):
     from hfrecipes.api.demo import _answer
     from hfrecipes.api.generating import open_generator
-    from hfrecipes.api.resolving import resolve
+    from hfrecipes.api.request import resolve
     from hfrecipes.generate.options import GenerationOptions
 
     (tmp_path / "private.txt").write_text("my secret _")

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from hfrecipes.compute.batch import pad
 from hfrecipes.compute.linear import speed_up_inference
-from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.engine import decode
 from hfrecipes.generate.fast.loops import top_tokens
 from hfrecipes.generate.fast.stepper import completed, open_stepper
 from tests import tiny

@@ -4,9 +4,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from hfrecipes.generate.constraint import token_bytes
 from hfrecipes.generate.keywords.processor import refusal
-from hfrecipes.generate.keywords.spelling import spellings
-from hfrecipes.generate.vocabulary import token_bytes
+from hfrecipes.generate.keywords.tracker import spellings
 from tests.generate.tiny_tokenizers import TEXT, bpe, characters, sentencepiece
 
 

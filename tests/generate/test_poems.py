@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from hfrecipes.language.forms import parse_form
-from hfrecipes.language.scansion import faults
+from hfrecipes.language.forms import faults, parse_form
 
 
 @pytest.fixture

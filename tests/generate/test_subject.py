@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hfrecipes.constraints import Verse
-from hfrecipes.generate.verse.subject import Subjects
+from hfrecipes.generate.verse.processor import Subjects
 from tests import tiny
 
 POEM = {"text": "The harbour sleeps\nbeneath the moon"}

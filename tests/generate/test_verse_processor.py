@@ -8,10 +8,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from hfrecipes.errors import UserError
+from hfrecipes.generate.verse.plan import VerseRequest, broken
 from hfrecipes.generate.verse.processor import VerseProcessor, refusal, token_budget
-from hfrecipes.generate.verse.request import VerseRequest, broken
+from hfrecipes.language.forms import verses
 from hfrecipes.language.lexicon import unknown_words, words
-from hfrecipes.language.scansion import verses
 from tests.generate import tiny_tokenizers
 
 KINDS = ["bpe", "sentencepiece", "characters"]

@@ -5,9 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from hfrecipes.generate.verse.request import VerseRequest, broken
-from hfrecipes.generate.verse.search import search
-from hfrecipes.generate.verse.tree import DraftTree, can_branch
+from hfrecipes.generate.verse.plan import VerseRequest, broken
+from hfrecipes.generate.verse.search import DraftTree, can_branch, search
 from tests.generate.test_verse_processor import KINDS, REQUESTS, tokenizer_of
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}

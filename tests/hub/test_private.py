@@ -9,7 +9,7 @@ import pytest
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.language.diction import is_ordinary_phrase
+from hfrecipes.language.lexicon import is_ordinary_phrase
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from tests import tiny
 from tests.shipping.conftest import needs_llama_cpp

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 import hfrecipes
 from hfrecipes.report import push
-from hfrecipes.report.markdown import escape
+from hfrecipes.report.rendering import escape
 from tests import tiny
 from tests.hub.server import TOKEN
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from hfrecipes.language.diction import writable_words
-from hfrecipes.language.lexicon import pronunciations, rhymes, unknown_words, words
+from hfrecipes.language.lexicon import pronunciations, rhymes, unknown_words, words, writable_words
 
 
 def test_words_keep_inner_apostrophes_and_split_at_hyphens():

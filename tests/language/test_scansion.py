@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hfrecipes.language.forms import METRES, parse_form
-from hfrecipes.language.scansion import faults, measure, readings
+from hfrecipes.language.forms import METRES, faults, measure, parse_form, readings
 
 COUPLET = "The day is done, and slowly comes the night,\nAnd all the stars above the hill are bright."
 BALLAD = """The wind is cold upon the hill,

@@ -1,6 +1,6 @@
 import pytest
 
-from hfrecipes.metrics.copying import copied_share
+from hfrecipes.metrics.text import copied_share
 
 
 def test_words_in_a_long_run_or_a_whole_text_are_copied():

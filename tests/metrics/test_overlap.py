@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from hfrecipes.metrics.overlap import all_covered, bleu, coverage, exact_match, rouge_l, set_f1
+from hfrecipes.metrics.text import all_covered, bleu, coverage, exact_match, rouge_l, set_f1
 
 
 def test_coverage_is_a_mean_of_shares():

@@ -5,8 +5,8 @@ import transformers as tf
 from scipy import stats
 from sklearn import metrics
 
-from hfrecipes.compute.classifier import Classifier
-from hfrecipes.metrics.statistics import auc, class_metrics, correlations
+from hfrecipes.compute.encoders import Classifier
+from hfrecipes.metrics.classification import auc, class_metrics, correlations
 from tests import tiny
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sacrebleu import corpus_bleu
 
-from hfrecipes.evaluate.verdict import compare, compare_stats
-from hfrecipes.metrics.overlap import bleu_counts
+from hfrecipes.evaluate.bootstrap import compare, compare_stats
 from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.metrics.text import bleu_counts
 from tests import tiny
 
 

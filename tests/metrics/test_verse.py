@@ -1,9 +1,9 @@
 """The verse metrics, on poems small enough to count."""
 
 from hfrecipes.language.forms import parse_form
-from hfrecipes.metrics import verse
+from hfrecipes.metrics import text
 
-RATES = (verse.form_valid, verse.syllable_accuracy, verse.rhyme_accuracy, verse.metre_accuracy)
+RATES = (text.form_valid, text.syllable_accuracy, text.rhyme_accuracy, text.metre_accuracy)
 FORM = parse_form("4A 4A iambic")
 
 
@@ -25,6 +25,6 @@ def test_a_rate_that_no_form_asks_for_is_none():
 
 def test_distinct_pools_words_but_pairs_stay_inside_a_poem():
     poems = ["The sea, the sea", "the sky"]
-    assert verse.distinct_1(poems) == 3 / 6
-    assert verse.distinct_2(poems) == 3 / 4
-    assert verse.distinct_2([""]) == 0
+    assert text.distinct_1(poems) == 3 / 6
+    assert text.distinct_2(poems) == 3 / 4
+    assert text.distinct_2([""]) == 0

@@ -6,8 +6,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
 
 from hfrecipes import RunFailed
-from hfrecipes.modeling.lora import merge_adapters
-from hfrecipes.modeling.lora_targets import few_tokens
+from hfrecipes.modeling.lora import few_tokens, merge_adapters
 from tests import tiny
 
 

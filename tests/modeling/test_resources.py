@@ -8,7 +8,7 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.api import resolving
+from hfrecipes.api import request
 from hfrecipes.modeling import memory
 from hfrecipes.train import runner
 from hfrecipes.train.arguments import resolve_training, suited_rate
@@ -75,7 +75,7 @@ def test_trained_weights_are_fp32_and_the_export_has_the_bases_dtype(lora, froze
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs an Apple GPU that fails")
 def test_a_first_step_that_fails_on_an_apple_gpu_moves_the_run_to_the_cpu(tiny_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(resolving, "best_device", lambda _: torch.device("mps"))
+    monkeypatch.setattr(request, "best_device", lambda _: torch.device("mps"))
     rows = tiny.sample_rows("stories.jsonl")[:6]
     run = hfrecipes.run("causal_lm", rows, model=tiny_model("gpt2"), output=tmp_path / "run", max_steps=1)
     assert "failed on the Apple GPU" in caplog.text

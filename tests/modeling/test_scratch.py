@@ -6,8 +6,7 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import Scratch, UserError
-from hfrecipes.modeling.scratch import build_scratch
-from hfrecipes.modeling.vocabulary import build_tokenizer
+from hfrecipes.modeling.scratch import build_scratch, build_tokenizer
 from tests import tiny
 
 CORPUS = ["The cat's hat, the cat's mat.\n  The end", "春风到，春雨到。 rare"]

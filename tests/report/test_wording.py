@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hfrecipes.cli.display import run_summary
-from hfrecipes.report.wording import findings
+from hfrecipes.report.summary import findings
 from hfrecipes.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "fixtures" / "reading_4" / "classify"

@@ -7,7 +7,7 @@ import hfrecipes
 from hfrecipes import Pretrained, UserError
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import ReplacedTokens
-from hfrecipes.research.electra.loss import NOISE_STEPS, ReplacedTokenLoss
+from hfrecipes.research.electra.task import NOISE_STEPS, ReplacedTokenLoss
 from tests import tiny
 from tests.tasks.helpers import SCRATCH, batch_of, model_for, one_step, plan_for
 

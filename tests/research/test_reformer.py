@@ -4,8 +4,7 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import hfrecipes
-from hfrecipes.research.reformer.copying import start_copying
-from hfrecipes.research.reformer.model import ReformerModelWithLMHead, reformer_config
+from hfrecipes.research.reformer.model import ReformerModelWithLMHead, reformer_config, start_copying
 from tests import tiny
 from tests.tasks.helpers import SCRATCH
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import hfrecipes
 from hfrecipes.research.sentences.loss import candidates, unflatten
-from hfrecipes.research.sentences.splitting import split_sentences
+from hfrecipes.research.sentences.task import split_sentences
 from tests import tiny
 from tests.tasks.helpers import batch_of, model_for, one_step, plan_for
 

@@ -12,9 +12,9 @@ from hfrecipes.constraints import CiProcessor
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import RigidFormat
 from hfrecipes.research.songnet import metrics as ci
-from hfrecipes.research.songnet.integrity import integrity
+from hfrecipes.research.songnet.metrics import integrity
+from hfrecipes.research.songnet.model import streams
 from hfrecipes.research.songnet.patterns import MARKS, Pattern, split_lines
-from hfrecipes.research.songnet.streams import streams
 from tests import tiny
 
 SMALL = {"model": {"width": 32, "depth": 2, "heads": 2, "dropout": 0.0}, "disable_tqdm": True, "bf16": False}

@@ -13,9 +13,9 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes.export.catalog import FORMATS
-from hfrecipes.export.smoothing import smooth_t5
+from hfrecipes.export.ctranslate2 import smooth_t5
 from hfrecipes.language.keywords import covers
-from hfrecipes.modeling.older_readers import config_for_all
+from hfrecipes.modeling.export import config_for_all
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.exports import current_exports

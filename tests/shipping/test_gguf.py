@@ -10,8 +10,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from hfrecipes import Pretrained, UserError
 from hfrecipes.export.catalog import choose_format
-from hfrecipes.export.gguf import Gguf
-from hfrecipes.export.modelfile import modelfile
+from hfrecipes.export.gguf import Gguf, modelfile
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from tests import tiny

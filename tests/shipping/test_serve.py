@@ -21,9 +21,9 @@ import transformers as tf
 import uvicorn
 
 from hfrecipes.api.generating import open_generator
-from hfrecipes.api.resolving import resolve
-from hfrecipes.generate.listener import Listener
+from hfrecipes.api.request import resolve
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Listener
 from hfrecipes.language.keywords import covers
 from hfrecipes.serve.app import build_app
 from hfrecipes.serve.worker import Worker

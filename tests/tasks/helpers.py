@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from hfrecipes.api.plan import make_plan
-from hfrecipes.api.resolving import ResolvedRecipe, configured, open_recipe
-from hfrecipes.evaluate.loop import measure
+from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
+from hfrecipes.evaluate.scores import measure
 from hfrecipes.train.arguments import build_arguments
 from hfrecipes.train.runner import build_trainer, load_for_training
 

@@ -13,11 +13,11 @@ from sklearn.linear_model import LogisticRegression
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.api.resolving import open_recipe
-from hfrecipes.metrics.calibration import calibrate, calibration_error
+from hfrecipes.api.request import open_recipe
+from hfrecipes.metrics.classification import calibrate, calibration_error
 from hfrecipes.modeling.pooling import add_mean_pooling
-from hfrecipes.tasks.classifier_defaults import Survey, suggest_model
-from hfrecipes.tasks.frozen import fit_linear
+from hfrecipes.tasks.classify.defaults import Survey, suggest_model
+from hfrecipes.tasks.linear import fit_linear
 from tests import tiny
 
 TOPICS = {"pets": ["dog", "cat"], "water": ["river", "sea"], "day": ["morning", "night"]}

@@ -12,10 +12,10 @@ from sklearn.metrics import ndcg_score
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.evaluate import loop
-from hfrecipes.metrics.ranking import bm25_scores, ranking_figures, ranks_of
+from hfrecipes.evaluate import scores
 from hfrecipes.modeling import memory
 from hfrecipes.modeling.embedding import Embedding
+from hfrecipes.tasks.embed.metrics import bm25_scores, ranking_figures, ranks_of
 from tests import tiny
 from tests.shipping.test_serve import serving
 from tests.tasks.helpers import batch_of, model_for, one_step, plan_for
@@ -82,8 +82,8 @@ def test_long_passages_are_scored_among_as_many_negatives_as_short_ones(tiny_mod
     plan = plan_for("embed", ROWS, **{"model.name": tiny_model("bert")})
     model = plan.task.loader.load(torch.float32).eval()
     whole = plan.task.loss(model).sums(batch_of(plan.train)).loss.item() / len(ROWS)
-    monkeypatch.setattr(loop, "_TOKENS_A_BATCH", 2 * plan.train.stats.longest)
-    assert loop.measure(model, plan.train, "").metrics["loss"] == pytest.approx(whole, rel=1e-5)
+    monkeypatch.setattr(scores, "_TOKENS_A_BATCH", 2 * plan.train.stats.longest)
+    assert scores.measure(model, plan.train, "").metrics["loss"] == pytest.approx(whole, rel=1e-5)
 
 
 def test_a_repeated_passage_and_another_answer_to_the_query_are_no_negatives(tiny_model):

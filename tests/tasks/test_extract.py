@@ -9,8 +9,7 @@ import pytest
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.generate.json_constraint import accepts, completed
-from hfrecipes.generate.json_grammar import grammar_for
+from hfrecipes.generate.json import accepts, completed, grammar_for
 from hfrecipes.language.schemas import copied_fields, infer_schema, leaves
 from tests import tiny
 from tests.tasks.helpers import plan_for

@@ -10,10 +10,8 @@ import transformers as tf
 from llguidance import LLParserLimits
 
 import hfrecipes
-from hfrecipes.generate.json_constraint import GrammarConstraint
-from hfrecipes.generate.json_grammar import grammar_for
-from hfrecipes.tasks.extract_windows import merged, window_targets
-from hfrecipes.tasks.extracting import windows_of
+from hfrecipes.generate.json import GrammarConstraint, grammar_for
+from hfrecipes.tasks.extract.predictor import merged, window_targets, windows_of
 from hfrecipes.tasks.objective import open_task
 from tests import tiny
 from tests.tasks.helpers import plan_for
@@ -132,7 +130,7 @@ def test_a_copy_from_thousands_of_words_is_within_llguidances_limits(field):
 
 
 def test_llguidances_error_refuses_the_row(run, monkeypatch):
-    monkeypatch.setattr("hfrecipes.generate.json_grammar._LIMITS", LLParserLimits(step_lexer_fuel=1))
+    monkeypatch.setattr("hfrecipes.generate.json._LIMITS", LLParserLimits(step_lexer_fuel=1))
     (found,) = run.generate("I am Bob.")
     assert (found.status, found.output) == ("refused", "")
     assert "lexer error" in found.note

@@ -9,7 +9,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import Pretrained, UserError
 from hfrecipes.modeling.opening import open_model
-from hfrecipes.tasks.example import Example
+from hfrecipes.tasks.encoding import Example
 from tests import tiny
 from tests.tasks.helpers import plan_for
 

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 import hfrecipes
 from hfrecipes.compute import head
-from hfrecipes.evaluate.loop import with_reference
+from hfrecipes.evaluate.scores import with_reference
 from tests import tiny
 from tests.api.test_faults import assert_same_run, at_step
 from tests.tasks.helpers import batch_of, plan_for

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import hfrecipes
-from hfrecipes.metrics.thresholds import choose_thresholds
+from hfrecipes.metrics.classification import choose_thresholds
 from tests import tiny
 
 ROWS = tiny.sample_rows("reviews.jsonl")

@@ -9,8 +9,7 @@ import hfrecipes
 from hfrecipes import Data, UserError
 from hfrecipes.data.inputs import parse_input
 from hfrecipes.data.table import read_table
-from hfrecipes.language.fact_learning import learn_wording
-from hfrecipes.language.facts import Wording
+from hfrecipes.language.facts import Wording, learn_wording
 from tests import tiny
 
 ROWS = tiny.sample_rows("catalogue.jsonl")

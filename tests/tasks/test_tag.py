@@ -17,7 +17,7 @@ from hfrecipes.data.table import read_table
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
-from hfrecipes.tasks.tagging import Word, best_spans
+from hfrecipes.tasks.tag.task import Word, best_spans
 from hfrecipes.tasks.windows import overlapping_windows
 from tests import tiny
 from tests.tasks.helpers import plan_for

@@ -12,7 +12,7 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import Pretrained, UserError
-from hfrecipes.modeling import chat_template
+from hfrecipes.modeling import opening
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import Chat
 from tests import tiny
@@ -111,7 +111,7 @@ def test_a_target_is_written_outside_the_block_here_and_by_the_cards_code(option
 
 def test_a_templates_date_stays_that_of_the_runs_first_day(model_with, cli, monkeypatch):
     def on_day(day):
-        monkeypatch.setattr(chat_template, "date", type("date", (date,), {"today": lambda: date(2025, 3, day)}))
+        monkeypatch.setattr(opening, "date", type("date", (date,), {"today": lambda: date(2025, 3, day)}))
 
     words = ["run", "chat", "--model", model_with(templates.DATED), "max_steps=3", "data.limit=8", "data.eval_limit=2"]
     on_day(1)

@@ -10,7 +10,7 @@ from hfrecipes.data.records import Reading
 from hfrecipes.data.table import read_table
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
-from hfrecipes.tasks.replies import ReplyEvaluator
+from hfrecipes.tasks.chat.metrics import ReplyEvaluator
 from tests import tiny
 from tests.shipping.test_serve import serving
 from tests.tasks.helpers import plan_for

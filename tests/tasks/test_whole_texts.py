@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 
 import hfrecipes
-from hfrecipes.compute.classifier import LEARNED_TOKENS
+from hfrecipes.compute.encoders import LEARNED_TOKENS
 from hfrecipes.modeling.pooling import pool_logits
 from hfrecipes.tasks.objective import open_task
 from tests import tiny

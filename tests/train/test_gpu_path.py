@@ -9,8 +9,8 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import RecipeTrainer, RunFailed
-from hfrecipes.compute import varlen
-from hfrecipes.compute.compiling import compile_blocks
+from hfrecipes.compute import attention
+from hfrecipes.compute.probes import compile_blocks
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import standing_in_for_gpu
 from tests import tiny
@@ -73,8 +73,8 @@ def test_attention_without_a_mask_gives_the_models_own_loss_and_gradients(family
     model.zero_grad()
     if recomputes:
         model.gradient_checkpointing_enable()
-    attend = varlen._attend
-    monkeypatch.setattr(varlen, "_attend", lambda *given, **more: calls.append(1) or attend(*given, **more))
+    attend = attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *given, **more: calls.append(1) or attend(*given, **more))
     with standing_in_for_gpu():
         infer_loss(model)().sums(tiny.collate(rows)).loss.backward()
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected, atol=2e-4, rtol=1e-3)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.modeling.parts import Kept, Parts
-from hfrecipes.train.shrinking import MARGIN
+from hfrecipes.train.pruning import MARGIN
 from tests import tiny
 
 TICKETS = tiny.sample_rows("tickets.jsonl")[:40]

@@ -9,7 +9,7 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import RunFailed, UserError
-from hfrecipes.compute import varlen
+from hfrecipes.compute import attention
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling import memory
 from hfrecipes.train import runner
@@ -32,7 +32,7 @@ WRITER = {"objective.generation.max_new_tokens": 2, "objective.metrics": []}
 )
 def test_a_run_says_fp16_and_learns_what_fp32_does(recipe, family, settings, tiny_model, tmp_path, caplog, monkeypatch):
     settings = QUICK | settings | {"model": tiny_model(family), "optim": "sgd", "learning_rate": 0.05}
-    monkeypatch.setattr(varlen, "_attend", None)
+    monkeypatch.setattr(attention, "_attend", None)
     exact = hfrecipes.run(recipe, output=tmp_path / "fp32", bf16=False, **settings)
     with as_on_a_t4(), caplog.at_level(logging.INFO, "hfrecipes"):
         half = hfrecipes.run(recipe, output=tmp_path / "fp16", **settings)

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.compute.classifier import Classifier
+from hfrecipes.compute.encoders import Classifier
 from hfrecipes.compute.probes import probe_batch
 from hfrecipes.compute.shapes import CausalShape, EncoderDecoderShape, Shape
 from hfrecipes.compute.tokens import TokenModel

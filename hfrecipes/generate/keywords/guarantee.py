@@ -13,8 +13,16 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.keywords import processor, search
-from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
-from hfrecipes.language.restrictions import Restrictions
+from hfrecipes.language.keywords import (
+    Restrictions,
+    covers,
+    draw_keywords,
+    forms,
+    invented_numbers,
+    is_literal,
+    occurrences,
+    tidy,
+)
 from hfrecipes.limits import MAX_KEYWORDS
 
 _DRAWN_FROM = 100_000

@@ -9,10 +9,9 @@ from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint
-from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit
-from hfrecipes.generate.keywords.restricted import tracker_for
+from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit, tracker_for
 from hfrecipes.generate.keywords.tracker import Coverage, Tracker
-from hfrecipes.language.restrictions import Restrictions
+from hfrecipes.language.keywords import Restrictions
 
 # In nats. Left alone, a model puts off the keywords it finds hard until the gate forces them all at the end.
 _NUDGE = 6.0  # For a keyword. It grows with the wait, and reaches this when a keyword has had its share of the budget.

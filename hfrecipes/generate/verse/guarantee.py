@@ -15,10 +15,10 @@ from hfrecipes.data.spec import Row
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.guarantee import Guarantee
 from hfrecipes.generate.verse import processor, search
-from hfrecipes.generate.verse.request import VerseRequest, broken, outline
+from hfrecipes.generate.verse.plan import VerseRequest, broken, outline
+from hfrecipes.language.forms import measure, readings
 from hfrecipes.language.keywords import content_words, draw_keywords
 from hfrecipes.language.lexicon import pronunciations, unknown_words, words
-from hfrecipes.language.scansion import measure, readings
 
 logger = logging.getLogger("hfrecipes")
 

@@ -6,22 +6,35 @@ sense there.
 
 import copy
 from collections.abc import Mapping, Sequence
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
 from math import inf
 from typing import cast
 
+import numpy as np
 import torch
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hfrecipes.generate.constraint import keep_allowed
-from hfrecipes.generate.decoding import decode
+from hfrecipes.generate.engine import decode
 from hfrecipes.generate.verse.cursor import FormCursor
-from hfrecipes.generate.verse.drafts import WIDTH, Draft, Forecast, LineSearch
-from hfrecipes.generate.verse.processor import VerseProcessor, token_budget
-from hfrecipes.generate.verse.request import VerseRequest, outline
-from hfrecipes.generate.verse.subject import Subjects
-from hfrecipes.generate.verse.tree import DraftTree, can_branch
+from hfrecipes.generate.verse.plan import VerseRequest, outline
+from hfrecipes.generate.verse.processor import Subjects, VerseProcessor, token_budget
+from hfrecipes.language.lexicon import FUNCTION_WORDS, pronunciations
 from hfrecipes.modeling import compat
+
+# A token is known by the order in which it was fed. A path is the tokens from the start of the line to one of them.
+Branch = tuple[int, ...]
+_ATTENTION_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
+_SLACK = 1.5  # dead columns are dropped once the cache is this many times as long as it has to be
+
+WIDTH = 10  # drafts extended in a step
+_GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
+# How much a sampled token's own log-probability counts. Inside a line it trades variety for safe, likely phrases; but a
+# last word that the model did not expect is what reads as filler.
+_INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.15, 0.8
+_FUNCTION_WORD, _REPEAT, _HEAVY = 0.8, 2.0, 2.0  # prices, in the units of a log-probability
 
 # The fields that this search reads itself, or that have no bearing on it.
 _HONOURED = frozenset(
@@ -31,6 +44,203 @@ _HONOURED = frozenset(
         compat.GENERATION_ORIGIN,
     ]
 )  # fmt: skip
+
+
+# Runs a causal model on many drafts of each poem's current line, in one batch row a poem.
+# The drafts of a line form a tree, and the attention mask shows each token only its own ancestors. So they share one
+# copy of the poem's keys and values, and the cache is never reordered as it is for beams.
+
+
+def can_branch(model: PreTrainedModel, length: int) -> bool:
+    """Whether the model takes any attention mask, and attends to all of `length` tokens in every layer."""
+    config = model.config.get_text_config(decoder=True)
+    return (
+        not model.config.is_encoder_decoder
+        and compat.takes_custom_masks(model)
+        and compat.takes_dynamic_cache(model)
+        and compat.attention_implementation(config) in ("sdpa", "eager")
+        and {type(layer) for layer in DynamicCache(config=model.config).layers} <= _ATTENTION_LAYERS
+        and length <= (getattr(config, "sliding_window", None) or length)
+    )
+
+
+class DraftTree:
+    """The cache of a batch of poems. `logits` follow the prompts, with shape [rows, vocabulary]."""
+
+    def __init__(self, model: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> None:
+        self._model, self._cache = model, DynamicCache()
+        ids = inputs["input_ids"].to(model.device)
+        mask = inputs.get("attention_mask", torch.ones_like(ids)).to(model.device)
+        self._accepted = mask.bool().cpu().numpy()  # [rows, columns]: the prompt and the finished lines
+        self._fed = 0
+        self._line_starts = np.zeros(len(ids), dtype=int)
+        self.logits = self._forward(ids, mask, (mask.cumsum(dim=1) - 1).clamp(min=0), keep=1)[:, 0]
+
+    def feed(self, branches: Sequence[Sequence[tuple[Branch, int]]]) -> tuple[list[Branch], torch.Tensor]:
+        """Add each row's (path, token) pairs. Returns their new paths and the logits after them, row after row."""
+        self._compact()
+        rows, width = len(branches), max(map(len, branches))
+        self._accepted = np.pad(self._accepted, ((0, 0), (0, width)))
+        visible = np.repeat(self._accepted[:, None], width, axis=1)
+        ids = np.zeros((rows, width), dtype=np.int64)
+        first, self._fed = self._fed, self._fed + width
+        paths, places = [], []
+        for row, pairs in enumerate(branches):
+            for place, (path, token) in enumerate(pairs):
+                paths.append((*path, first + place))
+                places.append(row * width + place)
+                ids[row, place] = token
+                visible[row, place, self._columns(paths[-1])] = True
+        device, dtype = self._model.device, self._model.dtype
+        seen = torch.from_numpy(visible).to(device)
+        mask = torch.zeros(seen.shape, dtype=dtype, device=device).masked_fill(~seen, torch.finfo(dtype).min)
+        logits = self._forward(torch.from_numpy(ids).to(device), mask[:, None], seen.sum(dim=2) - 1, keep=width)
+        logits = logits.flatten(0, 1)
+        return paths, logits if len(places) == len(logits) else logits[places]
+
+    def accept(self, row: int, path: Branch) -> None:
+        """Make a draft part of its poem. The row's other drafts are given up, and its paths start afresh."""
+        self._accepted[row, self._columns(path)] = True
+        self._line_starts[row] = self._fed
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, which may repeat."""
+        if list(rows) != list(range(len(self._accepted))):
+            self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
+            self._accepted, self._line_starts = self._accepted[rows], self._line_starts[rows]
+
+    def _columns(self, path: Branch) -> np.ndarray:
+        """Counted from the end, where the current lines' tokens stay when the cache is compacted."""
+        return np.array(path, dtype=int) - self._fed
+
+    def _compact(self) -> None:
+        columns = self._accepted.shape[1]
+        live = self._accepted | (np.arange(-columns, 0) + self._fed >= self._line_starts[:, None])
+        needed = int(live.sum(axis=1).max())
+        if columns < _SLACK * needed:
+            return
+        order = np.argsort(live, axis=1, kind="stable")[:, -needed:]
+        self._accepted = np.take_along_axis(self._accepted, order, axis=1)
+        for layer in self._cache.layers:
+            index = torch.from_numpy(order).to(layer.keys.device)[:, None, :, None]
+            layer.keys, layer.values = layer.keys.take_along_dim(index, 2), layer.values.take_along_dim(index, 2)
+
+    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, keep: int) -> torch.Tensor:
+        return self._model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=positions,
+            **{compat.CACHE: self._cache},
+            use_cache=True,
+            logits_to_keep=keep,
+        ).logits[:, -keep:]
+
+
+# Chooses which drafts of a line to go on with.
+# A draft is weighed by the probability that the model gave, at each step, to the tokens that the form allowed. A line
+# that arrives at its rhyme by itself keeps nearly all of it, and a forced one very little. One pass of the model over a
+# draft that lacks only its last word shows how well every rhyme would fit there. So the search first collects many such
+# drafts, and only then lets them compete to end the line.
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A poem whose current line is being written."""
+
+    cursor: FormCursor | None  # None after the end token
+    tokens: tuple[int, ...] = ()
+    weight: float = 0.0  # a logarithm, summed over the current line
+    path: Branch = ()
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the model expects after a draft."""
+
+    allowed: float  # the log-probability of all allowed tokens
+    # Samples without replacement: a token, its log-probability among the allowed, and its rank with Gumbel noise.
+    samples: list[tuple[int, float, float]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A token that a draft may take next."""
+
+    draft: Draft
+    token: int
+    weight: float
+    priority: float
+
+    def take(self, path: Branch, ends_poem: bool) -> Draft:
+        before, tokens = self.draft.cursor, (*self.draft.tokens, self.token)
+        if before is None or ends_poem:
+            return Draft(None, tokens, self.weight, path)
+        cursor = before.after(self.token)
+        dullness = _price(cursor) if len(cursor.words) == len(before.words) + 1 else 0.0
+        return Draft(cursor, tokens, self.weight - dullness, path)
+
+
+class LineSearch:
+    """The search for one line. Call `propose` and `review` in turn until `best` is set."""
+
+    def __init__(self, start: Draft, forecast: Forecast) -> None:
+        assert start.cursor is not None
+        self._line = start.cursor.line
+        self._inner: list[Step] = []  # from drafts that lack two syllables or more
+        self._ending: list[Step] = []  # from the others, which wait until no inner step is left
+        self._finished: list[tuple[Draft, Forecast]] = []
+        self._gathered_for = 0
+        self.best: tuple[Draft, Forecast] | None = None
+        self._add(Draft(start.cursor, start.tokens), forecast)
+
+    def propose(self) -> list[Step]:
+        """The steps to try next."""
+        pool = self._inner or self._ending
+        pool.sort(key=lambda step: step.priority, reverse=True)
+        chosen, pool[:] = pool[:WIDTH], pool[WIDTH:]
+        return chosen
+
+    def review(self, steps: Sequence[Step], drafts: Sequence[Draft], forecasts: Sequence[Forecast]) -> None:
+        """Take in the drafts that the proposed steps made."""
+        closing = _near_end(steps[0].draft)
+        # A draft is passed over once its children are on their way, unless it is one word from where a line can end.
+        fertile = {id(step.draft) for step, draft in zip(steps, drafts, strict=True) if _near_end(draft)}
+        self._inner = [step for step in self._inner if id(step.draft) in fertile]
+        if closing:
+            self._ending = []
+        for draft, forecast in zip(drafts, forecasts, strict=True):
+            self._add(draft, forecast)
+        self._gathered_for += bool(self._ending or self._finished)
+        if self._ending and self._gathered_for > _GATHERING_STEPS:
+            self._inner = []
+        if self._finished:
+            # A weight only falls, so a step that is behind a finished line cannot win.
+            leader = max(self._finished, key=lambda pair: pair[0].weight)
+            self._inner = [step for step in self._inner if step.weight > leader[0].weight]
+            self._ending = [step for step in self._ending if step.weight > leader[0].weight]
+            if not self._inner and not self._ending:
+                self.best = leader
+
+    def _add(self, draft: Draft, forecast: Forecast) -> None:
+        if draft.cursor is None or draft.cursor.line > self._line:
+            self._finished.append((draft, forecast))
+            return
+        pool, share = (self._ending, _ENDING_LIKELIHOOD) if draft.cursor.near_end else (self._inner, _INNER_LIKELIHOOD)
+        weight = draft.weight + forecast.allowed
+        pool += [Step(draft, token, weight + share * score, weight + rank) for token, score, rank in forecast.samples]
+
+
+def _price(cursor: FormCursor) -> float:
+    """Of the last word. Small words fit any metre, so without a price the search would write little else."""
+    *earlier, word = cursor.words
+    price = _FUNCTION_WORD if word in FUNCTION_WORDS else _REPEAT * (word in earlier)
+    if cursor.between_far_beats and pronunciations(word)[0].syllables == 1:
+        price = 0.0 if word in FUNCTION_WORDS else price + _HEAVY
+    return price + _REPEAT * (bool(earlier) and (earlier[-1], word) in pairwise(earlier))
+
+
+def _near_end(draft: Draft) -> bool:
+    return draft.cursor is None or draft.cursor.near_end
 
 
 def search(

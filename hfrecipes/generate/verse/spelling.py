@@ -13,10 +13,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.vocabulary import token_bytes
-from hfrecipes.language.diction import writable_words
+from hfrecipes.generate.constraint import token_bytes
 from hfrecipes.language.forms import Beats
-from hfrecipes.language.lexicon import SECONDARY
+from hfrecipes.language.lexicon import SECONDARY, writable_words
 
 Spelling = tuple[int, ...]
 _CHUNK = 500  # words encoded in one call, which is several times faster than a batch of single words

@@ -2,8 +2,7 @@
 
 from hfrecipes.compute.shapes import CAUSAL_SHAPES
 from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
-from hfrecipes.research.reformer.model import ReformerModelWithLMHead, new_reformer
-from hfrecipes.research.reformer.shape import ChunkedShape
+from hfrecipes.research.reformer.model import ChunkedShape, ReformerModelWithLMHead, new_reformer
 
 ARCHITECTURES["reformer"] = Architecture(new_reformer, ReformerModelWithLMHead, unused_weights=("lm_head.bias",))
 CAUSAL_SHAPES["reformer"] = ChunkedShape

@@ -4,12 +4,14 @@ import copy
 import logging
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from sentencex import segment
 from transformers import AutoModel, PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED
@@ -30,12 +32,13 @@ from hfrecipes.research.sentences.model import (
     SentenceModel,
     context_mean,
 )
-from hfrecipes.research.sentences.splitting import split_sentences
-from hfrecipes.tasks.encoder import Draw, Encoder, text_field
+from hfrecipes.tasks.base import Loader, Task
+from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import Loader, Task
+
+_HEADING = re.compile(r"^[ \t]*(=.*=|#+ .*)[ \t]*$", re.MULTILINE)  # MediaWiki's and Markdown's.
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 
 logger = logging.getLogger("hfrecipes")
 
@@ -54,6 +57,20 @@ sentences = ["Fill the kettle.", "Wait until it boils.", "Pour the water on the 
 fit = model(**tokenizer(sentences, padding=True, return_tensors="pt")).logits
 print(sentences[2 + fit[1, 2:].argmax()])  # fit[i, j] is how well sentence j follows those up to i.
 """
+
+
+def split_sentences(text: str) -> list[str]:
+    """Headings are left out. A single line break ends no sentence, since text is often wrapped."""
+    sentences = []
+    for paragraph in _PARAGRAPH_BREAK.split(_HEADING.sub("", text)):
+        pieces: list[str] = []
+        for piece in segment("en", paragraph):  # Its English rules also end a sentence at Chinese marks.
+            if pieces and pieces[-1].endswith(".") and not piece[:1].isspace():  # As in WikiText's "0 @.@ 7".
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+        sentences += [" ".join(piece.split()) for piece in pieces if any(map(str.isalnum, piece))]
+    return sentences
 
 
 @dataclass(frozen=True, kw_only=True)

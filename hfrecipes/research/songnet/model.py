@@ -1,5 +1,6 @@
 """SongNet: a causal Transformer that also reads the form it is filling (Li, Zhang, Liu and Shi, ACL 2020)."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from transformers import (
     GenerationMixin,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
     initialization,
 )
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
@@ -18,9 +20,20 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hfrecipes.compute.shapes import CAUSAL_SHAPES, CausalShape
 from hfrecipes.modeling import compat
+from hfrecipes.modeling.architectures import common_config
+from hfrecipes.recipe.spec import Scratch
+from hfrecipes.research.songnet.patterns import BLANK, RHYME, RHYME_CLASSES, Pattern, rhyme_class
 
 STREAM_SYMBOLS = 128
 """Segment and countdown symbols. Later lines, and the starts of longer ones, share the last."""
+
+_SPREAD = 0.04
+
+LINE_END, ANY_CHARACTER, RHYME_SLOT = "</s>", "<c1>", "<c2>"
+SYMBOLS = (LINE_END, ANY_CHARACTER, RHYME_SLOT)
+
+# In the segment and countdown streams, 0 is padding and the numbers start after these two.
+_AT_LINE_END, _AT_END, _FIRST_NUMBER = 1, 2, 3
 
 
 class SongNetConfig(PreTrainedConfig):
@@ -188,3 +201,40 @@ class _StreamShape(CausalShape):
 CAUSAL_SHAPES[SongNetConfig.model_type] = _StreamShape
 AutoConfig.register(SongNetConfig.model_type, SongNetConfig, exist_ok=True)
 AutoModelForCausalLM.register(SongNetConfig, SongNetForCausalLM, exist_ok=True)
+
+
+# Starts SongNet off with like embeddings for characters that rhyme.
+# Nothing in a character shows its sound. From the usual start, a small model spends most of a short run finding out
+# which of some 5,000 characters rhyme, before attending to earlier line ends can do it any good.
+
+
+@torch.no_grad()
+def new_songnet(scratch: Scratch, tokenizer: PreTrainedTokenizerBase) -> SongNetForCausalLM:
+    """Each rhyme class gets a random vector. The embeddings are tied, so the output gets it too."""
+    model = SongNetForCausalLM(SongNetConfig(**common_config(scratch, tokenizer), dropout=scratch.dropout))
+    weight = model.tokens.weight
+    shared = _SPREAD * torch.randn(RHYME_CLASSES, weight.shape[1])
+    for token, index in tokenizer.get_vocab().items():
+        if len(token) == 1 and (number := rhyme_class(token)) is not None:
+            weight[index] += shared[number]
+    return model
+
+
+def token_ids(tokenizer: PreTrainedTokenizerBase, lines: Sequence[str]) -> list[int]:
+    """One id for each character, a line end after each line, and the end token."""
+    symbols = {BLANK: ANY_CHARACTER, RHYME: RHYME_SLOT}
+    tokens = [token for line in lines for token in (*(symbols.get(each, each) for each in line), LINE_END)]
+    return [*tokenizer.convert_tokens_to_ids(tokens), tokenizer.eos_token_id]
+
+
+def streams(tokenizer: PreTrainedTokenizerBase, pattern: Pattern) -> dict[str, list[int]]:
+    segments, countdowns = [], []
+    for number, line in enumerate(pattern.lines):
+        segments += [_FIRST_NUMBER + number] * len(line) + [_AT_LINE_END]
+        countdowns += [_FIRST_NUMBER + left for left in reversed(range(len(line)))] + [_AT_LINE_END]
+    return {
+        "format_ids": token_ids(tokenizer, pattern.lines),
+        "segment_ids": [*segments, _AT_END],
+        "countdown_ids": [*countdowns, _AT_END],
+        "tune_ids": tokenizer.convert_tokens_to_ids(list(pattern.tune)) or [tokenizer.pad_token_id],
+    }

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint, keep_allowed
+from hfrecipes.research.songnet.model import ANY_CHARACTER, RHYME_SLOT, streams, token_ids
 from hfrecipes.research.songnet.patterns import BLANK, RHYME, RHYME_CLASSES, Pattern, rhyme_class
-from hfrecipes.research.songnet.streams import ANY_CHARACTER, RHYME_SLOT, streams, token_ids
 
 _NO_CLASS = RHYME_CLASSES
 _classes_of: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()

@@ -11,25 +11,32 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from hfrecipes.compute.batch import UNSCORED, to_device
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.decoding import decode, split_end
-from hfrecipes.generate.engine import Engine, with_budget
+from hfrecipes.generate.engine import Engine, decode, split_end, with_budget
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.research.songnet.integrity import integrity, load_judge
-from hfrecipes.research.songnet.metrics import distinct, format_f1, rhyme_f1
-from hfrecipes.research.songnet.patterns import BLANK, LOST, MARKS, RHYME, Pattern, as_sentences, rhyming_lines
+from hfrecipes.research.songnet.metrics import distinct, format_f1, integrity, load_judge, rhyme_f1
+from hfrecipes.research.songnet.model import LINE_END, SYMBOLS, new_songnet, streams, token_ids
+from hfrecipes.research.songnet.patterns import (
+    BLANK,
+    LOST,
+    MARKS,
+    RHYME,
+    Pattern,
+    as_sentences,
+    poem_lines,
+    requested_pattern,
+    rhyming_lines,
+    template_records,
+    usual_patterns,
+)
 from hfrecipes.research.songnet.processor import CiProcessor, refusal
-from hfrecipes.research.songnet.requests import poem_lines, requested_pattern, template_records, usual_patterns
-from hfrecipes.research.songnet.scratch import new_songnet
-from hfrecipes.research.songnet.streams import LINE_END, SYMBOLS, streams, token_ids
-from hfrecipes.tasks.encoder import Draw, Encoder
+from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example
 from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
-from hfrecipes.tasks.example import Encoded, Example
 from hfrecipes.tasks.objective import BundledObjective
-from hfrecipes.tasks.task import GenerativeLoader, Task
 
 _USAGE = """\
 import hfrecipes.models  # Registers SongNet with the Auto classes.

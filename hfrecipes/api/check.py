@@ -1,0 +1,286 @@
+"""Describes a planned run's data, tries all its stages on a few examples, and estimates the whole."""
+
+import copy
+import itertools
+import logging
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from transformers import PreTrainedModel, TrainerCallback
+
+from hfrecipes.api.lifecycle import choose_folder
+from hfrecipes.api.plan import Plan, make_plan
+from hfrecipes.api.request import RunRequest, load_for_use
+from hfrecipes.data.overlap import row_keys
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import writing_to
+from hfrecipes.evaluate.baselines import SHOTS
+from hfrecipes.evaluate.scores import measure, written_metric
+from hfrecipes.generate.batches import predict_batch
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction
+from hfrecipes.modeling.hardware import peak_memory_mb, precision_name, total_memory
+from hfrecipes.modeling.loading import skeleton
+from hfrecipes.modeling.memory import least_memory
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.recipe.settings import Settings
+from hfrecipes.recipe.spec import Pretrained
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import preview_rows
+from hfrecipes.tasks.evaluator import Evaluation
+from hfrecipes.tasks.objective import open_task
+from hfrecipes.train.arguments import global_batch, total_steps
+from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
+from hfrecipes.train.distillation import Teaching
+from hfrecipes.train.runner import Job, train_and_export, with_any_reference
+
+SHOWN = 3
+MAPPED = 5
+LONGEST_FIELD = 2000
+CUTS = 10
+
+logger = logging.getLogger("hfrecipes")
+
+TRAINING_SECONDS = 8.0
+SCORED_TOKENS = 1500
+WRITTEN_TOKENS = 6
+CONSTRAINED_COST = 1.6
+"""Writing under a constraint, in units of free writing. The searches' benchmarks give 1.1 to 2.5."""
+DENSE_COST = 0.75
+"""A step with no teacher, in steps with one of the model's own size."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    name: str
+    data: Json
+    """As in `metrics.json`."""
+    duplicates: int
+    """Training rows that repeat an earlier one, or nearly."""
+    tokens: dict[str, float]
+    remarks: list[str]
+    """What the objective has to say, such as the balance of labels."""
+    examples: list[Row]
+    """The file's first rows, after the mapper."""
+    encoded: list[str]
+    """The first training examples, with what is scored between ⟦ and ⟧."""
+    cuts: list[str]
+    """Where the first poems start."""
+
+
+def inspect_data(plan: Plan) -> Inspection:
+    train, recipe, table = plan.train, plan.recipe, plan.source.table
+    keys, lengths = row_keys([train.table], recipe.data), np.array(train.stats.lengths)
+    tokens = {
+        "total": train.stats.tokens,
+        "median": int(np.median(lengths)),
+        "p95": int(np.percentile(lengths, 95, method="higher")),
+        "longest": int(lengths.max()),
+        "max_length": plan.task.encoder.window,
+        "unknown_share": train.stats.unknown / train.stats.tokens,
+    }
+    first = list(itertools.islice(preview_rows(table, recipe, train.seed), CUTS))
+    return Inspection(
+        name=table.name,
+        data=plan.data_counts(),
+        duplicates=len(keys) - len(np.unique(keys)),
+        tokens=tokens,
+        remarks=plan.task.encoder.describe(train.mapped_rows()),
+        examples=[_fields(row) for row in first[:MAPPED]],
+        encoded=[plan.task.encoder.show(train[at]) for at in range(min(SHOWN, len(train)))],
+        cuts=[_cut(row) for row in first] if recipe.data.unit == "poem" else [],
+    )
+
+
+def _fields(row: Row) -> Row:
+    kept = {name: value for name, value in row.items() if not name.startswith("_")}
+    return {name: value[:LONGEST_FIELD] if isinstance(value, str) else value for name, value in kept.items()}
+
+
+def _cut(row: Row) -> str:
+    lines = [line.strip() for line in row.get("lines") or row.get("text", "").splitlines() if line.strip()]
+    title = row.get("title") or row.get("tune")
+    opening = "".join(lines[:1])[:50]
+    titled = f"{title}, " if title else ""
+    return f'{row["_place"]}: {titled}{len(lines)} lines from "{opening}"'
+
+
+@dataclass(frozen=True)
+class Estimate:
+    steps: int
+    seconds: int
+    training_seconds: int
+    memory_mb: int
+    disk_mb: int
+    device_mb: int
+    least_mb: dict[str, int]
+    """By the config alone: to train in full, with `--lora` and with `--qlora`."""
+
+
+@dataclass(frozen=True)
+class Check:
+    data: Inspection
+    loss: float
+    sample: Prediction
+    estimate: Estimate
+
+    def as_json(self) -> Json:
+        sample = {name: getattr(self.sample, name) for name in ("output", "status", "note")}
+        return asdict(self.data) | {"rehearsal": {"loss": self.loss, **sample}, "estimate": asdict(self.estimate)}
+
+
+class _Stopwatch(TrainerCallback):
+    """Stops after a few steps. The passes cost by the token, and the optimizer by the step."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[int, float, float]] = []
+        self.seen = 0
+        self.ended = time.perf_counter()
+        self.set_up = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: PreTrainedModel, **kwargs: Any) -> None:
+        self.set_up, self.ended = time.perf_counter() - self.ended, time.perf_counter()
+        self.trained_bytes = sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.passed = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now, tokens = time.perf_counter(), state.num_input_tokens_seen - self.seen
+        self.steps.append((tokens, self.passed - self.ended, now - self.passed))
+        self.seen, self.ended = state.num_input_tokens_seen, now
+        if len(self.steps) > 1 and sum(passes + update for _, passes, update in self.steps) > TRAINING_SECONDS:
+            control.should_training_stop = True
+
+    def seconds(self, steps: int, tokens: float) -> float:
+        """The first step also allocates the optimizer's state, so it counts only if it is the only one."""
+        timed = self.steps[1:] or self.steps
+        seen, passes, updates = (sum(values) for values in zip(*timed, strict=True))
+        return passes * tokens / max(seen, 1) + updates * steps / len(timed)
+
+
+def check(request: RunRequest) -> Check:
+    target = choose_folder(request.output, request.file.name, resume=False).path
+    plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data)
+    planning = time.time() - psutil.Process().create_time()
+    found = inspect_data(plan)
+    with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
+        estimate, loss, sample = _rehearse(plan, RunFolder(Path(folder)), min(planning, 600))
+    free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
+    if estimate.disk_mb > free:
+        logger.warning(f"The disk of {target} has only {free:,.0f} MB free. Make room, or choose another --output.")
+    return Check(found, loss, sample, estimate)
+
+
+def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
+    training, watch = plan.training, _Stopwatch()
+    steps = total_steps(training, len(plan.train))
+    quiet = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "eval_on_start": False}
+    quiet |= {"early_stopping_patience": None}
+    settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
+    train.recipe = replace(plan.recipe, training=settings)
+    train = with_any_reference(train)
+    # The base costs as much to learn from as the dense model will.
+    teaching = plan.teaching or (Teaching(plan.task) if plan.prunes_dense else None)
+    job = Job(train, plan.splits.validation, settings, is_rehearsal=True, teaching=teaching)
+    train_and_export(job, folder, None, callbacks=[watch])
+    exporting = time.perf_counter() - watch.ended
+    began = time.perf_counter()
+    spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
+    task, few = open_task(plan.recipe, spec), _first_few(plan)
+    model = load_for_use(task, plan.device, announce=False, lean=plan.is_quantized)
+    loaded = time.perf_counter()
+    measured = measure(model, plan.scored, "", only=few)
+    by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])
+    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
+    writing, sample = _writing_seconds(plan, Engine(model, spec), totals)
+
+    epochs = steps / math.ceil(len(plan.train) / global_batch(training))
+    stepping = watch.seconds(steps, epochs * plan.train.stats.tokens)
+    evaluations, saves = (_times(training, kind, steps, epochs) for kind in ("eval", "save"))
+    if plan.recipe.training.get("save_strategy") != "no":
+        saves = max(saves, math.ceil(stepping / SAVE_EVERY_SECONDS))
+    if "eval_strategy" not in plan.recipe.training:
+        evaluations = evaluations or min(4, math.ceil(epochs) - 1)
+    exported = sum(path.stat().st_size for path in folder.path.rglob("*") if path.is_file())
+    checkpoint = 2 * watch.trained_bytes + (watch.trained_bytes if plan.recipe.lora else exported)
+    during = stepping + evaluations * by_token * plan.splits.validation.stats.tokens + saves * checkpoint / 5e8
+    if plan.prunes_dense and not plan.base_is_teacher:
+        during, exported = during * (1 + DENSE_COST), 2 * exported
+    if plan.task.needs_reference:
+        during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
+    baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.evaluator.has_labels else 0
+    scoring = loaded - began + by_token * plan.scored.stats.tokens
+    half = precision_name(training) != "fp32"
+    least = least_memory(skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, half=half)
+    estimate = Estimate(
+        steps=steps,
+        seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing + baselines),
+        training_seconds=round(during),
+        memory_mb=peak_memory_mb(plan.device),
+        device_mb=total_memory(plan.device) // 2**20,
+        least_mb={way: size // 2**20 for way, size in least.items()},
+        # The newest checkpoint is written before an old one goes.
+        disk_mb=math.ceil((exported + min(saves, (training["save_total_limit"] or saves) + 1) * checkpoint) / 2**20),
+    )
+    return estimate, measured.metrics["loss"], sample
+
+
+def _first_few(plan: Plan) -> int:
+    tokens = 0
+    for count, length in enumerate(plan.scored.stats.lengths, 1):
+        if (tokens := tokens + length) >= SCORED_TOKENS:
+            return count
+    return len(plan.scored)
+
+
+def _times(training: Settings, kind: str, steps: int, epochs: float) -> int:
+    """How often the run evaluates, or saves."""
+    if training[f"{kind}_strategy"] == "steps":
+        interval = training.get(f"{kind}_steps") or (training["logging_steps"] if kind == "eval" else 500)
+        return math.ceil(steps / interval if interval >= 1 else 1 / interval)
+    return math.ceil(epochs) if training[f"{kind}_strategy"] != "no" else 0
+
+
+def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tuple[float, Prediction]:
+    """The time that both models' metrics and the samples take to write, from a few tokens of one batch."""
+    task, size = plan.task, plan.training["per_device_eval_batch_size"]
+    asked: list[tuple[Sequence[Row], bool]] = []
+
+    def note(rows: Sequence[Row], free: bool) -> list[Prediction]:
+        asked.append((rows, free))
+        return [Prediction("")] * len(rows)
+
+    began = time.perf_counter()
+    task.evaluator.compute(Evaluation(plan.scored.mapped_rows, totals, note))
+    measuring = time.perf_counter() - began
+    rows = asked[0][0][:size] if asked else [task.predictor.sample_input(next(plan.scored.mapped_rows()))]
+
+    def write(**options: Any) -> tuple[float, Prediction]:
+        began = time.perf_counter()
+        batch = predict_batch(task.predictor, engine, rows, GenerationOptions(seed=0, batch_size=size, **options))
+        return time.perf_counter() - began, batch[0][0]
+
+    if not engine.model.can_generate():
+        seconds, sample = write()
+        return measuring + seconds, sample
+    prompting, _ = write(max_new_tokens=1, free=True)
+    seconds, sample = write(max_new_tokens=1 + WRITTEN_TOKENS, free=True)
+    a_token = max(seconds - prompting, 0) / WRITTEN_TOKENS
+    if not asked:
+        return measuring + 2 * (prompting + a_token * engine.generation_config.max_new_tokens), sample
+    a_batch = prompting + a_token * plan.scored.stats.longest_label
+    batches = sum(len(each) / len(rows) * (1 if free or len(asked) == 1 else CONSTRAINED_COST) for each, free in asked)
+    if written_metric(plan.scored):  # The few-shot baseline, whose prompts are longer.
+        measuring += len(asked[0][0]) / len(rows) * (a_batch + SHOTS * prompting)
+    return measuring + 2 * batches * a_batch, sample

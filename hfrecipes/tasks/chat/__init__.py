@@ -1,0 +1,1 @@
+"""Replies, tool calls and preferences."""

@@ -1,0 +1,189 @@
+"""Answer as the assistant of a conversation."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from jinja2 import TemplateError
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.conversations import split_reasoning
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts, refused
+from hfrecipes.modeling.conversation import Exchange, chat_format, uses_tools
+from hfrecipes.modeling.kinds import causal_class, require_kind
+from hfrecipes.modeling.prompts import Prompter, shot_turns
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
+from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.chat.metrics import Messages, ReplyEvaluator, learned_replies, messages_of
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, changed_by_tokenizer
+from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.writing import OF_REFERENCES
+
+logger = logging.getLogger("hfrecipes")
+
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+_NO_TOOLS = "the model's chat template has no tool calls: train it on conversations that have some"
+_LOST_REASONING = Flaw("the reasoning is not learned, since the template's prompt has switched reasoning off")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat(BundledObjective):
+    """Reads the field `messages`, and scores only the assistant's turns."""
+
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
+
+    known_metrics: ClassVar[tuple[str, ...]] = OF_REFERENCES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M-Instruct")
+        if not spec.tokenizer.chat_template:
+            logger.info(f"{spec.name} has no chat template, so it gets a plain one.")
+            spec.tokenizer.chat_template = ("{{ bos_token }}" if spec.wrapping[0] else "") + PLAIN_TEMPLATE
+        return causal_class(spec)
+
+    def corpus_text(self, row: Row) -> str:
+        return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in messages_of(row))
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        if not any(uses_tools(messages_of(row)) for row in rows if "messages" in row) or chat_format(spec).call_form:
+            return spec
+        logger.info(f"The chat template of {spec.name} has no tool calls that can be read back, so it gets plain ones.")
+        spec.tokenizer.chat_template = TOOLS_AS_TEXT + spec.tokenizer.get_chat_template()
+        if not chat_format(spec).call_form:
+            raise UserError(f"The chat template of {spec.name} cannot be given tools. Choose another --model.")
+        return spec
+
+    def fit(self, longest_label: int, usual_label: int) -> "Chat":
+        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
+        return dataclasses.replace(self, generation=generation)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
+        encoder, evaluator = ChatEncoder(spec, self.window(spec)), ReplyEvaluator(wanted=self.metric_names)
+        return Task(loader, encoder, self.build_loss, ChatPredictor(spec), evaluator)
+
+
+class ChatEncoder(Encoder):
+    cuts_rows = True
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """Each reply follows the very tokens that would prompt it, so a template needs no generation markers.
+
+        Replies share an example while one's tokens begin the next one's. A template that rewrites earlier turns
+        breaks that, and so does a conversation that outgrows the window.
+        """
+        messages, chat, window = messages_of(row), chat_format(self.spec), self.window
+        examples: list[Example] = []
+        truncated, flaw = False, None
+        if uses_tools(messages) and not chat.call_form:
+            return Encoded([], dropped=_NO_TOOLS)
+        try:
+            for at, _ in learned_replies(messages):
+                for history in shorter_histories(messages[:at]):
+                    exchange = chat.exchange(history, messages[at])
+                    prompt, reply = exchange.prompt, exchange.reply
+                    if len(prompt) + len(reply) <= window:
+                        break
+                truncated |= len(history) < at or len(prompt) + len(reply) > window
+                if not (scoring or flaw):
+                    flaw = reply_flaw(self.spec, messages[at], exchange, history)
+                if len(prompt) < window:
+                    _append(examples, prompt, reply[: window - len(prompt)])
+        except TemplateError as error:
+            return Encoded([], dropped=f"the model's chat template refuses it ({error})")
+        reason = (
+            "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply to learn"
+        )
+        return Encoded(examples, truncated, reason, flaw)
+
+
+@dataclass(frozen=True)
+class ChatPredictor(Predictor):
+    spec: ModelSpec
+
+    writes_text = True
+    must_stop = True
+    is_general = True
+    takes_turns = True
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        chat, prompts, results = chat_format(self.spec), {}, {}
+        for at, row in enumerate(rows):
+            history = self.turns(row)
+            first = int(bool(history) and history[0]["role"] == "system")
+            if uses_tools(history) and not chat.call_form:
+                results[at] = refused(_NO_TOOLS, options)
+                continue
+            try:
+                prompts[at] = chat.prompt(history[:first] + shot_turns(row.get("_shots", ())) + history[first:])
+            except (TemplateError, ValueError) as error:
+                results[at] = refused(f"the chat template refuses it ({error})", options)
+
+        with_tools = {tuple(ids): turns for at, ids in prompts.items() if uses_tools(turns := self.turns(rows[at]))}
+
+        def read(prompt: list[int], ids: list[int]) -> Prediction:
+            reasoning, answer = chat.split_output(ids)
+            if (history := with_tools.get(tuple(prompt))) and (called := chat.read_calls(ids, history)):
+                answer = as_output(*called)
+            return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
+
+        asked = [rows[at] for at in prompts]
+        replies = continue_prompts(engine, list(prompts.values()), options, read, asked, chat.is_reasoning)
+        results |= dict(zip(prompts, replies, strict=True))
+        return [results[at] for at in range(len(rows))]
+
+    def turns(self, row: Row) -> Messages:
+        """A conversation that ends with the assistant gets another answer in place of that one."""
+        messages = messages_of(row)
+        return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+    def sample_input(self, row: Row) -> Row:
+        return {"messages": self.turns(row)}
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        prompter = Prompter(self.spec, True)
+        return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
+
+
+def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange, history: Sequence[Row] = ()) -> Flaw | None:
+    """The template may add to an answer, and neither it nor the tokenizer may alter it."""
+    if exchange.lost_reasoning:
+        return _LOST_REASONING
+    content, ids = split_reasoning(answer["content"])[1].strip(), exchange.reply[:-1]
+    if calls := calls_of(answer):
+        found = chat_format(spec).read_calls(ids, history)
+        if not found or found[1] != calls:
+            return Flaw("a tool call does not read back from the template as it was given", as_output("", calls)[:200])
+    if content in spec.detokenize(ids):
+        return None
+    return changed_by_tokenizer(content, chat_format(spec).split_output(ids)[1])
+
+
+def shorter_histories(history: Messages) -> list[Messages]:
+    """The history, then without its oldest exchange, and so on. A system message stays."""
+    system = history[:1] if history[0]["role"] == "system" else []
+    starts = [at for at, turn in enumerate(history) if at > len(system) and turn["role"] == "user"]
+    return [history, *(system + history[at:] for at in starts)]
+
+
+def _append(examples: list[Example], prompt: list[int], reply: list[int]) -> None:
+    continues = bool(examples) and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids
+    labels = examples.pop().labels if continues else []
+    examples.append(Example.of(prompt + reply, labels + [UNSCORED] * (len(prompt) - len(labels)) + reply))

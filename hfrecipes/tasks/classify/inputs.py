@@ -1,0 +1,152 @@
+"""A classifier's input: one text or a pair, as tokens, in pieces if it is long."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from hfrecipes.compute.encoders import text_logits
+from hfrecipes.compute.packing import plan_passes
+from hfrecipes.data.clipping import clipped
+from hfrecipes.data.labels import stored_labels
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks import label_map
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, text_field
+from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces, sentences_of, text_windows
+
+NEEDS_PAIR = 'it was trained on two texts: give the column text_pair, or type "first | second"'
+PAIR_IS_CUT = "both texts are long, so only the start of the shorter one was read"
+MEASURED_ROWS = 2000
+_PIECES_A_BATCH = 4096
+"""Each text of a batch is padded to as many pieces as its longest has."""
+_ALWAYS_WHOLE = 64
+"""Tokens of a text that is too short to lose its point among other sentences."""
+
+
+@dataclass(frozen=True)
+class PieceSizes:
+    """In tokens, without special ones. A model's config has them under `pieces`."""
+
+    whole: int
+    """The longest input that is read in one pass."""
+    piece: int
+    """What the sentences of a longer one are joined up to."""
+
+
+def remember_piece_sizes(spec: ModelSpec, rows: Sequence[Row], window: int) -> None:
+    """A model is at its best on texts as long as those that it learned from."""
+    texts = [" ".join(str(row.get(name) or "") for name in ("text", "text_pair")) for row in rows]
+    lengths = [len(spec.tokenize(clipped({"text": text}, window)["text"])) for text in texts]
+    fitting = [length for length in lengths if length <= window]
+    if 2 * len(fitting) <= len(lengths) or (max(fitting) > _ALWAYS_WHOLE and _is_mostly_boilerplate(rows)):
+        sizes = PieceSizes(_ALWAYS_WHOLE, SENTENCE_TOKENS)
+    else:
+        usual, long = np.percentile(fitting, [50, 99]).astype(int).tolist()
+        sizes = PieceSizes(max(_ALWAYS_WHOLE, 2 * long), max(SENTENCE_TOKENS, usual))
+    spec.config.pieces = asdict(sizes)
+
+
+def _is_mostly_boilerplate(rows: Sequence[Row]) -> bool:
+    """A sentence that recurs in rows with no label in common says nothing of them. In a pair, it may."""
+    labels: dict[str, list[set[str]]] = defaultdict(list)
+    for row in rows:
+        for sentence in () if row.get("text_pair") else sentences_of(str(row.get("text"))):
+            labels[sentence.strip()].append(set(labels_of(row)))
+    characters = {sentence: len(sentence) * len(sets) for sentence, sets in labels.items()}
+    shared = [sentence for sentence, sets in labels.items() if any(sets) and not set.intersection(*sets)]
+    return 2 * sum(characters[sentence] for sentence in shared) > sum(characters.values())
+
+
+def labels_of(row: Row) -> list[str]:
+    """A mapper may return a list."""
+    label = row.get("label")
+    listed = stored_labels(label)
+    return [str(label)] if listed is None else listed
+
+
+class TextEncoder(Encoder):
+    def tokens(self, text: str, pair: str | None) -> tuple[Example, bool]:
+        """The model's inputs, and whether some of them were left out.
+
+        A long text gives the empty text and then its pieces. Of a pair, each piece of the longer goes with the other.
+        """
+        spec, texts = self.spec, [text, pair] if pair else [text]
+        sizes = PieceSizes(**getattr(spec.config, "pieces", {"whole": self.window, "piece": SENTENCE_TOKENS}))
+        special = spec.tokenizer.num_special_tokens_to_add(pair=bool(pair))
+        most, whole = min(sizes.whole, self.window - special), self._sequence(texts)
+        if len(whole.input_ids) - special <= most:
+            return Example((whole,)), False
+
+        def count(part: str) -> int:
+            return len(spec.tokenize(part))
+
+        longer, beside, cut = 0, 0, False
+        if pair:
+            longer = int(count(pair) > count(text))
+            other, *rest = text_windows(texts[1 - longer], (self.window - special) // 2, count)
+            texts[1 - longer], beside, cut = other, count(other), bool(rest)
+            most = min(sizes.whole, self.window - special - beside)
+        pieces = sentence_pieces(texts[longer], min(most, max(SENTENCE_TOKENS, sizes.piece - beside)), most, count)
+        sequences = []
+        for piece in ["", *pieces]:
+            texts[longer] = piece
+            sequences.append(self._sequence(texts))
+        if not sequences[0].input_ids:  # The tokenizer adds no special token.
+            sequences[0] = TokenSequence([spec.end_id], None, {name: [0] for name in whole.features})
+        return Example(tuple(sequences)), cut
+
+    def _sequence(self, texts: Sequence[str], **options: object) -> TokenSequence:
+        """As a batch of one, in which an empty second text still makes a pair."""
+        tokenizer = self.spec.tokenizer_for(*texts)
+        inputs = tokenizer(*([text] for text in texts), verbose=False, return_attention_mask=False, **options)
+        features = {name: values[0] for name, values in inputs.items()}
+        return TokenSequence(features.pop("input_ids"), None, features)
+
+    def labelled(self, row: Row, label: float | tuple[float, ...] | None) -> Encoded[Example]:
+        text, pair = text_field(row, "text"), row.get("text_pair")
+        if self.spec.cuts_texts:
+            texts = list(clipped({"text": text} | ({"pair": pair} if pair else {}), self.window).values())
+            example = Example((self._sequence(texts, truncation=True, max_length=self.window),))
+            cut = len(self._sequence(texts).input_ids) > self.window
+        elif len(text) + len(pair or "") > MAX_INPUT_CHARACTERS:
+            return Encoded([], dropped=TOO_LONG_TO_READ)
+        else:
+            example, cut = self.tokens(text, pair)
+        return Encoded([replace(example, label=label)] if example.input_ids else [], cut, "no tokens")
+
+    def spell(self, example: Example) -> str:
+        return " ".join(self.spec.spell(each.input_ids) for each in example.sequences[1:] or example.sequences)
+
+    def logits(self, engine: Engine, rows: Sequence[Row]) -> dict[int, tuple[Tensor, bool]]:
+        """By the number of each row that has the texts it needs: its logits, and whether some text was left out."""
+        inputs = {at: self.tokens(*texts) for at, row in enumerate(rows) if (texts := input_texts(row, self.spec))}
+        numbers, results = list(inputs), {}
+        sizes = [len(example.sequences) for example, _ in inputs.values()]
+        for group in plan_passes(sizes, _PIECES_A_BATCH, _PIECES_A_BATCH):
+            batch = collate([inputs[numbers[at]][0] for at in group], self.spec.pad_id)
+            for at, logits in zip(group, text_logits(engine.class_logits, batch, self.spec.config), strict=True):
+                results[numbers[at]] = logits, inputs[numbers[at]][1]
+        return results
+
+
+def input_texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:
+    """None if the model was trained on pairs, and the row has one text."""
+    text, pair = text_field(row, "text"), row.get("text_pair")
+    if pair or not getattr(spec.config, "takes_pairs", False):
+        return text, pair
+    text, _, pair = text.partition(" | ")
+    return (text, pair) if pair else None
+
+
+def require_head(spec: ModelSpec) -> None:
+    if not (spec.new_head or label_map.has_head(spec.config)):
+        raise UserError(
+            f"{spec.name} has no classification head yet. Train one with `hfrecipes run classify`, or name a "
+            "classifier, as in --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        )

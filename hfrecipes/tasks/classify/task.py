@@ -1,0 +1,363 @@
+"""Give a text, or a pair of texts, a label, several labels or a number."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto as auto
+
+from hfrecipes.data.labels import stored_labels
+from hfrecipes.data.records import listing
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
+from hfrecipes.losses.base import Loss
+from hfrecipes.losses.classes import ClassLoss
+from hfrecipes.metrics.classification import Calibration, calibrate
+from hfrecipes.modeling.kinds import unfitting
+from hfrecipes.modeling.loading import last_layer
+from hfrecipes.modeling.pooling import add_mean_pooling
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks import label_map
+from hfrecipes.tasks.base import Loader, Task
+from hfrecipes.tasks.classify import multilabel
+from hfrecipes.tasks.classify.defaults import Survey, suggest_head, suggest_model
+from hfrecipes.tasks.classify.inputs import (
+    MEASURED_ROWS,
+    NEEDS_PAIR,
+    PAIR_IS_CUT,
+    TextEncoder,
+    remember_piece_sizes,
+    require_head,
+)
+from hfrecipes.tasks.encoding import Encoded, Example, text_field
+from hfrecipes.tasks.evaluator import Case, Evaluator
+from hfrecipes.tasks.linear import fit_head
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
+from hfrecipes.tasks.objective import BundledObjective, Suggestion
+
+NO_LABEL = "-"
+"""What SNLI and OCNLI give a pair that their annotators did not agree on."""
+
+_USAGE = """\
+from transformers import pipeline
+
+classify = pipeline("text-classification", model=name{options})
+print(classify([{given!r}])[0][{field!r}])
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(BundledObjective):
+    """Reads the fields `text` and `label`, and `text_pair` if it is there."""
+
+    task: Literal["auto", "classification", "regression"] = "auto"
+    """`auto` is regression where the labels are numbers and some are not whole."""
+    pooling: Literal["own", "mean"] = "own"
+    """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
+    head: Literal["random", "fitted"] = "random"
+    """How a new head starts. `fitted` is the logistic regression of the training labels on what it reads."""
+    class_weights: Literal["balanced"] | Mapping[str, float] | None = None
+    """How much each label's rows count in training. `balanced` makes every label count alike, however rare."""
+    sentence_encoder: str | None = None
+    """A BERT to start from in place of the recipe's model, where each label has few rows."""
+    multilingual_encoder: str | None = None
+    """The same where the texts are not English."""
+    pair_encoder: str | None = None
+    """A model to start from where the rows are pairs of English texts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for label, weight in self.class_weights.items() if isinstance(self.class_weights, Mapping) else ():
+            if not (isinstance(weight, int | float) and weight > 0):
+                raise UserError(f'objective.class_weights gives "{label}" {weight}. Give a number above 0.')
+
+    @property
+    def without_lora(self) -> str | None:  # type: ignore[override]
+        if self.pooling == "mean" or self.head == "fitted":
+            return "objective.pooling=mean and objective.head=fitted set weights that an adapter cannot hold"
+        return None
+
+    def idle_settings(self, recipe: Recipe) -> dict[str, str]:
+        encoders = ("sentence_encoder", "multilingual_encoder", "pair_encoder")
+        if recipe.lora or recipe.pruning or recipe.data.streaming:
+            return dict.fromkeys(encoders, "LoRA, pruning and streaming keep the recipe's model")
+        if not self.sentence_encoder:
+            return dict.fromkeys(encoders, "the model follows the rows only with objective.sentence_encoder")
+        return {}
+
+    def classes(self, rows: Iterable[Row]) -> list[str] | None:
+        labels = [str(row.get("label")) for row in rows]
+        if any(stored_labels(label) is not None for label in labels):
+            return None
+        return None if label_map.means_regression(Counter(labels), self.task) else labels
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
+            return None
+        survey = Survey.of(rows, self.task)
+        if named:
+            return suggest_head(survey, named)
+        return suggest_model(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        kind = spec.config.model_type
+        if kind not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or kind == "reformer":
+            raise unfitting(spec, "needs one that takes a classification head", "distilbert/distilbert-base-uncased")
+        if self.pooling == "mean" and (kind != "bert" or spec.config.is_decoder):
+            raise UserError(f"objective.pooling=mean takes a BERT encoder, and {spec.name} is {kind}. Leave it out.")
+        return AutoModelForSequenceClassification
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        labels: Counter[str] = Counter()
+        pairs = lists = False
+        rows = iter(rows)
+        first = list(itertools.islice(rows, MEASURED_ROWS))
+        if not spec.cuts_texts:
+            remember_piece_sizes(spec, first, self.window(spec))
+        for row in itertools.chain(first, rows):
+            listed = stored_labels(row.get("label"))
+            labels.update([_label(row)] if listed is None else listed)
+            pairs, lists = pairs or bool(row.get("text_pair")), lists or listed is not None
+        del labels[NO_LABEL]
+        spec.config.takes_pairs = pairs
+        for fitted in ("calibration", "thresholds", "class_weights"):  # They belong to an earlier run.
+            vars(spec.config).pop(fitted, None)
+        if self.class_weights and (lists or label_map.means_regression(labels, self.task)):
+            raise UserError("objective.class_weights is for rows that have one label each. Leave it out.")
+        if not lists:
+            new_head = label_map.fit_labels(spec.config, labels, self.task)
+            if self.class_weights:
+                spec.config.class_weights = _class_weights(self.class_weights, spec.config, labels)
+            return dataclasses.replace(spec, new_head=new_head)
+        if self.task == "regression":
+            raise UserError("objective.task=regression takes one number for each row, and these have lists.")
+        multilabel.check_names(labels)
+        return dataclasses.replace(spec, new_head=label_map.fit_several(spec.config, labels))
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        if label_map.has_several(model.config):
+            return multilabel.SeveralLabelsLoss(model, sharded=sharded)
+        return super().build_loss(model, sharded=sharded)
+
+    def training_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        loss = super().training_loss(model, sharded=sharded)
+        if self.class_weights and isinstance(loss, ClassLoss):
+            loss.class_weights = model.config.class_weights
+        return loss
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
+        labels = list(spec.config.id2label.values())
+        if label_map.has_several(spec.config):
+            own = multilabel.SeveralLabelsEncoder(spec, encoder.window)
+            judge = multilabel.SeveralLabelsEvaluator(encoder=own, kinds=labels, method={"unit": "labels"})
+            return Task(loader, own, self.build_loss, multilabel.SeveralLabeller(own), judge)
+        has_usual = hasattr(spec.config, "usual_label")
+        if label_map.is_regression(spec.config):
+            method = {"unit": "labels", "baseline": "the mean training label" if has_usual else None}
+            evaluator = Evaluator(names=("loss", "pearson", "spearman"), method=method, has_labels=True)
+        else:
+            method = {"unit": "labels", "baseline": "the commonest training label" if has_usual else None}
+            evaluator = _LabelEvaluator(encoder=encoder, kinds=labels, method=method)
+        return Task(loader, encoder, self.build_loss, _Labeller(encoder), evaluator)
+
+
+def _class_weights(given: str | Mapping[str, float], config: PreTrainedConfig, rows: Counter[str]) -> list[float]:
+    """For each of the model's labels. Their mean over the training rows is 1, so the learning rate keeps its sense."""
+    ids, counts = label_map.label_ids(config), np.zeros(config.num_labels)
+    for label, count in rows.items():
+        counts[label_map.find_label(label, ids)] += count
+    if isinstance(given, str):
+        weights = 1 / np.maximum(counts, 1)
+    else:
+        weights = np.ones(config.num_labels)
+        for label, weight in given.items():
+            index = label_map.find_label(str(label), ids)
+            if index is None:
+                known = listing(config.id2label.values(), 20)
+                raise UserError(f'objective.class_weights names "{label}", and the labels are: {known}.')
+            weights[index] = weight
+    return list((weights * counts.sum() / (weights @ counts)).tolist())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LabelEvaluator(MatchEvaluator):
+    encoder: "_LabelEncoder"
+    names: tuple[str, ...] = ("accuracy", "loss", "f1", "mcc")
+    has_labels: bool = True
+    has_classes: bool = True
+
+    f1 = "micro_f1"
+    kind = "label"
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        return [Case(row, row["text"], [self.encoder.name(row)]) for row in rows]
+
+    def items(self, output: str) -> Items:
+        return Counter([Item(output)] if output else [])
+
+    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> None:
+        """The report has each class's figures and their confusions."""
+
+    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
+        if not np.isfinite(found := logits()).all():
+            return {}
+        return calibrate(found, np.array([example.label for example in examples])).entries()
+
+
+@dataclass(frozen=True)
+class _ClassifierLoader(Loader):
+    settings: Classify
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        model, spec = super().load(dtype, announce=announce and self.settings.head == "random"), self.spec
+        if spec.new_head and self.settings.pooling == "mean":
+            add_mean_pooling(model)
+        if spec.new_head and label_map.is_regression(spec.config):  # Start at the mean, which may be far from 0.
+            bias = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1].bias
+            if bias is not None:
+                bias.data.fill_(spec.config.usual_label)
+        # A causal model finds a row's last token by the padding after it.
+        model.config.get_text_config().pad_token_id = spec.pad_id
+        if spec.tokenizer.pad_token is None:
+            spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
+        return model
+
+    def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
+        if not (self.spec.new_head and self.settings.head == "fitted"):
+            if self.spec.new_head and label_map.has_several(self.spec.config):
+                _start_at_shares(model, examples)
+            return
+        if last_layer(model).bias is None:
+            raise UserError(
+                f"objective.head=fitted needs a head with a bias, which {self.spec.name} lacks. Leave it out."
+            )
+        rows = list(examples)
+        rows = rows[:: math.ceil(len(rows) * model.config.num_labels / MAX_ROWS_TIMES_LABELS)]
+        fit_head(model.to(device), rows, self.spec.pad_id, "" if hidden else "Fitting the head")
+
+
+def _start_at_shares(model: PreTrainedModel, examples: Iterable[Example]) -> None:
+    """Most labels are rare, and a head that starts at even odds spends its first steps on learning only that."""
+    shares = torch.tensor([example.label for example in itertools.islice(examples, 10_000)]).mean(0)
+    if (bias := last_layer(model).bias) is not None:
+        bias.data.copy_(shares.logit(1e-3))
+
+
+class _LabelEncoder(TextEncoder):
+    @cached_property
+    def _label_ids(self) -> dict[str | float, int]:
+        return label_map.label_ids(self.spec.config)
+
+    def name(self, row: Row) -> str:
+        """The row's label as the model spells it."""
+        return str(self.spec.config.id2label[label_map.find_label(_label(row), self._label_ids)])
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        require_head(self.spec)
+        if stored_labels(row.get("label")) is not None:
+            return Encoded([], dropped="it has a list of labels, and every training row has one")
+        config, label = self.spec.config, _label(row)
+        if label == NO_LABEL:
+            return Encoded([], dropped=f'the label is "{NO_LABEL}"')
+        if label_map.is_regression(config):
+            if (target := label_map.as_quantity(label)) is None:
+                return Encoded([], dropped="the label is not a number")
+        elif (target := label_map.find_label(label, self._label_ids)) is None:
+            known = listing(config.id2label.values(), 6)
+            reason = f'the label "{listing([label])}" is not among those that the model is trained on ({known})'
+            return Encoded([], dropped=reason)
+        return self.labelled(row, target)
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        labels = Counter(map(_label, rows))
+        numbers = [number for label in labels if (number := label_map.as_number(label)) is not None]
+        if len(numbers) == len(labels) > 12:
+            return [f"Labels: {len(labels):,} different numbers, from {min(numbers):g} to {max(numbers):g}."]
+        shares = (f"{label} {count:,} ({count / labels.total():.0%})" for label, count in labels.most_common())
+        return [f"Labels: {listing(shares, 20)}."]
+
+    def show(self, example: Example) -> str:
+        config = self.spec.config
+        label = example.label if label_map.is_regression(config) else config.id2label[example.label]
+        return f"{self.spell(example)} → ⟦{label}⟧"
+
+
+@dataclass(frozen=True)
+class _Labeller(Predictor):
+    encoder: _LabelEncoder
+
+    reads_windows = True
+
+    @property
+    def gives_confidence(self) -> bool:
+        return not label_map.is_regression(self.encoder.spec.config)
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        """The first sample is the likeliest label, the second the next, and so on."""
+        spec = self.encoder.spec
+        require_head(spec)
+        options.refuse_search("A classifier")
+        if options.samples > spec.config.num_labels:
+            raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
+        calibration = Calibration.of(spec.config)
+        least = _least_confidence(options, calibration, spec.name)
+        results = [refused(NEEDS_PAIR, options)] * len(rows)
+        for at, (scores, cut) in self.encoder.logits(engine, rows).items():
+            remarks = [PAIR_IS_CUT] if cut else []
+            if label_map.is_regression(spec.config):
+                results[at] = [Prediction(f"{float(scores):.4f}", "unsure" if cut else "ok", "".join(remarks))]
+                continue
+            best = scores.softmax(0).topk(options.samples)
+            confidence = (scores / (calibration.temperature if calibration else 1)).softmax(0).tolist()
+            results[at] = [
+                Prediction(
+                    spec.config.id2label[index],
+                    "ok" if confidence[index] >= least and not cut else "unsure",
+                    "; ".join([f"probability {share:.3f}", *remarks]),
+                    confidence=round(confidence[index], 4),
+                )
+                for share, index in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+            ]
+        return results
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        config = self.encoder.spec.config
+        pairs = getattr(config, "takes_pairs", False)
+        given = {"text": "It rained.", "text_pair": "The street is wet."} if pairs else "It has not arrived."
+        if label_map.is_regression(config):
+            code = _USAGE.format(options=', function_to_apply="none"', given=given, field="score")
+        else:
+            code = _USAGE.format(options="", given=given, field="label")
+        return Usage("text-classification", code)
+
+
+def _least_confidence(options: GenerationOptions, calibration: Calibration | None, name: str) -> float:
+    if options.precision is None:
+        return options.min_confidence or 0.0
+    if calibration is None:
+        raise UserError(
+            f"--precision needs a model that `hfrecipes run` calibrated, and {name} is none. Use --min-confidence."
+        )
+    if math.isinf(least := calibration.least_confidence(options.precision)):
+        best = calibration.precisions[-1][1]
+        raise UserError(f"No held-out answers reached --precision {options.precision:g}. Ask for at most {best:g}.")
+    return least
+
+
+def _label(row: Row) -> str:
+    """A mapper may return a number."""
+    return str(row["label"]) if isinstance(row.get("label"), int | float) else text_field(row, "label")

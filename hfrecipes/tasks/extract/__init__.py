@@ -1,0 +1,1 @@
+"""JSON fields from a text."""

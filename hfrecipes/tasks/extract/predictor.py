@@ -1,0 +1,349 @@
+"""Writes a text's fields as JSON that the schema accepts, a window at a time."""
+
+import copy
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+
+from hfrecipes.data.records import TrainedColumns, listing
+from hfrecipes.data.spec import Row
+from hfrecipes.generate.constraint import token_bytes
+from hfrecipes.generate.engine import Engine, decode, end_ids, split_end, with_budget
+from hfrecipes.generate.json import GrammarConstraint, accepts, completed, grammar_for
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.language.schemas import Schema, as_written, fault, inside, is_in_text, leaves, parts_of, without_absent
+from hfrecipes.modeling.prompts import Prompter
+from hfrecipes.tasks.encoding import text_field
+from hfrecipes.tasks.windows import text_windows
+
+_SMALLEST_WINDOW = 16
+_WINDOWS_A_BATCH = 8
+
+
+def window_schema(schema: Schema) -> Schema:
+    """A window may lack a field or an item that the whole text must have."""
+    relaxed = copy.deepcopy(dict(schema))
+    relaxed.pop("required", None)
+    for _, part in parts_of(relaxed):
+        part.pop("minItems", None)
+    return relaxed
+
+
+def window_targets(fields: Any, text: str, windows: Sequence[str]) -> list[Any]:
+    """For each window, the fields that it supports, or None."""
+    located = {word for _, value in leaves(fields) if is_in_text(word := _spelled(value), text)}
+    return [_supported(fields, located, {word for word in located if is_in_text(word, window)}) for window in windows]
+
+
+def _spelled(value: Any) -> str:
+    return value.strip() if isinstance(value, str) else json.dumps(value)
+
+
+def _supported(value: Any, located: set[str], in_window: set[str]) -> Any:
+    """A value that stands nowhere in the text, such as a choice, goes with the values of its object that do."""
+    words = located & {_spelled(leaf) for _, leaf in leaves(value)}
+    if not words & in_window:
+        return None
+    if not isinstance(value, dict | list):
+        return value
+
+    def part(each: Any) -> Any:
+        has_place = any(_spelled(leaf) in located for _, leaf in leaves(each))
+        return _supported(each, located, in_window) if has_place else each
+
+    if isinstance(value, list):
+        return [part(each) for each in value]
+    return {key: part(each) for key, each in value.items()}
+
+
+def merged(answers: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+    """One answer from those of a text's windows, and the names of the fields on which they disagree."""
+    disputed: list[str] = []
+    present = [kept for answer in answers if (kept := without_absent(dict(answer)))]
+    return _merged(present, "", disputed) if present else {}, disputed
+
+
+def _merged(values: Sequence[Any], path: str, disputed: list[str]) -> Any:
+    if all(isinstance(value, list) for value in values):
+        return _joined(values)
+    if all(isinstance(value, dict) for value in values):
+        keys = dict.fromkeys(key for value in values for key in value)
+        # The window that has the most to say is the likeliest to be about the fields.
+        fullest_first = sorted(values, key=len, reverse=True)
+        merged_fields = {}
+        for key in keys:
+            own = [value[key] for value in values if key in value]
+            if not isinstance(own[0], list):
+                own = [value[key] for value in fullest_first if key in value]
+            merged_fields[key] = _merged(own, inside(path, key), disputed)
+        return merged_fields
+    if any(value != values[0] for value in values):
+        disputed.append(path)
+    return values[0]
+
+
+def _joined(lists: Sequence[list[Any]]) -> list[Any]:
+    """Windows overlap, so an item may be in two, and in one of them only in part."""
+    facts = [[frozenset(leaves(item)) for item in items] for items in lists]
+    joined: list[Any] = []
+    seen: set[frozenset[tuple[str, Any]]] = set()
+    for at, items in enumerate(lists):
+        beside = [each for other in (at - 1, at + 1) if 0 <= other < len(lists) for each in facts[other]]
+        for item, own in zip(items, facts[at], strict=True):
+            if own not in seen and not any(own < each for each in beside):
+                joined.append(item)
+        seen.update(facts[at])
+    return joined
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """What a model's config keeps of the job."""
+
+    schema: dict[str, Any]
+    schema_file: str | None = None
+    copied: Sequence[str] = ()
+    context: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    """Those that hold the fields, if no one column has them all."""
+    withheld: Sequence[str] = ()
+    """The fields whose choices stayed in the run that the model was shipped from."""
+    text_tokens: int | None = None
+    """The most tokens of text in a window, where the model is to read less at once than fits."""
+
+    def source(self, row: Row, text: str | None = None) -> str:
+        others = other_columns(row)
+        lines = [f"{name}: {others[name.casefold()]}" for name in self.context if name.casefold() in others]
+        return "\n".join([*lines, (text_field(row, "text") if text is None else text).strip()])
+
+    def fields(self, row: Row) -> Any:
+        if "fields" in row and not self.columns:
+            return {} if row["fields"] is None else row["fields"]
+        others, names = other_columns(row), self.columns or self.schema.get("properties", ())
+        return row.get("fields") or {name: others.get(name.casefold()) for name in names}
+
+    def target(self, row: Row) -> str:
+        return json.dumps(as_written(self.fields(row), self.schema), ensure_ascii=False)
+
+
+def other_columns(row: Row) -> dict[str, str]:
+    return {name.casefold(): value for name, value in (row.get("other_columns") or {}).items()}
+
+
+def windows_of(row: Row, extraction: Extraction, prompter: Prompter, room: int) -> list[str]:
+    """The stretches of the row's text whose prompts have up to `room` tokens. None fit if the context fills it."""
+
+    def prompt_size(text: str) -> int:
+        return len(prompter.prompt(extraction.source(row, text)) + prompter.lead())
+
+    text, fixed = text_field(row, "text"), prompt_size("")
+    if room - fixed < _SMALLEST_WINDOW:
+        return [text] if prompt_size(text) <= room else []
+    size = min(room - fixed, extraction.text_tokens or room)
+    return text_windows(text, size, lambda stretch: prompt_size(stretch) - fixed)
+
+
+class _Request(NamedTuple):
+    """One pass of the model, over a text or a window of it."""
+
+    prompt: list[int]
+    grammar: str | None
+    """None if nothing in the text can be a field that the schema requires."""
+    schema: Schema
+
+
+@dataclass(frozen=True)
+class Extractor(Predictor):
+    extraction: Extraction
+    prompter: Prompter
+    window: int
+    constrained: bool
+
+    must_stop = True
+    reads_windows = True
+
+    @property
+    def output_fields(self) -> Sequence[str]:
+        return list(self.extraction.schema["properties"])
+
+    @property
+    def trained_columns(self) -> TrainedColumns:
+        return TrainedColumns(used=self.extraction.context, unused=self.extraction.columns)
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        config, limit = options.resolve(engine.generation_config), min(self.window, engine.positions or self.window)
+        budget = min(config.max_new_tokens, limit if engine.spec.is_encoder_decoder else limit // 2)
+        config, room = with_budget(config, budget), limit if engine.spec.is_encoder_decoder else limit - budget
+        options = replace(options, free=options.free or not self.constrained)
+        windows = [windows_of(row, self.extraction, self.prompter, room) for row in rows]
+
+        def requests() -> Iterator[_Request]:
+            for row, texts in zip(rows, windows, strict=True):
+                schema = self.extraction.schema if len(texts) == 1 else window_schema(self.extraction.schema)
+                yield from (self._request(row, text, schema, room) for text in texts)
+
+        answers = self._answers(engine, requests(), config, options, max(len(rows), _WINDOWS_A_BATCH))
+        results = []
+        for row, texts in zip(rows, windows, strict=True):
+            by_window = list(itertools.islice(answers, len(texts)))
+            if len(texts) <= 1:
+                results.append(by_window[0] if texts else refused("the context leaves no room for the text", options))
+                continue
+            samples = [self._merged(parts) for parts in zip(*by_window, strict=True)]
+            if not options.free and any(self._breaks_schema(each) for each in samples):
+                request = self._fullest(row, texts, [each[0] for each in by_window], room)
+                wholes = next(self._answers(engine, iter([request]), config, options, 1))
+                samples = list(map(self._mended, samples, wholes))
+            results.append(samples)
+        return results
+
+    def _request(self, row: Row, text: str, schema: Schema, room: int) -> _Request:
+        """Examples in the prompt give way to the text."""
+        source, lead = self.extraction.source(row, text), self.prompter.lead()
+        prompt = self.prompter.prompt(source, row.get("_shots", ())) + lead
+        if len(prompt) > room:
+            prompt = self.prompter.prompt(source) + lead
+        return _Request(prompt, grammar_for(schema, self.extraction.copied, text), schema)
+
+    def _answers(
+        self,
+        engine: Engine,
+        requests: Iterator[_Request],
+        config: GenerationConfig,
+        options: GenerationOptions,
+        size: int,
+    ) -> Iterator[list[Prediction]]:
+        """The samples for each request, written `size` requests at a time."""
+        while batch := list(itertools.islice(requests, size)):
+            yield from _written(engine, batch, config, options)
+
+    def _merged(self, parts: Sequence[Prediction]) -> Prediction:
+        """From one answer for each window."""
+        for part in parts:
+            if not isinstance(parsed(part.output), dict):  # It was refused, or written freely.
+                if part.status != "ok":
+                    return part
+                return replace(part, status="unsure", note="one part of the text gave no JSON")
+        fields, disputed = merged([part.fields for part in parts])
+        whole = _prediction(as_written(fields, self.extraction.schema))
+        if cut_off := [part for part in parts if part.status == "cut_off"]:
+            return replace(whole, status="cut_off", note=cut_off[0].note)
+        if disputed:
+            return replace(whole, status="unsure", note=f"parts of the text disagree on {listing(disputed)}")
+        return whole
+
+    def _breaks_schema(self, prediction: Prediction) -> bool:
+        return prediction.status != "refused" and bool(fault(prediction.fields, self.extraction.schema))
+
+    def _fullest(self, row: Row, texts: Sequence[str], parts: Sequence[Prediction], room: int) -> _Request:
+        """The window with the most fields among those that can meet the whole schema."""
+        for text, _ in sorted(zip(texts, parts, strict=True), key=lambda pair: -len(pair[1].fields)):
+            request = self._request(row, text, self.extraction.schema, room)
+            if request.grammar:
+                break
+        return request
+
+    def _mended(self, merged_answer: Prediction, whole: Prediction) -> Prediction:
+        """`whole` is one window's answer under the whole schema. It takes each merged field that keeps it valid."""
+        if not self._breaks_schema(merged_answer):
+            return merged_answer
+        if whole.status == "refused":
+            return whole
+        fields, schema = dict(whole.fields), self.extraction.schema
+        for key, value in merged_answer.fields.items():
+            if without_absent(value) is not None and not fault(fields | {key: value}, schema):
+                fields[key] = value
+        ordered = {key: fields[key] for key in {**schema["properties"], **fields} if key in fields}
+        note = f"the parts of the text did not meet the schema together ({fault(merged_answer.fields, schema)})"
+        is_cut_off = "cut_off" in (merged_answer.status, whole.status)
+        return replace(_prediction(ordered), status="cut_off" if is_cut_off else "unsure", note=note)
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        source = self.extraction.source(made_up_row({}))
+        code = self.prompter.setup_code(source, lead=True) + self.prompter.output_code()
+        sentence = "`hfrecipes generate` guarantees the schema. For another engine's JSON mode, it is in the config:"
+        return Usage(
+            "text-generation", code, {sentence: 'import json\n\nprint(json.loads(model.config.extraction)["schema"])\n'}
+        )
+
+
+def _written(
+    engine: Engine, requests: Sequence[_Request], config: GenerationConfig, options: GenerationOptions
+) -> list[list[Prediction]]:
+    """An engine that cannot be steered writes freely, and keeps the outputs that their grammar accepts."""
+    results = [refused("nothing in the text can be a field that the schema requires", options)] * len(requests)
+    left = {at: request.grammar for at, request in enumerate(requests) if request.grammar}
+    spelled, samples = token_bytes(engine.spec.tokenizer), options.samples
+
+    def read(outputs: list[list[int]], number: int) -> list[tuple[bytes, bool]]:
+        own = (split_end(ids, config) for ids in outputs[number * samples : (number + 1) * samples])
+        return [(b"".join(spelled[at] or b"" for at in ids if at < len(spelled)), ended) for ids, ended in own]
+
+    if left and (options.free or not engine.steers):
+        outputs = engine.generate([requests[at].prompt for at in left], config)
+        for number, (at, grammar) in enumerate(list(left.items())):
+            if options.free or all(accepts(grammar, written) for written, _ in read(outputs, number)):
+                results[at] = [_as_it_is(*each) for each in read(outputs, number)]
+                del left[at]
+    if left:
+        constraint = GrammarConstraint(engine.spec.tokenizer, list(left.values()), end_ids(config))
+        prompts = engine.prompt_batch([requests[at].prompt for at in left])
+        outputs = decode(engine.model, engine.spec.tokenizer, prompts, config, constraint)
+        for number, (at, grammar) in enumerate(left.items()):
+            if error := constraint.errors.get(number):
+                reason = f"decoding could not be held to the schema ({error}). Lower objective.max_length"
+                results[at] = refused(reason, options)
+            else:
+                results[at] = [_valid(grammar, requests[at].schema, written) for written, _ in read(outputs, number)]
+    return results
+
+
+def _valid(grammar: str, schema: Schema, written: bytes) -> Prediction:
+    if accepts(grammar, written):
+        found = _as_it_is(written, True)
+    elif parts := completed(grammar, written):
+        value = json.loads("".join(parts))
+        _drop_unasked(value, value, parts[0], schema)
+        lost = "what the schema requires is filled in" if parts[1].strip("{}]") else "later fields may be missing"
+        found = replace(_prediction(value), status="cut_off", note=f"the model did not finish, so {lost}")
+    else:
+        return Prediction("", "refused", "the model did not finish, and no end was found that the schema accepts")
+    if problem := fault(found.fields, schema):
+        return Prediction("", "refused", f"no output met the schema: {problem}")
+    return found
+
+
+def _prediction(fields: dict[str, Any]) -> Prediction:
+    return Prediction(json.dumps(fields, ensure_ascii=False), fields=fields)
+
+
+def parsed(output: str) -> Any:
+    """None where it is no JSON."""
+    try:
+        return json.loads(output)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _as_it_is(written: bytes, ended: bool) -> Prediction:
+    output = written.decode(errors="replace").strip()
+    fields = value if isinstance(value := parsed(output), dict) else {}
+    return Prediction(output, "ok" if ended else "cut_off", fields=fields)
+
+
+def _drop_unasked(part: Any, whole: Any, written: str, schema: Mapping[str, Any]) -> None:
+    """Filling in a required field may have passed through an optional one."""
+    for key in list(part) if isinstance(part, dict) else ():
+        if json.dumps(key, ensure_ascii=False) + ": " not in written:
+            before = dict(part)
+            del part[key]
+            if fault(whole, schema):
+                part.clear()
+                part.update(before)
+    for each in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        _drop_unasked(each, whole, written, schema)

@@ -1,0 +1,269 @@
+"""Turn a text into JSON fields that a schema accepts."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+
+from transformers import AddedToken
+
+from hfrecipes.data.clipping import clipped
+from hfrecipes.data.columns import is_row_number
+from hfrecipes.data.records import listing
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.json import check_schema, grammar_for
+from hfrecipes.language.schemas import (
+    as_written,
+    copied_fields,
+    fault,
+    infer_schema,
+    is_in_text,
+    leaves,
+    read_schema,
+    without_absent,
+)
+from hfrecipes.limits import MAX_INPUT_CHARACTERS
+from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, Case, Known
+from hfrecipes.tasks.extract.predictor import Extraction, Extractor, parsed, window_schema, window_targets, windows_of
+from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
+from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
+from hfrecipes.tasks.seq2seq.task import TextToText
+
+LEARNED_ROWS = 100_000
+MANY_ROWS = 3000
+_STEPS = 50
+_STEPS_FOR_T5 = 80
+_EMPTY_SHARE = 0.1
+_FEWEST_TEXT_TOKENS = 64
+_LONGEST_FOR_T5 = 1500
+_NO_PLACE = (
+    "its text is longer than the window, and none of its values stands in it to show which part has them "
+    "(raise objective.max_length)"
+)
+_BEYOND_T5 = re.compile(r"[^ -~’‘“”–—£€éèàöüä]|[{}<^~`]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extract(TextToText):
+    """Reads the fields `text`, `fields` (a dict) and `other_columns` (a dict of texts)."""
+
+    schema: str | None = None
+    """A JSON Schema file. By default the schema is inferred from the training rows."""
+    fields: Sequence[str] = ()
+    """The columns that hold the fields, where no one column has them all."""
+    context: Sequence[str] | None = None
+    """The columns that the model reads with the text. By default, all others but for ids."""
+    small_model: str | None = None
+    """A T5 to start from where the rows are so many that it will do, and its vocabulary can spell them."""
+    metrics: Sequence[str] = ("field_f1", "exact_match", "valid")
+
+    known_metrics = ("field_f1", "exact_match", "valid", "precision", "recall")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.constraint:
+            raise UserError("Extract takes no constraint. Its schema is one.")
+
+    def corpus_text(self, row: Row) -> str:
+        return f"{text_field(row, 'text')}\n{json.dumps(row.get('fields'), ensure_ascii=False)}"
+
+    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        first = list(itertools.islice(rows, MANY_ROWS))
+        if named and named.name == self.small_model and not recipe.lora:  # It has to learn its braces too.
+            epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
+            return Suggestion({"learning_rate": 1e-3, **(epochs.settings if epochs else {})}, "The model is a small T5")
+        if named or not self.small_model or recipe.lora or len(first) < MANY_ROWS or not is_english(first):
+            return enough_epochs(recipe, len(first), _STEPS)
+        texts = (f"{row['text']} {[*leaves(row.get('fields')), *leaves(row.get('other_columns'))]}" for row in first)
+        if sum(len(text) > _LONGEST_FOR_T5 or bool(_BEYOND_T5.search(text)) for text in texts) > 0.01 * MANY_ROWS:
+            return None
+        settings = {"model.name": self.small_model, "learning_rate": 1e-3, "num_train_epochs": 2}
+        return Suggestion(settings, "The rows are many, short and English")
+
+    def _given_schema(self) -> dict[str, object]:
+        if not self.schema:
+            return {}
+        check_schema(schema := read_schema(self.schema), self.schema)
+        return schema
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        first, schema = list(itertools.islice(rows, LEARNED_ROWS)), self._given_schema()
+        others = list(dict.fromkeys(name for row in first for name in row.get("other_columns") or ()))
+        found = Extraction(schema, self.schema, columns=_find(self.fields, others, "fields"))
+        has_column = any("fields" in row for row in first)
+        examples = [(row["text"], without_absent(found.fields(row))) for row in first]
+        if not (objects := [fields for _, fields in examples if isinstance(fields, dict)]):
+            raise UserError(
+                "No training row has any fields. Name the column that has them as JSON with data.columns.fields=NAME, "
+                f"or the columns that have one each, as in objective.fields={','.join(others[:3]) or 'name,date'}"
+            )
+        taken = {name.casefold() for name in found.columns or (() if has_column else found.schema["properties"])}
+        context = [name for name in others if name.casefold() not in taken and not is_row_number(name)]
+        copied = copied_fields(each for each in examples if isinstance(each[1], dict))
+        found = replace(
+            found,
+            schema=schema or infer_schema(objects, copied),
+            copied=copied,
+            context=context if self.context is None else _find(self.context, others, "context"),
+            text_tokens=_text_tokens(spec, examples),
+        )
+        grammar_for(found.schema, copied, "")  # It refuses what it cannot keep.
+        spec.config.extraction = json.dumps(asdict(found), ensure_ascii=False)
+        return _with_braces(spec)
+
+    def _extraction(self, spec: ModelSpec) -> Extraction:
+        if not (self.schema or hasattr(spec.config, "extraction")):
+            raise UserError(f"{spec.name} has learned no fields. Train it, or give objective.schema=FILE.json.")
+        stored = Extraction(**json.loads(getattr(spec.config, "extraction", '{"schema": {}}')))
+        return stored if self.schema in (None, stored.schema_file) else replace(stored, schema=self._given_schema())
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        spec = _with_braces(spec)
+        found, task = self._extraction(spec), super().build_task(spec)
+        prompter = Prompter(spec, self.chat_template)
+        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
+        return replace(
+            task,
+            encoder=_FieldEncoder(spec, task.encoder.window, task.encoder, found, prompter),
+            predictor=Extractor(found, prompter, task.encoder.window, self.constrained),
+            evaluator=_FieldEvaluator(wanted=self.metric_names, method=method, extraction=found),
+        )
+
+
+def _text_tokens(spec: ModelSpec, examples: Sequence[tuple[str, object]]) -> int | None:
+    """A model misses fields in a text far longer than any that it was trained on, so it reads that in windows.
+
+    Most of those windows have no field. A model that has never seen such a text would find one in each.
+    """
+    longest = max((text for text, _ in examples), key=len)
+    if fmean(fields is None for _, fields in examples) < _EMPTY_SHARE or len(longest) > MAX_INPUT_CHARACTERS:
+        return None
+    return max(_FEWEST_TEXT_TOKENS, 2 * len(spec.tokenize(longest)))
+
+
+def _with_braces(spec: ModelSpec) -> ModelSpec:
+    """T5's vocabulary has none."""
+    if not (lacking := [mark for mark in "{}" if mark not in spec.detokenize(spec.tokenize(mark))]):
+        return spec
+    known = len(spec.tokenizer)
+    spec.tokenizer.add_tokens([AddedToken(mark, normalized=False) for mark in lacking])
+    return replace(spec, new_token_ids=(*spec.new_token_ids, *range(known, len(spec.tokenizer))))
+
+
+def _find(wanted: Sequence[str], columns: Sequence[str], setting: str) -> list[str]:
+    known = {name.casefold(): name for name in columns}
+    if absent := [name for name in wanted if name.casefold() not in known]:
+        raise UserError(
+            f"objective.{setting}: no training row has a value under {absent[0]!r}. "
+            f"The other columns are: {listing(columns) or 'none'}."
+        )
+    return [known[name.casefold()] for name in wanted]
+
+
+@dataclass(frozen=True)
+class _FieldEncoder(Encoder):
+    pairs: Encoder
+    extraction: Extraction
+    prompter: Prompter
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        found = self.extraction
+        if not isinstance(found.fields(row), dict):
+            return Encoded([], dropped="its fields are not a JSON object")
+        fields = json.loads(target := found.target(row))
+        if not scoring and found.schema_file and (problem := fault(fields, found.schema)):
+            return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
+        pair = clipped({"source": found.source(row), "target": target}, self.window)
+        encoded = self.pairs.encode(pair, scoring=scoring)
+        if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
+            encoded = self._in_windows(row, target, encoded, scoring)
+        if encoded.flaw and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
+            encoded = replace(encoded, flaw=None)  # Only the spaces between values change.
+        strays = [
+            f"{name}: {value}"
+            for name, value in leaves(fields)
+            if name in found.copied and isinstance(value, str) and not is_in_text(value, row["text"])
+        ]
+        flaw = Flaw("a copied field is not in the text, so the model can never give it", listing(strays))
+        return replace(encoded, more_flaws=[flaw]) if strays else encoded
+
+    def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
+        """An example for each window, with the fields that it supports. `cut` is the row as one example."""
+        answer = 0 if self.spec.is_encoder_decoder else min(len(self.prompter.target(target)), self.window // 2)
+        texts = windows_of(row, self.extraction, self.prompter, self.window - answer)
+        if len(texts) <= 1:
+            return cut
+        fields, schema = json.loads(target), window_schema(self.extraction.schema)
+        targets = window_targets(fields, row["text"], texts)
+        if without_absent(fields) and not any(targets):
+            if not scoring:
+                return Encoded([], dropped=_NO_PLACE)
+            targets = [fields] * len(texts)
+        parts = []
+        for text, own in zip(texts, targets, strict=True):
+            written = json.dumps(as_written(own or {}, schema), ensure_ascii=False)
+            parts.append(
+                self.pairs.encode({"source": self.extraction.source(row, text), "target": written}, scoring=scoring)
+            )
+        examples = [example for part in parts for example in part.examples]
+        return Encoded(examples, any(part.truncated for part in parts), flaw=cut.flaw)
+
+    def review(self, rows: Iterable[Row]) -> str:
+        found = self.extraction
+        own = {name: each for name, each in found.schema["properties"].items() if name not in found.copied}
+        choices = [name for name, each in own.items() if isinstance(each, dict) and "enum" in each.get("items", each)]
+        kinds = {
+            "Copied from the text, and never invented": found.copied,
+            "One of a list": choices,
+            "Written by the model": [name for name in own if name not in choices],
+            "Context, to be given with each input (objective.context)": found.context,
+        }
+        return " ".join(f"{said}: {listing(names, 50)}." for said, names in kinds.items() if names)
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        return [f"Schema: {json.dumps(self.extraction.schema, ensure_ascii=False)[:2000]}"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FieldEvaluator(MatchEvaluator):
+    extraction: Extraction
+    names: tuple[str, ...] = OF_TOKENS
+
+    f1 = "field_f1"
+    kind = "field"
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        return [Case(row, self.extraction.source(row), [self.extraction.target(row)]) for row in rows]
+
+    def shots(self, row: Row) -> Iterator[Shot]:
+        yield Shot(self.extraction.source(row), self.extraction.target(row))
+
+    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+        """The empty answer's F1 is always 0, and yet it may be wholly right more often than the model."""
+        judged_by = None if self.primary else "exact_match"
+        return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases), judged_by)]
+
+    def items(self, output: str) -> Items:
+        found = leaves(without_absent(fields) if isinstance(fields := parsed(output), dict) else None)
+        return Counter(Item(name, _as_compared(value)) for name, value in found)
+
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+        values = super().wanted_metrics(cases, outputs, prefix)
+        if "valid" in self.wanted:
+            values[f"{prefix}valid"] = fmean(not fault(parsed(each), self.extraction.schema) for each in outputs)
+        return values
+
+
+def _as_compared(value: object) -> str:
+    if isinstance(value, str):
+        return " ".join(value.split())
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)

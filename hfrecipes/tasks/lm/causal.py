@@ -1,0 +1,147 @@
+"""Predict each next token of a document."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions, check_generation_fields
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts
+from hfrecipes.losses.base import safe_exp
+from hfrecipes.modeling.kinds import causal_class, require_kind
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
+from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.windows import even_size, sliding_windows
+
+_CHECKED_CHARACTERS = 500
+"""How much of each document is checked to decode back to itself."""
+
+_USAGE = """\
+from transformers import {auto_class}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = {auto_class}.from_pretrained(name)
+inputs = tokenizer({text!r}, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLM(BundledObjective):
+    """Reads the field `text`."""
+
+    stride: int | None = None
+    """The step between scoring windows. By default, half the window."""
+    generation: Mapping[str, Any] = field(
+        default_factory=lambda: {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
+    )
+    """`GenerationConfig` fields that become the model's defaults."""
+
+    known_metrics = ("bits_per_byte", "word_perplexity")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M")
+        return causal_class(spec)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader, window = GenerativeLoader(spec, self.model_class(spec), self.generation), self.window(spec)
+        if self.stride is not None and not 1 <= self.stride <= window:
+            raise UserError(f"objective.stride must be from 1 to the window, {window} (objective.max_length).")
+        stride = self.stride or window // 2
+        start = "".join(spec.tokenizer.convert_ids_to_tokens(spec.wrapping[0])) or None
+        evaluator = _PerplexityEvaluator(
+            self.metric_names, names=OF_TOKENS, method={"stride": stride, "start_token": start}
+        )
+        return Task(loader, _WindowEncoder(spec, window, stride), self.build_loss, _Continuer(spec), evaluator)
+
+
+@dataclass(frozen=True)
+class _WindowEncoder(Encoder):
+    stride: int
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        spec, flaw = self.spec, None
+        ids, start = spec.tokenize(text_field(row, "text")), spec.wrapping[0]
+        if scoring:
+            examples = _windows(ids, start, self.window, self.stride)
+        else:
+            examples = _training_windows([*ids, spec.end_id], start, self.window) if ids else []
+            opening = row["text"][:_CHECKED_CHARACTERS]
+            flaw = changed_by_tokenizer(opening, spec.detokenize(spec.tokenize(opening)))
+        return Encoded(examples, dropped=None if examples else "too short to predict a token", flaw=flaw)
+
+
+def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
+    """Windows that advance by `stride`. Each begins with the `start` tokens and is labelled on its new tokens only."""
+    size = window - len(start)
+    examples = []
+    for read, own in sliding_windows(len(ids), size, min(stride, size)):
+        first = own.start if start else max(own.start, read.start + 1)  # Nothing predicts a window's first token.
+        if first < read.stop:
+            labels = [UNSCORED] * (len(start) + first - read.start) + ids[first : read.stop]
+            examples.append(Example.of(start + ids[read.start : read.stop], labels))
+    return examples
+
+
+def _training_windows(ids: list[int], start: list[int], window: int) -> list[Example]:
+    """The fewest windows that label every token once, of even size so that the last is no stub."""
+    overhead = len(start) or 1
+    labelled = len(ids) if start else len(ids) - 1
+    step = even_size(labelled, window - overhead)
+    return _windows(ids, start, step + overhead, step)
+
+
+@dataclass(frozen=True)
+class _Continuer(Predictor):
+    spec: ModelSpec
+
+    writes_text = True
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        spec = self.spec
+        # With nothing to go on, a model starts where the last document ended.
+        texts = [row.get("source", row.get("text")) or "" for row in rows]
+        prompts = [spec.wrapping[0] + spec.tokenize(text) or [spec.end_id] for text in texts]
+
+        def read(prompt: list[int], ids: list[int]) -> Prediction:
+            # Decoded alone, the continuation would lose its leading space under SentencePiece.
+            return Prediction(spec.detokenize(prompt + ids)[len(spec.detokenize(prompt)) :])
+
+        return continue_prompts(engine, prompts, options, read, rows)
+
+    def sample_input(self, row: Row) -> Row:
+        words = row["text"].split()[:8]
+        return {"text": " ".join(words)[: 60 if len(words) > 2 else 12]}
+
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        return [{}]
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        code = _USAGE.format(auto_class=causal_class(self.spec).__name__, text=made_up_row({})["text"])
+        return Usage("text-generation", code)
+
+
+@dataclass(frozen=True)
+class _PerplexityEvaluator(Evaluator):
+    """Per byte and per word, which compare across tokenizers."""
+
+    of_text: Sequence[str]
+
+    def compute(self, evaluation: Evaluation) -> dict[str, float]:
+        size = words = 0
+        for row in evaluation.rows():
+            size, words = size + len(row["text"].encode()), words + len(row["text"].split())
+        nll = evaluation.totals["nll"]
+        values = {"bits_per_byte": nll / math.log(2) / size, "word_perplexity": safe_exp(nll / max(words, 1))}
+        return {name: values[name] for name in self.of_text} | super().compute(evaluation)

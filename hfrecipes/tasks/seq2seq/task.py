@@ -1,0 +1,266 @@
+"""Write a target from a source, with an encoder-decoder or a causal model."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
+from hfrecipes.generate.guarantee import Guarantee
+from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.losses.base import Loss
+from hfrecipes.losses.likelihood import Likelihood
+from hfrecipes.metrics.text import TEXT_METRICS, Outputs
+from hfrecipes.modeling.kinds import causal_class, require_kind
+from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.modeling.spec import ModelSpec, marks_languages
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
+from hfrecipes.tasks.evaluator import Case, Evaluation
+from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
+
+_NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextToText(BundledObjective):
+    """Reads the fields `source` and `target`, and scores only the target."""
+
+    constraint: Guarantee | None = None
+    constrained: bool = True
+    """False leaves the constraint to the metrics, and decodes freely."""
+    chat_template: bool = True
+    """Prompt a causal model through its chat template, if it has one."""
+    copy_weight: float = 1.0
+    """How many times a target's first use of each of the prompt's tokens counts in training."""
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
+
+    known_metrics: ClassVar[tuple[str, ...]] = tuple(TEXT_METRICS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+        if not self.copy_weight > 0:
+            raise UserError(f"objective.copy_weight must be above 0, such as 3, not {self.copy_weight}.")
+
+    def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
+        loss = super().build_loss(model, sharded=sharded)
+        if self.copy_weight == 1:
+            return loss
+        if type(loss) is not Likelihood:
+            raise UserError(
+                "objective.copy_weight does not go with a mixture's router loss. Set it to 1, or add --lora."
+            )
+        return Likelihood(loss.tokens, copy_weight=self.copy_weight)
+
+    def idle_settings(self, recipe: Recipe) -> dict[str, str]:
+        """A subclass may have a guarantee of its own."""
+        return (
+            {"constrained": "this recipe has no constraint"} if type(self) is TextToText and not self.constraint else {}
+        )
+
+    def model_class(self, spec: ModelSpec) -> Any:
+        require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
+        if self.constraint and (reason := self.constraint.unfit(spec.tokenizer)):
+            raise UserError(f"{spec.name} does not suit this recipe: {reason}. Use --model HuggingFaceTB/SmolLM2-135M.")
+        if not spec.is_encoder_decoder:
+            return causal_class(spec)
+        if marks_languages(spec.tokenizer) and not spec.tokenizer.init_kwargs.get("tgt_lang"):
+            raise UserError(
+                f"{spec.name} marks each text with its language. Set model.source_language and model.target_language "
+                f"to its codes for them, such as {spec.tokenizer.src_lang}."
+            )
+        return AutoModelForSeq2SeqLM
+
+    def complete(self, row: Row, rng: random.Random) -> Row | None:
+        return self.constraint.complete(row, rng) if self.constraint else None
+
+    def fit(self, longest_label: int, usual_label: int) -> "TextToText":
+        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
+        return dataclasses.replace(
+            self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label)
+        )
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        preset, prompter = dict(self.generation), Prompter(spec, self.chat_template)
+        if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
+            preset.pop("no_repeat_ngram_size", None)
+        method = {"constrained": bool(self.constraint and self.constrained), **self.generation}
+        if set(self.metric_names) & set(OF_REFERENCES) or self.own_metrics:
+            method["baseline"] = "the input copied out"
+        return Task(
+            GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template),
+            _PairEncoder(spec, self.window(spec), prompter, self.constraint),
+            self.build_loss,
+            _Writer(self, prompter),
+            _TextEvaluator(self, wanted=self.metric_names, has_free=bool(method["constrained"]), method=method),
+        )
+
+
+@dataclass(frozen=True)
+class _PairEncoder(Encoder):
+    prompter: Prompter
+    constraint: Guarantee | None
+
+    cuts_rows = True
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        if self.constraint and (reason := self.constraint.useless(row)):
+            return Encoded([], dropped=reason)
+        spec, prompter, window = self.spec, self.prompter, self.window
+        prompt, target = prompter.prompt(text_field(row, "source")), prompter.target(text_field(row, "target"))
+        flaw = None if scoring else changed_by_tokenizer(row["target"], spec.detokenize(target[:-1]))
+        # The end token is last, so a text that is cut loses it and does not teach the model to stop early.
+        if spec.is_encoder_decoder:
+            after = spec.wrapping[1]
+            source = prompt if len(prompt) <= window else prompt[: window - len(after)] + after
+            cut = max(len(prompt), len(target)) > window
+            return Encoded([Example.of(source, target[:window])], cut, flaw=flaw)
+        lead = prompter.lead()
+        if len(prompt) + len(lead) >= window:
+            return Encoded([], dropped=_NO_ROOM)
+        kept = (lead + target)[: window - len(prompt)]
+        example = Example.of(prompt + kept, [UNSCORED] * len(prompt) + kept)
+        return Encoded([example], kept != lead + target, flaw=flaw)
+
+    def review(self, rows: Iterable[Row]) -> str | None:
+        return self.constraint.review(list(rows)) if self.constraint else None
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        return self.constraint.describe(rows) if self.constraint else []
+
+
+@dataclass(frozen=True)
+class _Writer(Predictor):
+    settings: TextToText
+    prompter: Prompter
+
+    writes_text = True
+    must_stop = True
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        constraint = self.settings.constraint if self.settings.constrained and not options.free else None
+        config, tokenizer = options.resolve(engine.generation_config), engine.spec.tokenizer
+        config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
+        prompter, shots = self.prompter, [row.get("_shots", ()) for row in rows]
+        prompts = [
+            prompter.prompt(text_field(row, "source"), own) + prompter.lead()
+            for row, own in zip(rows, shots, strict=True)
+        ]
+        config = prompter.ending_at_shots(config, shots)
+        may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
+        results: list[list[Prediction]] = [[] for _ in rows]
+        budgets = {}
+        for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+            wanted = config.max_new_tokens
+            if constraint and may_grow and (needed := constraint.budget(tokenizer, row)) > wanted:
+                wanted = math.ceil(needed / 64) * 64  # Rounded, so that such rows can still share a batch.
+            if not (budget := engine.room_for_output(prompt, wanted)):
+                results[at] = refused(engine.too_long(prompt), options)
+            elif constraint and (reason := constraint.refusal(tokenizer, row, budget)):
+                results[at] = refused(reason, options)
+            else:
+                budgets[at] = budget
+
+        def write(group: list[int], budget: int, enforced: Guarantee | None) -> None:
+            own_prompts, limited = [prompts[at] for at in group], with_budget(config, budget)
+            if enforced:
+                outputs = enforced.search(engine, own_prompts, [rows[at] for at in group], limited)
+            else:
+                outputs = engine.generate(own_prompts, limited)
+            for number, at in enumerate(group):
+                own = outputs[number * options.samples : (number + 1) * options.samples]
+                results[at] = [self._read(ids, rows[at], config, constraint) for ids in own]
+
+        for budget, group in by_budget(budgets).items():
+            if constraint and constraint.tries_free_first(config):
+                write(group, budget, None)
+                group = [at for at in group if any(each.status != "ok" for each in results[at])]
+            if group:
+                write(group, budget, constraint)
+        return results
+
+    def _read(self, ids: list[int], row: Row, config: GenerationConfig, enforced: Guarantee | None) -> Prediction:
+        ids, ended = split_end(ids, config)
+        text = self.prompter.spec.detokenize(ids)
+        text = text.rstrip().lstrip("\n") if "\n" in text.strip() else text.strip()  # A poem keeps its first indent.
+        if enforced and (faults := enforced.faults(text, row)):
+            return Prediction("", "refused", "no output met the constraint: " + "; ".join(faults))
+        prediction = Prediction(text, "ok" if ended else "cut_off")
+        if constraint := self.settings.constraint:
+            return replace(prediction, note=constraint.note(text, row), marks=constraint.marks(text, row))
+        return prediction
+
+    def implied_inputs(self, options: GenerationOptions) -> list[Row]:
+        return [{}] if self.settings.constraint and not self.settings.constraint.needs_input else []
+
+    @property
+    def takes_restrictions(self) -> bool:
+        constraint = self.settings.constraint
+        return bool(constraint and self.settings.constrained and constraint.takes_restrictions)
+
+    @property
+    def verse_options(self) -> Mapping[str, str]:
+        return self.settings.constraint.options if self.settings.constraint else {}
+
+    def option_fields(self, options: GenerationOptions) -> Row:
+        constraint = self.settings.constraint
+        fields = constraint.request(options.form, options.template, options.start) if constraint else None
+        if fields is None:
+            return super().option_fields(options)
+        if (options.template or options.start) and (options.free or not self.settings.constrained):
+            raise UserError("--template and --start are kept by the constraint, which --free switches off.")
+        return fields
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        prompter, constraint, notes = self.prompter, self.settings.constraint, {}
+        row = made_up_row(constraint.example() if constraint else {})
+        if constraint:
+            sentence, setup = constraint.usage(prompter.spec.tokenizer, row)
+            notes[sentence] = setup + prompter.output_code(", logits_processor=[processor], max_new_tokens=budget")
+        return Usage("text-generation", prompter.setup_code(row["source"], lead=True) + prompter.output_code(), notes)
+
+
+@dataclass(frozen=True)
+class _TextEvaluator(WritingEvaluator):
+    settings: TextToText
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        """One for each prompt, or for each row if it samples."""
+        constraint = self.settings.constraint
+        key = constraint.reference_key if constraint else lambda row: row["source"]
+        references: dict[Hashable, list[str]] = {}
+        prompts: dict[Hashable, Row] = {}
+        for number, row in enumerate(rows):
+            references.setdefault(key(row), []).append(row["target"])
+            prompts.setdefault(number if self.settings.generation.get("do_sample") else row["source"], row)
+        return [
+            Case(row, row["source"], references[key(row)], constraint.demands(row) if constraint else [])
+            for row in prompts.values()
+        ]
+
+    def shots(self, row: Row) -> Iterator[Shot]:
+        yield Shot(row["source"], row["target"])
+
+    def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
+        return replace(super().outputs(cases, texts), exact=getattr(self.settings.constraint, "exact", False))
+
+    def compute(self, evaluation: Evaluation) -> dict[str, float]:
+        values = super().compute(evaluation)
+        of_references = [name for name in self.wanted if name in OF_REFERENCES]
+        if of_references or self.own:
+            cases = self.cases(evaluation.rows())
+            copies = [" ".join(case.demands) or case.question for case in cases]
+            values |= replace(self, wanted=of_references).output_metrics(cases, copies, "baseline_")
+        return values

@@ -1,0 +1,1 @@
+"""From a row of facts to a text."""

@@ -1,0 +1,284 @@
+"""Describe a row of facts, and keep to them."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from transformers import GenerationConfig
+
+from hfrecipes.data.cells import written_facts
+from hfrecipes.data.records import TrainedColumns, listing
+from hfrecipes.data.spec import Row
+from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
+from hfrecipes.generate.keywords.processor import refusal
+from hfrecipes.generate.keywords.search import search
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.language.facts import Wording, learn_wording, quote_spans
+from hfrecipes.language.keywords import Restrictions, covers
+from hfrecipes.modeling.private import TRAINING_VALUES
+from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, text_field
+from hfrecipes.tasks.evaluator import Case
+from hfrecipes.tasks.seq2seq.task import TextToText
+from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
+
+logger = logging.getLogger("hfrecipes")
+
+LEARNED_ROWS = 20_000
+_LONGEST_READ = 5_000
+"""Characters of a text."""
+_OF_FACTS = ("faithful", "facts_missing", "facts_invented")
+_HOW = {
+    "quoted": "Quoted, and so guaranteed",
+    "worded": "Put in other words, and read back",
+    "unchecked": "Put in other words that cannot be read back, and so not checked",
+    "unsaid": "Never mentioned in the texts, and so left out",
+}
+
+
+def facts_of(row: Row) -> dict[str, str]:
+    if not isinstance(facts := row.get("facts"), Mapping):
+        raise UserError(f"The objective reads `facts`, a dict, and {row.get('_place', 'the input')} has none.")
+    return {str(name): str(value) for name, value in facts.items()}
+
+
+def source_for(facts: Mapping[str, str]) -> str:
+    return f"Describe: {written_facts(facts)}"
+
+
+@dataclass(frozen=True)
+class Describer(Predictor):
+    settings: TextToText
+    candidates: int
+    prompter: Prompter
+    wording: Wording
+    writer: Predictor
+    """Writes freely."""
+    _told: set[str] = field(default_factory=set)
+
+    writes_text = True
+    must_stop = True
+
+    @property
+    def takes_restrictions(self) -> bool:
+        return self.settings.constrained
+
+    @property
+    def trained_columns(self) -> TrainedColumns:
+        unused = [column.name for column in self.wording.columns if column.how == "unsaid"]
+        return TrainedColumns([column.name for column in self.wording.columns if column.name not in unused], unused)
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        rows = [row | {"source": source_for(self.wording.to_say(facts_of(row)))} for row in rows]
+        results = [
+            [self._judged(each, row) for each in samples] if self._is_usable(row) else self._refused(options)
+            for row, samples in zip(rows, self.writer.predict(engine, rows, options), strict=True)
+        ]
+        if options.free or not self.settings.constrained:
+            return results
+        config, budgets = self._search_config(engine, options), {}
+        may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
+        for at, (row, samples) in enumerate(zip(rows, results, strict=True)):
+            if samples[0].status == "refused" or not any(any(self._faults(each, row)) for each in samples):
+                continue
+            quoted = len(engine.spec.tokenize(" ".join(self._quotes(row))))
+            wanted = max(config.max_new_tokens, may_grow * 2 * (quoted + self._restrictions(row).length[0]))
+            budget = engine.room_for_output(self._prompt(row), wanted)
+            if reason := refusal(
+                engine.spec.tokenizer, self._quotes(row), budget, restrictions=self._restrictions(row)
+            ):
+                results[at] = refused(reason, options)
+            else:
+                budgets[at] = budget
+        for budget, group in by_budget(budgets).items():
+            found = self._search(engine, [rows[at] for at in group], with_budget(config, budget))
+            for at, candidates in zip(group, found, strict=True):
+                results[at] = self._best([*results[at], *candidates], rows[at], options)
+        return results
+
+    def _is_usable(self, row: Row) -> bool:
+        if unused := [name for name in self.wording.unused(facts_of(row)) if name not in self._told]:
+            logger.warning(f"Training had no column {listing(unused)}, so the texts leave that out.")
+            self._told.update(unused)
+        return bool(self.wording.to_say(facts_of(row)))
+
+    def _refused(self, options: GenerationOptions) -> list[Prediction]:
+        names = listing(column.name for column in self.wording.columns if column.how != "unsaid")
+        return refused(f"it has none of the facts that the model knows: {names}", options)
+
+    def _quotes(self, row: Row) -> list[str]:
+        return [quote for each in self.wording.quotes(facts_of(row)).values() for quote in each]
+
+    def _restrictions(self, row: Row) -> Restrictions:
+        return self.wording.restrictions(facts_of(row), row.get("_restrictions") or Restrictions())
+
+    def _prompt(self, row: Row) -> list[int]:
+        return self.prompter.prompt(row["source"], row.get("_shots", ())) + self.prompter.lead()
+
+    def _judged(self, prediction: Prediction, row: Row) -> Prediction:
+        if prediction.status == "refused":
+            return prediction
+        marks = [span for quote in self._quotes(row) for span in quote_spans(prediction.output, quote)]
+        return replace(prediction, note=str(self.wording.check(prediction.output, facts_of(row))), marks=marks)
+
+    def _faults(self, prediction: Prediction, row: Row) -> tuple[bool, bool, int]:
+        """The gravest first: whether it breaks a guarantee, whether it is cut off, and how many facts are wrong."""
+        text = prediction.output
+        is_kept = all(covers(text, quote) for quote in self._quotes(row)) and not self._restrictions(row).faults(text)
+        return not is_kept, prediction.status != "ok", self.wording.check(text, facts_of(row)).faults
+
+    def _search_config(self, engine: Engine, options: GenerationOptions) -> GenerationConfig:
+        config = options.resolve(engine.generation_config)
+        config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
+        config.num_return_sequences = max(self.candidates, options.samples)
+        config.num_beams = 1 if config.do_sample else max(config.num_beams, config.num_return_sequences)
+        return config
+
+    def _search(self, engine: Engine, rows: Sequence[Row], config: GenerationConfig) -> Iterator[list[Prediction]]:
+        spec, count = engine.spec, config.num_return_sequences
+        prompts = engine.prompt_batch([self._prompt(row) for row in rows])
+        config = self.prompter.ending_at_shots(config, [row.get("_shots", ()) for row in rows])
+        quotes, restrictions = list(map(self._quotes, rows)), list(map(self._restrictions, rows))
+        outputs = search(engine.model, spec.tokenizer, prompts, quotes, config, restrictions=restrictions)
+        for at, row in enumerate(rows):
+            split = (split_end(ids, config) for ids in outputs[at * count : (at + 1) * count])
+            yield [
+                self._judged(Prediction(spec.detokenize(ids).strip(), "ok" if ended else "cut_off"), row)
+                for ids, ended in split
+            ]
+
+    def _best(self, candidates: list[Prediction], row: Row, options: GenerationOptions) -> list[Prediction]:
+        faults = {each: self._faults(each, row) for each in candidates}
+        kept = sorted((each for each in faults if not faults[each][0]), key=faults.__getitem__)
+        return (kept * options.samples)[: options.samples] or refused("no output had every quoted value", options)
+
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        facts = {column.name: "…" for column in self.wording.columns if column.how != "unsaid"}
+        code = self.prompter.setup_code(source_for(facts), lead=True) + self.prompter.output_code()
+        checked = "On its own the model may miss or add a fact. To have them checked, with the hfrecipes package:"
+        return Usage(
+            "text-generation", code, {checked: "# hfrecipes generate table2text --model NAME --data rows.csv\n"}
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableToText(TextToText):
+    """Reads the fields `facts`, a dict of texts, and `text`."""
+
+    candidates: int = 6
+    """How many texts are compared for a row whose first is not faithful."""
+
+    known_metrics = (*_OF_FACTS, *OF_REFERENCES)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.constraint or not 1 <= self.candidates <= 100:
+            raise UserError("TableToText takes no constraint, and objective.candidates from 1 to 100.")
+
+    def corpus_text(self, row: Row) -> str:
+        return text_field(row, "text")
+
+    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+        pairs = [(facts_of(row), self.corpus_text(row)[:_LONGEST_READ]) for row in itertools.islice(rows, LEARNED_ROWS)]
+        wording = learn_wording(pairs)
+        if all(column.how == "unsaid" for column in wording.columns):
+            names = listing(column.name for column in wording.columns)
+            raise UserError(
+                f"The texts mention none of the columns {names}. Check data.columns.text, or use text2text."
+            )
+        spec.config.wording = json.dumps(wording.as_json(), ensure_ascii=False)
+        return spec
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        if not hasattr(spec.config, "wording"):
+            raise UserError(f"{spec.name} has not learned a table's columns. Train it with `hfrecipes run table2text`.")
+        wording, task = Wording.from_json(json.loads(spec.config.wording)), super().build_task(spec)
+        if not wording.has_values:
+            logger.warning(
+                f"{spec.name} came without its run's {TRAINING_VALUES}. Quoted values are guaranteed, but facts in "
+                "other words and other rows' names are not checked. For those, use the run's folder."
+            )
+        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
+        return replace(
+            task,
+            encoder=_FactEncoder(spec, task.encoder.window, task.encoder, wording),
+            predictor=Describer(self, self.candidates, Prompter(spec, self.chat_template), wording, task.predictor),
+            evaluator=_FactEvaluator(
+                wanted=self.metric_names, method=method, wording=wording, has_free=self.constrained
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class _FactEncoder(Encoder):
+    pairs: Encoder
+    wording: Wording
+
+    cuts_rows = True
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """A text trains on just the facts that it states, so that it teaches neither to invent nor to skip."""
+        text, facts, left_out = text_field(row, "text"), self.wording.to_say(facts_of(row)), list[str]()
+        if not scoring:
+            check = self.wording.check(text[:_LONGEST_READ], facts_of(row))
+            if check.invented or check.numbers:
+                return Encoded([], dropped="the text states a fact that its row does not have")
+            left_out = check.missing
+        if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
+            return Encoded([], dropped="the text states none of its row's facts")
+        encoded = self.pairs.encode({"source": source_for(stated), "target": text}, scoring=scoring)
+        flaw = Flaw("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
+        return replace(encoded, flaw=flaw) if left_out and not encoded.flaw else encoded
+
+    def review(self, rows: Iterable[Row]) -> str:
+        names = {said: [each.name for each in self.wording.columns if each.how == how] for how, said in _HOW.items()}
+        return " ".join(f"{said}: {listing(each, 50)}." for said, each in names.items() if each)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FactEvaluator(WritingEvaluator):
+    wording: Wording
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        """One for each set of facts, whose texts are all its references."""
+        cases: dict[str, Case] = {}
+        for row in rows:
+            asked, text = next(self.shots(row))
+            cases.setdefault(asked, Case(row, asked, [], [])).references.append(text)
+        return list(cases.values())
+
+    def shots(self, row: Row) -> Iterator[Shot]:
+        yield Shot(source_for(self.wording.to_say(facts_of(row))), row["text"])
+
+    def _of_facts(self, cases: Sequence[Case], outputs: Sequence[str]) -> dict[str, list[bool]]:
+        checks = [self.wording.check(text, facts_of(case.row)) for case, text in zip(cases, outputs, strict=True)]
+        return {
+            "faithful": [not each.faults for each in checks],
+            "facts_missing": [bool(each.missing or each.unknown) for each in checks],
+            "facts_invented": [bool(each.invented or each.numbers) for each in checks],
+        }
+
+    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+        values = {
+            prefix + name: fmean(each) for name, each in self._of_facts(cases, outputs).items() if name in self.wanted
+        }
+        others = replace(self, wanted=[name for name in self.wanted if name not in _OF_FACTS])
+        return values | (WritingEvaluator.wanted_metrics(others, cases, outputs, prefix) if others.wanted else {})
+
+    def default_primary(self, cases: Sequence[Case]) -> str | None:
+        return "faithful" if "faithful" in self.wanted else super().default_primary(cases)
+
+    def countable(self) -> list[str]:
+        return [*super().countable(), *_OF_FACTS]
+
+    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
+        if name not in _OF_FACTS:
+            return super().counts(name, cases, outputs)
+        return [[float(each), 1.0] for each in self._of_facts(cases, outputs)[name]]
