@@ -47,7 +47,7 @@ def audit(resolved: ResolvedRecipe, data: Any = None) -> list[Suspect]:
     if data is None and (data := resolved.folder.read_record().data.location) is None:
         raise UserError(f"{resolved.folder.path} was trained on rows from Python. Give them again, as its data.")
     source = read_source(data, resolved)
-    spec = objective_of(recipe).remember(resolved.open_base(), preview_rows(source.table, recipe, resolved.seed))
+    spec = objective_of(recipe).update_config(resolved.open_base(), preview_rows(source.table, recipe, resolved.seed))
     task, names = open_task(recipe, spec), spec.config.id2label
     examples = Examples(source.table, recipe, task, seed=resolved.seed, scoring=False)
     if len(examples) * len(names) > MAX_ROWS_TIMES_LABELS:

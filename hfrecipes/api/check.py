@@ -41,7 +41,7 @@ from hfrecipes.tasks.evaluator import Evaluation
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.train.arguments import global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
-from hfrecipes.train.distillation import Teaching
+from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.runner import Job, train_and_export, with_any_reference
 
 SHOWN = 3
@@ -175,14 +175,14 @@ def check(request: RunRequest) -> Check:
     planning = time.time() - psutil.Process().create_time()
     found = inspect_data(plan)
     with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
-        estimate, loss, sample = _rehearse(plan, RunFolder(Path(folder)), min(planning, 600))
+        estimate, loss, sample = _dry_run(plan, RunFolder(Path(folder)), min(planning, 600))
     free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
     if estimate.disk_mb > free:
         logger.warning(f"The disk of {target} has only {free:,.0f} MB free. Make room, or choose another --output.")
     return Check(found, loss, sample, estimate)
 
 
-def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
+def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
     training, watch = plan.training, _Stopwatch()
     steps = total_steps(training, len(plan.train))
     quiet = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "eval_on_start": False}
@@ -191,8 +191,8 @@ def _rehearse(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate,
     train.recipe = replace(plan.recipe, training=settings)
     train = with_any_reference(train)
     # The base costs as much to learn from as the dense model will.
-    teaching = plan.teaching or (Teaching(plan.task) if plan.prunes_dense else None)
-    job = Job(train, plan.splits.validation, settings, is_rehearsal=True, teaching=teaching)
+    teaching = plan.teaching or (TeacherModel(plan.task) if plan.prunes_dense else None)
+    job = Job(train, plan.splits.validation, settings, is_dry_run=True, teaching=teaching)
     train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()

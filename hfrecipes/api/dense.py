@@ -12,7 +12,7 @@ import torch
 from hfrecipes import ranks
 from hfrecipes.api.plan import Plan
 from hfrecipes.api.request import load_for_use
-from hfrecipes.evaluate.scores import Score, score, with_rival
+from hfrecipes.evaluate.scores import Score, score, with_baseline
 from hfrecipes.evaluate.speed import speedup
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.loading import stored_dtype
@@ -22,7 +22,7 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.objective import open_task
-from hfrecipes.train.distillation import Teaching
+from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import shrink
 from hfrecipes.train.runner import Job, train_and_export
 
@@ -43,7 +43,7 @@ def pruning_job(plan: Plan, folder: RunFolder) -> Job:
         ranks.on_main(partial(_cut, plan, dense, wanted, cut))
         start, kept = _task(plan, cut), json.loads((cut / _KEPT_LAYERS).read_bytes())
         layers = [following - 1 for following in [*kept[1:], depth]]  # Each stands in for those that went after it.
-    teaching = Teaching(dense, layers=layers) if plan.base_is_teacher or not plan.teaching else plan.teaching
+    teaching = TeacherModel(dense, layers=layers) if plan.base_is_teacher or not plan.teaching else plan.teaching
     train, validation = (each.under(plan.recipe, start) for each in (plan.train, plan.splits.validation))
     return Job(train, validation, plan.training, teaching=teaching)
 
@@ -51,7 +51,7 @@ def pruning_job(plan: Plan, folder: RunFolder) -> Job:
 def beside_dense(plan: Plan, folder: RunFolder, base: Score, pruned: Task) -> tuple[Score, Json]:
     """The base's score with the dense model's among its baselines, and both models' sizes and speeds."""
     task = _dense_task(plan, folder)
-    base = with_rival(base, "dense", score(load_for_use(task, plan.device), plan.scored, "Dense model"), plan.task)
+    base = with_baseline(base, "dense", score(load_for_use(task, plan.device), plan.scored, "Dense model"), plan.task)
     own, its = (each.loader.load(torch.float32).to(plan.device) for each in (pruned, task))
     size = {"weights": own.num_parameters(), "dense_weights": its.num_parameters()}
     size["nonzero"] = sum(int(weight.count_nonzero()) for weight in own.parameters())

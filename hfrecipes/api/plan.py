@@ -42,7 +42,7 @@ from hfrecipes.train.arguments import (
     suited_rate,
     warmup_count,
 )
-from hfrecipes.train.distillation import Teaching, open_teacher
+from hfrecipes.train.distillation import TeacherModel, open_teacher
 from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.streaming import StreamedExamples
 
@@ -64,7 +64,7 @@ class Plan:
     stream: StreamedExamples | None
     chosen: Settings
     """The defaults that followed the data. A run keeps them with the user's own settings."""
-    teaching: Teaching | None
+    teaching: TeacherModel | None
     """Of the teacher that the user named."""
 
     @property
@@ -143,7 +143,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     spec = named or _open_base(resolved, train_table)
     objective.model_class(spec)
     spec = dataclasses.replace(spec, cuts_texts=resolved.reading <= 4)
-    spec = objective.remember(spec, preview_rows(train_table, recipe, seed))
+    spec = objective.update_config(spec, preview_rows(train_table, recipe, seed))
     refuse_idle_for_model(given, spec)
     task = open_task(recipe, spec)
     model = skeleton(task.loader.auto_class, spec)
@@ -242,7 +242,9 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
 
 def _follow_data(resolved: ResolvedRecipe, train: Table, named: ModelSpec | None) -> Settings:
     recipe, given = resolved.recipe, resolved.settings
-    if not (suggestion := objective_of(recipe).suggest(recipe, preview_rows(train, recipe, resolved.seed), named)):
+    if not (
+        suggestion := objective_of(recipe).data_defaults(recipe, preview_rows(train, recipe, resolved.seed), named)
+    ):
         return {}
     taken = {*given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in given)}
     chosen = {key: value for key, value in suggestion.settings.items() if key not in taken}

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_rival
+from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
 from hfrecipes.generate.engine import Engine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.evaluator import Baseline, Case, Known
+from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.linear import EXPLAINED, fit_texts, mean_vectors, row_weights, sparse_scores, tfidf_vectors
 
 SHOTS = 3
@@ -33,7 +33,7 @@ def with_output_baselines(base: Score, model: PreTrainedModel, splits: Splits) -
     if not base.tally():
         return base
     cases = evaluator.cases(scored.mapped_rows())
-    baselines = evaluator.baselines(Known(splits.own_rows, splits.validation.mapped_rows, model), cases)
+    baselines = evaluator.baselines(BaselineInputs(splits.own_rows, splits.validation.mapped_rows, model), cases)
     all_shots = (shot for row in splits.own_rows() for shot in evaluator.shots(row))
     if shots := list(itertools.islice(all_shots, SEARCHED_ROWS)):
         baselines += _from_shots(model, shots, cases, scored)
@@ -135,7 +135,7 @@ def with_teacher(base: Score, teacher: PreTrainedModel, scored: Examples) -> Sco
     """By its loss alone: a teacher is often too large to write the outputs in good time."""
     found = measure(teacher, scored, "Teacher")
     sums = {name: values.tolist() for name, values in found.sums.items()}
-    return with_rival(base, "teacher", Score(found.metrics, {}, sums, {}, [], []), scored.task)
+    return with_baseline(base, "teacher", Score(found.metrics, {}, sums, {}, [], []), scored.task)
 
 
 def unigram_sums(

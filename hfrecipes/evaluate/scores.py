@@ -169,7 +169,7 @@ def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bo
     )
 
 
-def with_rival(base: Score, kind: str, rival: Score, task: Task) -> Score:
+def with_baseline(base: Score, kind: str, rival: Score, task: Task) -> Score:
     """The base's score, with another model's on the same examples as the baseline `kind`."""
     headline = task.evaluator.names[0].replace("perplexity", "nll")
     return replace(

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings, next_seed
 from hfrecipes.generate.engine import end_ids
-from hfrecipes.generate.fast.loops import Watcher
+from hfrecipes.generate.fast.loops import StopCondition
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import bundled_rows
 
@@ -109,7 +109,7 @@ class CTranslate2Engine(ExportEngine):
         return self._runners[workers]
 
     def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
+        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         config = self._search(config, ["forced_bos_token_id", "suppress_tokens"])
         spell = self._tokenizer.convert_ids_to_tokens

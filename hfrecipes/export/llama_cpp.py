@@ -23,7 +23,7 @@ from transformers import GenerationConfig
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, next_seed
 from hfrecipes.generate.engine import end_ids
-from hfrecipes.generate.fast.loops import Watcher
+from hfrecipes.generate.fast.loops import StopCondition
 from hfrecipes.limits import MAX_GGUF_TOKENS
 from hfrecipes.runs.writing import Json
 
@@ -126,7 +126,7 @@ class LlamaCppEngine(ExportEngine):
         return config
 
     def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
+        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         config, server = self._search(config, ["suppress_tokens"]), self._server
         if config.num_beams > 1 or end_ids(config) != end_ids(self.generation_config):

@@ -16,7 +16,7 @@ from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import TOO_LONG, Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Listener, Prediction, Predictor, refused
+from hfrecipes.generate.predictor import Prediction, Predictor, Streamer, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Metric, Recipe, name_of
@@ -200,7 +200,7 @@ class Conversation:
         return reply
 
     def _reply(self, turns: list[dict[str, str]], on_text: Callable[[str], None] | None) -> Generation:
-        generator, listener = self._generator, Listener(on_text)
+        generator, listener = self._generator, Streamer(on_text)
         (request,) = generator.requests([{generator.recipe.data.input_columns[0]: turns}], self._options)
         (reply,) = next(generator.batches([replace(request, row=request.row | {"_listener": listener})], self._options))
         listener.finish(reply.output)

@@ -19,7 +19,7 @@ from transformers import (
 from hfrecipes.compute.batch import Batch, pad, to_device
 from hfrecipes.compute.encoders import Classifier, token_states
 from hfrecipes.generate.constraint import Constraint
-from hfrecipes.generate.fast.loops import Watcher, one_by_one, with_beams
+from hfrecipes.generate.fast.loops import StopCondition, one_by_one, with_beams
 from hfrecipes.generate.fast.stepper import completed, open_stepper
 from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.memory import token_budget
@@ -37,7 +37,7 @@ def decode(
     config: GenerationConfig,
     constraint: Constraint | None = None,
     steering: LogitsProcessor | None = None,
-    watchers: Sequence[Watcher | None] = (),
+    watchers: Sequence[StopCondition | None] = (),
 ) -> list[list[int]]:
     """The new tokens of each sequence, up to and with its end token. Each may have a watcher, which beams ignore."""
     whole = completed(config, model.generation_config)
@@ -71,7 +71,7 @@ def unpadded(inputs: Mapping[str, Tensor]) -> list[list[int]]:
 
 
 class _Watching(StoppingCriteria):
-    def __init__(self, watchers: Sequence[Watcher | None], start: int, ends: list[int]) -> None:
+    def __init__(self, watchers: Sequence[StopCondition | None], start: int, ends: list[int]) -> None:
         self._watchers, self._start, self._ends = watchers, start, ends
         self.lengths: dict[int, int] = {}
         """Of the sequences that have ended."""
@@ -142,7 +142,7 @@ class Engine:
         yield from token_states(self.model, to_device(batch, self.device), token_budget(self.model, self.device))
 
     def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[Watcher | None] = ()
+        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         """The new tokens of `config.num_return_sequences` outputs for each prompt."""
         return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, watchers=watchers)

@@ -11,7 +11,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.generate.engine import Engine
 
 
-class Guarantee(ABC):
+class OutputConstraint(ABC):
     """Subclasses are frozen dataclasses."""
 
     needs_input: ClassVar[bool] = True
@@ -32,7 +32,7 @@ class Guarantee(ABC):
         """The row with demands drawn from its text, or None if it has its own."""
         return None
 
-    def fit(self, usual_tokens: int) -> "Guarantee":
+    def fit(self, usual_tokens: int) -> "OutputConstraint":
         """The constraint for outputs that are about this long."""
         return self
 
@@ -61,7 +61,7 @@ class Guarantee(ABC):
         return str(row["source"])
 
     @abstractmethod
-    def demands(self, row: Row) -> list[str]:
+    def requirements(self, row: Row) -> list[str]:
         """What the metrics hold an output to."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ Span = tuple[int, int]
 
 
 @dataclass
-class Listener:
+class Streamer:
     """It goes with an input, as the row's `_listener`. A predictor that cannot write piece by piece ignores it."""
 
     on_text: Callable[[str], None] | None = None
@@ -162,7 +162,7 @@ def continue_prompts(
     config = options.resolve(engine.generation_config)
     budgets = {at: engine.room_for_output(ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
     results: list[list[Prediction]] = [[] for _ in prompts]
-    listeners: dict[int, Listener] = {at: row["_listener"] for at, row in enumerate(rows) if "_listener" in row}
+    listeners: dict[int, Streamer] = {at: row["_listener"] for at, row in enumerate(rows) if "_listener" in row}
 
     def watch(at: int, ids: list[int]) -> bool:
         return listeners[at].hear(lambda: "" if is_withheld(ids) else read(prompts[at], ids).output)

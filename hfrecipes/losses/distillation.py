@@ -21,7 +21,7 @@ STATES_WEIGHT = 8
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillationConfig:
     teacher: PreTrainedModel
     weight: float
     temperature: float
@@ -40,7 +40,7 @@ class Lesson:
 
 
 class TokenDistillation(Likelihood):
-    def __init__(self, own: Likelihood, lesson: Lesson) -> None:
+    def __init__(self, own: Likelihood, lesson: DistillationConfig) -> None:
         super().__init__(own.tokens, top_k=own.top_k, copy_weight=own.copy_weight)
         self.lesson, self.teacher = lesson, TokenModel(lesson.teacher, type(own.tokens.shape))
 
@@ -60,7 +60,7 @@ class TokenDistillation(Likelihood):
 
 
 class ClassDistillation(Loss):
-    def __init__(self, own: ClassLoss, lesson: Lesson) -> None:
+    def __init__(self, own: ClassLoss, lesson: DistillationConfig) -> None:
         self.own, self.lesson, self.teacher = own, lesson, Classifier(lesson.teacher)
 
     def count(self, batch: Batch) -> Tensor:

@@ -180,7 +180,7 @@ def _distinct(items: Sequence[object]) -> float:
 class Outputs:
     texts: list[str]
     references: list[list[str]]
-    demands: list[list[str]]
+    requirements: list[list[str]]
     """What each text had to satisfy: its keywords, or its form alone."""
     exact: bool = False
     """Whether keywords must appear as written."""
@@ -191,12 +191,12 @@ TextMetricFunction = Callable[[Outputs], float | None]
 
 
 def _of_forms(metric: Callable[..., float | None]) -> TextMetricFunction:
-    return lambda outputs: metric(outputs.texts, [parse_form((asked or ["free"])[0]) for asked in outputs.demands])
+    return lambda outputs: metric(outputs.texts, [parse_form((asked or ["free"])[0]) for asked in outputs.requirements])
 
 
 TEXT_METRICS: dict[str, TextMetricFunction] = {
-    "coverage": lambda outputs: coverage(outputs.texts, outputs.demands, exact=outputs.exact),
-    "all_covered": lambda outputs: all_covered(outputs.texts, outputs.demands, exact=outputs.exact),
+    "coverage": lambda outputs: coverage(outputs.texts, outputs.requirements, exact=outputs.exact),
+    "all_covered": lambda outputs: all_covered(outputs.texts, outputs.requirements, exact=outputs.exact),
     "bleu": lambda outputs: bleu(outputs.texts, outputs.references),
     "rouge_l": lambda outputs: rouge_l(outputs.texts, outputs.references),
     "exact_match": lambda outputs: exact_match(outputs.texts, outputs.references),

@@ -11,7 +11,7 @@ from hfrecipes.metrics.text import TEXT_METRICS, Outputs
 
 
 class TextMetric(evaluate.Metric):
-    """One of `TEXT_METRICS`, over `predictions`, `references` and `demands`."""
+    """One of `TEXT_METRICS`, over `predictions`, `references` and `requirements`."""
 
     def __init__(self, metric: str, *, exact: bool = False) -> None:
         self.metric, self.exact = metric, exact
@@ -20,16 +20,18 @@ class TextMetric(evaluate.Metric):
 
     def _info(self) -> evaluate.MetricInfo:
         text = Value("string")
-        features = Features({"predictions": text, "references": ListOf(text), "demands": ListOf(text)})
+        features = Features({"predictions": text, "references": ListOf(text), "requirements": ListOf(text)})
         return evaluate.MetricInfo(description=self.metric, citation="", features=features)
 
     def _compute(
-        self, predictions: Sequence[str], references: Sequence[list[str]], demands: Sequence[list[str]]
+        self, predictions: Sequence[str], references: Sequence[list[str]], requirements: Sequence[list[str]]
     ) -> dict[str, float]:
-        value = TEXT_METRICS[self.metric](Outputs(list(predictions), list(references), list(demands), self.exact))
+        value = TEXT_METRICS[self.metric](Outputs(list(predictions), list(references), list(requirements), self.exact))
         return {} if value is None else {self.metric: value}
 
 
 def compute_metrics(names: Sequence[str], outputs: Outputs) -> dict[str, float]:
     metrics = evaluate.combine([TextMetric(name, exact=outputs.exact) for name in names])
-    return dict(metrics.compute(predictions=outputs.texts, references=outputs.references, demands=outputs.demands))
+    return dict(
+        metrics.compute(predictions=outputs.texts, references=outputs.references, requirements=outputs.requirements)
+    )

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Listener
+from hfrecipes.generate.predictor import Streamer
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.tool_calls import from_output
 from hfrecipes.runs.writing import Json, to_json
@@ -121,7 +121,7 @@ def _tickets(generator: Generator, defaults: GenerationOptions, body: ChatReques
     (row,) = generator.requests([given], defaults)
     preset = getattr(generator.recipe.objective, "generation", {})
     return [
-        Ticket(row, replace(body.options(choice, preset).over(defaults), samples=1), Listener(stops=body.stops))
+        Ticket(row, replace(body.options(choice, preset).over(defaults), samples=1), Streamer(stops=body.stops))
         for choice in range(body.n or 1)
     ]
 

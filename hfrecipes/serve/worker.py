@@ -14,7 +14,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.engine import TOO_LONG
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Listener
+from hfrecipes.generate.predictor import Streamer
 from hfrecipes.limits import MAX_SERVED_INPUT_TOKENS, MAX_WAITING_INPUTS
 
 logger = logging.getLogger("hfrecipes")
@@ -35,7 +35,7 @@ class Ticket:
 
     request: InputRow
     options: GenerationOptions
-    listener: Listener = field(default_factory=Listener)
+    listener: Streamer = field(default_factory=Streamer)
     result: Future[list[Generation]] = field(default_factory=Future)
 
 

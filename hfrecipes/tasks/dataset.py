@@ -27,7 +27,7 @@ from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError, writing_to
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
-from hfrecipes.tasks.encoding import Encoded, Example, Flaw
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example
 from hfrecipes.tasks.objective import objective_of
 
 logger = logging.getLogger("hfrecipes")
@@ -150,10 +150,12 @@ class Examples(torch.utils.data.Dataset[Example]):
             stats.longest = max(stats.longest, held)
             stats.longest_label = max(stats.longest_label, *map(len, targets))
 
-    def _spelled_special(self, row: Row) -> Flaw | None:
+    def _spelled_special(self, row: Row) -> DataWarning | None:
         texts = (value for name, value in row.items() if isinstance(value, str) and not name.startswith("_"))
         if found := next(filter(None, map(self.spec.special_token.search, texts)), None):
-            return Flaw("a special token is spelled out, and stays text unless model.new_tokens names it", found[0])
+            return DataWarning(
+                "a special token is spelled out, and stays text unless model.new_tokens names it", found[0]
+            )
         return None
 
     def _report(self) -> None:

@@ -31,7 +31,7 @@ class Case:
     row: Row
     question: str
     references: list[str]
-    demands: list[str] = field(default_factory=list)
+    requirements: list[str] = field(default_factory=list)
     whole_row: Row | None = None
     """Where `row` is only the part that the model is given."""
 
@@ -48,7 +48,7 @@ def documents_of(cases: Sequence[Case]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Known:
+class BaselineInputs:
     """What a baseline may learn from."""
 
     train: Callable[[], Iterable[Row]]
@@ -144,7 +144,7 @@ class Evaluator:
         """A mapped training row as questions with their answers, where a prompt can hold such examples."""
         return iter(())
 
-    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         return []
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:

@@ -46,7 +46,7 @@ def has_head(config: PreTrainedConfig) -> bool:
 
 
 def is_trained_here(config: PreTrainedConfig) -> bool:
-    return hasattr(config, "usual_label") or has_several(config)
+    return hasattr(config, "usual_label") or is_multilabel(config)
 
 
 def is_regression(config: PreTrainedConfig) -> bool:
@@ -91,7 +91,7 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     if len(names) > MAX_LABELS:
         raise UserError(f"The rows have {len(names):,} different labels, and the limit is {MAX_LABELS:,}. Merge some.")
     ids = label_ids(config)
-    keep = has_head(config) and not has_several(config) and not is_regression(config)
+    keep = has_head(config) and not is_multilabel(config) and not is_regression(config)
     own_names = {label_key(name) for name in config.id2label.values()}
     if keep and names.keys() <= own_names:
         if len(names) < config.num_labels:
@@ -109,11 +109,11 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     return not keep
 
 
-def has_several(config: PreTrainedConfig) -> bool:
+def is_multilabel(config: PreTrainedConfig) -> bool:
     return bool(config.problem_type == "multi_label_classification")
 
 
-def fit_several(config: PreTrainedConfig, labels: Counter[str]) -> bool:
+def fit_multilabel(config: PreTrainedConfig, labels: Counter[str]) -> bool:
     """As `fit_labels`, where a row may have any number of them."""
     names = {label_key(label): label for label in reversed(list(labels))}
     if not 2 <= len(names) <= MAX_LABELS:
@@ -121,7 +121,7 @@ def fit_several(config: PreTrainedConfig, labels: Counter[str]) -> bool:
             f"The rows have lists of {len(names):,} different labels, and it takes 2 to {MAX_LABELS:,}. "
             "For one label, give the rows without it another, such as none."
         )
-    keep = has_head(config) and has_several(config) and names.keys() <= set(map(label_key, config.id2label.values()))
+    keep = has_head(config) and is_multilabel(config) and names.keys() <= set(map(label_key, config.id2label.values()))
     if not keep:
         name_labels(config, [names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
     vars(config).pop("usual_label", None)

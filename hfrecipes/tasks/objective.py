@@ -140,11 +140,11 @@ class Objective(ObjectiveSettings, ABC):
         """Each mapped row's class, where rows have one, so that rare classes can be split fairly."""
         return None
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         """Defaults that follow the mapped training rows, and the model if the user named one."""
         return None
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         """The base model, with whatever its config must know of the mapped training rows, such as their labels."""
         return spec
 

@@ -24,7 +24,7 @@ class WritingEvaluator(Evaluator):
         return {prefix + name: value for name, value in found.items()}
 
     def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
-        return Outputs(list(texts), [case.references for case in cases], [case.demands for case in cases])
+        return Outputs(list(texts), [case.references for case in cases], [case.requirements for case in cases])
 
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         short = median(len(plain_words(case.references[0])) for case in cases) < BLEU_WORDS

@@ -204,7 +204,7 @@ def build_arguments(training: Mapping[str, Any], output: Path) -> TrainingArgume
     if fields.get("lr_scheduler_type") == "noam":  # The runner hands the Trainer the exact schedule.
         fields["lr_scheduler_type"] = "inverse_sqrt"
     _check_trackers(fields.get("report_to") or [])
-    # `Timetable` saves each new best, so the intervals need not fit each other as the Trainer demands.
+    # `EvalSaveCallback` saves each new best, so the intervals need not fit each other as the Trainer demands.
     keeps_best = fields.pop("load_best_model_at_end", False)
     try:
         arguments = TrainingArguments(**fields, **owned)

@@ -83,7 +83,7 @@ def _seed(*parts: object) -> None:
     torch.manual_seed(random.Random("/".join(map(str, parts))).getrandbits(63))
 
 
-class Timetable(TrainerCallback):
+class EvalSaveCallback(TrainerCallback):
     """Everything happens at a step's end, so that a checkpoint never falls between a step and its evaluation.
 
     The Trainer would do an epoch's evaluation afterwards, and also when a signal ends the epoch early.

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes.data.records import listing
 from hfrecipes.errors import UserError
-from hfrecipes.losses.distillation import Lesson
+from hfrecipes.losses.distillation import DistillationConfig
 from hfrecipes.modeling.loading import last_layer, skeleton
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
@@ -22,7 +22,7 @@ _HEADS = ("ForSequenceClassification", "ForTokenClassification")
 
 
 @dataclass(frozen=True)
-class Teaching:
+class TeacherModel:
     task: Task
     """The recipe's, for the teacher."""
     classes: Sequence[int] = ()
@@ -38,15 +38,15 @@ class Teaching:
             model.config.id2label, model.config.label2id = student.config.id2label, student.config.label2id
         return model.to(device)
 
-    def lesson(self, train: Examples, arguments: TrainingArguments) -> Lesson:
+    def lesson(self, train: Examples, arguments: TrainingArguments) -> DistillationConfig:
         dtype = torch.bfloat16 if arguments.bf16 else torch.float32
         settings = train.recipe.teacher or Teacher()
-        return Lesson(
+        return DistillationConfig(
             self.load(train.spec, dtype, arguments.device), settings.weight, settings.temperature, self.layers
         )
 
 
-def open_teacher(name: str, train: Examples) -> Teaching:
+def open_teacher(name: str, train: Examples) -> TeacherModel:
     student, teacher = train.spec, open_model(Pretrained(name, trust_remote_code=train.spec.trust_remote_code))
     fix = f"Tune one from a larger model of {student.name}'s family on the same rows, and give that run."
     if teacher.tokenizer.get_vocab() != student.tokenizer.get_vocab():
@@ -60,13 +60,13 @@ def open_teacher(name: str, train: Examples) -> Teaching:
         )
     kind = type(skeleton(train.task.loader.auto_class, student)).__name__
     if not (head := next((each for each in _HEADS if kind.endswith(each)), None)):
-        return Teaching(open_task(train.recipe, teacher))
+        return TeacherModel(open_task(train.recipe, teacher))
     if not any(each.endswith(head) for each in teacher.config.architectures or ()):
         raise UserError(f"The teacher {name} has not been trained to give these labels. {fix}")
     marked = [getattr(each.config, "type_vocab_size", 0) > 1 for each in (student, teacher)]
     if getattr(student.config, "takes_pairs", False) and marked[0] != marked[1]:
         raise UserError(f"The teacher {name} tells the two texts of a pair apart in another way. {fix}")
-    return Teaching(open_task(train.recipe, teacher), _classes(student, teacher))
+    return TeacherModel(open_task(train.recipe, teacher), _classes(student, teacher))
 
 
 def _classes(student: ModelSpec, teacher: ModelSpec) -> list[int]:
@@ -80,6 +80,6 @@ def _classes(student: ModelSpec, teacher: ModelSpec) -> list[int]:
             f"The teacher {teacher.name} has the labels {listing(its, 6)}, and the rows have {listing(own, 6)}. "
             "Give a teacher that was tuned on the same labels."
         )
-    if label_map.has_several(student.config) != label_map.has_several(teacher.config):
+    if label_map.is_multilabel(student.config) != label_map.is_multilabel(teacher.config):
         raise UserError(f"Of the teacher {teacher.name} and the rows, only one gives a text several labels.")
     return found

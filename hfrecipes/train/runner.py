@@ -40,14 +40,14 @@ from hfrecipes.train import sharding
 from hfrecipes.train.arguments import build_arguments, global_batch, noam_schedule, warmup_count
 from hfrecipes.train.callbacks import (
     EpochSetter,
+    EvalSaveCallback,
     Interruption,
     LogFile,
     ProgressBar,
     StepSeeds,
-    Timetable,
     save_checkpoint,
 )
-from hfrecipes.train.distillation import Teaching
+from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import Pruner
 from hfrecipes.train.streaming import StreamedExamples
 from hfrecipes.train.trainer import RecipeTrainer
@@ -102,9 +102,9 @@ class Job:
     training: Settings
     stream: StreamedExamples | None = None
     """Trained on in place of `train`, which is then its first block."""
-    is_rehearsal: bool = False
+    is_dry_run: bool = False
     """Then `train` has its reference already, which saves a pass over all examples."""
-    teaching: Teaching | None = None
+    teaching: TeacherModel | None = None
 
 
 @dataclass(frozen=True)
@@ -147,16 +147,16 @@ def build_trainer(
 
 
 def load_for_training(
-    examples: Examples, precision: torch.dtype, *, checkpoint: Checkpoint | None = None, hollow: bool = False
+    examples: Examples, precision: torch.dtype, *, checkpoint: Checkpoint | None = None, meta_device: bool = False
 ) -> PreTrainedModel:
     """Trained weights are always fp32. Under LoRA the frozen ones are in the `precision` of training.
 
-    A `hollow` model has only their shapes. Its file is mapped and not cast, which takes no memory of its own.
+    A `meta_device` model has only their shapes. Its file is mapped and not cast, which takes no memory of its own.
     """
     recipe, spec = examples.recipe, examples.spec
     dtype = precision if recipe.lora else torch.float32
     is_quantized = bool(recipe.lora and recipe.lora.quantized)
-    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or hollow else dtype), None
+    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or meta_device else dtype), None
     if recipe.lora and checkpoint:
         config = checkpoint_config(checkpoint.path)
     elif recipe.lora:
@@ -166,7 +166,7 @@ def load_for_training(
         release_memory()
     set_seed(examples.seed)
     model = add_adapters(model, config) if config else model
-    if hollow:
+    if meta_device:
         sharding.drop_weights(model, dtype)
     return model
 
@@ -205,9 +205,9 @@ def _train(
     arguments = build_arguments(job.training, folder.checkpoints.path)
     # Every process helps to run a reference, or to fit a head.
     is_sent = sharding.is_sent_from_main(arguments) and not (job.train.task.needs_reference or job.train.spec.new_head)
-    hollow = is_sent and not ranks.is_main()
-    model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, hollow=hollow)
-    if job.train.task.needs_reference and not job.is_rehearsal:
+    meta_device = is_sent and not ranks.is_main()
+    model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, meta_device=meta_device)
+    if job.train.task.needs_reference and not job.is_dry_run:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
     hidden = bool(training.get("disable_tqdm"))
@@ -279,7 +279,7 @@ def with_any_reference(train: Examples) -> Examples:
 
 def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[TrainerCallback]:
     recipe = job.train.recipe
-    timetable = Timetable(
+    timetable = EvalSaveCallback(
         recovery=recipe.training.get("save_strategy") != "no",
         for_curve="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
         patience=job.training.get("early_stopping_patience"),

@@ -31,7 +31,7 @@ LOWEST_LOSS_SCALE = 2**-4
 
 
 @dataclass
-class Ledger:
+class MetricAccumulator:
     reduce: Callable[[Tensor], Tensor]
     """Sums a tensor over the processes."""
     sums: dict[str, Any] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class RecipeTrainer(ScoringTrainer):
         self._choose_loss()
         # The Trainer has just switched the cache off, which would be saved and make generation slow.
         self.model.config.use_cache = use_cache
-        self._ledger = Ledger(partial(self.accelerator.reduce, reduction="sum"))
+        self._accumulator = MetricAccumulator(partial(self.accelerator.reduce, reduction="sum"))
         self._uncounted_tokens: Tensor | int = 0
         self._step_so_far: list[Batch] = []
 
@@ -114,7 +114,7 @@ class RecipeTrainer(ScoringTrainer):
     def get_train_dataloader(self) -> Any:
         self._choose_loss()  # `model_init` makes a new model for each call of `train`.
         if self._checkpoints is None:
-            self._ledger.sums = {}
+            self._accumulator.sums = {}
         loader = super().get_train_dataloader()
         if takes_gpu_path(self.args.device):
             compat.keep_on_host(loader)
@@ -134,7 +134,7 @@ class RecipeTrainer(ScoringTrainer):
             batches, smoothing = [to_device(each, device) for each in batches], self.args.label_smoothing_factor
             with self.accelerator.autocast():
                 batches = self._model_loss.whole_step(batches, self._budget, smoothing)
-        self._step_so_far, self._logged_before_step = [], self._ledger.sums
+        self._step_so_far, self._logged_before_step = [], self._accumulator.sums
         return batches, self.accelerator.reduce(count, "sum").clamp(min=1)
 
     def _without_repeats(self, batch: Batch) -> Batch:
@@ -159,9 +159,9 @@ class RecipeTrainer(ScoringTrainer):
                     raise
             # The gradient so far is partial or infinite, so the whole step starts again.
             model.zero_grad()
-            batches, self._ledger.sums = self._step_so_far, self._logged_before_step
+            batches, self._accumulator.sums = self._step_so_far, self._logged_before_step
             torch.cuda.empty_cache()
-        self._ledger.losses.append((self.state.global_step + 1, loss))
+        self._accumulator.losses.append((self.state.global_step + 1, loss))
         if not takes_gpu_path(self.args.device):
             self._catch_up()
         return loss
@@ -182,10 +182,12 @@ class RecipeTrainer(ScoringTrainer):
 
     def _catch_up(self) -> None:
         """Reads what the steps have left on the device. On a GPU, that waits for a log line or a checkpoint."""
-        if step := self._ledger.first_diverged():
+        if step := self._accumulator.first_diverged():
             raise RunFailed(self._diverged(f"The loss is not finite at step {step}"))
         if self.args.world_size > 1 and isinstance(self._uncounted_tokens, Tensor):
-            self.state.num_input_tokens_seen += int(self._ledger.reduce(self._uncounted_tokens.to(self.args.device)))
+            self.state.num_input_tokens_seen += int(
+                self._accumulator.reduce(self._uncounted_tokens.to(self.args.device))
+            )
             self._uncounted_tokens = 0
 
     def _accumulate(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
@@ -207,16 +209,16 @@ class RecipeTrainer(ScoringTrainer):
             return super().compute_loss(model, dict(inputs), return_outputs, num_items_in_batch)
         sums = self._sums(model, inputs)
         if model.training:
-            self._ledger.add(sums.examples)
+            self._accumulator.add(sums.examples)
         if num_items_in_batch is None:
             return (sums.loss / self._model_loss.count(inputs).clamp(min=1)).sum()
         # DDP averages the ranks' gradients, and the count is already that of all ranks.
         return (sums.loss * self.args.world_size / num_items_in_batch).sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._ledger.sums:
+        if "loss" in logs and self._accumulator.sums:
             self._catch_up()
-            logs |= self._model_loss.metrics(self._ledger.take_totals(self.args.device), {})
+            logs |= self._model_loss.metrics(self._accumulator.take_totals(self.args.device), {})
         super().log(logs, start_time)
 
     def count_tokens(self, inputs: Batch) -> None:
@@ -262,10 +264,10 @@ class RecipeTrainer(ScoringTrainer):
         self._budget_cap = progress.get("token_budget")
         logged = progress.get("since_log", [])
         # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
-        self._ledger.sums = logged[self.args.process_index] if len(logged) == self.args.world_size else {}
+        self._accumulator.sums = logged[self.args.process_index] if len(logged) == self.args.world_size else {}
 
     def _progress(self) -> Json:
-        return {"token_budget": self._budget_cap, "since_log": from_all(self._ledger.own_sums())}
+        return {"token_budget": self._budget_cap, "since_log": from_all(self._accumulator.own_sums())}
 
     def on_state_ready(self) -> None:
         if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.

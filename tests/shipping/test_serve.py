@@ -23,7 +23,7 @@ import uvicorn
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.request import resolve
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Listener
+from hfrecipes.generate.predictor import Streamer
 from hfrecipes.language.keywords import covers
 from hfrecipes.serve.app import build_app
 from hfrecipes.serve.worker import Worker
@@ -84,7 +84,7 @@ def until(condition):
 @contextmanager
 def held(monkeypatch):
     """The model waits after its first token. Yields the listeners that it has reached."""
-    reached, go, hear = [], threading.Event(), Listener.hear
+    reached, go, hear = [], threading.Event(), Streamer.hear
 
     def wait(self, read):
         enough = hear(self, read)
@@ -92,7 +92,7 @@ def held(monkeypatch):
         go.wait(30)
         return enough
 
-    monkeypatch.setattr(Listener, "hear", wait)
+    monkeypatch.setattr(Streamer, "hear", wait)
     try:
         yield reached
     finally:
@@ -167,7 +167,7 @@ def test_a_listener_never_passes_on_any_of_a_stop_text():
     rng = random.Random(0)
     for _ in range(500):
         text, *stops = ("".join(rng.choices("ab ", k=size)) for size in (20, 3, 5))
-        listener = Listener((pieces := []).append, stops)
+        listener = Streamer((pieces := []).append, stops)
         end = next((end for end in range(20) if listener.hear(lambda end=end, text=text: text[:end])), 20)
         first = min([text[:end].find(stop) for stop in stops if stop in text[:end]], default=end)
         assert listener.finish(text[:end])[0] == "".join(pieces) == text[:first]

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from hfrecipes import UserError
-from hfrecipes.losses.distillation import Lesson
+from hfrecipes.losses.distillation import DistillationConfig
 from hfrecipes.objectives import TextToText
 from tests import tiny
 
@@ -29,7 +29,7 @@ def test_the_first_use_of_a_prompts_token_counts_more_in_training_only(family):
     torch.testing.assert_close(loss.sums(batch).loss.sum(), plain)
 
     model.train()
-    for tried in (loss, Lesson(tiny.model_for(family), 0.0, 2.0).added_to(loss)):
+    for tried in (loss, DistillationConfig(tiny.model_for(family), 0.0, 2.0).added_to(loss)):
         sums = tried.sums(batch)
         torch.testing.assert_close(sums.examples["loss"].sum().float(), plain)
         found, expected = (

@@ -12,7 +12,7 @@ from hfrecipes.compute.probes import probe_batch
 from hfrecipes.compute.shapes import CausalShape, EncoderDecoderShape, Shape
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.losses.classes import ClassLoss
-from hfrecipes.losses.distillation import STATES_WEIGHT, Lesson
+from hfrecipes.losses.distillation import STATES_WEIGHT, DistillationConfig
 from hfrecipes.losses.likelihood import Likelihood
 from tests import tiny
 
@@ -49,7 +49,7 @@ def test_the_loss_of_tokens_is_the_naive_one(family, monkeypatch):
         expected += naive(logits[labels >= 0], taught[labels >= 0], labels[labels >= 0])
     shape = CausalShape if family in tiny.CAUSAL else Shape if family in tiny.MASKED else EncoderDecoderShape
     own = Likelihood(TokenModel(student, shape))
-    loss, batch = Lesson(teacher, WEIGHT, TEMPERATURE).added_to(own), tiny.collate(rows)
+    loss, batch = DistillationConfig(teacher, WEIGHT, TEMPERATURE).added_to(own), tiny.collate(rows)
     torch.testing.assert_close(loss.sums(batch).loss.sum(), own.sums(batch).loss.sum())  # Scores are the labels' alone.
     student.train()
     assert_same_loss_and_gradients(loss.sums(batch).loss, expected, student)
@@ -67,7 +67,7 @@ def test_the_loss_of_classes_is_the_naive_one(layers):
             state, wanted = own.hidden_states[at + 1], its.hidden_states[layer + 1].detach()
             error = ((state - wanted).square().sum(-1) / wanted.square().sum(-1)).mean()
             expected += WEIGHT * STATES_WEIGHT * error / len(layers)
-    loss = Lesson(teacher, WEIGHT, TEMPERATURE, layers).added_to(ClassLoss(student))
+    loss = DistillationConfig(teacher, WEIGHT, TEMPERATURE, layers).added_to(ClassLoss(student))
     student.train()
     assert_same_loss_and_gradients(loss.sums(tiny.collate(rows) | {"labels": labels}).loss, expected, student)
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from hfrecipes.generate.constraint import Constraint
 from hfrecipes.generate.fast.stepper import Stepper
 
-Watcher = Callable[[list[int]], bool]
+StopCondition = Callable[[list[int]], bool]
 """Sees a row's new tokens after each step, and returns true to end it there."""
 
 _BLOCK = 128
@@ -41,7 +41,7 @@ def one_by_one(
     stepper: Stepper,
     config: GenerationConfig,
     ends: Collection[int],
-    watchers: Sequence[Watcher | None] = (),
+    watchers: Sequence[StopCondition | None] = (),
     constraint: Constraint | None = None,
 ) -> list[list[int]]:
     """Greedy decoding or sampling."""

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.guarantee import Guarantee
+from hfrecipes.generate.guarantee import OutputConstraint
 from hfrecipes.generate.keywords import processor, search
 from hfrecipes.language.keywords import (
     Restrictions,
@@ -41,7 +41,7 @@ def _restrictions(row: Row) -> Restrictions:
 
 
 @dataclass(frozen=True)
-class Keywords(Guarantee):
+class Keywords(OutputConstraint):
     """`column` holds each row's keywords. A training row with none gets some drawn from its `text`."""
 
     column: str = "keywords"
@@ -62,12 +62,12 @@ class Keywords(Guarantee):
         return {**row, self.column: draw_keywords(row["text"][:_DRAWN_FROM], rng)}
 
     def useless(self, row: Row) -> str | None:
-        if len(self.demands(row)) > MAX_KEYWORDS:
+        if len(self.requirements(row)) > MAX_KEYWORDS:
             return f"more than {MAX_KEYWORDS} keywords, the limit"
-        return None if self.demands(row) else "no keywords, and none to draw from the text"
+        return None if self.requirements(row) else "no keywords, and none to draw from the text"
 
     def _used(self, rows: Iterable[Row]) -> list[bool]:
-        return [covers(row["target"], word, exact=self.exact) for row in rows for word in self.demands(row)]
+        return [covers(row["target"], word, exact=self.exact) for row in rows for word in self.requirements(row)]
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         used = self._used(itertools.islice(rows, 10_000))
@@ -79,27 +79,27 @@ class Keywords(Guarantee):
         return None
 
     def reference_key(self, row: Row) -> Hashable:
-        return frozenset(word.casefold() for word in self.demands(row))
+        return frozenset(word.casefold() for word in self.requirements(row))
 
-    def demands(self, row: Row) -> list[str]:
+    def requirements(self, row: Row) -> list[str]:
         if not isinstance(keywords := row.get(self.column), list):
             raise UserError(f"Keywords({self.column!r}) needs a list in that field. Declare the column as `list`.")
         return keywords
 
     def refusal(self, tokenizer: PreTrainedTokenizerBase, row: Row, budget: int) -> str | None:
         return processor.refusal(
-            tokenizer, self.demands(row), budget, exact=self.exact, restrictions=_restrictions(row)
+            tokenizer, self.requirements(row), budget, exact=self.exact, restrictions=_restrictions(row)
         )
 
     def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
         """Room for the keywords, and for a few words between each two."""
-        keywords = sum(len(tokenizer.tokenize(word)) + 4 for word in self.demands(row)[:MAX_KEYWORDS])
+        keywords = sum(len(tokenizer.tokenize(word)) + 4 for word in self.requirements(row)[:MAX_KEYWORDS])
         return keywords + 2 * _restrictions(row).length[0]
 
     def search(
         self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
     ) -> list[list[int]]:
-        keywords = [self.demands(row) for row in rows]
+        keywords = [self.requirements(row) for row in rows]
         return search.search(
             engine.model,
             engine.spec.tokenizer,
@@ -115,23 +115,25 @@ class Keywords(Guarantee):
         return not config.do_sample and not any(getattr(config, name, None) for name in search.TAKING_TOKENS_BACK)
 
     def faults(self, output: str, row: Row) -> list[str]:
-        missing = (word for word in self.demands(row) if not covers(output, word, exact=self.exact))
+        missing = (word for word in self.requirements(row) if not covers(output, word, exact=self.exact))
         return [f"'{word}' is missing" for word in missing] + _restrictions(row).faults(output)
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
         # Character by character, so that each stays in its place.
         same = "".join(each if len(each := tidy(character)) == 1 else character for character in output)
         texts = {True: same, False: "".join(each[0] for each in map(str.lower, same))}
-        spellings = ((is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.demands(row))
+        spellings = (
+            (is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.requirements(row)
+        )
         return [span for literal, each in spellings for span in occurrences(texts[literal], each)]
 
     def note(self, output: str, row: Row) -> str:
-        numbers = invented_numbers(output, " ".join([row["source"], *self.demands(row)]))
+        numbers = invented_numbers(output, " ".join([row["source"], *self.requirements(row)]))
         return f"not in the input: {', '.join(numbers)}" if numbers else ""
 
     def usage(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> tuple[str, str]:
         options = ", exact=True" if self.exact else ""
         if self.usual_tokens:
             options += f", usual_tokens={self.usual_tokens}"
-        code = _USAGE.format(keywords=self.demands(row), options=options)
+        code = _USAGE.format(keywords=self.requirements(row), options=options)
         return "On its own the model may skip a keyword. With the hfrecipes package, every one is guaranteed:", code

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hfrecipes.data.spec import Row
 from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.guarantee import Guarantee
+from hfrecipes.generate.guarantee import OutputConstraint
 from hfrecipes.generate.verse import processor, search
 from hfrecipes.generate.verse.plan import VerseRequest, broken, outline
 from hfrecipes.language.forms import measure, readings
@@ -40,7 +40,7 @@ def measure_form(poem: str) -> str:
 
 
 @dataclass(frozen=True)
-class Verse(Guarantee):
+class Verse(OutputConstraint):
     """`field` holds each row's form, which the mapper also puts in the prompt."""
 
     field: str = "form"
@@ -93,7 +93,7 @@ class Verse(Guarantee):
     def _asked(self, row: Row) -> VerseRequest:
         return VerseRequest(row.get(self.field), row.get("template"), row.get("start"))
 
-    def demands(self, row: Row) -> list[str]:
+    def requirements(self, row: Row) -> list[str]:
         return [row.get(self.field) or "free"]
 
     def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
@@ -119,5 +119,5 @@ class Verse(Guarantee):
         return sorted({a.span(1) for (a, ours), (b, theirs) in pairs if ours & theirs and a[1].lower() != b[1].lower()})
 
     def usage(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> tuple[str, str]:
-        code = _USAGE.format(form=self.demands(row)[0], budget=self.budget(tokenizer, row))
+        code = _USAGE.format(form=self.requirements(row)[0], budget=self.budget(tokenizer, row))
         return "On its own the model only tries for the form. With the hfrecipes package, it is guaranteed:", code

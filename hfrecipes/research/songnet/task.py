@@ -86,7 +86,7 @@ class RigidFormat(BundledObjective):
     def corpus_text(self, row: Row) -> str:
         return row.get("tune", "") + "".join(poem_lines(row)).replace(LOST, "")
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         encoder = self.build_task(spec).encoder
         usable = (row for row in rows if encoder.encode(row, scoring=True).examples)
         spec.config.tunes = (spec.config.tunes or {}) | usual_patterns(usable)

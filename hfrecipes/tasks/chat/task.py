@@ -22,7 +22,7 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.chat.metrics import Messages, ReplyEvaluator, learned_replies, messages_of
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, changed_by_tokenizer
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, changed_by_tokenizer
 from hfrecipes.tasks.objective import BundledObjective
 from hfrecipes.tasks.writing import OF_REFERENCES
 
@@ -35,7 +35,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 _NO_TOOLS = "the model's chat template has no tool calls: train it on conversations that have some"
-_LOST_REASONING = Flaw("the reasoning is not learned, since the template's prompt has switched reasoning off")
+_LOST_REASONING = DataWarning("the reasoning is not learned, since the template's prompt has switched reasoning off")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Chat(BundledObjective):
     def corpus_text(self, row: Row) -> str:
         return "\n".join(f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in messages_of(row))
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         if not any(uses_tools(messages_of(row)) for row in rows if "messages" in row) or chat_format(spec).call_form:
             return spec
         logger.info(f"The chat template of {spec.name} has no tool calls that can be read back, so it gets plain ones.")
@@ -162,7 +162,9 @@ class ChatPredictor(Predictor):
         return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
 
 
-def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange, history: Sequence[Row] = ()) -> Flaw | None:
+def reply_flaw(
+    spec: ModelSpec, answer: dict[str, str], exchange: Exchange, history: Sequence[Row] = ()
+) -> DataWarning | None:
     """The template may add to an answer, and neither it nor the tokenizer may alter it."""
     if exchange.lost_reasoning:
         return _LOST_REASONING
@@ -170,7 +172,9 @@ def reply_flaw(spec: ModelSpec, answer: dict[str, str], exchange: Exchange, hist
     if calls := calls_of(answer):
         found = chat_format(spec).read_calls(ids, history)
         if not found or found[1] != calls:
-            return Flaw("a tool call does not read back from the template as it was given", as_output("", calls)[:200])
+            return DataWarning(
+                "a tool call does not read back from the template as it was given", as_output("", calls)[:200]
+            )
     if content in spec.detokenize(ids):
         return None
     return changed_by_tokenizer(content, chat_format(spec).split_output(ids)[1])

@@ -25,8 +25,8 @@ from hfrecipes.metrics.classification import choose_thresholds
 from hfrecipes.metrics.folds import folds
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.classify.inputs import NEEDS_PAIR, PAIR_IS_CUT, TextEncoder, labels_of
-from hfrecipes.tasks.encoding import Encoded, Example, Flaw
-from hfrecipes.tasks.evaluator import Baseline, Case, Known
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example
+from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.linear import EXPLAINED, fit_texts, log_odds, mean_vectors, tfidf_vectors
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 
@@ -52,13 +52,13 @@ def _joined(config: PreTrainedConfig, shares: np.ndarray, thresholds: np.ndarray
     return SEPARATOR.join(config.id2label[at] for at in np.argsort(-shares).tolist() if shares[at] >= thresholds[at])
 
 
-class SeveralLabelsLoss(ClassLoss):
+class MultilabelLoss(ClassLoss):
     def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
         """With no accuracy: giving no label at all is right about nearly every one."""
         return {name: value for name, value in super().metrics(totals, details).items() if name != "accuracy"}
 
 
-class SeveralLabelsEncoder(TextEncoder):
+class MultilabelEncoder(TextEncoder):
     @cached_property
     def _ids(self) -> dict[str | float, int]:
         return label_map.label_ids(self.spec.config)
@@ -74,7 +74,7 @@ class SeveralLabelsEncoder(TextEncoder):
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         unknown = [label for label in labels_of(row) if label_map.find_label(label, self._ids) is None]
-        flaw = Flaw("a label is not among the model's", listing(unknown)) if unknown else None
+        flaw = DataWarning("a label is not among the model's", listing(unknown)) if unknown else None
         return replace(self.labelled(row, self.flags(row)), flaw=flaw)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
@@ -91,8 +91,8 @@ class SeveralLabelsEncoder(TextEncoder):
 
 
 @dataclass(frozen=True)
-class SeveralLabeller(Predictor):
-    encoder: SeveralLabelsEncoder
+class MultilabelPredictor(Predictor):
+    encoder: MultilabelEncoder
 
     reads_windows = True
 
@@ -118,8 +118,8 @@ class SeveralLabeller(Predictor):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SeveralLabelsEvaluator(MatchEvaluator):
-    encoder: SeveralLabelsEncoder
+class MultilabelEvaluator(MatchEvaluator):
+    encoder: MultilabelEncoder
     names: tuple[str, ...] = ("loss",)
     wanted: Sequence[str] = ("micro_f1", "macro_f1", "precision", "recall", "exact_match")
 
@@ -139,7 +139,7 @@ class SeveralLabelsEvaluator(MatchEvaluator):
         chosen = choose_thresholds(expit(logits()), np.array([example.label for example in examples]))
         return {"thresholds": {self.encoder.spec.config.id2label[at]: each for at, each in enumerate(chosen.tolist())}}
 
-    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         """Each gets its thresholds from the rows that the model's are chosen on."""
         spec, train, validation = self.encoder.spec, list(known.train()), list(known.validation())
         if len(train) * spec.config.num_labels > MAX_ROWS_TIMES_LABELS:

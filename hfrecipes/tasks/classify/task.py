@@ -104,7 +104,7 @@ class Classify(BundledObjective):
             return None
         return None if label_map.means_regression(Counter(labels), self.task) else labels
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
             return None
         survey = Survey.of(rows, self.task)
@@ -120,7 +120,7 @@ class Classify(BundledObjective):
             raise UserError(f"objective.pooling=mean takes a BERT encoder, and {spec.name} is {kind}. Leave it out.")
         return AutoModelForSequenceClassification
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels: Counter[str] = Counter()
         pairs = lists = False
         rows = iter(rows)
@@ -145,11 +145,11 @@ class Classify(BundledObjective):
         if self.task == "regression":
             raise UserError("objective.task=regression takes one number for each row, and these have lists.")
         multilabel.check_names(labels)
-        return dataclasses.replace(spec, new_head=label_map.fit_several(spec.config, labels))
+        return dataclasses.replace(spec, new_head=label_map.fit_multilabel(spec.config, labels))
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
-        if label_map.has_several(model.config):
-            return multilabel.SeveralLabelsLoss(model, sharded=sharded)
+        if label_map.is_multilabel(model.config):
+            return multilabel.MultilabelLoss(model, sharded=sharded)
         return super().build_loss(model, sharded=sharded)
 
     def training_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
@@ -161,10 +161,10 @@ class Classify(BundledObjective):
     def build_task(self, spec: ModelSpec) -> Task:
         loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
         labels = list(spec.config.id2label.values())
-        if label_map.has_several(spec.config):
-            own = multilabel.SeveralLabelsEncoder(spec, encoder.window)
-            judge = multilabel.SeveralLabelsEvaluator(encoder=own, kinds=labels, method={"unit": "labels"})
-            return Task(loader, own, self.build_loss, multilabel.SeveralLabeller(own), judge)
+        if label_map.is_multilabel(spec.config):
+            own = multilabel.MultilabelEncoder(spec, encoder.window)
+            judge = multilabel.MultilabelEvaluator(encoder=own, kinds=labels, method={"unit": "labels"})
+            return Task(loader, own, self.build_loss, multilabel.MultilabelPredictor(own), judge)
         has_usual = hasattr(spec.config, "usual_label")
         if label_map.is_regression(spec.config):
             method = {"unit": "labels", "baseline": "the mean training label" if has_usual else None}
@@ -238,7 +238,7 @@ class _ClassifierLoader(Loader):
 
     def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
         if not (self.spec.new_head and self.settings.head == "fitted"):
-            if self.spec.new_head and label_map.has_several(self.spec.config):
+            if self.spec.new_head and label_map.is_multilabel(self.spec.config):
                 _start_at_shares(model, examples)
             return
         if last_layer(model).bias is None:

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
 
 from hfrecipes.data.spec import Row
-from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Baseline, Case, Errors, Evaluator, Known, Mistake
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Baseline, BaselineInputs, Case, Errors, Evaluator, Mistake
 
 TOP = 10
 _K1, _B = 1.2, 0.75  # Lucene's.
@@ -107,7 +107,7 @@ class RetrievalEvaluator(Evaluator):
     def picks_checkpoint(self, examples: int) -> bool:
         return True
 
-    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         scores = bm25_scores([case.question for case in cases], cases[0].row["_search"].corpus.passages)
         outputs = [case.row["_search"].output(each) for case, each in zip(cases, scores, strict=True)]
         return [Baseline("bm25", "BM25 is the search by shared words that most search engines use", outputs)]

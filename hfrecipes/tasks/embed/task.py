@@ -214,7 +214,7 @@ class Embed(BundledObjective):
     def corpus_text(self, row: Row) -> str:
         return f"{text_field(row, 'query')}\n{text_field(row, 'passage')}"
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         if named or not self.multilingual_encoder or is_english(rows, "passage"):
             return None
         return Suggestion({"model.name": self.multilingual_encoder}, "The passages are not English sentences")

@@ -31,8 +31,8 @@ from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, text_field
-from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, Case, Known
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, BaselineInputs, Case
 from hfrecipes.tasks.extract.predictor import Extraction, Extractor, parsed, window_schema, window_targets, windows_of
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
@@ -76,7 +76,7 @@ class Extract(TextToText):
     def corpus_text(self, row: Row) -> str:
         return f"{text_field(row, 'text')}\n{json.dumps(row.get('fields'), ensure_ascii=False)}"
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         first = list(itertools.islice(rows, MANY_ROWS))
         if named and named.name == self.small_model and not recipe.lora:  # It has to learn its braces too.
             epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
@@ -95,7 +95,7 @@ class Extract(TextToText):
         check_schema(schema := read_schema(self.schema), self.schema)
         return schema
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         first, schema = list(itertools.islice(rows, LEARNED_ROWS)), self._given_schema()
         others = list(dict.fromkeys(name for row in first for name in row.get("other_columns") or ()))
         found = Extraction(schema, self.schema, columns=_find(self.fields, others, "fields"))
@@ -193,7 +193,7 @@ class _FieldEncoder(Encoder):
             for name, value in leaves(fields)
             if name in found.copied and isinstance(value, str) and not is_in_text(value, row["text"])
         ]
-        flaw = Flaw("a copied field is not in the text, so the model can never give it", listing(strays))
+        flaw = DataWarning("a copied field is not in the text, so the model can never give it", listing(strays))
         return replace(encoded, more_flaws=[flaw]) if strays else encoded
 
     def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
@@ -247,7 +247,7 @@ class _FieldEvaluator(MatchEvaluator):
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(self.extraction.source(row), self.extraction.target(row))
 
-    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         """The empty answer's F1 is always 0, and yet it may be wholly right more often than the model."""
         judged_by = None if self.primary else "exact_match"
         return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases), judged_by)]

@@ -13,7 +13,7 @@ from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
-from hfrecipes.generate.guarantee import Guarantee
+from hfrecipes.generate.guarantee import OutputConstraint
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.losses.base import Loss
@@ -36,7 +36,7 @@ _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length
 class TextToText(BundledObjective):
     """Reads the fields `source` and `target`, and scores only the target."""
 
-    constraint: Guarantee | None = None
+    constraint: OutputConstraint | None = None
     constrained: bool = True
     """False leaves the constraint to the metrics, and decodes freely."""
     chat_template: bool = True
@@ -111,7 +111,7 @@ class TextToText(BundledObjective):
 @dataclass(frozen=True)
 class _PairEncoder(Encoder):
     prompter: Prompter
-    constraint: Guarantee | None
+    constraint: OutputConstraint | None
 
     cuts_rows = True
 
@@ -173,7 +173,7 @@ class _Writer(Predictor):
             else:
                 budgets[at] = budget
 
-        def write(group: list[int], budget: int, enforced: Guarantee | None) -> None:
+        def write(group: list[int], budget: int, enforced: OutputConstraint | None) -> None:
             own_prompts, limited = [prompts[at] for at in group], with_budget(config, budget)
             if enforced:
                 outputs = enforced.search(engine, own_prompts, [rows[at] for at in group], limited)
@@ -191,7 +191,9 @@ class _Writer(Predictor):
                 write(group, budget, constraint)
         return results
 
-    def _read(self, ids: list[int], row: Row, config: GenerationConfig, enforced: Guarantee | None) -> Prediction:
+    def _read(
+        self, ids: list[int], row: Row, config: GenerationConfig, enforced: OutputConstraint | None
+    ) -> Prediction:
         ids, ended = split_end(ids, config)
         text = self.prompter.spec.detokenize(ids)
         text = text.rstrip().lstrip("\n") if "\n" in text.strip() else text.strip()  # A poem keeps its first indent.
@@ -246,7 +248,7 @@ class _TextEvaluator(WritingEvaluator):
             references.setdefault(key(row), []).append(row["target"])
             prompts.setdefault(number if self.settings.generation.get("do_sample") else row["source"], row)
         return [
-            Case(row, row["source"], references[key(row)], constraint.demands(row) if constraint else [])
+            Case(row, row["source"], references[key(row)], constraint.requirements(row) if constraint else [])
             for row in prompts.values()
         ]
 
@@ -261,6 +263,6 @@ class _TextEvaluator(WritingEvaluator):
         of_references = [name for name in self.wanted if name in OF_REFERENCES]
         if of_references or self.own:
             cases = self.cases(evaluation.rows())
-            copies = [" ".join(case.demands) or case.question for case in cases]
+            copies = [" ".join(case.requirements) or case.question for case in cases]
             values |= replace(self, wanted=of_references).output_metrics(cases, copies, "baseline_")
         return values

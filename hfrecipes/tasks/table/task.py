@@ -24,7 +24,7 @@ from hfrecipes.modeling.private import TRAINING_VALUES
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, text_field
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, text_field
 from hfrecipes.tasks.evaluator import Case
 from hfrecipes.tasks.seq2seq.task import TextToText
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
@@ -185,7 +185,7 @@ class TableToText(TextToText):
     def corpus_text(self, row: Row) -> str:
         return text_field(row, "text")
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         pairs = [(facts_of(row), self.corpus_text(row)[:_LONGEST_READ]) for row in itertools.islice(rows, LEARNED_ROWS)]
         wording = learn_wording(pairs)
         if all(column.how == "unsaid" for column in wording.columns):
@@ -234,7 +234,7 @@ class _FactEncoder(Encoder):
         if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
             return Encoded([], dropped="the text states none of its row's facts")
         encoded = self.pairs.encode({"source": source_for(stated), "target": text}, scoring=scoring)
-        flaw = Flaw("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
+        flaw = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
         return replace(encoded, flaw=flaw) if left_out and not encoded.flaw else encoded
 
     def review(self, rows: Iterable[Row]) -> str:

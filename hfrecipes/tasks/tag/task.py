@@ -28,8 +28,8 @@ from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, Flaw, collate, text_field
-from hfrecipes.tasks.evaluator import Baseline, Case, Known
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, collate, text_field
+from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epochs, is_english
@@ -155,7 +155,7 @@ class Tag(BundledObjective):
     multilingual_encoder: str | None = None
     """A model to start from where the texts are not English."""
 
-    def suggest(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         first = list(itertools.islice(rows, _STEPS * 100))
         epochs = enough_epochs(recipe, len(first), _STEPS)
         if named or not self.multilingual_encoder or is_english(first):
@@ -170,7 +170,7 @@ class Tag(BundledObjective):
             raise UserError(f"The tokenizer of {spec.name} does not say where its tokens lie. Choose another --model.")
         return AutoModelForTokenClassification
 
-    def remember(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
+    def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels, inside, config = Counter[str](), 0, spec.config
         for row in rows:
             if spans := spans_of(row):
@@ -262,7 +262,7 @@ class _SpanEncoder(Encoder):
         }
         examples = [self.example(reading, window, labels) for window in reading.windows]
         flaws = [
-            Flaw(what, listing(f'"{text[span.start : span.end]}" ({span.label})' for span in spans))
+            DataWarning(what, listing(f'"{text[span.start : span.end]}" ({span.label})' for span in spans))
             for what, spans in (
                 ("spans overlap, and only the longest is learned", found.overlapping),
                 ("a span starts or ends inside a word or a token, and is widened to it", found.cutting),
@@ -337,7 +337,7 @@ class _SpanEvaluator(MatchEvaluator):
     def picks_checkpoint(self, examples: int) -> bool:
         return True
 
-    def baselines(self, known: Known, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         rows = list(itertools.islice(known.train(), _DICTIONARY_ROWS))
         marked: dict[str, Counter[str]] = defaultdict(Counter)
         for row in rows:
