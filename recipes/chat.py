@@ -12,6 +12,6 @@ RECIPE = Recipe(
         eval_size=0.2,
         eval_limit=100,
     ),
-    objective=Chat(max_length=1024, metrics=["rouge_l"]),
+    objective=Chat(metrics=["rouge_l"]),
     training={"learning_rate": 1e-4, "num_train_epochs": 3, "per_device_train_batch_size": 8, "warmup_steps": 0.1},
 )

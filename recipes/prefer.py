@@ -12,6 +12,6 @@ RECIPE = Recipe(
         eval_size=0.25,
         eval_limit=500,
     ),
-    objective=Prefer(max_length=1024, beta=0.1),
+    objective=Prefer(beta=0.1),
     training={"learning_rate": 2e-5, "num_train_epochs": 1, "per_device_train_batch_size": 8, "warmup_steps": 0.1},
 )

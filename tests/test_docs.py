@@ -21,7 +21,7 @@ from tests import tiny
 from tests.hub.conftest import hub  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = {
     "google/flan-t5-small": "t5",
     "google/flan-t5-base": "t5",

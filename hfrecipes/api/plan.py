@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from hfrecipes.api.idle import refuse_idle_for_data, refuse_idle_for_model, refuse_idle_for_recipe
 from hfrecipes.api.request import ResolvedRecipe, check_window
 from hfrecipes.api.sources import Division, LoadedData, divide
+from hfrecipes.api.window import wider_window
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import ScoredOn, Splits, written_metric
@@ -157,6 +158,12 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     if recipe.lora:
         candidates(model, spec.name, recipe.lora)
     check_window(resolved, spec)
+    if not resuming and (window := wider_window(recipe, task, train_table, seed, model, device)):
+        logger.info(f"Some rows are long, so the run takes objective.max_length={window}.")
+        chosen["objective.max_length"] = window
+        objective = dataclasses.replace(objective, max_length=window)
+        recipe = dataclasses.replace(recipe, objective=objective)
+        task = open_task(recipe, spec)
 
     train = Examples(train_table, recipe, task, seed=seed, scoring=False)
     if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):

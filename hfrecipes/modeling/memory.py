@@ -10,6 +10,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import total_memory
 from hfrecipes.modeling.quantizing import BYTES_A_WEIGHT, quantizable
+from hfrecipes.recipe.spec import Lora
 
 logger = logging.getLogger("hfrecipes")
 
@@ -42,6 +43,11 @@ def token_budget(model: PreTrainedModel, device: torch.device) -> int:
     fitting = int(0.6 * (total_memory(device) - held - FIXED_BYTES) / a_token)
     on_cpu = LORA_CPU_TOKEN_BUDGET if hasattr(model, "peft_config") else CPU_TOKEN_BUDGET
     return max(256, min(fitting, on_cpu) if device.type == "cpu" else fitting)
+
+
+def way_of(lora: Lora | None) -> str:
+    """A recipe's key in `least_memory`."""
+    return "full" if not lora else "--qlora" if lora.quantized else "--lora"
 
 
 def least_memory(model: PreTrainedModel, longest: int, *, half: bool, recomputed: bool = False) -> dict[str, int]:

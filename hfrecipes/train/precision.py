@@ -12,7 +12,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import release_memory, training_dtype
 from hfrecipes.modeling.loading import skeleton
-from hfrecipes.modeling.memory import check_training_fits
+from hfrecipes.modeling.memory import check_training_fits, way_of
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.train.arguments import resolve_training
@@ -49,14 +49,12 @@ def _is_sharded(training: Mapping[str, Any]) -> bool:
 def _check_fits(train: Examples, training: Settings, device: torch.device) -> None:
     if _is_sharded(training):
         return
-    lora = train.recipe.lora
-    way = "full" if not lora else "--qlora" if lora.quantized else "--lora"
     check_training_fits(
         train.spec.name,
         skeleton(train.task.loader.auto_class, train.spec),
         train.stats.longest,
         device,
-        way=way,
+        way=way_of(train.recipe.lora),
         half=training_dtype(training) != torch.float32,
         recomputed=bool(training.get(RECOMPUTING)),
     )

@@ -151,7 +151,7 @@ class _PreferenceEncoder(Encoder):
             return Encoded([], dropped="the two replies are the same")
         replies = [each.reply[: max(room, 0)] for each in pair]
         if replies[0] == replies[1]:
-            return Encoded([], dropped="the window ends before the replies differ (raise objective.max_length)")
+            return Encoded([], True, "the window ends before the replies differ (raise objective.max_length)")
         sequences = tuple(TokenSequence(prompt + reply, [UNSCORED] * len(prompt) + reply) for reply in replies)
         flaw = None if scoring else reply_flaw(self.spec, chosen[-1], pair[0])
         return Encoded([Example(sequences)], not fits or len(history) < len(chosen) - 1, flaw=flaw)

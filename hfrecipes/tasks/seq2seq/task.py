@@ -129,7 +129,7 @@ class _PairEncoder(Encoder):
             return Encoded([Example.of(source, target[:window])], cut, flaw=flaw)
         lead = prompter.lead()
         if len(prompt) + len(lead) >= window:
-            return Encoded([], dropped=_NO_ROOM)
+            return Encoded([], truncated=True, dropped=_NO_ROOM)
         kept = (lead + target)[: window - len(prompt)]
         example = Example.of(prompt + kept, [UNSCORED] * len(prompt) + kept)
         return Encoded([example], kept != lead + target, flaw=flaw)

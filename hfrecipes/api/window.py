@@ -1,0 +1,43 @@
+"""Widens the default window of a recipe that would cut rows, as far as they need and the model and memory allow."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes.data.clipping import characters, clipped
+from hfrecipes.data.table import Table
+from hfrecipes.modeling.hardware import total_memory
+from hfrecipes.modeling.memory import least_memory, way_of
+from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.dataset import preview_rows
+from hfrecipes.tasks.encoding import Encoder
+from hfrecipes.tasks.objective import open_task
+
+WIDEST = 16_384
+
+
+def wider_window(
+    recipe: Recipe, task: Task, table: Table, seed: int, model: PreTrainedModel, device: torch.device
+) -> int | None:
+    """None where the window was set, or stays as it is. `model` needs no weights."""
+    window = task.encoder.window
+    if recipe.objective.max_length or not task.encoder.cuts_rows:
+        return None
+    widest = min(task.spec.positions or window, WIDEST)
+    while widest > window and least_memory(model, widest, half=False)[way_of(recipe.lora)] > total_memory(device):
+        widest //= 2
+
+    @cache
+    def encoder(size: int) -> Encoder:
+        return open_task(replace(recipe, objective=replace(recipe.objective, max_length=size)), task.spec).encoder
+
+    for row in preview_rows(table, recipe, seed):
+        if window >= widest:
+            break
+        is_long = characters(list(row.values())) > window / 4  # A character is at most four tokens.
+        while is_long and window < widest and encoder(window).encode(clipped(row, window), scoring=False).truncated:
+            window = min(2 * window, widest)
+    return window if window > task.encoder.window else None
