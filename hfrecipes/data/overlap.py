@@ -23,7 +23,8 @@ MOST_COPIES = 64
 """What more texts than this share is boilerplate. It also bounds the comparisons for each text."""
 _CHARACTERS = 200_000_000
 """About the most that is read. Beyond its share of them, a text is known by its start and its end."""
-_TEXTS_AT_ONCE = 2000
+_WORDS_AT_ONCE = 2**15
+"""As many as stay in the processor's cache."""
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD_OR_BREAK = re.compile(rf"([{_UNSPACED}]|[^\W{_UNSPACED}]+)|[\n.,:;!?()\[\]|—。，、：；！？]+")
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -46,18 +47,21 @@ class _Words:
 
     def ngrams(self, size: int) -> NDArray[np.uint64]:
         """A hash of the words from each place on, up to the end of the clause. It is 0 at a break."""
-        ngrams, in_clause = np.zeros(len(self.hashes), np.uint64), np.ones(len(self.hashes), bool)
-        for step in range(size):
-            following = np.roll(self.hashes, -step)
-            in_clause &= following != 0
-            following[~in_clause] = 0
-            ngrams ^= following
-            ngrams *= _MIX
+        ngrams = np.zeros(len(self.hashes), np.uint64)
+        for start in range(0, len(ngrams), _WORDS_AT_ONCE):
+            block = ngrams[start : start + _WORDS_AT_ONCE]
+            words = np.pad(self.hashes[start : start + len(block) + size], (0, size))
+            in_clause = np.ones(len(block), bool)
+            for step in range(size):
+                following = words[step : step + len(block)]
+                in_clause &= following != 0
+                block ^= following * in_clause
+                block *= _MIX
         return ngrams
 
     def clauses(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
         """Each clause's hash, and its length with the break."""
-        starts = np.flatnonzero(np.roll(self.hashes, 1) == 0)
+        starts = np.flatnonzero(np.roll(self.hashes == 0, 1))
         return np.add.reduceat(self.ngrams(2), starts), np.diff(starts, append=len(self.hashes))
 
 
@@ -115,8 +119,10 @@ def _links(words: _Words, count: int, most: int) -> NDArray[np.int32]:
     bigrams = _occurrences(words, words.ngrams(2), count).tocsr()
     in_clauses = _occurrences(words, words.ngrams(2) ^ np.repeat(*words.clauses()), count).tocsr()
     links = []
-    for start in range(0, count, _TEXTS_AT_ONCE):
-        common = (by_text[start : start + _TEXTS_AT_ONCE] @ by_trigram).tocoo()
+    # Each product clears a row as long as `count`, so a fixed number of texts at a time would take quadratic time.
+    at_once = max(2000, count // 50)
+    for start in range(0, count, at_once):
+        common = (by_text[start : start + at_once] @ by_trigram).tocoo()
         one, other = common.row + start, common.col
         likely = (one < other) & (3 * common.data >= np.minimum(rare_counts[one], rare_counts[other]))
         pairs = np.stack([one[likely], other[likely]])
