@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hfrecipes.errors import RunFailed, UserError, own_failure
@@ -52,7 +52,7 @@ def candidates(model: PreTrainedModel, name: str, lora: Lora) -> Targets:
         for leaf, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3 and "expert" in f"{path} {type(module).__name__}".lower()
     ]
-    allowed = {leaf for leaf in {_leaf(path) for path in layers} if _peft_adapts(model, leaf)}
+    allowed = {leaf for leaf in {_leaf(path) for path in layers} if _peft_adapts(model.config.model_type, leaf)}
     paths = [path for path in layers if _leaf(path) in allowed] + experts
     for target in lora.targets:
         if not any(f".{path}".endswith(f".{target}") for path in paths):
@@ -118,10 +118,12 @@ def _is_router(model: PreTrainedModel, path: str) -> bool:
     return beside_experts or "router" in path
 
 
-def _peft_adapts(model: PreTrainedModel, leaf: str) -> bool:
+@cache
+def _peft_adapts(model_type: str, leaf: str) -> bool:
     """peft refuses some layers of some models, such as those that Mamba's kernels read as bare weights."""
     stand_in = nn.ModuleDict({leaf: nn.Linear(1, 1, device="meta")})
-    stand_in.config = model.config
+    stand_in.config = PreTrainedConfig()
+    stand_in.config.model_type = model_type
     try:
         with torch.random.fork_rng(devices=[]):
             inject_adapter_in_model(LoraConfig(r=1, target_modules=[leaf]), stand_in)

@@ -4,7 +4,10 @@ Each way to write a word has one spelling, the tokenizer's own. So a word's cost
 and the model never sees a split that it was not trained on.
 """
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from math import inf
@@ -167,10 +170,27 @@ def _capitalised(text: str) -> str:
 
 
 def speller(tokenizer: PreTrainedTokenizerBase) -> VerseSpeller:
-    """The tokenizer's speller. Its tables take seconds to build, so the last few are kept."""
-    return _speller(tokenizer, len(tokenizer))
+    """Its tables take seconds to build, so the last few are kept, and a run's base and export share theirs."""
+    return _speller(_by_content(tokenizer, len(tokenizer)))
+
+
+@dataclass(frozen=True)
+class _Content:
+    """Equal for tokenizers that spell alike."""
+
+    rules: Hashable
+    tokenizer: PreTrainedTokenizerBase = field(compare=False)
 
 
 @lru_cache(maxsize=4)
-def _speller(tokenizer: PreTrainedTokenizerBase, size: int) -> VerseSpeller:
-    return VerseSpeller(tokenizer)
+def _by_content(tokenizer: PreTrainedTokenizerBase, size: int) -> _Content:
+    if not tokenizer.is_fast:
+        return _Content((id(tokenizer), size), tokenizer)
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    digest = hashlib.sha256(json.dumps(rules).encode()).digest()
+    return _Content((digest, tokenizer.split_special_tokens, tuple(sorted(tokenizer.all_special_ids))), tokenizer)
+
+
+@lru_cache(maxsize=4)
+def _speller(content: _Content) -> VerseSpeller:
+    return VerseSpeller(content.tokenizer)
