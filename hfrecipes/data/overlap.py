@@ -70,11 +70,11 @@ def near_duplicates(texts: Iterable[str], count: int) -> NDArray[np.int64]:
     words, first_equal = _read(texts, count)
     distinct = int(np.count_nonzero(first_equal == np.arange(count)))
     largest = min(MOST_COPIES, max(8, distinct // 5))
-    links = np.empty((2, 0), np.int32)
+    links, clause_counts = np.empty((2, 0), np.int32), _clause_counts(words)
     # A signature that only a dozen texts have looks like a text with a dozen copies. So the rarest clauses go first,
     # and commoner ones count only where they do not chain too many texts together.
     for most in sorted({4, 8, largest}):
-        added = _links(_without_boilerplate(words, most), count, most)
+        added = _links(words.where(clause_counts <= most), count, most)
         cluster = _clusters(np.hstack([links, added]), count)
         links = np.hstack([links, added[:, np.bincount(cluster)[cluster[added[0]]] <= largest]])
     cluster = _clusters(links, count)
@@ -102,32 +102,43 @@ def _read(texts: Iterable[str], count: int) -> tuple[_Words, NDArray[np.int64]]:
     return all_words.where(np.repeat(first_equal == numbers, lengths)), first_equal
 
 
-def _without_boilerplate(words: _Words, most: int) -> _Words:
+def _clause_counts(words: _Words) -> NDArray[np.uint8]:
+    """For each word, how often its clause occurs, up to one more than `MOST_COPIES`."""
     hashes, lengths = words.clauses()
     _, clause, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    return words.where(np.repeat(counts[clause] <= most, lengths))
+    return np.repeat(np.minimum(counts, MOST_COPIES + 1).astype(np.uint8)[clause], lengths)
 
 
 def _links(words: _Words, count: int, most: int) -> NDArray[np.int32]:
     """(2, pairs of near-duplicates). Only texts that share many of their rare trigrams are compared in full."""
+    pairs = _candidates(words, count, most)
+    is_paired = np.zeros(count, bool)
+    for part in pairs:
+        is_paired[part] = True
+    words = words.where(is_paired[words.texts])
+    if not len(words.hashes):
+        return np.empty((2, 0), np.int32)
+    ngrams = words.ngrams(2)
+    bigrams = _occurrences(words, ngrams, count).tocsr()
+    in_clauses = _occurrences(words, ngrams ^ np.repeat(*words.clauses()), count).tocsr()
+    return np.hstack([part[:, _are_near(part, bigrams, in_clauses)] for part in pairs])
+
+
+def _candidates(words: _Words, count: int, most: int) -> list[NDArray[np.int32]]:
     trigrams = _occurrences(words, words.ngrams(3), count)
     frequency = np.diff(trigrams.indptr)
     rare_counts = trigrams @ (frequency <= most).astype(np.int32)
     shared = trigrams[:, (frequency > 1) & (frequency <= most)]
     del trigrams, frequency
-    by_text, by_trigram = shared.tocsr(), shared.T
-    bigrams = _occurrences(words, words.ngrams(2), count).tocsr()
-    in_clauses = _occurrences(words, words.ngrams(2) ^ np.repeat(*words.clauses()), count).tocsr()
-    links = []
+    by_text, by_trigram, pairs = shared.tocsr(), shared.T, []
     # Each product clears a row as long as `count`, so a fixed number of texts at a time would take quadratic time.
     at_once = max(2000, count // 50)
     for start in range(0, count, at_once):
         common = (by_text[start : start + at_once] @ by_trigram).tocoo()
         one, other = common.row + start, common.col
         likely = (one < other) & (3 * common.data >= np.minimum(rare_counts[one], rare_counts[other]))
-        pairs = np.stack([one[likely], other[likely]])
-        links.append(pairs[:, _are_near(pairs, bigrams, in_clauses)])
-    return np.hstack(links)
+        pairs.append(np.stack([one[likely], other[likely]]))
+    return pairs
 
 
 def _occurrences(words: _Words, hashes: NDArray[np.uint64], count: int) -> sparse.csc_array:
