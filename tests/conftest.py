@@ -2,6 +2,7 @@ import contextlib
 import gc
 import io
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -23,8 +24,16 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        slow = {item for item in items if is_slow(item)}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+def is_slow(item):
+    marker = item.get_closest_marker("slow_except")
+    if marker and not any(re.search(pattern, item.callspec.id) for pattern in marker.args):
+        return True
+    return bool(item.get_closest_marker("slow"))
 
 
 def pytest_collection_finish(session):

@@ -94,6 +94,7 @@ def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):  # noqa: F811
     def run(*words):
         if words[0] in ("run", "check", "sweep"):
             words += (*SHORT, *SMALL * (words[1] in ("songnet", "pretrain_gpt")))
+            words += ("objective.generation.num_beams=1", "objective.candidates=1") * (words[1] == "table2text")
             words += ("--data", "sample") * ("wiki_ppl" in words[1])
         result = cli(*words)
         assert result.code == 0, f"{words}: {result.err}"

@@ -22,6 +22,7 @@ def test_a_masked_run_becomes_a_classifier_and_is_refused_by_a_causal_recipe(tin
         hfrecipes.run("chat", model=adapted.path, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_gpt_from_scratch_becomes_a_poet(tmp_path, caplog):
     caplog.set_level("INFO")
     base = hfrecipes.run("pretrain_gpt", model={"width": 32, "depth": 1}, output=tmp_path / "gpt", **QUICK)

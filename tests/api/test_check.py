@@ -12,6 +12,7 @@ FAMILIES |= dict.fromkeys(["classify", "prune", "mlm", "coherence", "next_senten
 
 
 @pytest.mark.parametrize("recipe", bundled_names())
+@pytest.mark.slow_except("keywords2text$", "chat", "prefer", "classify", "embed", "songnet")
 def test_every_recipe_is_rehearsed_and_leaves_nothing(recipe, cli, tiny_model, tmp_path):
     model = ["--model", tiny_model(FAMILIES[recipe])] if recipe in FAMILIES else ["model.width=32", "model.depth=1"]
     result = cli("check", recipe, "--data", "sample", *model, "data.limit=8", "data.eval_limit=3", "max_steps=2")

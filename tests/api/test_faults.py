@@ -57,6 +57,7 @@ def at_step(monkeypatch, step, action):
 @pytest.mark.parametrize(
     ("step", "number", "code"), [(3, signal.SIGINT, 130), (5, signal.SIGTERM, 143), (9, signal.SIGINT, 130)]
 )
+@pytest.mark.slow_except("143")
 def test_a_signal_saves_the_step_and_prints_the_command_that_resumes(step, number, code, cli, words, monkeypatch):
     cli(*words, "--output", "whole")
     with monkeypatch.context() as patch:
@@ -76,6 +77,7 @@ def test_a_second_ctrl_c_leaves_at_once(cli, words, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "manifest.json"])
+@pytest.mark.slow_except("optimizer")
 def test_a_damaged_checkpoint_is_skipped_with_a_notice(name, cli, words):
     words = [*words, "save_total_limit=3"]
     cli(*words, "--output", "whole")

@@ -152,6 +152,7 @@ def test_overfitting(write):
         ({"max_length": 16}, "objective.max_length"),
     ],
 )
+@pytest.mark.slow_except("objective1")
 def test_outputs_or_rows_that_are_cut_off(write, objective, key):
     (advice,) = (each for each in write(objective=objective).metrics["advice"] if each["kind"] == "cut_off")
     assert advice["settings"][key] > next(iter(objective.values()))

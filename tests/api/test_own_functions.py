@@ -249,6 +249,7 @@ def letters(output, row):
 
 
 @pytest.mark.parametrize("name", [name for name in bundled_names() if name != "embed"])
+@pytest.mark.slow_except("causal_lm", "chat", "extract", "tag", "mlm", "songnet")
 def test_every_recipe_is_scored_by_a_users_metric(name, tiny_model):
     from dataclasses import replace
 

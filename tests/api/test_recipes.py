@@ -196,6 +196,7 @@ def test_every_recipe_has_a_case():
 
 
 @pytest.mark.parametrize("case", marked(CASES, SLOW))
+@pytest.mark.slow_except("-plain$", "^(chat|keywords2text|extract|classify several|tag)-.*lora")
 def test_a_recipe_is_trained_served_and_exported_and_a_damaged_export_scores_worse(case, runs, monkeypatch):
     run, (given, options) = runs(case), request_for(case)
     assert run.metrics["tuned"]["loss"] < run.metrics["base"]["loss"]
@@ -373,6 +374,7 @@ def test_the_cards_constrained_snippet_keeps_its_promise(case, holds, runs, monk
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow_except("True-gpt2", "False-llama")
 def test_new_tokens_are_learned_with_a_tied_or_an_untied_head(family, lora, tiny_model, tmp_path):
     rows = [{"text": "the dog ZORP"}] * 2
     model = {"name": tiny_model(family, vocab_size=600), "new_tokens": [" ZORP"]}

@@ -80,6 +80,7 @@ def test_a_run_stands_alone_once_moved_and_its_recipe_and_data_are_gone(cli, qui
 
 
 @pytest.mark.parametrize("kind", [list, pd.DataFrame, Dataset.from_list])
+@pytest.mark.slow_except("DataFrame")
 def test_a_recipe_and_rows_built_in_python_give_a_run_that_opens_later(kind, tiny_model, tmp_path):
     recipe = Recipe(
         model=Pretrained(tiny_model("gpt2")), data=Data(columns={"text": str}), mapper=prefixed, objective=CausalLM()
@@ -121,6 +122,7 @@ def test_no_learning_is_unclear_and_leaked_rows_are_counted(tiny_model, tmp_path
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+@pytest.mark.slow_except("gpt2")
 def test_a_diverging_run_exits_1_exports_nothing_and_keeps_a_good_checkpoint(family, cli, tiny_model, tmp_path):
     recipe = {"gpt2": "causal_lm", "bert": "mlm", "t5": "keywords2text"}[family]
     words = ["learning_rate=1e30", "save_steps=1", "max_steps=20", "warmup_steps=0", "data.eval_limit=2", "bf16=false"]
@@ -134,6 +136,7 @@ def test_a_diverging_run_exits_1_exports_nothing_and_keeps_a_good_checkpoint(fam
 
 
 @pytest.mark.parametrize(("stop", "lora"), [(4, []), (5, []), (5, ["--lora"])])
+@pytest.mark.slow_except("5-lora1")
 def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(stop, lora, cli, tiny_model, tmp_path, monkeypatch):
     """An epoch is three steps, so the last checkpoint is at an epoch's end or in its middle."""
     tiny.write_rows(tmp_path / "notes.jsonl", NOTES)

@@ -36,6 +36,7 @@ def test_a_lap_has_each_training_row_once_shuffled_and_no_held_out_one(tiny_mode
 
 
 @pytest.mark.parametrize("step", [9, 14])
+@pytest.mark.slow_except("14")
 def test_a_stream_resumes_late_without_encoding_what_it_has_had(step, cli, tiny_model, tmp_path, monkeypatch):
     tiny.write_rows(tmp_path / "a.jsonl", ROWS)
     words = ["run", "causal_lm", "--model", tiny_model("gpt2", resid_pdrop=0.1), "--data", "a.jsonl"]

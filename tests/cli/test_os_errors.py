@@ -18,6 +18,7 @@ def words(tiny_model):
     return ["run", "causal_lm", "--model", tiny_model("gpt2"), "data.limit=8", "data.eval_limit=2", "max_steps=3"]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_its_reader_leaves(words, tmp_path):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": tmp_path}
     with subprocess.Popen([sys.executable, "-m", "hfrecipes", *words, "--output", "run"], **options) as process:
@@ -73,6 +74,7 @@ def test_a_damaged_export_is_made_again(cli, words):
 
 
 @pytest.mark.parametrize("again", [[], ["--model", "../base"]])
+@pytest.mark.slow_except("again1")
 def test_a_run_on_a_relative_path_resumes_from_another_folder(again, cli, words, tmp_path, monkeypatch):
     import shutil
     import signal

@@ -49,6 +49,7 @@ def random_request(kind, seed):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("decoder", [*DECODERS, "search"])
+@pytest.mark.slow_except("^(greedy|beams|search)-bpe", "^sampling-sentencepiece", "bans-characters")
 def test_all_three_hold_or_the_request_is_refused(kind, decoder):
     met = 0
     for seed in range(8):

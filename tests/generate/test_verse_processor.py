@@ -83,6 +83,7 @@ def least_budget(tokenizer, request):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_except("bpe")
 def test_any_budget_that_is_accepted_is_enough(kind):
     tokenizer = tokenizer_of(kind)
     for seed, request in enumerate([*REQUESTS, VerseRequest("sonnet")]):

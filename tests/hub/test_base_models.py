@@ -15,6 +15,7 @@ from tests.api.test_faults import assert_same_run, at_step
 FIRST, SECOND = "1" * 40, "2" * 40
 
 
+@pytest.mark.slow
 def test_a_run_records_its_bases_commit_and_resumes_on_it(hub, cli, tiny_model, monkeypatch):
     commits = hub.models["acme/pinned"] = {FIRST: Path(tiny_model("llama"))}
     words = ["run", "causal_lm", "--model", "acme/pinned", "--lora", "max_steps=3", "data.limit=8"]

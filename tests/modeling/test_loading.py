@@ -73,6 +73,7 @@ def test_weights_that_the_config_leaves_unused_are_named(cli, tiny_model, tmp_pa
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("moved", [False, True])
 @pytest.mark.parametrize(("recipe", "family", "rows"), [("causal_lm", "llama", NOTES), ("classify", "bert", TICKETS)])
+@pytest.mark.slow_except("rows0-True-False", "rows1-False-True")
 def test_a_run_continues_from_an_adapter(recipe, family, rows, moved, lora, tiny_model, tmp_path):
     first = hfrecipes.run(recipe, rows, model=tiny_model(family), output=tmp_path / "a", lora=True, **QUICK)
     adapter = shutil.copytree(first.path / "adapter", tmp_path / "moved") if moved else first.path / "adapter"

@@ -269,6 +269,7 @@ def test_another_host_needs_a_key_and_a_taken_port_is_named(chat_run, cli, monke
         assert "Cannot listen on" in cli("serve", chat_run.path, "--port", taken.getsockname()[1]).err
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_is_in_flight(chat_run):
     command = [sys.executable, "-m", "hfrecipes", "serve", chat_run.path, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

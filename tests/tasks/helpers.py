@@ -7,7 +7,7 @@ import torch
 
 from hfrecipes.api.plan import make_plan
 from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
-from hfrecipes.evaluate.scores import measure
+from hfrecipes.evaluate.scores import measure, with_reference
 from hfrecipes.train.arguments import build_arguments
 from hfrecipes.train.runner import build_trainer, load_for_training
 
@@ -42,7 +42,8 @@ def one_step(plan, folder, **settings):
     arguments = build_arguments(training | settings, folder)
     model, scored = model_for(plan), copy.copy(plan.scored)
     scored.recipe = replace(plan.recipe, training=settings)
-    with build_trainer(model, arguments, plan.train, plan.scored, hidden=True) as trainer:
+    train = with_reference(model, plan.train) if plan.task.needs_reference else plan.train
+    with build_trainer(model, arguments, train, plan.scored, hidden=True) as trainer:
         metrics = measure(model, scored, "").metrics
         trainer.train()
     return model.state_dict(), metrics

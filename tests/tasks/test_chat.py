@@ -66,6 +66,7 @@ def test_a_conversation_beyond_the_window_loses_old_context_and_no_reply(tiny_mo
 
 
 @pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.slow_except("True")
 def test_the_tuned_model_stops_by_itself(chat, tiny_model, tmp_path):
     rows, settings = [{"messages": MESSAGES}] * 2, {"max_steps": 60, "learning_rate": 2e-2, "disable_tqdm": True}
     model = tiny_model("llama", chat=chat)

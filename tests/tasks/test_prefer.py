@@ -112,6 +112,7 @@ def test_loss_and_gradients_equal_trls(chat_model, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora"]])
+@pytest.mark.slow_except("lora0")
 def test_a_run_starts_at_ln_2_resumes_exactly_and_is_scored_against_its_base(lora, cli, chat_model, monkeypatch):
     base = chat_model("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)
     words = ["run", "prefer", "--model", base, "bf16=false", "logging_steps=1", "learning_rate=3e-3", *lora]

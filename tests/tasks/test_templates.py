@@ -88,6 +88,7 @@ def test_a_block_that_cannot_be_closed_and_an_option_that_is_not_read_are_refuse
 
 
 @pytest.mark.parametrize("name", ["OPENS_BLOCK", "DROPS_REASONING", "CHANNELS"])
+@pytest.mark.slow_except("OPENS")
 def test_reasoning_from_a_file_is_learned_and_kept_apart_from_the_answer(name, model_with, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": [QUESTION, REASONED]}])
     model = model_with(getattr(templates, name))
@@ -97,6 +98,7 @@ def test_reasoning_from_a_file_is_learned_and_kept_apart_from_the_answer(name, m
 
 
 @pytest.mark.parametrize("options", [{}, {"model.template_options.enable_thinking": False}])
+@pytest.mark.slow_except("options0")
 def test_a_target_is_written_outside_the_block_here_and_by_the_cards_code(options, model_with, tmp_path, capsys):
     rows, model = [{"source": "The morning", "target": "is cold."}], model_with(templates.OPENS_BLOCK)
     run = hfrecipes.run("text2text", rows, eval_data=rows, model=model, output=tmp_path / "run", **MEMORISE, **options)
@@ -127,6 +129,7 @@ def test_a_templates_date_stays_that_of_the_runs_first_day(model_with, cli, monk
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow_except("True")
 def test_lora_teaches_a_stop_token_whose_row_was_never_trained(tied, tiny_model, tmp_path):
     """The row is the same as other unused ones, so that no change to the body can single it out."""
     rows = [{"messages": [QUESTION, PLAIN]}]

@@ -62,6 +62,7 @@ def test_rows_with_no_room_or_too_long_are_counted_with_the_setting_to_raise(tin
 
 
 @pytest.mark.parametrize(("family", "chat"), [("gpt2", False), ("llama", True), ("t5", False)])
+@pytest.mark.slow_except("gpt2")
 def test_plain_generate_writes_a_learned_60_token_target_and_stops(family, chat, tiny_model, tmp_path):
     """GPT-2's padding token is its end token, which other tools then mask out of the labels."""
     folder = tiny_model(family, chat=chat)
@@ -138,6 +139,7 @@ def test_keywords_are_drawn_from_bare_text_afresh_each_epoch(tiny_model):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
+@pytest.mark.slow_except("gpt2")
 def test_the_keyword_constraint_changes_only_the_outputs_that_need_it(family, tiny_model, tmp_path):
     rows = [{"keywords": ["dog", "ball"], "text": "A dog has a ball."}]
     settings = {"model": tiny_model(family), "max_steps": 40, "learning_rate": 1e-2, "output": tmp_path / "run"}

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from benchmarks.gpu import bench, check
 from hfrecipes.recipe.catalog import bundled_names
 
 
+@pytest.mark.slow
 def test_the_check_passes_and_saves_its_results(tmp_path):
     assert set(bundled_names()) < set(check.CHECKS)
     assert check.main(["probes", "qlora", "embed", "--output", str(tmp_path / "out.json")]) == 0

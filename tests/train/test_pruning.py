@@ -33,6 +33,7 @@ def test_the_smallest_weights_go():
 @pytest.mark.parametrize(
     ("recipe", "family", "body"), [("prune", "distilbert", ".layer."), ("causal_lm", "gpt2", ".h.")]
 )
+@pytest.mark.slow_except("prune")
 def test_the_export_has_real_zeros_in_its_body_alone(recipe, family, body, tiny_model, tmp_path):
     settings = QUICK | {"pruning.sparsity": 0.6}
     run = hfrecipes.run(recipe, TICKETS, model=tiny_model(family), output=tmp_path / "run", **settings)

@@ -55,6 +55,7 @@ def test_a_layer_that_does_nothing_goes_first(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("recipe", "family"), [("prune", "distilbert"), ("causal_lm", "gpt2"), ("mlm", "bert")])
+@pytest.mark.slow_except("prune")
 def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family, tiny_model, tmp_path):
     base = tiny_model(family, num_hidden_layers=3, **{UNITS[family]: 8})
     run = hfrecipes.run(recipe, TICKETS, model=base, output=tmp_path / "run", **HALF)
@@ -74,6 +75,7 @@ def test_the_export_is_a_plain_smaller_model_beside_the_dense_one(recipe, family
         assert run.metrics["base"]["dense_accuracy"] == plain.metrics["base"]["dense_accuracy"]
 
 
+@pytest.mark.slow
 def test_no_more_is_removed_than_the_speed_needs(tiny_model, tmp_path):
     base = tiny_model("bert", num_hidden_layers=3, intermediate_size=96)
     run = hfrecipes.run("prune", TICKETS, model=base, output=tmp_path / "run", **HALF)

@@ -30,6 +30,7 @@ WRITER = {"objective.generation.max_new_tokens": 2, "objective.metrics": []}
         ("classify", "bert", {"lora": True, "data": "sample:reviews"}),
     ],
 )
+@pytest.mark.slow_except("causal", "classify")
 def test_a_run_says_fp16_and_learns_what_fp32_does(recipe, family, settings, tiny_model, tmp_path, caplog, monkeypatch):
     settings = QUICK | settings | {"model": tiny_model(family), "optim": "sgd", "learning_rate": 0.05}
     monkeypatch.setattr(attention, "_attend", None)

@@ -74,7 +74,7 @@ def test_the_loss_of_classes_is_the_naive_one(layers):
 
 @pytest.fixture(scope="module")
 def teacher(tiny_model, tmp_path_factory):
-    settings = QUICK | {"output": tmp_path_factory.mktemp("teacher") / "run"}
+    settings = QUICK | {"output": tmp_path_factory.mktemp("teacher") / "run", "test_data": TICKETS, "bf16": False}
     return hfrecipes.run("classify", TICKETS, eval_data=TICKETS, model=tiny_model("bert"), **settings)
 
 

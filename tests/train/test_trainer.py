@@ -92,6 +92,7 @@ def test_example_sums_keep_the_order_under_length_grouping(tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.ALL)
+@pytest.mark.slow_except("gpt2", "t5")
 def test_evaluation_memory_stays_flat_with_ten_times_the_rows(family, tmp_path):
     def peak(copies):
         trainer = build(tiny.model_for(family), tiny.random_examples(family, LENGTHS) * copies, tmp_path)
