@@ -8,12 +8,13 @@ The rows are drawn from a bigram model of that file's texts. A fifth are copies,
 import argparse
 import itertools
 import json
+import os
 import random
-import time
 import tracemalloc
 from collections import defaultdict
 from pathlib import Path
 
+from hfrecipes.cli.process import tune_allocator
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import split
 from hfrecipes.data.table import read_table
@@ -42,19 +43,25 @@ def main():
     parser.add_argument("texts", type=Path)
     parser.add_argument("--memory", action="store_true", help="repeat each split under tracemalloc, which is slow")
     options, seconds = parser.parse_args(), []
+    tune_allocator()  # As the command line does.
     for count in (100_000, 1_000_000):
         table = read_table(made_up_rows(options.texts, count), SPEC)
-        began = time.process_time()
+        began = os.times()
         train, held_out = split(table, SPEC, 0)
-        seconds.append(time.process_time() - began)
+        user, system = os.times().user - began.user, os.times().system - began.system
+        seconds.append((user, user + system))
         crossed = set(held_out.rows["label"]) & set(train.rows.with_format("arrow")[:]["label"].to_pylist())
-        print(f"{count:,} rows: {seconds[-1]:.1f} s of CPU time, {len(crossed)} copies across the split", flush=True)
+        print(
+            f"{count:,} rows: {user:.1f} s user, {system:.1f} s system, {len(crossed)} copies crossed",
+            flush=True,
+        )
         if options.memory:
             tracemalloc.start()
             split(table, SPEC, 0)
             print(f"  peak memory {tracemalloc.get_traced_memory()[1] / 1e6:,.0f} MB", flush=True)
             tracemalloc.stop()
-    print(f"Ten times the rows take {seconds[1] / seconds[0]:.1f} times as long.")
+    user, whole = (large / small for small, large in zip(*seconds, strict=True))
+    print(f"Ten times the rows take {whole:.1f} times the CPU time, and {user:.1f} times the user time.")
 
 
 if __name__ == "__main__":

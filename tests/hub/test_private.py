@@ -9,7 +9,9 @@ import pytest
 
 import hfrecipes
 from hfrecipes import UserError
+from hfrecipes.export.catalog import FORMATS
 from hfrecipes.language.lexicon import is_ordinary_phrase
+from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from tests import tiny
 from tests.shipping.conftest import needs_llama_cpp
@@ -52,8 +54,10 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("way", ["push", "export"])
 @pytest.mark.parametrize("recipe", bundled_names())
-def test_no_recipe_ships_a_cell_or_a_files_name(recipe, tiny_model, hub, tmp_path, caplog):
+@pytest.mark.slow_except("push", "^classify")
+def test_no_recipe_ships_a_cell_or_a_files_name(recipe, way, tiny_model, hub, tmp_path, caplog):
     file = load_recipe(find_recipe(recipe))
     rows = [
         row
@@ -73,6 +77,11 @@ def test_no_recipe_ships_a_cell_or_a_files_name(recipe, tiny_model, hub, tmp_pat
     if recipe in ("keywords2text", "poetry", "table2text", "songnet"):
         settings["objective.constrained"] = False
     run = hfrecipes.run(recipe, data, eval_data=scored, model=model, output=tmp_path / "run", **settings)
+    spec = open_model(hfrecipes.Pretrained(str(run.path / "model")))
+    for name, each in FORMATS.items() if way == "export" else ():
+        if not each.unfit(spec) and (name != "gguf" or shutil.which("llama-server")):
+            run.push("me/model", export=run.export(name).name)
+            assert leaks(files_in(run.path / "exports")) == leaks(hub.files) == []
     with caplog.at_level(logging.INFO, "hfrecipes"):
         run.push("me/model")
     assert leaks(files_in(run.path)) and "config.json" in hub.files

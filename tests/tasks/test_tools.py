@@ -8,6 +8,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes.data.records import Reading
 from hfrecipes.data.table import read_table
+from hfrecipes.export.catalog import FORMATS
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
 from hfrecipes.tasks.chat.metrics import ReplyEvaluator
@@ -150,3 +151,12 @@ def test_the_openai_client_completes_a_round_trip(tiny_model, tmp_path):
         assert served.chat([*messages, choice.message, result], tools=TOOLS).choices[0].message.content == "It is dry."
     exported = tf.AutoTokenizer.from_pretrained(run.path / "model")
     assert '"name": "ask"' in exported.apply_chat_template(messages, tools=TOOLS, tokenize=False)
+
+
+def test_a_ggufs_export_says_that_ollama_makes_no_tool_calls(tiny_model):
+    model = {"model.name": tiny_model("llama", chat=True, max_position_embeddings=2048)}
+    plain, calling = (
+        plan_for("chat", tiny.sample_rows(name)[:4], **model) for name in ("dialogues.jsonl", "tools.jsonl")
+    )
+    assert FORMATS["gguf"].notes(plain.spec, chat=True) == []
+    assert "Ollama makes none" in FORMATS["gguf"].notes(calling.spec, chat=True)[0]
