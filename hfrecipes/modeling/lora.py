@@ -122,8 +122,7 @@ def _is_router(model: PreTrainedModel, path: str) -> bool:
 def _peft_adapts(model_type: str, leaf: str) -> bool:
     """peft refuses some layers of some models, such as those that Mamba's kernels read as bare weights."""
     stand_in = nn.ModuleDict({leaf: nn.Linear(1, 1, device="meta")})
-    stand_in.config = PreTrainedConfig()
-    stand_in.config.model_type = model_type
+    stand_in.config = PreTrainedConfig(model_type=model_type)
     try:
         with torch.random.fork_rng(devices=[]):
             inject_adapter_in_model(LoraConfig(r=1, target_modules=[leaf]), stand_in)

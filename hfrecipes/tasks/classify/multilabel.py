@@ -177,7 +177,9 @@ class MultilabelEvaluator(MatchEvaluator):
                 f1 = (given & truth[choosing]).sum() / max(1, given.sum() + truth[choosing].sum())
                 tried.append((f1, own, thresholds))
             _, own, thresholds = max(tried, key=lambda each: each[0])
-            outputs |= {at: _joined(self.encoder.spec.config, own[at], thresholds) for at in np.flatnonzero(scored)}
+            outputs |= {
+                at: _joined(self.encoder.spec.config, own[at], thresholds) for at in np.flatnonzero(scored).tolist()
+            }
         return [outputs[at] for at in sorted(outputs)]
 
 
