@@ -127,6 +127,7 @@ def test_a_few_shot_prompt_is_the_examples_as_plain_text_or_as_turns(tiny_model)
     assert spec.spell(Prompter(spec, True).prompt("cat", shots[:1])) == expected
 
 
+@pytest.mark.slow
 def test_still_improving_advises_a_command_that_runs(tiny_model, cli, tmp_path):
     tiny.write_rows(tmp_path / "my rows.jsonl", TRAIN)
     words = ["--data", "my rows.jsonl", "--model", tiny_model("gpt2"), "learning_rate=3e-3", "objective.metrics="]

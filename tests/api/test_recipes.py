@@ -302,6 +302,7 @@ def test_a_second_sample_can_be_asked_for(case, runs):
 
 
 @pytest.mark.parametrize("case", marked([case for case in CASES if case.lora and case.recipe not in OWN_ARCHITECTURE]))
+@pytest.mark.slow_except("^(chat|keywords2text|extract|classify several|tag)-")
 def test_the_merged_export_equals_the_adapter_on_its_base(case, runs):
     run = runs(case)
     config = tf.AutoConfig.from_pretrained(run.path / "model")

@@ -138,6 +138,7 @@ def client(tmp_path_factory):
     return json.loads(done.stdout) | {"stderr": done.stderr}
 
 
+@pytest.mark.slow
 def test_a_stream_stops_at_the_cap(client):
     assert client["capped"] == ["hub", "acme/wiki:2023.en", 12, True, "Article 11"]
     assert client["whole"] == ["hub", "acme/wiki:2023.de", 50, False, "Artikel 49"]

@@ -56,6 +56,7 @@ def is_fast(model, prompts, config):
     ("family", "changes"),
     [("llama", {}), ("gpt2", {}), ("granite", {}), ("t5", {}), ("t5", {"feed_forward_proj": "gated-gelu"})],
 )
+@pytest.mark.slow_except("^(llama|t5)")
 def test_a_batch_gets_what_generate_writes_for_each_prompt_alone(family, changes, search):
     model, prompts = tiny.model_for(family, **changes), prompts_of([1, 9, 4, 140, 17], shared=5)
     config = GenerationConfig(max_new_tokens=30, eos_token_id=ENDS, pad_token_id=1, **search)

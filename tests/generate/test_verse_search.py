@@ -33,6 +33,7 @@ def write(model, tokenizer, requests, seed=0, **settings):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_except("sentencepiece")
 def test_each_sample_keeps_its_rows_form(kind):
     requests = [REQUESTS[index] for index in (3, 13, 5, 9, 12)]
     write(tiny_model(), tokenizer_of(kind), requests, do_sample=True, top_p=0.9, num_return_sequences=2)

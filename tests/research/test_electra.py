@@ -68,6 +68,7 @@ def test_both_parts_reload_plainly_and_still_share_their_embeddings(run):
 
 
 @pytest.mark.parametrize("share", [None, False])
+@pytest.mark.slow_except("None")
 def test_a_run_continues_from_its_own_export(share, run, tmp_path):
     settings = QUICK | {"objective.share_embeddings": share, "load_best_model_at_end": True}
     again = hfrecipes.run("electra", ROWS, eval_data=ROWS, model=run.path, output=tmp_path / "again", **settings)

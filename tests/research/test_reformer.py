@@ -71,6 +71,7 @@ def test_dropout_is_replayed_in_the_backward_pass_and_is_fresh_each_step():
     assert len(set(seeds)) == 16
 
 
+@pytest.mark.slow
 def test_a_seeded_run_repeats_and_so_do_its_samples(tmp_path):
     rows = [{"text": "".join(row["lines"]) * 4} for row in tiny.sample_rows("ci.jsonl")[:6]]
     settings = SCRATCH | {"model.dropout": 0.1, "max_steps": 4, "objective.metrics": "", "disable_tqdm": True}

@@ -72,6 +72,7 @@ def untrained(request, tiny_model, tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("^llama")
 def test_every_output_of_an_untrained_model_is_valid_and_invents_no_copied_field(untrained, options):
     found = untrained.generate(INPUTS, **options)
     for text, each in zip([text for text in INPUTS for _ in range(options.get("samples", 1))], found, strict=True):

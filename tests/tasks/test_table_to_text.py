@@ -115,6 +115,7 @@ def run(tiny_model, tmp_path_factory):
     return hfrecipes.run("table2text", model=tiny_model("t5"), output=tmp_path_factory.mktemp("t") / "run", **settings)
 
 
+@pytest.mark.slow
 def test_texts_that_contradict_their_row_are_counted_and_not_learned(run):
     said = {"no": "by hand|not dishwasher|out of the dishwasher", "yes": "is dishwasher|in the dishwasher"}
     held_out = {json.loads(line)["text"] for line in (run.path / "held_out.jsonl").read_text().splitlines()}

@@ -83,6 +83,7 @@ def test_plain_generate_writes_a_learned_60_token_target_and_stops(family, chat,
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bart"])
+@pytest.mark.slow_except("gpt2", "t5")
 def test_generation_metrics_pool_references_and_decode_no_label(family, tiny_model, cli, tmp_path, monkeypatch):
     rows = [
         {"keywords": ["dog", "ball"], "text": "A dog has a ball."},
@@ -110,6 +111,7 @@ def test_generation_metrics_pool_references_and_decode_no_label(family, tiny_mod
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 @pytest.mark.parametrize("free", [["--free"], []])
+@pytest.mark.slow_except("gpt2", "t5")
 def test_greedy_outputs_are_the_same_together_and_alone(family, free, tiny_model, cli):
     inputs = ["dog", "rain, roof, stainless steel, cat, garden wall"]
     words = ["--model", tiny_model(family), "--json", "--temperature", "0", "--max-new-tokens", "40", *free]

@@ -131,6 +131,7 @@ def test_the_tool_and_its_arguments_are_scored_apart():
     }
 
 
+@pytest.mark.slow
 def test_the_openai_client_completes_a_round_trip(tiny_model, tmp_path):
     rows = [conversation([call(city="Rome")], *each) for each in (("rain", "It rains."), ("sun", "It is dry."))]
     settings = {"max_steps": 100, "learning_rate": 1e-2, "disable_tqdm": True, "eval_strategy": "no"}

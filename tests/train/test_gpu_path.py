@@ -35,6 +35,7 @@ class Watching(tf.TrainerCallback):
     ("recipe", "family", "lora"),
     [("causal_lm", "llama", False), ("chat", "qwen2", True), ("mlm", "bert", False), ("text2text", "t5", False)],
 )
+@pytest.mark.slow_except("causal_lm", "chat")
 def test_no_device_value_is_read_between_log_steps(recipe, family, lora, tiny_model, tmp_path, monkeypatch):
     watching, train = Watching(), RecipeTrainer.train
     monkeypatch.setattr(

@@ -34,6 +34,7 @@ def test_removing_units_and_heads_is_switching_them_off():
     torch.testing.assert_close(smaller(ids).logits, model(ids).logits)
 
 
+@pytest.mark.slow
 def test_a_layer_that_does_nothing_goes_first(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("llama", num_hidden_layers=4), tmp_path / "base")
     model = tf.AutoModelForCausalLM.from_pretrained(folder)

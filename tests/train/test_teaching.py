@@ -78,6 +78,7 @@ def teacher(tiny_model, tmp_path_factory):
     return hfrecipes.run("classify", TICKETS, eval_data=TICKETS, model=tiny_model("bert"), **settings)
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_what_its_labels_do_not_say(teacher, tiny_model, tmp_path):
     shifted = [row | {"label": other["label"]} for row, other in zip(TICKETS, TICKETS[1:] + TICKETS[:1], strict=True)]
     settings = QUICK | {"teacher": teacher.path, "teacher.weight": 1, "output": tmp_path / "run"}
