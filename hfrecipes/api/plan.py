@@ -37,6 +37,7 @@ from hfrecipes.train.arguments import (
     best_model_settings,
     build_arguments,
     global_batch,
+    is_sharded,
     noam_peak,
     refuse_idle,
     resolve_training,
@@ -179,7 +180,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     scored = [
         Examples(table, recipe, task, seed=seed, scoring=True) for table in (rows.validation, rows.scored) if table
     ]
-    written = None if training.get("fsdp") or training.get("deepspeed") else written_metric(scored[0])
+    written = None if is_sharded(training) else written_metric(scored[0])
     if written and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
         chosen |= {"metric_for_best_model": written}
     names = {name: task.evaluator.greater_is_better(name) for name in filter(None, [*task.evaluator.names, written])}
@@ -231,13 +232,13 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
     if recipe.lora and recipe.lora.quantized:
         check_installed()
-        if training.get("fsdp") or training.get("deepspeed"):
+        if is_sharded(training):
             raise UserError(
                 "--qlora keeps the whole base on each device, and is not sharded. Use --lora with sharding."
             )
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
-    if recipe.pruning and (training.get("fsdp") or training.get("deepspeed")):
+    if recipe.pruning and is_sharded(training):
         raise UserError("Pruning needs whole weights, which fsdp and deepspeed split. Leave one of them out.")
     if recipe.data.streaming:
         if training.get("max_steps", -1) < 1:

@@ -134,6 +134,10 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
     return resolved
 
 
+def is_sharded(training: Mapping[str, Any]) -> bool:
+    return bool(training.get("fsdp") or training.get("deepspeed"))
+
+
 def _check_sharding(given: Mapping[str, Any], device: torch.device) -> None:
     """Each of these would run as DDP, or in one process, and say nothing."""
     for name in ("fsdp", "deepspeed"):

@@ -1,7 +1,6 @@
 """Tries the model on the hardware that it is to train on, and settles the device and the precision."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +14,7 @@ from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.memory import check_training_fits, way_of
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.train.arguments import resolve_training
+from hfrecipes.train.arguments import is_sharded, resolve_training
 from hfrecipes.train.runner import load_for_training, with_any_reference
 
 logger = logging.getLogger("hfrecipes")
@@ -33,7 +32,7 @@ def settle_hardware(train: Examples, device: torch.device) -> tuple[torch.device
     if device.type == "mps" and not _takes_a_step(train, device):
         device = torch.device("cpu")
         return device, resolve_training(given, device)
-    if training.get("fp16") and _overflows_fp16(train, torch.device("cpu") if _is_sharded(training) else device):
+    if training.get("fp16") and _overflows_fp16(train, torch.device("cpu") if is_sharded(training) else device):
         if given.get("fp16"):
             raise UserError(f"{train.spec.name} overflows in fp16. Leave fp16=true out.")
         logger.info(f"{train.spec.name} overflows in fp16, and this GPU has no bf16, so it trains in fp32.")
@@ -42,12 +41,8 @@ def settle_hardware(train: Examples, device: torch.device) -> tuple[torch.device
     return device, training
 
 
-def _is_sharded(training: Mapping[str, Any]) -> bool:
-    return bool(training.get("fsdp") or training.get("deepspeed"))
-
-
 def _check_fits(train: Examples, training: Settings, device: torch.device) -> None:
-    if _is_sharded(training):
+    if is_sharded(training):
         return
     check_training_fits(
         train.spec.name,
