@@ -15,6 +15,8 @@ os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABL
 for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
 
+pytest_plugins = ["tests.hub_server", "tests.shared_runs"]
+
 READ_PLOTS = ("test_experiments.py", "test_judging.py")
 
 
@@ -63,7 +65,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def plots_only_where_they_are_read(request, monkeypatch):
     """Drawing them takes a fifth of a tiny run."""
-    if request.path.parent.name not in ("report", "hub") and request.path.name not in READ_PLOTS:
+    if request.path.parent.name != "report" and request.path.name not in READ_PLOTS:
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **options: file.write("<svg/>"))
 
 

@@ -18,7 +18,6 @@ import pytest
 
 import hfrecipes
 from tests import tiny
-from tests.hub.conftest import hub  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -85,7 +84,7 @@ def write_files():
 
 
 @pytest.fixture
-def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):  # noqa: F811
+def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):
     for name, family in MODELS.items():
         shutil.copytree(tiny_model(family, chat=True) if name.endswith("Instruct") else tiny_model(family), name)
     write_files()

@@ -174,7 +174,7 @@ OBJECTIVES = {
         "schema": [Case("extract", "schema.json", "examples", {"objective.fields": ["count", "name"]}, ORDERS)],
         "fields": [Case("extract", ["name"], "examples", data=ORDERS)],
         "context": [Case("extract", [], "examples", {"objective.fields": ["name"]}, ORDERS)],
-        "small_model": [Case("extract", "some/model")],  # Honoured in tests/tasks/test_extract.py.
+        "small_model": [Case("extract", "some/model")],  # Honoured in tests/tasks/extract/test_extract.py.
         "metrics": [Case("extract", ["recall"], "metrics")],
     },
     "chat": {"metrics": [Case("chat", ["exact_match"], "metrics")]},

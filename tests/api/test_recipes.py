@@ -28,8 +28,8 @@ from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, lo
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.tasks.dataset import Examples
 from tests import tiny
-from tests.shipping.conftest import DIALOGUES, REPLIES
-from tests.shipping.test_serve import serving
+from tests.serve.test_serve import serving
+from tests.shared_runs import DIALOGUES, REPLIES
 
 SCRATCH = {"width": 32, "depth": 1, "heads": 2}
 STEPS = 25

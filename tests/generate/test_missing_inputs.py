@@ -8,7 +8,7 @@ import pytest
 import hfrecipes
 from hfrecipes.api.demo import _answer
 from hfrecipes.generate.options import GenerationOptions
-from tests.shipping.test_serve import serving
+from tests.serve.test_serve import serving
 
 QUICK = {"max_steps": 1, "disable_tqdm": True, "data.eval_limit": 1, "objective.generation.max_new_tokens": 4}
 

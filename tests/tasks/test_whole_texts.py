@@ -15,7 +15,7 @@ from hfrecipes.compute.encoders import LEARNED_TOKENS
 from hfrecipes.modeling.pooling import pool_logits
 from hfrecipes.tasks.objective import open_task
 from tests import tiny
-from tests.shipping.test_serve import serving
+from tests.serve.test_serve import serving
 from tests.tasks.helpers import batch_of, model_for, one_step, plan_for
 
 TOPICS = {"pets": ["dog", "cat"], "water": ["river", "sea"], "day": ["morning", "night"], "digits": ["1", "2"]}

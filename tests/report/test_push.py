@@ -9,7 +9,7 @@ import hfrecipes
 from hfrecipes.report import push
 from hfrecipes.report.rendering import escape
 from tests import tiny
-from tests.hub.server import TOKEN
+from tests.hub_server import TOKEN
 
 NOTES = tiny.sample_rows("notes.jsonl")[:10]
 

@@ -17,7 +17,7 @@ from hfrecipes.modeling import memory
 from hfrecipes.modeling.embedding import Embedding
 from hfrecipes.tasks.embed.metrics import bm25_scores, ranking_figures, ranks_of
 from tests import tiny
-from tests.shipping.test_serve import serving
+from tests.serve.test_serve import serving
 from tests.tasks.helpers import batch_of, model_for, one_step, plan_for
 
 HELP = tiny.sample_rows("help.jsonl")

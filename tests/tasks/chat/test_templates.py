@@ -17,7 +17,7 @@ from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import Chat
 from tests import tiny
 from tests.api.test_faults import assert_same_run, at_step
-from tests.tasks import templates
+from tests.tasks.chat import templates
 from tests.tasks.helpers import plan_for
 
 QUESTION = {"role": "user", "content": "Is the dog in?"}

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from hfrecipes.generate.verse.plan import VerseRequest, broken
 from hfrecipes.generate.verse.search import DraftTree, can_branch, search
-from tests.generate.test_verse_processor import KINDS, REQUESTS, tokenizer_of
+from tests.generate.verse.test_processor import KINDS, REQUESTS, tokenizer_of
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
 GROUPED = {"num_key_value_heads": 1, "intermediate_size": 16, "head_dim": 8}

@@ -21,8 +21,7 @@ from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.exports import current_exports
 from hfrecipes.runs.folder import RunFolder
 from tests import tiny
-from tests.hub.conftest import hub  # noqa: F401
-from tests.shipping.conftest import REPLIES, needs_llama_cpp
+from tests.shared_runs import REPLIES, needs_llama_cpp
 
 FOR_CHAT = ["ctranslate2", pytest.param("gguf", marks=needs_llama_cpp)]
 
@@ -192,7 +191,7 @@ def test_a_classifier_keeps_its_labels_and_confidence_in_onnx(classifier_run, co
     assert b"site-packages" not in (made.path / "model.onnx").read_bytes()
 
 
-def test_keywords_stay_guaranteed_with_an_engine_and_the_command_says_how(t5_run, copy_of, cli, hub):  # noqa: F811
+def test_keywords_stay_guaranteed_with_an_engine_and_the_command_says_how(t5_run, copy_of, cli, hub):
     run = copy_of(t5_run)
     made = run.export("ctranslate2")
     assert "with 4 beams and with the constraint off" in made.method

@@ -4,7 +4,7 @@ import pytest
 
 from hfrecipes import UserError
 from hfrecipes.modeling.conversation import ChatFormat
-from tests.shipping.conftest import REPLIES
+from tests.shared_runs import REPLIES
 
 
 def test_the_terminal_keeps_a_history_until_it_is_told_to_start_again(chat_run, cli, monkeypatch):

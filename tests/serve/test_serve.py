@@ -27,7 +27,7 @@ from hfrecipes.generate.predictor import Streamer
 from hfrecipes.language.keywords import covers
 from hfrecipes.serve.app import build_app
 from hfrecipes.serve.worker import Worker
-from tests.shipping.conftest import REPLIES
+from tests.shared_runs import REPLIES
 
 BALL = [{"role": "user", "content": "Where is the ball?"}]
 

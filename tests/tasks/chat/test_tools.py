@@ -13,7 +13,7 @@ from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
 from hfrecipes.tasks.chat.metrics import ReplyEvaluator
 from tests import tiny
-from tests.shipping.test_serve import serving
+from tests.serve.test_serve import serving
 from tests.tasks.helpers import plan_for
 
 FUNCTION = {"name": "ask", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}

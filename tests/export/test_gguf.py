@@ -14,7 +14,7 @@ from hfrecipes.export.gguf import Gguf, modelfile
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from tests import tiny
-from tests.shipping.conftest import needs_llama_cpp
+from tests.shared_runs import needs_llama_cpp
 
 TEXTS = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:10]]
 AWKWARD = ["It's 12345 km,  or so.\n\nCafé 春天 🙂", " two  spaces\tand a tab", "I'LL"]

@@ -11,7 +11,7 @@ from hfrecipes.constraints import KeywordProcessor, Restrictions
 from hfrecipes.errors import UserError
 from hfrecipes.generate.keywords.processor import refusal
 from hfrecipes.generate.keywords.search import search
-from tests.generate.test_keyword_guarantee import (
+from tests.generate.keywords.test_guarantee import (
     DECODERS,
     KINDS,
     PROMPTS,
@@ -21,7 +21,7 @@ from tests.generate.test_keyword_guarantee import (
     prefer,
     tokenizer_of,
 )
-from tests.generate.test_keyword_guarantee import tiny_model as opinionated_model
+from tests.generate.keywords.test_guarantee import tiny_model as opinionated_model
 
 REQUIRED = ["cat", "catalog", "catch", "ball", "stainless steel", "Apple", "1,000 ml", "5"]
 BANNED = {

@@ -1,3 +1,5 @@
+"""Finished runs that tests in several folders use."""
+
 import shutil
 
 import pytest

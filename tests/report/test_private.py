@@ -14,7 +14,7 @@ from hfrecipes.language.lexicon import is_ordinary_phrase
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from tests import tiny
-from tests.shipping.conftest import needs_llama_cpp
+from tests.shared_runs import needs_llama_cpp
 
 STORED = Path(__file__).parents[1] / "fixtures" / "training_values"
 PLANTED = ("zorblat", "quuxfile", "5550199")
