@@ -37,7 +37,8 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
     if not (recipe.mapper or data.columns.keys() & PROMPT_COLUMNS):
         _refuse(given, "data.prompt", f"it stands in for a source, and this recipe reads {', '.join(data.columns)}")
     if "label" not in data.columns:
-        _refuse(given, "data.labels", "this recipe has no labels")
+        if "spans" not in data.annotations or data.label_format:
+            _refuse(given, "data.labels", "this recipe has no labels")
         if list not in data.columns.values():
             _refuse(given, "data.list_separator", "this recipe reads no list")
     if not data.mix:

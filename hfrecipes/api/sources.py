@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from datasets import concatenate_datasets
 
 from hfrecipes.api.request import ResolvedRecipe
+from hfrecipes.data.declared import with_declared_labels
 from hfrecipes.data.hub import HubUnreachable
 from hfrecipes.data.overlap import cells_of, leaked_exchanges, leaked_rows
-from hfrecipes.data.records import Reading
+from hfrecipes.data.records import Reading, counted
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, mixed_count, regrouped, select, size_of, split, with_mixed
+from hfrecipes.data.store import digest
 from hfrecipes.data.stream import RowStream
 from hfrecipes.data.table import Table, read_table
 from hfrecipes.errors import UserError
@@ -46,6 +50,8 @@ class LoadedData:
     location: str | None = None
     stream: RowStream | None = None
     """If it is streamed, `table` is only its first block."""
+    unlabelled: Table | None = None
+    """The inputs of a classifier's rows whose label is empty. They are not in `table`."""
 
     @property
     def record(self) -> DataRecord:
@@ -57,7 +63,39 @@ def read_source(data: Any, resolved: ResolvedRecipe) -> LoadedData:
     """Data to train on."""
     spec = resolved.recipe.data
     sample = spec.limit is not None and resolved.reading > 1
-    return _read_given(data, resolved.file, spec, dataclasses.replace(resolved.read_as, sample=sample))
+    keeps_unlabelled = resolved.reading > 4 and "label" in spec.required and not spec.streaming
+    reading = dataclasses.replace(resolved.read_as, sample=sample, keeps_unlabelled=keeps_unlabelled)
+    source = _read_given(data, resolved.file, spec, reading)
+    return _with_unlabelled_apart(source, spec) if keeps_unlabelled else source
+
+
+def _with_unlabelled_apart(source: LoadedData, spec: Data) -> LoadedData:
+    table = source.table
+    if "label" not in table.rows.column_names:
+        rows = table.rows.add_column("label", pa.nulls(len(table.rows), pa.string()))
+        table = dataclasses.replace(table, rows=rows)
+    is_empty = table.rows.with_format("arrow")["label"].is_null().to_numpy(zero_copy_only=False)
+    if not is_empty.any():
+        return source
+    logger.info(f"{table.name}: {counted(int(is_empty.sum()), 'row')} of {len(is_empty):,} with no label.")
+    unlabelled = _inputs_of(select(table, np.flatnonzero(is_empty)), spec)
+    return dataclasses.replace(source, table=select(table, np.flatnonzero(~is_empty)), unlabelled=unlabelled)
+
+
+def read_unlabelled(resolved: ResolvedRecipe) -> LoadedData | None:
+    """The inputs of `data.unlabelled`. The user's reading settings describe their own file."""
+    spec = resolved.recipe.data
+    if not spec.unlabelled:
+        return None
+    plain = dataclasses.replace(spec, encoding=None, separator=None, sheet=None, quoted=None, cut_at=None)
+    table = read_table(spec.unlabelled, plain, max_rows=spec.hub_rows, reading=resolved.read_as, for_inputs=True)
+    return LoadedData(_inputs_of(table, spec), location=_location(spec.unlabelled, table))
+
+
+def _inputs_of(table: Table, spec: Data) -> Table:
+    inputs = {*spec.input_columns, "prompt", "_place", "_group"}
+    rows = table.rows.select_columns([name for name in table.rows.column_names if name in inputs])
+    return dataclasses.replace(table, rows=rows)
 
 
 def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> LoadedData:
@@ -80,8 +118,13 @@ def _read_given(data: Any, file: RecipeFile, spec: Data, reading: Reading) -> Lo
 def _read(data: Any, spec: Data, reading: Reading) -> LoadedData:
     stream = RowStream(data, spec, reading) if spec.streaming else None
     table = stream.head() if stream else read_table(data, spec, max_rows=_rows_to_stream(spec), reading=reading)
-    location = {"hub": data, "file": table.kind == "file" and str(Path(data).expanduser().absolute())}.get(table.kind)
-    return LoadedData(table, location=location, stream=stream)
+    return LoadedData(table, location=_location(data, table), stream=stream)
+
+
+def _location(data: Any, table: Table) -> str | None:
+    if table.kind == "file":
+        return str(Path(data).expanduser().absolute())
+    return data if table.kind == "hub" else None
 
 
 def _rows_to_stream(spec: Data) -> int | None:
@@ -134,6 +177,9 @@ class Division:
     eval_source: LoadedData | None
     test_source: LoadedData | None
     mix_source: LoadedData | None
+    unlabelled_source: LoadedData | None
+    unlabelled: Table | None
+    """The inputs of `source` that have no label, and then those of `unlabelled_source`."""
     train: Table
     mixed: int
     """How many of the last training rows come from `data.mix`."""
@@ -150,7 +196,11 @@ class Division:
 def divide(
     resolved: ResolvedRecipe, training: Settings, data: Any, eval_data: Any, test_data: Any, *, resuming: bool
 ) -> Division:
-    source, spec = read_source(data, resolved), resolved.recipe.data
+    chosen: Settings = {}
+    spec = with_declared_labels(resolved.recipe.data)
+    if spec.declared_labels:
+        chosen["data.declared_labels"] = spec.declared_labels
+    source, unlabelled_source = read_source(data, resolved), read_unlabelled(resolved)
     eval_source = None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS)
     test_source = None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS)
     given = [each.table for each in (eval_source, test_source) if each]
@@ -159,7 +209,6 @@ def divide(
         train = limit_rows(source.table, spec.limit, resolved.seed, whole_groups=False)
     else:
         train, *held_out = split_source(source, resolved)
-    chosen = {}
     if training.get("load_best_model_at_end") and len(held_out + given) == 1 and resolved.reading > 4:
         if resuming or _can_spare_rows(resolved, train):
             train, picking = _with_rows_to_pick(dataclasses.replace(source, table=train), resolved)
@@ -180,6 +229,8 @@ def divide(
         eval_source=eval_source,
         test_source=test_source,
         mix_source=mix,
+        unlabelled_source=unlabelled_source,
+        unlabelled=_joined(source.unlabelled, unlabelled_source.table if unlabelled_source else None),
         train=with_mix,
         mixed=len(with_mix.rows) - len(train.rows),
         validation=validation[0] if validation else None,
@@ -188,6 +239,13 @@ def divide(
         leaks=leaks,
         chosen=chosen,
     )
+
+
+def _joined(first: Table | None, second: Table | None) -> Table | None:
+    if first is None or second is None:
+        return first or second
+    rows = concatenate_datasets([first.rows, second.rows])
+    return dataclasses.replace(first, rows=rows, fingerprint=digest(first.fingerprint, second.fingerprint))
 
 
 def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:

@@ -9,8 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hfrecipes.data.columns import account_for_columns, choose_columns, find_column, name_key, usual_names
-from hfrecipes.data.conversations import UNLEARNED, find_layout, is_stored_turns, read_messages, role_of, with_weights
+from hfrecipes.data.columns import (
+    LABEL_HISTORY,
+    account_for_columns,
+    choose_columns,
+    find_column,
+    name_key,
+    usual_names,
+    without_audit_columns,
+)
+from hfrecipes.data.conversations import UNLEARNED, find_layout, read_messages, role_of
 from hfrecipes.data.labels import LabelReader, find_flags
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import (
@@ -128,13 +136,18 @@ class RowMaker:
     def __init__(self, part: Part, request: Request, labels: dict[str, str] | None = None) -> None:
         self._part, self._request, self._spec = part, request, request.spec
         labels = {} if labels is None else labels
+        keeps_unlabelled = request.reading.keeps_unlabelled
+        self._filled = [name for name in request.needed if not (name == "label" and keeps_unlabelled)]
+        self._history = [name for name in LABEL_HISTORY if name in part.columns and keeps_unlabelled]
+        self._asks_for_labels = "label_next" in part.columns and keeps_unlabelled
+        part = without_audit_columns(part) if request.reading.version > 4 else part
         self._layout = find_layout(part, request) or find_spans(part, request, labels) or find_flags(part, request)
         uses = self._layout.uses if self._layout else {}
         self.columns = choose_columns(part, request, uses)
         facts = self._spec.facts
         self._facts = fact_columns(part, request, self.columns.values()) if facts and facts not in self.columns else []
         uses = uses | ({facts: self._facts} if facts and self._facts else {})
-        self.present = {*self.columns, *uses}
+        self.present = {*self.columns, *uses, *(f"_{name}" for name in self._history)}
         self._labels = LabelReader(part, self.columns.get("label", ""), request, labels)
         self._splitters = {
             name: self._find_splitter(name, theirs)
@@ -168,9 +181,9 @@ class RowMaker:
             faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
             fault = None if self._request.is_version_1 else next(filter(None, faults), None)
             row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
-        if self._request.for_inputs and self._request.takes_tools:
-            row |= {name: with_weights(value) for name, value in row.items() if is_stored_turns(value)}
-        return row
+        if self._asks_for_labels and row.get("label") == "[]":  # Not filled in yet.
+            row["label"] = None
+        return row | {f"_{name}": as_text(cells.get(name)).strip() for name in self._history}
 
     def count_turns(self, row: Row) -> None:
         for turns in (row[name] for name, kind in self._spec.columns.items() if kind == list[dict] and row.get(name)):
@@ -187,7 +200,7 @@ class RowMaker:
     def problem(self, row: Row) -> str | None:
         if unusable := [value for value in row.values() if isinstance(value, Unusable)]:
             return unusable[0].reason
-        return next((f"{name} is empty" for name in self._request.needed if row.get(name) is None), None)
+        return next((f"{name} is empty" for name in self._filled if row.get(name) is None), None)
 
     def group(self, row: Row, cells: Mapping[str, Any]) -> str:
         value = self._get(self._group_by, row, cells) if self._group_by else None

@@ -38,6 +38,9 @@ _PAIRS = (
     ("premise", "hypothesis"),
     ("#1 String", "#2 String"),
 )
+LABEL_HISTORY = ("label_round", "label_reason")
+"""In which round `audit` asked for a row's label, and why. A table keeps them, with an underscore before."""
+_ADDED_BY_AUDIT = ("label_next", "suggested", "suspicion", "confidence", "group", *LABEL_HISTORY)
 _ROW_NUMBER = re.compile(r"(?:^|[\W_])(?i:id|idx|index|uuid)$|[a-z]I[dD]$|^(?:Unnamed: |column )\d+$")
 
 
@@ -48,6 +51,13 @@ def name_key(name: str) -> str:
 
 def is_row_number(column: str) -> bool:
     return bool(_ROW_NUMBER.search(column))
+
+
+def without_audit_columns(part: Part) -> Part:
+    """The user's own columns, of a sheet that `audit` wrote."""
+    if "label_next" not in part.columns and not {"suggested", "suspicion"} <= set(part.columns):
+        return part
+    return replace(part, columns=[column for column in part.columns if column not in _ADDED_BY_AUDIT])
 
 
 def header_key(column: str) -> str:
@@ -114,6 +124,8 @@ def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[s
     _add_matches(chosen, {name: usual_names(name, spec) for name in wanted if name not in named}, free, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
+    if spec.declared_labels and "label" in wanted and "label" not in chosen and not request.for_inputs:
+        chosen |= _column_of_labels(free, request, chosen)
     if _takes_lone_column(part, request) and not (chosen or filled):
         chosen[request.needed[0]] = part.columns[0]
     if missing := [name for name in request.needed if name in wanted and name not in (*chosen, spec.facts)]:
@@ -124,6 +136,17 @@ def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[s
             f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}{other}"
         )
     return {name: chosen[name] for name in wanted if name in chosen}
+
+
+def _column_of_labels(part: Part, request: Request, chosen: Mapping[str, str]) -> dict[str, str]:
+    """Under any name, the column whose filled cells are mostly the declared labels."""
+    names = {name_key(name) for name, _ in request.spec.declared_labels}
+    for column in (column for column in part.columns if column not in chosen.values() and not is_row_number(column)):
+        cells = (as_text(record.cells.get(column)).strip() for record in part.records())
+        filled = list(itertools.islice(filter(None, cells), 100))
+        if sum(name_key(cell) in names for cell in filled) > len(filled) / 2:
+            return {"label": column}
+    return {}
 
 
 def _takes_lone_column(part: Part, request: Request) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.conversations import is_stored_turns, with_weights
 from hfrecipes.data.frames import python_cells
 from hfrecipes.data.records import Part, Record, Request, TrainedColumns, Unusable, is_encodable
 from hfrecipes.data.sources import Source, file_errors, locate
@@ -50,7 +51,7 @@ def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
     if not is_encodable(row):
         problem = "it holds a broken character"
     usable = {name: value for name, value in row.items() if not isinstance(value, Unusable)}
-    return InputRow(cells, usable, record.place, problem)
+    return InputRow(cells, _with_whole_turns(usable), record.place, problem)
 
 
 def parse_input(text: str, spec: Data, trained: TrainedColumns | None = None) -> Row:
@@ -72,4 +73,8 @@ def _single_row(cells: Row, spec: Data, trained: TrainedColumns | None, *, plain
     row = maker.row(cells)
     if problem := maker.problem(row):
         raise UserError(f"The input cannot be used: {problem}.")
-    return row
+    return _with_whole_turns(row)
+
+
+def _with_whole_turns(row: Row) -> Row:
+    return {name: with_weights(value) if is_stored_turns(value) else value for name, value in row.items()}

@@ -1,5 +1,6 @@
 """Reads labels. Where a cell such as 1,200 can be read in several ways, the rest of its column decides."""
 
+import difflib
 import itertools
 import json
 import re
@@ -10,7 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from hfrecipes.data.columns import header_key, usual_names
-from hfrecipes.data.records import Part, Request, SheetCell, Unusable, as_text, is_empty, written_list
+from hfrecipes.data.records import Part, Request, SheetCell, Unusable, as_text, is_empty, listing, written_list
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 
@@ -85,11 +86,19 @@ class LabelReader:
 
     def read(self, value: Any) -> str | None:
         if self._request.is_version_1:
-            return None if is_empty(value) else self._first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", _text(value)))
+            return (
+                None
+                if is_empty(value)
+                else self._first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", label_text(value)))
+            )
+        if self._is_declared(value):
+            return self._first_spelling(label_text(value))
         items = _items(value)
-        is_lone = len(items) == 1 if items is not None else not (is_empty(value) or self._splitter.search(_text(value)))
+        is_lone = (
+            len(items) == 1 if items is not None else not (is_empty(value) or self._splitter.search(label_text(value)))
+        )
         if not is_lone and self._has_several:
-            pieces = self._splitter.split(_text(value)) if items is None else items
+            pieces = self._splitter.split(label_text(value)) if items is None else items
             return as_stored(self._first_spelling(piece.strip()) for piece in pieces)
         if is_empty(value):
             return None
@@ -98,19 +107,28 @@ class LabelReader:
                 return None
             value = ", ".join(items)
         if isinstance(value, SheetCell):
+            if self._declared:
+                return self._first_spelling(label_text(value))
             if not isinstance(value.value, int | float):
-                return _text(value)
+                return label_text(value)
             is_negative = value.value < 0 and self._request.reading.version > 4
-            return (with_minus(_text(value)) if is_negative else _text(value)).replace(",", "")
-        label = _text(value)
-        if isinstance(value, str) and len(label) <= _LONGEST and self._request.spec.labels != "as_written":
+            return (with_minus(label_text(value)) if is_negative else label_text(value)).replace(",", "")
+        label = label_text(value)
+        if isinstance(value, str) and len(label) <= _LONGEST and self._request.spec.label_format != "as_written":
             label = self._as_one_label(label)
         return self._first_spelling(label)
+
+    def _is_declared(self, value: Any) -> bool:
+        return bool(self._request.spec.declared_labels) and folded(label_text(value)) in self._declared
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        return {folded(name) for name, _ in self._request.spec.declared_labels}
 
     def _as_one_label(self, cell: str) -> str:
         cell = self._signed(cell)
         found = readings(cell.replace("−", "-"))
-        if chosen := self._request.spec.labels:
+        if chosen := self._request.spec.label_format:
             return cell if chosen == _SEVERAL else found.get(chosen, cell)
         if len(set(found.values())) > 1 or _SEVERAL in found:
             found = {name: value for name, value in found.items() if name in self._readings} or found
@@ -140,10 +158,13 @@ class LabelReader:
 
     @cached_property
     def _has_several(self) -> bool:
-        if chosen := self._request.spec.labels:
+        if chosen := self._request.spec.label_format:
             return chosen == _SEVERAL
         if any(len(_items(value) or ()) > 1 for value in self._values()):
             return True
+        if self._declared:
+            joined = (self._splitter.split(cell) for cell in self._cells if not self._is_declared(cell))
+            return any(len(pieces) > 1 and any(map(self._is_declared, pieces)) for pieces in joined)
         if example := self._combination:
             self._request.tell(
                 f'{self._part.name}: "{example}" is read as several labels, {" and ".join(_SEPARATOR.split(example))}. '
@@ -163,7 +184,7 @@ class LabelReader:
     @cached_property
     def _cells(self) -> set[str]:
         texts = (value for value in self._values() if isinstance(value, str) and 0 < len(value) <= _LONGEST)
-        return {_text(value) for value in texts if not isinstance(getattr(value, "value", ""), int | float)}
+        return {label_text(value) for value in texts if not isinstance(getattr(value, "value", ""), int | float)}
 
     @cached_property
     def _readings(self) -> set[str]:
@@ -190,15 +211,47 @@ class LabelReader:
 
 
 def first_spelling(label: str, spellings: dict[str, str], request: Request) -> str:
-    if label.lower() == label.upper():
+    """The label as it was declared, or else as it was first written."""
+    if request.spec.declared_labels:
+        first = _as_declared(label, spellings, request) if label else label
+    elif label.lower() == label.upper():
         return label
-    first = spellings.setdefault(label.casefold().removesuffix("."), label)
+    else:
+        first = spellings.setdefault(folded(label), label)
     if first != label:
         request.tell(f'The label "{label}" is read as "{first}".')
     return first
 
 
-def _text(value: Any) -> str:
+class UndeclaredLabel(UserError):
+    """Its message goes on from the row's place."""
+
+
+def _as_declared(label: str, spellings: dict[str, str], request: Request) -> str:
+    names = [name for name, _ in request.spec.declared_labels] if not spellings else []
+    spellings |= {folded(name): name for name in names}
+    if folded(label) in spellings:
+        return spellings[folded(label)]
+    names = list(spellings.values())
+    if re.fullmatch(r"\d{1,9}(\.0)?", label) and not any(map(readings, names)):
+        if int(float(label)) < len(names):
+            return names[int(float(label))]
+        raise UndeclaredLabel(
+            f"has the label {label}, and the {len(names)} labels that you gave name the numbers 0 to {len(names) - 1}. "
+            "For other numbers, give a table with each under label, and its name under description."
+        )
+    [nearest] = difflib.get_close_matches(folded(label), spellings, n=1, cutoff=0)
+    raise UndeclaredLabel(
+        f'has the label "{listing([label])}", which is not among the labels that you gave. '
+        f'The nearest is "{spellings[nearest]}". Correct it, or add it to the labels if it is meant.'
+    )
+
+
+def folded(label: str) -> str:
+    return label.casefold().removesuffix(".")
+
+
+def label_text(value: Any) -> str:
     return unicodedata.normalize("NFKC", as_text(value).strip())  # Full-width letters and digits.
 
 
@@ -207,7 +260,7 @@ def _items(value: Any) -> list[str] | None:
     if isinstance(value, str) and re.fullmatch(r"\[[\d\s,]*\]", value.strip()):
         value = re.findall(r"\d+", value)
     value = written_list(value)
-    return sorted({_text(item) for item in value} - {""}) if isinstance(value, list | tuple) else None
+    return sorted({label_text(item) for item in value} - {""}) if isinstance(value, list | tuple) else None
 
 
 @dataclass(frozen=True)
@@ -228,9 +281,9 @@ class Flags:
 def find_flags(part: Part, request: Request) -> Flags | None:
     """None unless the recipe wants a label, no column has one, and two or more hold only marks."""
     spec = request.spec
-    if "label" not in request.needed or request.for_inputs or "label" in spec.names or part.plain:
+    if "label" not in spec.required or request.for_inputs or "label" in spec.names or part.plain:
         return None
-    if {"label", *usual_names("label", spec)} & set(map(header_key, part.columns)) and spec.labels != "several":
+    if {"label", *usual_names("label", spec)} & set(map(header_key, part.columns)) and spec.label_format != "several":
         return None
     first = [record.cells for record in itertools.islice(part.records(), _ROWS_READ)]
     seen = {column: [_flag(cells.get(column)) for cells in first] for column in part.columns}

@@ -108,6 +108,8 @@ class Reading:
     """Whether a limited number of rows is drawn from the whole, and not taken from the start."""
     encodings: Mapping[Path, str] = field(default_factory=dict)
     """What a stored run took these files for."""
+    keeps_unlabelled: bool = False
+    """Whether a row with an empty label is kept, as an input to learn from."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,11 @@ class Request:
 
     @property
     def needed(self) -> tuple[str, ...]:
-        return self.spec.needed(for_inputs=self.for_inputs)
+        """The columns that a file must have. With the labels declared, it may be all unlabelled rows."""
+        names = self.spec.needed(for_inputs=self.for_inputs)
+        if self.reading.keeps_unlabelled and self.spec.declared_labels:
+            return tuple(name for name in names if name != "label")
+        return names
 
     @property
     def main_column(self) -> str:

@@ -1,8 +1,9 @@
 """What a recipe asks of its data, and the `data.*` settings."""
 
 import codecs
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import Any, Literal
@@ -15,7 +16,15 @@ TEXT_OR_TURNS: Any = str | list[dict]
 PROMPT_COLUMNS = ("source", "prompt")
 """`data.prompt` takes their place."""
 
+LABEL_FORMATS = ("decimal_point", "decimal_comma", "as_written", "several")
+
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    description: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +74,15 @@ class Data:
 
     `auto` also cuts a document that has one text on each line.
     """
-    labels: Literal["decimal_point", "decimal_comma", "as_written", "several"] | None = None
-    """How to read a label such as 1,200. By default the whole column decides, or is refused."""
+    labels: str | Sequence[str] | Mapping[str, str] | None = None
+    """The labels: `a,b,c`, a list, a dict of each to its description, or a file.
+
+    Or one of `LABEL_FORMATS`, for how to read a label such as 1,200. By default the whole column decides.
+    """
+    declared_labels: Sequence[Sequence[str]] = ()
+    """Each name and description that `labels` gave when the run started. A run sets this itself."""
+    unlabelled: str | None = None
+    """A file or Hub data set of inputs that have no answer."""
     skip_bad_lines: bool = False
     """Drop and count a line that does not parse, where it would stop the run."""
     streaming: bool = False
@@ -83,8 +99,11 @@ class Data:
         self._check_choice("unit", "document", "poem", "line")
         if self.cut_at is not None:
             self._check_choice("cut_at", "titles", "blank_lines", "lines", "auto")
-        if self.labels is not None:
-            self._check_choice("labels", "decimal_point", "decimal_comma", "as_written", "several")
+        for key in ("labels", "unlabelled"):
+            if isinstance(getattr(self, key), os.PathLike):
+                object.__setattr__(self, key, os.fspath(getattr(self, key)))
+        if not isinstance(self.labels, Sequence | Mapping | None):
+            raise UserError(f"data.labels is {self.labels!r}; give a,b,c, a list, a dict of descriptions, or a file.")
         if self.cut_at == "auto" and self.unit != "document":
             object.__setattr__(self, "cut_at", None)
         for key in ("limit", "eval_limit"):
@@ -108,6 +127,10 @@ class Data:
                 "data.limit and data.streaming do not go together. max_steps sets how far a stream is read."
             )
         self._check_texts()
+
+    @property
+    def label_format(self) -> str | None:
+        return next((name for name in LABEL_FORMATS if name == self.labels), None)
 
     @property
     def input_columns(self) -> tuple[str, ...]:
@@ -179,7 +202,7 @@ class Data:
         object.__setattr__(self, "names", {name: str(theirs) for name, theirs in self.names.items()})
 
     def _check_texts(self) -> None:
-        for key in ("group_by", "prompt", "list_separator", "encoding", "separator", "sheet", "mix"):
+        for key in ("group_by", "prompt", "list_separator", "encoding", "separator", "sheet", "mix", "unlabelled"):
             value = getattr(self, key)
             if _is_number(value):
                 value = str(value)

@@ -9,6 +9,7 @@ from functools import partial
 
 from hfrecipes.data import plain, store
 from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.declared import with_declared_labels
 from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Reading, Record, Request, as_text
@@ -37,7 +38,8 @@ class Block:
 
 class RowStream:
     def __init__(self, source: Source, spec: Data, reading: Reading | None = None) -> None:
-        self.spec, self._request = spec, Request(spec, reading=reading or Reading())
+        self.spec = with_declared_labels(spec)
+        self._request = Request(self.spec, reading=reading or Reading())
         with file_errors():
             self._origin = locate(source, self._request)
         self._column, self._held_out = "", list[str]()

@@ -12,6 +12,9 @@ import pyarrow as pa
 
 from hfrecipes.data import store
 from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.columns import LABEL_HISTORY
+from hfrecipes.data.declared import with_declared_labels
+from hfrecipes.data.labels import UndeclaredLabel
 from hfrecipes.data.records import Part, Reading, Record, Request, counted, is_empty, is_encodable
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
 from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
@@ -19,7 +22,7 @@ from hfrecipes.errors import UserError
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
 _NOT_ABOUT_READING = {"sample", "hub", "hub_rows", "public", "inputs", "streaming", "mix", "mix_share"}
-_NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size"}
+_NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size", "unlabelled", "declared_labels"}
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     object: pa.string(),
@@ -47,9 +50,12 @@ class Table:
     """Each row is a document and nothing more, so a long one may be cut into passages."""
 
 
-def read_table(source: Source, spec: Data, *, max_rows: int | None = None, reading: Reading | None = None) -> Table:
+def read_table(
+    source: Source, spec: Data, *, max_rows: int | None = None, reading: Reading | None = None, for_inputs: bool = False
+) -> Table:
     """Reads every row of the source. `max_rows` caps a Hub stream, and nothing else."""
-    request = Request(spec, reading=reading or Reading())
+    spec = with_declared_labels(spec)
+    request = Request(spec, for_inputs, reading=reading or Reading())
     settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
     if spec.labels is None:  # The fingerprints of stored runs were made without it.
         del settings["labels"]
@@ -61,7 +67,8 @@ def read_table(source: Source, spec: Data, *, max_rows: int | None = None, readi
         files = [
             (file.name, file.in_folder, store.file_digest(file.path), encodings.get(file.path)) for file in origin.files
         ]
-        key = store.digest(files, origin.name, settings, request.reading.version, _code_digest()) if files else None
+        rules = (request.reading.version, request.reading.keeps_unlabelled, for_inputs, _code_digest())
+        key = store.digest(files, origin.name, settings, spec.declared_labels, rules) if files else None
         kept = store.load(key) if key else None
         rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)
     for message, level in facts["notices"].items():
@@ -121,10 +128,10 @@ class RowCounts:
             request.tell(f"{name}: {counted(count, 'turn')} not learned: {reason}.")
 
 
-def schema_of(spec: Data) -> pa.Schema:
+def schema_of(spec: Data, *more: str) -> pa.Schema:
     kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
     texts = ("prompt", "_place", "_group") if spec.prompt else ("_place", "_group")
-    return pa.schema(kinds | dict.fromkeys(texts, pa.string()))
+    return pa.schema(kinds | dict.fromkeys((*texts, *more), pa.string()))
 
 
 def _prepare(
@@ -132,7 +139,8 @@ def _prepare(
 ) -> tuple[datasets.Dataset, dict[str, Any]]:
     spec = request.spec
     counts = RowCounts(present={"prompt"} if spec.prompt else set())
-    with store.writing(schema_of(spec)) as writer:
+    history = [f"_{name}" for name in LABEL_HISTORY] if request.reading.keeps_unlabelled else []
+    with store.writing(schema_of(spec, *history)) as writer:
         for part in origin.parts():
             before = counts.read
             maker = RowMaker(part, request, counts.labels) if part.columns else None
@@ -146,7 +154,7 @@ def _prepare(
             "read": counts.read,
             "dropped": dict(counts.dropped),
             "capped": counts.capped,
-            "absent": [name for name in spec.columns if name not in counts.present],
+            "absent": [name for name in (*spec.columns, *history) if name not in counts.present],
             "content": writer.content_digest,
             "notices": request.notices,
         }
@@ -168,7 +176,10 @@ def usable_rows(
         if record.broken or maker is None:
             reason = _skip_or_stop(record, spec)
         elif not reason:
-            row = maker.row(record.cells)
+            try:
+                row = maker.row(record.cells)
+            except UndeclaredLabel as error:
+                raise UserError(f"{record.place} {error}") from None
             reason = maker.problem(row)
             if not reason and not is_encodable(row):
                 reason = _skip_or_stop(record._replace(broken="it holds a broken character"), spec)

@@ -25,6 +25,7 @@ Settings = dict[str, Any]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _FLAG_KEYS = {"data": "data", "data.file": "data", "data.eval_file": "eval_data", "data.test_file": "test_data"}
+_MAY_BE_FILES = ("data.labels", "data.unlabelled")
 _NOTHING = ("none", "null", "~")
 
 _OPTIONAL: dict[str, Any] = {"lora": Lora(), "pruning": Pruning(), "teacher": Teacher()}
@@ -62,11 +63,12 @@ def read_config(path: Path) -> tuple[dict[str, str], Settings]:
 
     def beside(name: Any) -> str:
         pattern = os.path.join(glob.escape(str(path.parent)), str(name))  # noqa: PTH118
-        found = (path.parent / str(name)).exists() or glob.glob(pattern, recursive=True)  # noqa: PTH207
+        found = os.path.exists(path.parent / str(name)) or glob.glob(pattern, recursive=True)  # noqa: PTH110, PTH207
         return str(path.parent / str(name) if found else name)
 
     settings = read_yaml(path)
     flags = {flag: beside(settings.pop(key)) for key, flag in _FLAG_KEYS.items() if key in settings}
+    settings |= {key: beside(settings[key]) for key in _MAY_BE_FILES if isinstance(settings.get(key), str)}
     if "output" in settings:
         flags["output"] = str(settings.pop("output"))
     if "model" in settings:
@@ -250,6 +252,8 @@ def _changed(value: Any, changes: Settings, prefix: str, known: list[str]) -> An
         current = updates.get(name, getattr(value, name))
         if prefix + key in _TAKE_FUNCTIONS:
             updates[name] = _with_functions(prefix + key, given, current)
+        elif prefix + key == "data.labels":  # Text may be a path, and so is not cut at its commas.
+            updates[name] = coerce(prefix + key, given, str | None) if isinstance(given, str | Path) else given
         elif not rest:
             updates[name] = coerce(prefix + key, given, hints[name])
         elif dataclasses.is_dataclass(current):

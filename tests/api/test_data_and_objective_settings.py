@@ -124,9 +124,11 @@ DATA = {
     "quoted": [Case("causal_lm", False, "rows", data="quoted.csv"), Case("classify", False)],
     "cut_at": [Case("causal_lm", "lines", "rows", data="lines.txt"), Case("causal_lm", "lines", data="marks.csv")],
     "labels": [Case("classify", "as_written", "rows", data="numbers.csv"), Case("text2text", "several", data=PAIRS)],
+    "declared_labels": [Case("classify", [[name.upper(), ""] for name in "ab"], "rows", data=POLISH)],
+    "unlabelled": [Case("classify", "missing.txt", "missing")],
     "skip_bad_lines": [Case("classify", True, "rows", data="broken.jsonl")],
     "streaming": [Case("classify", True, "rows", {"max_steps": 1, "data.limit": None}, TICKETS)],
-    "max_dropped": [Case("classify", 1, "rows", data=TICKETS + [{"text": "no label"}] * 50)],
+    "max_dropped": [Case("classify", 1, "rows", data=TICKETS + [{"label": "no text"}] * 50)],
     "mix": [Case("chat", "sample", "rows")],
     "mix_share": [Case("chat", 0.5, "rows", {"data.mix": "sample"}), Case("chat", 0.5)],
 }
@@ -285,6 +287,9 @@ def test_a_setting_is_honoured_or_refused(key, case, tiny_model, files, monkeypa
     elif case.what == "not a generator":
         with pytest.raises(UserError, match="is no ELECTRA generator"):
             observe(plan(setting), "weights")
+    elif case.what == "missing":
+        with pytest.raises(UserError, match=value):
+            plan(setting)
     elif case.what == "model":
         assert plan(setting).recipe.model.name == value
     elif case.what == "beta":
