@@ -139,7 +139,7 @@ class RowMaker:
         keeps_unlabelled = request.reading.keeps_unlabelled
         self._filled = [name for name in request.needed if not (name == "label" and keeps_unlabelled)]
         self._history = [name for name in LABEL_HISTORY if name in part.columns and keeps_unlabelled]
-        self._asks_for_labels = "label_next" in part.columns and keeps_unlabelled
+        self._is_audit_sheet = {"label_next", "label_reason"} <= set(part.columns) and keeps_unlabelled
         part = without_audit_columns(part) if request.reading.version > 4 else part
         self._layout = find_layout(part, request) or find_spans(part, request, labels) or find_flags(part, request)
         uses = self._layout.uses if self._layout else {}
@@ -181,8 +181,6 @@ class RowMaker:
             faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
             fault = None if self._request.is_version_1 else next(filter(None, faults), None)
             row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
-        if self._asks_for_labels and row.get("label") == "[]":  # Not filled in yet.
-            row["label"] = None
         return row | {f"_{name}": as_text(cells.get(name)).strip() for name in self._history}
 
     def count_turns(self, row: Row) -> None:
@@ -266,6 +264,8 @@ class RowMaker:
         if name == "text" and self._spec.annotations:
             return _as_written(value) if self._request.for_inputs or not is_empty(value) else None
         is_label = name == "label" and self._spec.columns[name] is str and not self._request.for_inputs
+        if is_label and self._is_audit_sheet:
+            return self._labels.read_if_filled(value)
         if is_empty(value):
             return self._labels.read(value) if is_label else None
         if self._spec.columns[name] is dict:

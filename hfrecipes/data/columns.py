@@ -40,7 +40,7 @@ _PAIRS = (
 )
 LABEL_HISTORY = ("label_round", "label_reason")
 """In which round `audit` asked for a row's label, and why. A table keeps them, with an underscore before."""
-_ADDED_BY_AUDIT = ("label_next", "suggested", "suspicion", "confidence", "group", *LABEL_HISTORY)
+_ADDED_BY_AUDIT = ("label_next", "suggested", "suspicion", "confidence", "label_group", *LABEL_HISTORY)
 _ROW_NUMBER = re.compile(r"(?:^|[\W_])(?i:id|idx|index|uuid)$|[a-z]I[dD]$|^(?:Unnamed: |column )\d+$")
 
 

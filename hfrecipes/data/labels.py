@@ -118,6 +118,13 @@ class LabelReader:
             label = self._as_one_label(label)
         return self._first_spelling(label)
 
+    def read_if_filled(self, value: Any) -> str | None:
+        """In a sheet that asks for labels, an empty cell is still to do, so one with no label has to say so."""
+        says_none = label_text(value).lower() == "none" and not self._is_declared(value) and self._has_several
+        if says_none or value in ("[]", []):
+            return as_stored([])
+        return None if is_empty(value) else self.read(value)
+
     def _is_declared(self, value: Any) -> bool:
         return bool(self._request.spec.declared_labels) and folded(label_text(value)) in self._declared
 

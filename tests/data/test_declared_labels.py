@@ -97,12 +97,17 @@ def test_a_file_needs_no_label_column_where_labels_are_declared(save, name, cont
         read_source(save(name, content), classify())
 
 
+def test_an_empty_label_column_is_like_none(save):
+    source = read_source(save("a.csv", "text,label\nHi,\nYo,\n"), classify(labels="a,b"))
+    assert list(source.table.rows["label"]) == [] and list(source.unlabelled.rows["text"]) == ["Hi", "Yo"]
+
+
 def test_the_columns_that_audit_adds_are_neither_guessed_nor_unused(save, caplog):
-    header = "Ticket words,label,suggested,confidence,label_next,label_round,label_reason,group"
-    path = save("a.csv", f'{header}\nA,"a, b",b,1,1,1,random,1\nB,,a,1,,,,1\nC,a,a,1,,,,\n')
+    header = "Ticket words,label,suggested,confidence,label_next,label_round,label_reason,label_group"
+    path = save("a.csv", f'{header}\nA,"a, b",b,1,1,1,random,1\nB,,a,1,,,,1\nC,a,a,1,,,,\nD,None,a,1,,,,\n')
     source = read_source(path, classify(labels="a,b", columns={"text": "Ticket words"}))
     rows = source.table.rows.select_columns(["label", "_label_round", "_label_reason"])
-    assert [list(row.values()) for row in rows] == [['["a", "b"]', "1", "random"], ["a", "", ""]]
+    assert [list(row.values()) for row in rows] == [['["a", "b"]', "1", "random"], ["a", "", ""], ["[]", "", ""]]
     assert list(source.unlabelled.rows["text"]) == ["B"]
     assert "Not used" not in caplog.text
 
