@@ -125,3 +125,17 @@ def test_a_stream_leaves_out_later_copies_of_its_held_out_rows(tmp_path, monkeyp
     stream.leave_out_near_duplicates([held_out])
     served = [row["label"] for block in stream.blocks() for row in block.rows]
     assert (len(served), set(served) & set(held_out.rows["label"])) == (180, set())
+
+
+def test_neither_the_size_of_a_block_nor_the_quick_bound_changes_a_cluster(monkeypatch):
+    rng, texts = random.Random(0), []
+    for text in [*TICKETS[:150], *STORIES[:20]]:
+        words = text.split()
+        start = rng.randrange(len(words) // 2 + 1)
+        texts += [text, " ".join(words[start:]), " ".join(word for word in words if rng.random() < 0.9)]
+    found = clusters(texts)
+    assert 170 < len(set(found)) < 450
+    monkeypatch.setattr("hfrecipes.data.overlap._WORDS_AT_ONCE", 256)
+    assert clusters(texts) == found
+    monkeypatch.setattr("hfrecipes.data.overlap._plausible", lambda pairs, *_: pairs)
+    assert clusters(texts) == found
