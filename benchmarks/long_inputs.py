@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from tests import tiny
 from tests.tasks.helpers import plan_for
@@ -29,7 +29,10 @@ def seconds(recipe, labels, texts, model):
         for at, each in enumerate(spans)
     ]
     task = plan_for(recipe, rows, **{"model.name": model}).task
-    engine, inputs = Engine(task.loader.load(torch.float32), task.spec), [{"text": it, "query": it} for it in texts]
+    engine, inputs = (
+        TorchEngine(task.loader.load(torch.float32), task.spec),
+        [{"text": it, "query": it} for it in texts],
+    )
     times = []
     for _ in range(3):
         began = time.process_time()

@@ -23,9 +23,9 @@ from hfrecipes.data.overlap import row_keys
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import writing_to
 from hfrecipes.evaluate.baselines import SHOTS
-from hfrecipes.evaluate.scores import measure, written_metric
+from hfrecipes.evaluate.scores import Measurement, measure, output_metric, score_from
 from hfrecipes.generate.batches import predict_batch
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.modeling.hardware import peak_memory_mb, precision_name, total_memory
@@ -37,7 +37,6 @@ from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.dataset import preview_rows
-from hfrecipes.tasks.evaluator import Evaluation
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.train.arguments import global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
@@ -202,8 +201,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     loaded = time.perf_counter()
     measured = measure(model, plan.scored, "", only=few)
     by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])
-    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
-    writing, sample = _writing_seconds(plan, Engine(model, spec), totals)
+    writing, sample = _writing_seconds(plan, TorchEngine(model, spec), measured)
 
     epochs = steps / math.ceil(len(plan.train) / global_batch(training))
     stepping = watch.seconds(steps, epochs * plan.train.stats.tokens)
@@ -252,7 +250,7 @@ def _times(training: Settings, kind: str, steps: int, epochs: float) -> int:
     return math.ceil(epochs) if training[f"{kind}_strategy"] != "no" else 0
 
 
-def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tuple[float, Prediction]:
+def _writing_seconds(plan: Plan, engine: TorchEngine, measured: Measurement) -> tuple[float, Prediction]:
     """The time that both models' metrics and the samples take to write, from a few tokens of one batch."""
     task, size = plan.task, plan.training["per_device_eval_batch_size"]
     asked: list[tuple[Sequence[Row], bool]] = []
@@ -262,7 +260,7 @@ def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tu
         return [Prediction("")] * len(rows)
 
     began = time.perf_counter()
-    task.evaluator.compute(Evaluation(plan.scored.mapped_rows, totals, note))
+    score_from(measured, note, plan.scored)
     measuring = time.perf_counter() - began
     rows = asked[0][0][:size] if asked else [task.predictor.sample_input(next(plan.scored.mapped_rows()))]
 
@@ -281,6 +279,6 @@ def _writing_seconds(plan: Plan, engine: Engine, totals: dict[str, float]) -> tu
         return measuring + 2 * (prompting + a_token * engine.generation_config.max_new_tokens), sample
     a_batch = prompting + a_token * plan.scored.stats.longest_label
     batches = sum(len(each) / len(rows) * (1 if free or len(asked) == 1 else CONSTRAINED_COST) for each, free in asked)
-    if written_metric(plan.scored):  # The few-shot baseline, whose prompts are longer.
+    if output_metric(plan.scored):  # The few-shot baseline, whose prompts are longer.
         measuring += len(asked[0][0]) / len(rows) * (a_batch + SHOTS * prompting)
     return measuring + 2 * batches * a_batch, sample

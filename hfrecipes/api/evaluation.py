@@ -146,7 +146,7 @@ def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -
         logger.warning("These models have different tokenizers, so their loss, perplexity and accuracy do not compare.")
     if output:
         _write_rows(output, list(examples.table.rows["_place"]), models)
-    best, *others = sorted(models, key=lambda each: -each.scores.tally.sign * each.scores.value)
+    best, *others = sorted(models, key=lambda each: -each.scores.stats.sign * each.scores.value)
     return [best, *(dataclasses.replace(each, verdict=paired_verdict(best.scores, each.scores)) for each in others)]
 
 

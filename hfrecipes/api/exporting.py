@@ -9,22 +9,21 @@ from pathlib import Path
 from hfrecipes.api.evaluation import held_out_examples
 from hfrecipes.api.request import ResolvedRecipe, load_for_use
 from hfrecipes.evaluate.bootstrap import compare_stats
-from hfrecipes.evaluate.engines import score_export
 from hfrecipes.export.base import ExportEngine, Format
 from hfrecipes.export.catalog import choose_format
+from hfrecipes.export.scoring import score_export
 from hfrecipes.generate.batches import describe_input
-from hfrecipes.generate.engine import Engine, end_ids
+from hfrecipes.generate.engine import Engine, TorchEngine, end_ids
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.private import make_public
-from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.report.exports import add_to_card
 from hfrecipes.report.page import write_report
 from hfrecipes.runs.exports import Export, weights_of
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import folder_written_aside
-from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
 
 logger = logging.getLogger("hfrecipes")
@@ -51,15 +50,15 @@ def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | No
 def _judge(
     resolved: ResolvedRecipe, run: RunFolder, examples: Examples, chosen: Format, size: str, folder: Path
 ) -> Export:
-    plain = Engine(load_for_use(examples.task, resolved.device), examples.spec)
+    plain = TorchEngine(load_for_use(examples.task, resolved.device), examples.spec)
     with closing(chosen.engine(folder, examples.spec)) as engine:
         problems = list(_problems(engine, plain, examples))
-        found, reference = score_export(engine, engine.title, plain, examples, beams=engine.has_beams)
+        found, reference = score_export(engine, plain, examples)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
     point = 1.0 if describe(metric).format == "large" else 0.01
     change = found.metrics[metric] - reference.metrics[metric]
     loss = -change if examples.task.evaluator.greater_is_better(metric) else change
-    verdict = compare_stats(reference.tally, found.tally, examples.seed) if reference.tally and found.tally else None
+    verdict = compare_stats(reference.stats, found.stats, examples.seed) if reference.stats and found.stats else None
     return Export(
         path=run.exports / f"{chosen.name}-{size}",
         format=chosen.name,
@@ -81,7 +80,7 @@ def _judge(
 
 
 def _is_chat(task: Task) -> bool:
-    return isinstance(task.loader, GenerativeLoader) and Prompter(task.spec, task.loader.allow_chat).chat
+    return bool(task.loader.prompter and task.loader.prompter.chat)
 
 
 def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterator[str]:
@@ -99,6 +98,6 @@ def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterat
     if not all(same):
         part = "chat template or tokenizer" if _is_chat(task) else "tokenizer"
         yield f"Its {part} gives other tokens than in training, for {same.count(False):,} of {len(same):,} prompts."
-    for token in end_ids(plain.generation_config) if isinstance(task.loader, GenerativeLoader) else ():
+    for token in end_ids(plain.generation_config) if task.loader.prompter else ():
         if not engine.stops_at(token):
             yield f"It does not stop at {spec.spell([token])}."

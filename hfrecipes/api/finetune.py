@@ -26,7 +26,7 @@ from hfrecipes.evaluate.classes import calibrate_export, confidence_figures, wit
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
 from hfrecipes.evaluate.scores import Score, score
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import describe_hardware, precision_name
 from hfrecipes.modeling.opening import open_model
@@ -130,7 +130,7 @@ def _load_base(plan: Plan) -> PreTrainedModel:
     if plan.task.predictor.writes_text and not plan.spec.has_own_vocabulary:
         prompts = [[plan.spec.end_id, *plan.spec.tokenize("a b")], plan.spec.tokenize("a")]
         with own_failure(model), probing(model):
-            model.generate(**Engine(model, plan.spec).prompt_batch(prompts), max_new_tokens=2, min_new_tokens=2)
+            model.generate(**TorchEngine(model, plan.spec).prompt_batch(prompts), max_new_tokens=2, min_new_tokens=2)
     return model
 
 

@@ -19,7 +19,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.bulk import ADDED, ADDED_BY_CLASSIFIERS, BulkJob, field_column
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
@@ -39,14 +39,17 @@ def open_generator(resolved: ResolvedRecipe) -> Generator:
             raise UserError(f"{key} is a training setting. `hfrecipes generate --help` shows how to steer generation.")
     task = open_task(resolved.recipe, open_model(resolved.recipe.model))
 
+    def in_torch(device: torch.device) -> TorchEngine:
+        return TorchEngine(load_for_use(task, device), task.spec)
+
     def load() -> Engine:
         if not resolved.export:
-            return Engine(load_for_use(task, resolved.device), task.spec)
+            return in_torch(resolved.device)
         chosen = FORMATS[resolved.export.format]
         chosen.check_installed()
         if resolved.export.problems or resolved.export.lost_quality:
             logger.warning(export_verdict(resolved.export))
-        return chosen.engine(resolved.export.path, task.spec, lambda: load_for_use(task, torch.device("cpu")))
+        return chosen.engine(resolved.export.path, task.spec, fallback=lambda: in_torch(torch.device("cpu")))
 
     return Generator(resolved.recipe, task.spec, task.predictor, load)
 
@@ -91,7 +94,7 @@ def _identity(resolved: ResolvedRecipe, spec: ModelSpec, options: GenerationOpti
         **{
             f"--{name.replace('_', '-')}": value
             for name, value in vars(options).items()
-            if name not in ("batch_size", "config") and not (name in ("avoid", "words") and value is None)
+            if name not in ("batch_size", "config", "streamers") and not (name in ("avoid", "words") and value is None)
         },
         **({"--engine": resolved.export.name} if resolved.export else {}),
         "--set": dict(options.config),

@@ -18,7 +18,7 @@ from hfrecipes.api.sources import Division, LoadedData, divide
 from hfrecipes.api.window import wider_window
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.scores import ScoredOn, Splits, written_metric
+from hfrecipes.evaluate.scores import ScoredOn, Splits, output_metric
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora import candidates
 from hfrecipes.modeling.opening import open_model
@@ -180,10 +180,10 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     scored = [
         Examples(table, recipe, task, seed=seed, scoring=True) for table in (rows.validation, rows.scored) if table
     ]
-    written = None if is_sharded(training) else written_metric(scored[0])
-    if written and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
-        chosen |= {"metric_for_best_model": written}
-    names = {name: task.evaluator.greater_is_better(name) for name in filter(None, [*task.evaluator.names, written])}
+    of_outputs = None if is_sharded(training) else output_metric(scored[0])
+    if of_outputs and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
+        chosen |= {"metric_for_best_model": of_outputs}
+    names = {name: task.evaluator.greater_is_better(name) for name in filter(None, [*task.evaluator.names, of_outputs])}
     best = best_model_settings({**recipe.training, **chosen}, names)
     recipe = dataclasses.replace(recipe, training={**recipe.training, **best})
     for examples in (train, *scored):

@@ -57,8 +57,7 @@ class Run:
             inputs = inputs.to_dict("records")
         options["template"] = read_template(options.get("template"))
         generator, chosen = self._generator(options.pop("engine", None)), GenerationOptions(**options)
-        requests = generator.requests([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
-        return [each for batch in generator.batches(requests, chosen) for each in batch]
+        return generator.answers([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
 
     def chat(self, system: str | None = None, **options: Any) -> Conversation:
         """A new conversation. The options are those of `generate`."""

@@ -280,7 +280,7 @@ def _generate(arguments: Namespace) -> int:
     from hfrecipes.api.request import resolve
     from hfrecipes.generate.options import GenerationOptions
 
-    names = GenerationOptions.__dataclass_fields__.keys() - {"config"}
+    names = GenerationOptions.__dataclass_fields__.keys() - {"config", "streamers"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
     resolved = resolve(arguments.target, settings | trust(arguments), arguments.model)
     if arguments.engine:

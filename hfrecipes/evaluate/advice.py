@@ -66,7 +66,7 @@ def advise(evidence: Evidence) -> list[Advice]:
 
 
 def _forgot(run: Evidence) -> Advice | None:
-    if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.predictor.is_general):
+    if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.predictor.takes_turns):
         return None
     text = (
         "It has forgotten things that its base knew. Train more gently, or mix general conversations in with "
@@ -79,7 +79,7 @@ def _overfitted(run: Evidence) -> Advice | None:
     if run.best_step:
         return None
     curve, task = run.curve("loss"), run.splits.train.task
-    if task.evaluator.has_classes or (run.tuned.tally() and not task.predictor.writes_text):
+    if task.evaluator.has_classes or (run.tuned.stats() and not task.predictor.writes_text):
         # Its loss also rises as it grows more sure of the same answers.
         accuracy = list(run.curve("accuracy").values())
         if len(accuracy) < 2 or accuracy[-1] > max(accuracy) - ACCURACY_MOVED:

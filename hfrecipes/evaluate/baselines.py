@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
@@ -30,14 +30,14 @@ logger = logging.getLogger("hfrecipes")
 
 def with_output_baselines(base: Score, model: PreTrainedModel, splits: Splits) -> Score:
     scored, evaluator = splits.scored, splits.scored.task.evaluator
-    if not base.tally():
+    if not (base.stats() or evaluator.own):
         return base
     cases = evaluator.cases(scored.mapped_rows())
     baselines = evaluator.baselines(BaselineInputs(splits.own_rows, splits.validation.mapped_rows, model), cases)
     all_shots = (shot for row in splits.own_rows() for shot in evaluator.shots(row))
     if shots := list(itertools.islice(all_shots, SEARCHED_ROWS)):
         baselines += _from_shots(model, shots, cases, scored)
-    return with_outputs(base, baselines, scored)
+    return with_outputs(base, baselines, scored) if baselines or base.stats() else base
 
 
 def with_outputs(base: Score, baselines: Sequence[Baseline], scored: Examples) -> Score:
@@ -46,9 +46,12 @@ def with_outputs(base: Score, baselines: Sequence[Baseline], scored: Examples) -
     cases, metrics, tallies = evaluator.cases(scored.mapped_rows()), dict(base.metrics), dict(base.tallies)
     primary = evaluator.primary_metric(cases)
     for each in baselines:
-        metrics |= evaluator.output_metrics(cases, each.outputs, f"{each.kind}_")
-        if name := each.judged_by or primary:
-            tallies[each.kind] = dataclasses.asdict(evaluator.stats(name, cases, each.outputs))
+        of_outputs, stats = evaluator.score_outputs(cases, each.outputs, primary, f"{each.kind}_")
+        metrics |= of_outputs
+        if each.judged_by:
+            stats = evaluator.stats(each.judged_by, cases, each.outputs)
+        if stats:
+            tallies[each.kind] = dataclasses.asdict(stats)
     explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in baselines)]))
     return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})
 
@@ -59,9 +62,9 @@ def _from_shots(
     nearest = nearest_shots([case.question for case in cases], shots)
     if not scored.spec.has_own_vocabulary:  # A model from scratch has not learned to follow examples.
         rows = [case.row | {"_shots": _fitting(own, scored)} for case, own in zip(cases, nearest, strict=True)]
-        written = predict_all(Engine(model, scored.spec), scored, rows, "Few-shot, outputs", free=False)
+        generated = predict_all(TorchEngine(model, scored.spec), scored, rows, "Few-shot, outputs")
         explanation = f"few-shot is the base model with the {SHOTS} nearest training rows in its prompt"
-        yield Baseline("few_shot", explanation, [each.output for each in written])
+        yield Baseline("few_shot", explanation, [each.output for each in generated])
     explanation = "the nearest row is the answer of the training row whose input is most alike"
     yield Baseline("nearest", explanation, [own[0].answer for own in nearest])
 

@@ -60,21 +60,21 @@ class ExampleScores:
     sums: list[float]
     counts: list[float]
     written: Json | None = None
-    """The tally of the outputs, which takes precedence."""
+    """The `MetricStats` of the outputs, which takes precedence."""
 
     @property
     def ranked_by(self) -> str:
         return self.written["metric"] if self.written else self.metric
 
     @property
-    def tally(self) -> MetricStats:
+    def stats(self) -> MetricStats:
         if self.written:
             return MetricStats(**self.written)
         return MetricStats.of_means(self.metric, self.sums, self.counts, self.documents)
 
     @property
     def value(self) -> float:
-        return self.tally.value
+        return self.stats.value
 
     def by_row(self) -> dict[int, tuple[float, float]]:
         sums, counts = (np.bincount(self.rows, values) for values in (self.sums, self.counts))
@@ -86,16 +86,16 @@ def pick_best(candidates: Sequence[ExampleScores]) -> tuple[int, float] | None:
 
     None where they were not scored on the same examples, or by a user's `aggregate`, which no folder holds.
     """
-    tallies = [each.tally for each in candidates]
-    examples = {(each.fingerprint, each.ranked_by, tuple(each.tally.documents)) for each in candidates}
-    if len(candidates) < 2 or len(examples) > 1 or tallies[0].aggregated:
+    stats = [each.stats for each in candidates]
+    examples = {(each.fingerprint, each.ranked_by, tuple(each.stats.documents)) for each in candidates}
+    if len(candidates) < 2 or len(examples) > 1 or stats[0].aggregated:
         return None
-    metric, counts = tallies[0].metric, np.array([tally.counts for tally in tallies])  # (candidates, examples, counts)
+    metric, counts = stats[0].metric, np.array([each.counts for each in stats])  # (candidates, examples, counts)
 
     def best(among: np.ndarray) -> int:
-        return int(np.nanargmax(tallies[0].sign * aggregate(metric, among.sum(1))))
+        return int(np.nanargmax(stats[0].sign * aggregate(metric, among.sum(1))))
 
-    picked = np.concatenate([counts[best(counts[:, ~fold]), fold] for fold in folds(tallies[0].documents)])
+    picked = np.concatenate([counts[best(counts[:, ~fold]), fold] for fold in folds(stats[0].documents)])
     return best(counts), float(aggregate(metric, picked.sum(0, keepdims=True))[0])
 
 

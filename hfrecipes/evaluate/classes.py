@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from hfrecipes import ranks
 from hfrecipes.evaluate.scores import Score, Splits, batch_size
 from hfrecipes.generate.batches import describe_input
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.metrics.classification import Calibration, calibration_error
 from hfrecipes.metrics.folds import folds
 from hfrecipes.runs.writing import Json, write_atomically
@@ -44,7 +44,7 @@ class Fitted:
 def calibrate_export(model: PreTrainedModel, splits: Splits, folder: Path) -> list[Fitted]:
     """Fits the confidence or the thresholds of a model that was loaded from `folder`, and adds them to its config."""
     validation = splits.validation
-    engine, size, count = Engine(model.eval(), validation.spec), batch_size(validation), len(validation)
+    engine, size, count = TorchEngine(model.eval(), validation.spec), batch_size(validation), len(validation)
 
     def one_batch(first: int) -> np.ndarray:
         return engine.class_logits(validation.batch(range(first, min(first + size, count)), model.device)).numpy()

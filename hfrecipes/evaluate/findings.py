@@ -15,6 +15,7 @@ from hfrecipes.evaluate.scores import Score, Splits, example_scores
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
 from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.metrics.terms import describe
 from hfrecipes.metrics.text import RUN, copied_share
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.runs.folder import BASELINES, MORE_ROWS, RunFolder, all_leaked
@@ -72,9 +73,8 @@ def write_findings(
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
     analysis = {"worst": _worst_rows(splits.scored, tuned), **class_analysis(splits.scored, tuned)}
-    if tuned.tally():
-        errors = evaluator.errors(evaluator.cases(splits.scored.mapped_rows()), tuned.outputs)
-        analysis |= {"errors": dataclasses.asdict(errors), "worst": []} if errors else {}
+    if tuned.errors:
+        analysis |= {"errors": tuned.errors, "worst": []}
     folder.write_json("analysis.json", analysis)
 
 
@@ -82,7 +82,7 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
     evaluator, documents, seed = scored.task.evaluator, scored.documents(), scored.seed
 
     def against(metric: str, other: list[float]) -> Json:
-        name = "perplexity" if metric == "nll" else metric
+        name = next((name for name in evaluator.names if describe(name).summed_as == metric), metric)
         return dataclasses.asdict(compare(name, other, tuned.sums[metric], base.sums["count"], documents, seed))
 
     def of_outputs(other: MetricStats, own: MetricStats) -> Json:
@@ -91,20 +91,19 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
         return dataclasses.asdict(compare_stats(other, own, seed))
 
     # Where training moves a baseline, as it does by changing an encoder, the harder one counts.
-    rivals = [
+    baselines = [
         {"against": kind, **against(metric, max(base.sums[key], tuned.sums.get(key, base.sums[key]), key=sum))}
         for metric in tuned.sums
         for kind in BASELINES
         if (key := f"{kind}_{metric}") in base.sums
     ]
-    headline = scored.task.evaluator.names[0].replace("perplexity", "nll")
-    verdict = against(headline, base.sums[headline])
-    if not ((before := base.tally()) and (own := tuned.tally())):
-        return verdict | {"rivals": rivals}
-    writers = [{"against": kind, **of_outputs(other, own)} for kind in BASELINES if (other := base.tally(kind))]
+    verdict = against(evaluator.summed_metric, base.sums[evaluator.summed_metric])
+    if not ((before := base.stats()) and (own := tuned.stats())):
+        return verdict | {"rivals": baselines}
+    writers = [{"against": kind, **of_outputs(other, own)} for kind in BASELINES if (other := base.stats(kind))]
     if evaluator.primary:  # The user may give up accuracy for it.
-        rivals = []
-    return of_outputs(before, own) | {"rivals": writers + rivals, "evidence": verdict}
+        baselines = []
+    return of_outputs(before, own) | {"rivals": writers + baselines, "evidence": verdict}
 
 
 def _with_unigram_baseline(splits: Splits, base: Score) -> Score:

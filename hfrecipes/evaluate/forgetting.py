@@ -7,13 +7,13 @@ from transformers import PreTrainedModel
 
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.scores import Score
-from hfrecipes.generate.engine import Engine, end_ids, with_budget
+from hfrecipes.generate.engine import TorchEngine, end_ids, with_budget
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.recipe.catalog import bundled_rows
 from hfrecipes.runs.writing import Json
-from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.base import Task
 
 ANSWER_TOKENS = 24
 
@@ -23,19 +23,19 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
 
     The likelihood of a given answer would miss a model that still knows a fact and no longer says it.
     """
-    spec = task.spec
-    if not isinstance(task.loader, GenerativeLoader) or spec.has_own_vocabulary:
+    spec, prompter = task.spec, task.loader.prompter
+    if not prompter or spec.has_own_vocabulary:
         return score
-    rows, prompter = bundled_rows("general.jsonl"), Prompter(spec, task.loader.allow_chat)
+    rows = bundled_rows("general.jsonl")
     prompts = [_prompt(prompter, row["question"]) for row in rows]
-    engine, own = Engine(model.eval(), spec), model.generation_config
+    engine, own = TorchEngine(model.eval(), spec), model.generation_config
     if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:
         return score
     greedy = with_budget(task_generation_config(own, end_ids(own), spec.pad_id, {}), ANSWER_TOKENS)
     said = map(spec.detokenize, engine.generate(prompts, greedy))
     right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
-    tally = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
-    return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(tally)})
+    stats = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
+    return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(stats)})
 
 
 def _prompt(prompter: Prompter, question: str) -> list[int]:
@@ -50,7 +50,7 @@ def gives_answer(text: str, answers: list[str]) -> bool:
 
 
 def forgetting(base: Score, tuned: Score, seed: int) -> Json | None:
-    before, after = base.tally("general"), tuned.tally("general")
+    before, after = base.stats("general"), tuned.stats("general")
     if not (before and after and len(before.counts) == len(after.counts)):
         return None
     return {"base": before.value, "tuned": after.value, **dataclasses.asdict(compare_stats(before, after, seed))}

@@ -4,9 +4,9 @@ import bisect
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -20,18 +20,21 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.bootstrap import ExampleScores
 from hfrecipes.generate.batches import describe_input, predict_batch
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
 from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.parts import sparsity
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.evaluator import Evaluation
+from hfrecipes.tasks.evaluator import outputs_of
 from hfrecipes.terminal import progress_bar
+
+T = TypeVar("T")
 
 _TOKENS_A_BATCH = 4096
 
@@ -67,23 +70,31 @@ def batch_size(examples: Examples) -> int:
     return int(examples.recipe.training.get("per_device_eval_batch_size", DEFAULT_BATCH_SIZE))
 
 
+def in_batches(examples: Examples, label: str, count: int, size: int, run: Callable[[range], T]) -> list[T]:
+    """What `run` gives for each batch of numbers, which the processes share. With no label there is no progress bar."""
+    with progress_bar(label, count, hidden=bool(examples.recipe.training.get("disable_tqdm")) or not label) as bar:
+
+        def one_batch(first: int) -> T:
+            result = run(range(first, min(first + size, count)))
+            bar.update(min(size * ranks.world_size(), count - bar.n))
+            return result
+
+        return ranks.in_turns(range(0, count, size), one_batch)
+
+
 def measure(model: PreTrainedModel, examples: Examples, label: str, *, only: int | None = None) -> Measurement:
-    """Of all examples, or of the first few. Without a label, there is no progress bar."""
-    training, count = examples.recipe.training, only or len(examples)
+    """Of all examples, or of the first few."""
+    smoothing = examples.recipe.training.get("label_smoothing_factor", 0.0)
     loss, budget = examples.task.loss(model.eval()), token_budget(model, model.device)
     size = batch_size(examples)
     if not loss.compares_examples:
         # Long windows go a few at a time, so that the progress bar moves.
         size = min(size, max(1, _TOKENS_A_BATCH // examples.stats.longest))
 
-    def one_batch(first: int) -> Sums:
-        batch = examples.batch(range(first, min(first + size, count)), model.device)
-        sums = _sums(loss, batch, budget, training.get("label_smoothing_factor", 0.0))
-        bar.update(min(size * ranks.world_size(), count - bar.n))
-        return sums
+    def sums(numbers: range) -> Sums:
+        return _sums(loss, examples.batch(numbers, model.device), budget, smoothing)
 
-    with progress_bar(label, count, hidden=bool(training.get("disable_tqdm")) or not label) as bar:
-        return Measurement.of(ranks.in_turns(range(0, count, size), one_batch), loss)
+    return Measurement.of(in_batches(examples, label, only or len(examples), size, sums), loss)
 
 
 def with_reference(model: PreTrainedModel, examples: Examples) -> Examples:
@@ -124,89 +135,111 @@ class Score:
     """How many of the outputs reached their limit without an end token."""
     tallies: dict[str, Json] = field(default_factory=dict)
     """`own` where the verdict is on the outputs, the same for each baseline that writes, and `general`."""
+    errors: Json | None = None
+    """The report's section on its mistakes."""
 
-    def tally(self, kind: str = "own") -> MetricStats | None:
+    def stats(self, kind: str = "own") -> MetricStats | None:
         return MetricStats(**self.tallies[kind]) if kind in self.tallies else None
 
 
 def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
-    recipe, task, measured = examples.recipe, examples.task, measure(model, examples, label)
-    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
-    has_zeros = recipe.pruning and not recipe.pruning.speedup
-    metrics = measured.metrics | ({"sparsity": sparsity(model)} if has_zeros else {})
-    written: list[tuple[Row, Prediction]] = []
+    measured, pruning = measure(model, examples, label), examples.recipe.pruning
+    if pruning and not pruning.speedup:
+        measured.metrics["sparsity"] = sparsity(model)
 
     def predict(rows: Sequence[Row], free: bool) -> list[Prediction]:
-        predictions = predict_all(Engine(model, task.spec), examples, rows, f"{label}, outputs", free=free)
-        if not free:
-            written.extend(zip(rows, predictions, strict=True))
-        return predictions
+        return predict_all(TorchEngine(model, examples.spec), examples, rows, f"{label}, outputs", free=free)
 
-    if math.isfinite(metrics["loss"]):
-        metrics |= task.evaluator.compute(Evaluation(examples.mapped_rows, totals, predict))
-    tally = task.evaluator.primary_stats(examples.mapped_rows(), [each.output for _, each in written])
-    if samples and not written:
+    precision = "bf16" if model.dtype == torch.bfloat16 else "fp32"
+    return score_from(measured, predict, examples, samples=samples, precision=precision)
+
+
+def score_from(
+    measured: Measurement,
+    predict: Callable[[Sequence[Row], bool], list[Prediction]],
+    examples: Examples,
+    *,
+    samples: bool = False,
+    precision: str = "fp32",
+) -> Score:
+    """`predict` answers each row once, with the constraint off if its second argument is true."""
+    task, data, evaluator = examples.task, examples.recipe.data, examples.task.evaluator
+    totals = {name: float(values.sum()) for name, values in measured.sums.items()}
+    metrics, is_finite = dict(measured.metrics), math.isfinite(measured.metrics["loss"])
+    rows, predictions, stats, errors = [], [], None, None
+    if is_finite and evaluator.needs_outputs:
+        cases = evaluator.cases(examples.mapped_rows())
+        rows, predictions = [case.row for case in cases], evaluator.answer(cases, lambda rows: predict(rows, False))
+        of_outputs, stats = evaluator.score_outputs(cases, outputs_of(predictions), evaluator.primary_metric(cases))
+        metrics |= of_outputs
+        if evaluator.has_free:
+            metrics |= evaluator.score_outputs(cases, outputs_of(predict(rows, True)), prefix="free_").metrics
+        if stats and samples:
+            errors = evaluator.errors(cases, outputs_of(predictions))
+    elif samples:
         different: dict[str, Row] = {}
         for row in map(task.predictor.sample_input, itertools.islice(examples.mapped_rows(), 100)):
-            different.setdefault(describe_input(row, recipe.data), row)
-        predict(list(different.values())[:3], False)
-    method = {
-        "window": task.encoder.window,
-        **task.evaluator.method,
-        "precision": "bf16" if model.dtype == torch.bfloat16 else "fp32",
-        "rows": len(examples.stats.kept),
-        "scored": int(totals["count"]),
-    }
+            different.setdefault(describe_input(row, data), row)
+        rows = list(different.values())[:3]
+        predictions = predict(rows, False)
+    if is_finite:
+        metrics |= evaluator.other_metrics(examples.mapped_rows(), totals)
+    counts = {"rows": len(examples.stats.kept), "scored": int(totals["count"])}
     return Score(
         metrics,
-        method,
+        method={"window": task.encoder.window, **evaluator.method, "precision": precision, **counts},
         sums={name: values.tolist() for name, values in measured.sums.items()},
         details={name: values.tolist() for name, values in measured.details.items() if name in _KEPT_DETAILS},
-        outputs=[each.output for _, each in written],
-        samples=[{"input": describe_input(row, recipe.data), **asdict(each)} for row, each in written[:SAMPLES]],
-        cut_off=sum(each.status == "cut_off" for _, each in written),
-        tallies={"own": asdict(tally)} if tally else {},
+        outputs=[each.output for each in predictions],
+        samples=[
+            _sample(describe_input(row, data), each) for row, each in zip(rows[:SAMPLES], predictions, strict=False)
+        ],
+        cut_off=sum(each.status == "cut_off" for each in predictions),
+        tallies={"own": asdict(stats)} if stats else {},
+        errors=asdict(errors) if errors else None,
     )
 
 
-def with_baseline(base: Score, kind: str, rival: Score, task: Task) -> Score:
+def _sample(given: str, prediction: Prediction) -> Json:
+    return {"input": given} | {name: value for name, value in asdict(prediction).items() if name != "value"}
+
+
+def with_baseline(base: Score, kind: str, other: Score, task: Task) -> Score:
     """The base's score, with another model's on the same examples as the baseline `kind`."""
-    headline = task.evaluator.names[0].replace("perplexity", "nll")
+    summed = task.evaluator.summed_metric
     return replace(
         base,
         metrics=base.metrics
-        | {f"{kind}_{name}": rival.metrics[name] for name in rival.metrics if not name.startswith("baseline")},
-        sums=base.sums | {f"{kind}_{headline}": rival.sums[headline]},
-        tallies=base.tallies | ({kind: rival.tallies["own"]} if rival.tallies else {}),
+        | {f"{kind}_{name}": other.metrics[name] for name in other.metrics if not name.startswith("baseline")},
+        sums=base.sums | {f"{kind}_{summed}": other.sums[summed]},
+        tallies=base.tallies | ({kind: other.tallies["own"]} if other.tallies else {}),
     )
 
 
-def written_metric(examples: Examples) -> str | None:
+def output_metric(examples: Examples) -> str | None:
     """The verdict's metric, where that is one of what the model writes."""
     evaluator = examples.task.evaluator
     return evaluator.primary_metric(evaluator.cases(examples.mapped_rows())) if evaluator.needs_outputs else None
 
 
-def written_score(model: PreTrainedModel, examples: Examples) -> dict[str, float]:
+def output_score(model: PreTrainedModel, examples: Examples) -> dict[str, float]:
     """The primary metric of the outputs, for a model in training."""
-    evaluator = examples.task.evaluator
-    rows = [case.row for case in evaluator.cases(examples.mapped_rows())]
-    written = predict_all(Engine(model, examples.spec), examples, rows, "Validation, outputs", free=False)
-    stats = evaluator.primary_stats(examples.mapped_rows(), [each.output for each in written])
-    return {stats.metric: stats.value} if stats else {}
+    evaluator, engine = examples.task.evaluator, TorchEngine(model, examples.spec)
+    cases = evaluator.cases(examples.mapped_rows())
+    predictions = evaluator.answer(cases, lambda rows: predict_all(engine, examples, rows, "Validation, outputs"))
+    metrics, name = evaluator.score_outputs(cases, outputs_of(predictions)).metrics, evaluator.primary_metric(cases)
+    return {name: metrics[name]} if name else {}
 
 
-def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: str, *, free: bool) -> list[Prediction]:
-    size = batch_size(examples)
-    options = GenerationOptions(seed=examples.seed, batch_size=size, free=free)
+def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: str, **given: Any) -> list[Prediction]:
+    """One for each mapped row. `given` are `GenerationOptions`."""
+    options = GenerationOptions(seed=examples.seed, batch_size=batch_size(examples), **given)
 
-    def one_batch(first: int) -> list[Prediction]:
-        batch = predict_batch(examples.task.predictor, engine, rows[first : first + size], options, first)
-        bar.update(min(len(batch) * ranks.world_size(), len(rows) - bar.n))
-        return [samples[0] for samples in batch]
+    def predict(numbers: range) -> list[list[Prediction]]:
+        return predict_batch(examples.task.predictor, engine, [rows[at] for at in numbers], options, numbers.start)
 
-    with progress_bar(label, len(rows), hidden=bool(examples.recipe.training.get("disable_tqdm"))) as bar:
-        predictions = list(itertools.chain(*ranks.in_turns(range(0, len(rows), size), one_batch)))
+    batches = in_batches(examples, label, len(rows), options.batch_size, predict)
+    predictions = [samples[0] for batch in batches for samples in batch]
     if notes := [each.note for each in predictions if each.status == "refused"]:
         logger.warning(f"{len(notes)} of {len(rows)} inputs were refused and score as empty: {notes[0].rstrip('.')}.")
     return predictions
@@ -215,7 +248,8 @@ def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: 
 def example_scores(examples: Examples, found: Score) -> ExampleScores:
     """Bits per byte where the recipe has it, since that compares across tokenizers, and else a mean over examples."""
     spec, rows = examples.spec, examples.row_numbers()
-    metric = examples.task.evaluator.names[0].replace("perplexity", "loss")
+    first = examples.task.evaluator.names[0]
+    metric = describe(first).ranked_as or first
     sums, counts = found.sums[metric], found.sums["count"]
     if "bits_per_byte" in found.metrics and not examples.task.evaluator.primary:
         metric, sums = "bits_per_byte", [nll / math.log(2) for nll in found.sums["nll"]]

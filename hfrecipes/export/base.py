@@ -7,47 +7,42 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, NeedsTorchModel, end_ids
+from hfrecipes.generate.engine import Engine, NeedsTorchModel, TorchEngine, end_ids
 from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
 from hfrecipes.modeling.spec import ModelSpec
 
 logger = logging.getLogger("hfrecipes")
 
-Load = Callable[[], PreTrainedModel]
-
 
 class ExportEngine(Engine):
-    """`spec` and `load` are those of the run's `model/`. All else is read from the export, so that it is on trial.
+    """`spec` is that of the run's `model/`. All else is read from the export, so that it is on trial.
 
-    Without `load`, every answer is the export's own.
+    `fallback` loads that model, for the rows that the export cannot answer. Without one, every answer is its own.
     """
 
-    title: ClassVar[str]
     has_beams: ClassVar[bool] = True
-    steers = False
+    gives: Literal["tokens", "logits", "hidden_states"] = "tokens"
 
-    def __init__(self, folder: Path, spec: ModelSpec, load: Load | None = None) -> None:
-        self.folder, self.spec, self._load = folder, spec, load
+    def __init__(self, folder: Path, spec: ModelSpec, fallback: Callable[[], TorchEngine] | None = None) -> None:
+        self.folder, self.spec, self._fallback = folder, spec, fallback
+        self._torch_engine: TorchEngine | None = None
 
-    @cached_property
-    def model(self) -> PreTrainedModel:  # type: ignore[override]
-        if self._load is None:
+    def in_torch(self) -> TorchEngine:
+        if not self._fallback:
             raise NeedsTorchModel
-        logger.warning(
-            f"{self.title} cannot steer each token, as this recipe's guarantee or its own code does. The rows that "
-            "need that are written by the run's model/, so the guarantee holds. --free leaves all to the export."
-        )
-        return self._load()
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
+        if not self._torch_engine:
+            logger.warning(
+                f"{self.title} cannot steer each token, as this recipe's guarantee or its own code does. The rows that "
+                "need that are written by the run's model/, so the guarantee holds. --free leaves all to the export."
+            )
+            self._torch_engine = self._fallback()
+        return self._torch_engine
 
     @cached_property
     def generation_config(self) -> GenerationConfig:

@@ -109,7 +109,7 @@ class CTranslate2Engine(ExportEngine):
         return self._runners[workers]
 
     def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
+        self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         config = self._search(config, ["forced_bos_token_id", "suppress_tokens"])
         spell = self._tokenizer.convert_ids_to_tokens
@@ -135,8 +135,8 @@ class CTranslate2Engine(ExportEngine):
         prefix = None if config.forced_bos_token_id is None else [spell([config.forced_bos_token_id])] * len(prompts)
         options |= {"max_input_length": 0, "max_decoding_length": budget, "min_decoding_length": 0}
         results = runner.translate_batch(tokens, prefix, max_batch_size=size, **options)
-        written = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
-        return [[token for token in ids if token is not None] for ids in written]
+        generated = (self._tokenizer.convert_tokens_to_ids(each) for result in results for each in result.hypotheses)
+        return [[token for token in ids if token is not None] for ids in generated]
 
 
 def _continue(runner: Any, prompts: list[list[str]], size: int, **options: Any) -> list[list[int]]:

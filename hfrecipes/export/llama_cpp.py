@@ -126,7 +126,7 @@ class LlamaCppEngine(ExportEngine):
         return config
 
     def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
+        self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         config, server = self._search(config, ["suppress_tokens"]), self._server
         if config.num_beams > 1 or end_ids(config) != end_ids(self.generation_config):

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -44,6 +44,10 @@ pieces and merges their answers, as its manual says under Long texts.
 
 class OnnxEngine(ExportEngine):
     title = "ONNX Runtime"
+
+    @property
+    def gives(self) -> Literal["logits", "hidden_states"]:  # type: ignore[override]
+        return "logits" if self._session.get_outputs()[0].name == "logits" else "hidden_states"
 
     @cached_property
     def _session(self) -> Any:

@@ -1,11 +1,10 @@
 """Takes inputs through the recipe's mapper and the predictor, a batch at a time and in order."""
 
-import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,14 +13,12 @@ from hfrecipes.data.clipping import characters
 from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import TOO_LONG, Engine
-from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Streamer, refused
+from hfrecipes.generate.engine import TOO_LONG, Engine, batched
+from hfrecipes.generate.options import GenerationOptions, Streamer
+from hfrecipes.generate.predictor import Prediction, Predictor, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Metric, Recipe, name_of
-
-T = TypeVar("T")
 
 _OUTGROWN = "the conversation has outgrown the model's window, so it no longer sees the start"
 
@@ -111,46 +108,46 @@ class Generator:
                 "--min-confidence and --precision are for a model that chooses among labels. Leave them out."
             )
 
+    def answers(self, inputs: Sequence[str | Mapping[str, Any]], options: GenerationOptions) -> list[Generation]:
+        """Each sample for each input, in order. An input is text, as it is typed, or a dict of columns."""
+        return [each for batch in self.batches(self.requests(inputs, options), options) for each in batch]
+
     def batches(
         self, requests: Iterable[InputRow], options: GenerationOptions, first: int = 0
     ) -> Iterator[list[Generation]]:
+        """`first` is the number of inputs that a resumed job has done."""
         asked = self.predictor.option_fields(options)
         self.check(options)
         if options.restrictions:
-            asked = asked | {"_restrictions": options.restrictions}
-        for batch in _batched(requests, options.batch_size):
-            problems = {at: request.problem for at, request in enumerate(batch) if request.problem}
-            for at, request in enumerate(batch):
-                if self._size(request.row) > MAX_INPUT_CHARACTERS:
-                    problems[at] = f"the input is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit"
-            rows = {}
-            for at, request in enumerate(batch):
+            asked = asked | {"_avoid": options.restrictions.avoid, "_words": options.words}
+        for batch in batched(enumerate(requests), options.batch_size):
+            rows, results = {}, {}
+            for at, request in batch:
                 try:
-                    if at not in problems:
-                        # As in training, a mapper finds no key for an empty cell.
-                        filled = {name: value for name, value in request.row.items() if value is not None}
-                        rows[at] = self.recipe.map({**filled, **asked, "_place": request.place})
+                    rows[at] = self._mapped(request, asked)
                 except UserError as error:
-                    problems[at] = str(error)
-            results = {at: refused(problem, options) for at, problem in problems.items()}
+                    results[at] = refused(str(error), options)
             if rows:
-                predicted = predict_batch(self.predictor, self.engine, list(rows.values()), options, first)
+                of_rows = replace(options, streamers=[options.streamers[at] for at in rows if options.streamers])
+                predicted = predict_batch(self.predictor, self.engine, list(rows.values()), of_rows, first)
                 for (at, row), samples in zip(rows.items(), predicted, strict=True):
                     results[at] = [self._checked(sample, row) for sample in samples]
-            yield [
-                Generation(
-                    describe_input(request.row, self.recipe.data),
-                    each.output,
-                    each.status,
-                    each.note,
-                    request.cells,
-                    each.confidence,
-                    each.fields,
-                )
-                for at, request in enumerate(batch)
-                for each in results[at]
-            ]
+            yield [self._generation(request, sample) for at, request in batch for sample in results[at]]
             first += len(batch)
+
+    def _mapped(self, request: InputRow, asked: Row) -> Row:
+        inputs = [request.row.get(name) for name in (*self.recipe.data.input_columns, "prompt")]
+        if characters(inputs) > MAX_INPUT_CHARACTERS:
+            raise UserError(f"the input is longer than {MAX_INPUT_CHARACTERS:,} characters, the limit")
+        if request.problem:
+            raise UserError(request.problem)
+        # As in training, a mapper finds no key for an empty cell.
+        filled = {name: value for name, value in request.row.items() if value is not None}
+        return self.recipe.map({**filled, **asked, "_place": request.place})
+
+    def _generation(self, request: InputRow, said: Prediction) -> Generation:
+        given = describe_input(request.row, self.recipe.data)
+        return Generation(given, said.output, said.status, said.note, request.cells, said.confidence, said.fields)
 
     def _checked(self, prediction: Prediction, row: Row) -> Prediction:
         checker = self.recipe.objective.checker
@@ -164,15 +161,6 @@ class Generator:
             fault = str(error)
         status = "unsure" if prediction.status == "ok" else prediction.status
         return replace(prediction, status=status, note="; ".join(filter(None, [prediction.note, fault])))
-
-    def _size(self, row: Row) -> int:
-        return characters([row.get(name) for name in (*self.recipe.data.input_columns, "prompt")])
-
-
-def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch
 
 
 class Conversation:
@@ -200,8 +188,7 @@ class Conversation:
         return reply
 
     def _reply(self, turns: list[dict[str, str]], on_text: Callable[[str], None] | None) -> Generation:
-        generator, listener = self._generator, Streamer(on_text)
-        (request,) = generator.requests([{generator.recipe.data.input_columns[0]: turns}], self._options)
-        (reply,) = next(generator.batches([replace(request, row=request.row | {"_listener": listener})], self._options))
-        listener.finish(reply.output)
+        streamer, column = Streamer(on_text), self._generator.recipe.data.input_columns[0]
+        (reply,) = self._generator.answers([{column: turns}], replace(self._options, streamers=[streamer]))
+        streamer.finish(reply.output)
         return reply

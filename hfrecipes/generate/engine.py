@@ -1,7 +1,9 @@
 """Runs a model for a predictor. It decodes by the fast loops where they apply, and else by one call of `generate`."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +27,8 @@ from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.spec import ModelSpec
 
+T = TypeVar("T")
+
 TOO_LONG = "the input has"
 """How the refusal of a prompt that does not fit begins."""
 
@@ -37,16 +41,16 @@ def decode(
     config: GenerationConfig,
     constraint: Constraint | None = None,
     steering: LogitsProcessor | None = None,
-    watchers: Sequence[StopCondition | None] = (),
+    stops: Sequence[StopCondition | None] = (),
 ) -> list[list[int]]:
-    """The new tokens of each sequence, up to and with its end token. Each may have a watcher, which beams ignore."""
+    """The new tokens of each sequence, up to and with its end token. Beams ignore its stop condition."""
     whole = completed(config, model.generation_config)
     is_simple = not constraint or (constraint.needs_only_states and whole.num_beams == 1)
     is_plain = is_simple and not steering and inputs.keys() == {"input_ids", "attention_mask"}
     if is_plain and (stepper := open_stepper(model, unpadded(inputs), whole)):
         if whole.num_beams > 1:
             return with_beams(stepper, whole, end_ids(whole))
-        return one_by_one(stepper, whole, end_ids(whole), watchers, constraint)
+        return one_by_one(stepper, whole, end_ids(whole), stops, constraint)
     start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
     config, processors = copy.deepcopy(config), LogitsProcessorList()
     config.return_dict_in_generate = False
@@ -57,12 +61,12 @@ def decode(
         config.no_repeat_ngram_size = 0
     processors.extend(each for each in (steering, constraint) if each)
     extra = {"tokenizer": tokenizer} if config.stop_strings else {}
-    watching = _Watching(watchers, start, end_ids(config))
-    if any(watchers) and whole.num_beams == 1:
-        extra["stopping_criteria"] = StoppingCriteriaList([watching])
+    stopping = _EachStop(stops, start, end_ids(config))
+    if any(stops) and whole.num_beams == 1:
+        extra["stopping_criteria"] = StoppingCriteriaList([stopping])
     sequences = model.generate(**inputs, generation_config=config, logits_processor=processors, **extra)
     ends, outputs = set(end_ids(config)), sequences[:, start:].tolist()
-    outputs = [ids[: watching.lengths.get(at)] for at, ids in enumerate(outputs)]
+    outputs = [ids[: stopping.lengths.get(at)] for at, ids in enumerate(outputs)]
     return [ids[: next((at + 1 for at, token in enumerate(ids) if token in ends), len(ids))] for ids in outputs]
 
 
@@ -70,15 +74,15 @@ def unpadded(inputs: Mapping[str, Tensor]) -> list[list[int]]:
     return [ids[real.bool()].tolist() for ids, real in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)]
 
 
-class _Watching(StoppingCriteria):
-    def __init__(self, watchers: Sequence[StopCondition | None], start: int, ends: list[int]) -> None:
-        self._watchers, self._start, self._ends = watchers, start, ends
+class _EachStop(StoppingCriteria):
+    def __init__(self, stops: Sequence[StopCondition | None], start: int, ends: list[int]) -> None:
+        self._stops, self._start, self._ends = stops, start, ends
         self.lengths: dict[int, int] = {}
         """Of the sequences that have ended."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:
-        for at, (ids, watcher) in enumerate(zip(input_ids[:, self._start :].tolist(), self._watchers, strict=True)):
-            if at not in self.lengths and (ids[-1] in self._ends or (watcher and watcher(ids))):
+        for at, (ids, stop) in enumerate(zip(input_ids[:, self._start :].tolist(), self._stops, strict=True)):
+            if at not in self.lengths and (ids[-1] in self._ends or (stop and stop(ids))):
                 self.lengths[at] = len(ids)
         return input_ids.new_tensor([at in self.lengths for at in range(len(input_ids))], dtype=torch.bool)
 
@@ -104,54 +108,39 @@ def end_ids(config: GenerationConfig) -> list[int]:
 
 
 class NeedsTorchModel(Exception):
-    """An export that has to give its own answers was asked for `model`."""
+    """An export that has to give its own answers was asked for torch's model."""
 
 
 class Engine:
-    """A torch model, with the tokenizer and the limits of `spec`."""
+    """Runs a model, in torch or as an export, with the tokenizer and the limits of `spec`."""
 
-    steers = True
+    spec: ModelSpec
+    generation_config: GenerationConfig
+    title = "model/"
+    device = torch.device("cpu")
+    steers = False
     """Whether a constraint can act on each of its tokens."""
 
-    def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
-        self.model, self.spec = model, spec
+    def generate(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
+    ) -> list[list[int]]:
+        """The new tokens of `config.num_return_sequences` outputs for each prompt."""
+        raise NotImplementedError
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.device
+    def class_logits(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def token_states(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
+        """Rows of the batch with their last hidden states, a few at a time."""
+        raise NotImplementedError
+
+    def in_torch(self) -> "TorchEngine":
+        """For work that needs the torch model, such as steering each token."""
+        raise NeedsTorchModel
 
     @property
     def positions(self) -> int | None:
         return self.spec.positions
-
-    @property
-    def generation_config(self) -> GenerationConfig:
-        return self.model.generation_config
-
-    @torch.no_grad()
-    def logits(self, batch: Batch) -> Tensor:
-        return self.model(**to_device(batch, self.model.device)).logits
-
-    @torch.no_grad()
-    def class_logits(self, batch: Batch) -> Tensor:
-        return Classifier(self.model).logits(to_device(batch, self.model.device)).cpu()
-
-    @torch.no_grad()
-    def token_states(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
-        """Rows of the batch with their last hidden states, a few at a time."""
-        yield from token_states(self.model, to_device(batch, self.device), token_budget(self.model, self.device))
-
-    def generate(
-        self, prompts: Sequence[list[int]], config: GenerationConfig, watchers: Sequence[StopCondition | None] = ()
-    ) -> list[list[int]]:
-        """The new tokens of `config.num_return_sequences` outputs for each prompt."""
-        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, watchers=watchers)
-
-    def prompt_batch(self, prompts: Sequence[list[int]]) -> Batch:
-        left = not self.spec.is_encoder_decoder
-        masks = [[1] * len(prompt) for prompt in prompts]
-        batch = {"input_ids": pad(prompts, self.spec.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
-        return to_device(batch, self.device)
 
     def room_for_output(self, prompt: Sequence[int], wanted: int) -> int:
         """How many of `wanted` new tokens fit in the model's window after this prompt."""
@@ -167,6 +156,40 @@ class Engine:
         return f"{TOO_LONG} {len(prompt):,} tokens, and the model takes {self.positions:,} with its output"
 
 
+class TorchEngine(Engine):
+    steers = True
+
+    def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
+        self.model, self.spec, self.device = model, spec, model.device
+        self.generation_config = getattr(model, "generation_config", None)
+
+    def generate(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
+    ) -> list[list[int]]:
+        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, stops=stops)
+
+    @torch.no_grad()
+    def class_logits(self, batch: Batch) -> Tensor:
+        return Classifier(self.model).logits(to_device(batch, self.device)).cpu()
+
+    @torch.no_grad()
+    def token_states(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
+        yield from token_states(self.model, to_device(batch, self.device), token_budget(self.model, self.device))
+
+    def in_torch(self) -> "TorchEngine":
+        return self
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Tensor:
+        return self.model(**to_device(batch, self.device)).logits
+
+    def prompt_batch(self, prompts: Sequence[list[int]]) -> Batch:
+        left = not self.spec.is_encoder_decoder
+        masks = [[1] * len(prompt) for prompt in prompts]
+        batch = {"input_ids": pad(prompts, self.spec.pad_id, left=left), "attention_mask": pad(masks, 0, left=left)}
+        return to_device(batch, self.device)
+
+
 def with_budget(config: GenerationConfig, budget: int) -> GenerationConfig:
     config = copy.deepcopy(config)
     config.max_new_tokens = budget
@@ -179,3 +202,9 @@ def by_budget(budgets: Mapping[int, int]) -> dict[int, list[int]]:
     for index, budget in budgets.items():
         groups.setdefault(budget, []).append(index)
     return groups
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

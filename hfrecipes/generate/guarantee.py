@@ -1,4 +1,4 @@
-"""What a recipe gives `TextToText` as its `constraint`: it reads each row's demands, and has them met."""
+"""What a recipe gives `TextToText` as its `constraint`: it reads each row's requirements, and has them met."""
 
 import random
 from abc import ABC, abstractmethod
@@ -8,7 +8,13 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hfrecipes.data.spec import Row
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
+from hfrecipes.language.keywords import Restrictions
+
+
+def restrictions_of(row: Row) -> Restrictions:
+    """What `--avoid` and `--words` ask of an input."""
+    return Restrictions(row.get("_avoid", ()), row.get("_words"))
 
 
 class OutputConstraint(ABC):
@@ -16,7 +22,7 @@ class OutputConstraint(ABC):
 
     needs_input: ClassVar[bool] = True
     takes_restrictions: ClassVar[bool] = False
-    """Whether it keeps `--avoid` and `--words`, which come in a row's `_restrictions`."""
+    """Whether it keeps `--avoid` and `--words`."""
     options: ClassVar[Mapping[str, str]] = {}
     """Those that `request` takes, each with a hint."""
 
@@ -29,7 +35,7 @@ class OutputConstraint(ABC):
         return None
 
     def complete(self, row: Row, rng: random.Random) -> Row | None:
-        """The row with demands drawn from its text, or None if it has its own."""
+        """The row with requirements drawn from its text, or None if it has its own."""
         return None
 
     def fit(self, usual_tokens: int) -> "OutputConstraint":
@@ -49,7 +55,7 @@ class OutputConstraint(ABC):
         return []
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
-        """Where in the output the demands are met."""
+        """Where in the output the requirements are met."""
         return []
 
     def example(self) -> Row:
@@ -74,7 +80,7 @@ class OutputConstraint(ABC):
 
     @abstractmethod
     def search(
-        self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
+        self, engine: TorchEngine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
     ) -> list[list[int]]:
         """The new tokens of `config.num_return_sequences` outputs for each row."""
 

@@ -200,40 +200,40 @@ class GrammarConstraint(Constraint[LLMatcher]):
         return keep_allowed(scores, torch.from_numpy(allowed).to(scores.device))
 
 
-def accepts(grammar: str, written: bytes) -> bool:
+def accepts(grammar: str, generated: bytes) -> bool:
     matcher = matcher_for(grammar)
-    return matcher.consume_tokens(list(written)) and matcher.is_accepting()
+    return matcher.consume_tokens(list(generated)) and matcher.is_accepting()
 
 
-def completed(grammar: str, written: bytes) -> tuple[str, str] | None:
+def completed(grammar: str, generated: bytes) -> tuple[str, str] | None:
     """The part of an unfinished output that is kept, and what ends it. None if no end is found.
 
     A value that is half written is taken back. Only what the schema requires is filled in.
     """
     matcher = matcher_for(grammar)
-    written = written[: matcher.validate_tokens(list(written))]
-    ends = [0, *(at for at in range(1, len(written) + 1) if _is_after_value(written, at))]
+    generated = generated[: matcher.validate_tokens(list(generated))]
+    ends = [0, *(at for at in range(1, len(generated) + 1) if _is_after_value(generated, at))]
     for most_filled in (0, _MOST_FILLED):
         for end in reversed(ends[-100:]):
-            (trial := matcher.deep_copy()).consume_tokens(list(written[:end]))
-            if (rest := _filling(trial, written[:end], most_filled)) is not None:
-                return written[:end].decode(), rest.decode()
+            (trial := matcher.deep_copy()).consume_tokens(list(generated[:end]))
+            if (rest := _filling(trial, generated[:end], most_filled)) is not None:
+                return generated[:end].decode(), rest.decode()
     return None
 
 
-def _is_after_value(written: bytes, at: int) -> bool:
-    return (written[at - 1] in b'"{}[]' or written[at : at + 1] == b",") and not _is_in_text(written[:at])
+def _is_after_value(generated: bytes, at: int) -> bool:
+    return (generated[at - 1] in b'"{}[]' or generated[at : at + 1] == b",") and not _is_in_text(generated[:at])
 
 
-def _is_in_text(written: bytes) -> bool:
-    return written.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') % 2 == 1
+def _is_in_text(generated: bytes) -> bool:
+    return generated.replace(b"\\\\", b"").replace(b'\\"', b"").count(b'"') % 2 == 1
 
 
-def _filling(matcher: LLMatcher, written: bytes, most: int) -> bytes | None:
+def _filling(matcher: LLMatcher, generated: bytes, most: int) -> bytes | None:
     """Brackets, and up to `most` other bytes. The least used comes first, so that a pattern's loop is left."""
     rest, used = b"", Counter[int]()
     while not matcher.is_accepting():
-        bias, in_text = matcher.compute_logit_bias(), _is_in_text(written + rest)
+        bias, in_text = matcher.compute_logit_bias(), _is_in_text(generated + rest)
         first = [byte for byte in (b'"' if in_text else _BETWEEN_VALUES) if bias[byte]]
         others = first[:1] or [byte for byte in _IN_A_TEXT if bias[byte]]
         if not others:

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,43 @@ DEFAULT_NEW_TOKENS = 128
 _GREEDY_BELOW = 1e-5  # Logits overflow when they are divided by a temperature near 0.
 _OWNED = ("num_return_sequences", "return_dict_in_generate", "max_length")
 _TOKEN_FIELDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
+
+
+@dataclass
+class Streamer:
+    """Passes one input's output on as it grows. A predictor that cannot write piece by piece ignores it."""
+
+    on_text: Callable[[str], None] | None = None
+    stops: Sequence[str] = ()
+    has_left: bool = False
+    tokens: tuple[int, int] | None = None
+    """In the prompt and in the output, where the predictor has told them."""
+    _sent: str = ""
+
+    def hear(self, read: Callable[[], str]) -> bool:
+        """`read` gives the output so far. Returns whether that is enough."""
+        if self.has_left or not (self.on_text or self.stops):
+            return self.has_left
+        text, stopped = self._until_stop(read())
+        text = text.rstrip("\ufffd")  # The first bytes of a character.
+        begun = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        self._send(text[: len(text) - max(begun, default=0)])
+        return stopped
+
+    def finish(self, output: str) -> tuple[str, bool]:
+        """Passes on the rest. Returns the output up to any stop text, and whether it had one."""
+        text, stopped = self._until_stop(output)
+        self._send(text)
+        return text, stopped
+
+    def _until_stop(self, text: str) -> tuple[str, bool]:
+        end = min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=None)
+        return text[:end], end is not None
+
+    def _send(self, text: str) -> None:
+        if self.on_text and len(text) > len(self._sent) and text.startswith(self._sent):
+            self.on_text(text[len(self._sent) :])
+            self._sent = text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +77,8 @@ class GenerationOptions:
     avoid: str | Sequence[str] | None = None
     """Words or phrases, as a list or with commas between them."""
     words: str | int | tuple[int, int] | None = None
+    streamers: Sequence[Streamer] = field(default=(), compare=False, repr=False)
+    """None, or one for each input."""
 
     def __post_init__(self) -> None:
         least = {"samples": 1, "max_new_tokens": 1, "beams": 1, "batch_size": 1, "temperature": 0, "top_k": 0}

@@ -8,47 +8,10 @@ from typing import Any, ClassVar, Literal
 from hfrecipes.data.records import TrainedColumns
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
+from hfrecipes.generate.engine import Engine, batched, by_budget, split_end, with_budget
 from hfrecipes.generate.options import GenerationOptions
 
 Span = tuple[int, int]
-
-
-@dataclass
-class Streamer:
-    """It goes with an input, as the row's `_listener`. A predictor that cannot write piece by piece ignores it."""
-
-    on_text: Callable[[str], None] | None = None
-    stops: Sequence[str] = ()
-    has_left: bool = False
-    tokens: tuple[int, int] | None = None
-    """In the prompt and in the output, where the predictor has told them."""
-    _sent: str = ""
-
-    def hear(self, read: Callable[[], str]) -> bool:
-        """`read` gives the output so far. Returns whether that is enough."""
-        if self.has_left or not (self.on_text or self.stops):
-            return self.has_left
-        text, stopped = self._until_stop(read())
-        text = text.rstrip("\ufffd")  # The first bytes of a character.
-        begun = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        self._send(text[: len(text) - max(begun, default=0)])
-        return stopped
-
-    def finish(self, output: str) -> tuple[str, bool]:
-        """Passes on the rest. Returns the output up to any stop text, and whether it had one."""
-        text, stopped = self._until_stop(output)
-        self._send(text)
-        return text, stopped
-
-    def _until_stop(self, text: str) -> tuple[str, bool]:
-        end = min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=None)
-        return text[:end], end is not None
-
-    def _send(self, text: str) -> None:
-        if self.on_text and len(text) > len(self._sent) and text.startswith(self._sent):
-            self.on_text(text[len(self._sent) :])
-            self._sent = text
 
 
 @dataclass(frozen=True)
@@ -63,6 +26,8 @@ class Prediction:
     """The chance that a classifier's answer is right."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The output's parts, where a table of results has a column for each."""
+    value: object = field(default=None, compare=False, repr=False)
+    """What the metrics read, where the output only describes it."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +49,6 @@ class Predictor:
     """Whether its outputs are new text, which could be copied from the training text."""
     must_stop: ClassVar[bool] = False
     """Whether an output that reaches the limit of tokens has failed."""
-    is_general: ClassVar[bool] = False
-    """Whether people also ask it things that its training rows do not cover, so that forgetting is a fault."""
     reads_windows: ClassVar[bool] = False
     """Whether it reads a long input a window at a time, so that its memory does not follow the input's length."""
     gives_vectors: ClassVar[bool] = False
@@ -149,35 +112,31 @@ def refused(reason: str, options: GenerationOptions) -> list[Prediction]:
 
 def continue_prompts(
     engine: Engine,
-    prompts: Sequence[list[int]],
+    prompts: Mapping[int, list[int]],
     options: GenerationOptions,
-    read: Callable[[list[int], list[int]], Prediction],
-    rows: Sequence[Row] = (),
+    read: Callable[[int, list[int]], Prediction],
     is_withheld: Callable[[list[int]], bool] = lambda ids: False,
-) -> list[list[Prediction]]:
-    """A causal model's free continuations of each prompt. `read` takes the tokens of a prompt and of a continuation.
+) -> dict[int, list[Prediction]]:
+    """A causal model's free continuations of each prompt, by its row's number. `read` takes that and the new tokens.
 
-    The listeners of the prompts' `rows` hear each as it grows, but for as long as it `is_withheld`.
+    A row's streamer hears its continuation as it grows, but for as long as that `is_withheld`.
     """
-    config = options.resolve(engine.generation_config)
-    budgets = {at: engine.room_for_output(ids, config.max_new_tokens) for at, ids in enumerate(prompts)}
-    results: list[list[Prediction]] = [[] for _ in prompts]
-    listeners: dict[int, Streamer] = {at: row["_listener"] for at, row in enumerate(rows) if "_listener" in row}
+    config, streamers = options.resolve(engine.generation_config), options.streamers
+    budgets = {at: engine.room_for_output(ids, config.max_new_tokens) for at, ids in prompts.items()}
+    results: dict[int, list[Prediction]] = {}
 
-    def watch(at: int, ids: list[int]) -> bool:
-        return listeners[at].hear(lambda: "" if is_withheld(ids) else read(prompts[at], ids).output)
+    def is_enough(at: int, ids: list[int]) -> bool:
+        return streamers[at].hear(lambda: "" if is_withheld(ids) else read(at, ids).output)
 
     for budget, group in by_budget(budgets).items():
         if not budget:
-            for at in group:
-                results[at] = refused(engine.too_long(prompts[at]), options)
+            results |= {at: refused(engine.too_long(prompts[at]), options) for at in group}
             continue
-        watchers = [partial(watch, at) if at in listeners else None for at in group] if options.samples == 1 else []
-        written = engine.generate([prompts[at] for at in group], with_budget(config, budget), watchers)
-        for number, ids in enumerate(written):
-            at = group[number // options.samples]
-            if at in listeners:
-                listeners[at].tokens = len(prompts[at]), len(ids)
-            ids, ended = split_end(ids, config)
-            results[at].append(replace(read(prompts[at], ids), status="ok" if ended else "cut_off"))
+        stops = [partial(is_enough, at) for at in group] if streamers and options.samples == 1 else []
+        generated = engine.generate([prompts[at] for at in group], with_budget(config, budget), stops)
+        for at, samples in zip(group, batched(generated, options.samples), strict=True):
+            if streamers:
+                streamers[at].tokens = len(prompts[at]), len(samples[-1])
+            texts = [split_end(ids, config) for ids in samples]
+            results[at] = [replace(read(at, ids), status="ok" if ended else "cut_off") for ids, ended in texts]
     return results

@@ -1,6 +1,6 @@
 """A metric as counts that add up over rows, so that any resample of them can be scored exactly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,9 @@ from hfrecipes.recipe.spec import Metric
 RESAMPLES = 2000
 FEWEST_DOCUMENTS = 20
 """With fewer documents than this, contiguous blocks of windows are resampled in their place."""
+
+Measured = Iterable[Sequence[float]] | float
+"""A metric as each row's counts, or as its value where it does not add up over rows."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,13 @@ class MetricStats:
             return cls(metric.name, [[value, 1.0] for value in values.tolist()], documents, metric.greater_is_better)
         units = resampling_units(documents)
         aggregated = [metric.value(values)]
-        for picks in resamples(units.max() + 1, seed=0):
-            times = (np.bincount(pick, minlength=len(pick))[units] for pick in picks)
-            aggregated += [metric.value(np.repeat(values, each, axis=0)) for each in times]
+        for draws in resamples(units.max() + 1, seed=0):
+            aggregated += [metric.value(np.repeat(values, times[units], axis=0)) for times in draws]
         return cls(metric.name, [], documents, metric.greater_is_better, aggregated)
 
     @property
     def value(self) -> float:
-        if self.aggregated:
-            return self.aggregated[0]
-        return float(aggregate(self.metric, np.sum(self.counts, 0)[None])[0])
+        return self.aggregated[0] if self.aggregated else metric_value(self.metric, self.counts)
 
     @property
     def sign(self) -> int:
@@ -65,11 +65,8 @@ class MetricStats:
             return np.array(self.aggregated[1:])
         units = resampling_units(self.documents)
         by_unit = np.stack([np.bincount(units, column) for column in np.transpose(self.counts)], 1)
-        values = []
-        for picks in resamples(len(by_unit), seed):
-            times = np.stack([np.bincount(pick, minlength=len(pick)) for pick in picks])
-            values.append(aggregate(self.metric, times.astype(float) @ by_unit))
-        return np.concatenate(values)
+        totals = (draws.astype(float) @ by_unit for draws in resamples(len(by_unit), seed))
+        return np.concatenate([aggregate(self.metric, each) for each in totals])
 
 
 def resampling_units(documents: Sequence[int]) -> NDArray[np.intp]:
@@ -82,10 +79,17 @@ def resampling_units(documents: Sequence[int]) -> NDArray[np.intp]:
 
 
 def resamples(units: int, seed: int) -> Iterator[NDArray[np.int64]]:
-    """(resamples, units) of unit numbers, a million numbers at a time."""
+    """(resamples, units) of how often each unit is drawn, a million numbers at a time."""
     rng, at_once = np.random.default_rng(seed), max(1, min(RESAMPLES, 10**6 // units))
     for _ in range(0, RESAMPLES, at_once):
-        yield rng.integers(units, size=(at_once, units))
+        yield np.stack([np.bincount(picks, minlength=units) for picks in rng.integers(units, size=(at_once, units))])
+
+
+def metric_value(metric: str, measured: Measured) -> float:
+    if isinstance(measured, float):
+        return measured
+    totals = sum(np.array(counts, float) for counts in measured)
+    return float(aggregate(metric, np.atleast_2d(totals))[0])
 
 
 def aggregate(metric: str, totals: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -19,6 +19,11 @@ class Description:
     greater_is_better: bool = True
     aggregation: Literal["ratio", "exp", "bleu", "mean_of_ratios"] = "ratio"
     """How its value follows from the sums of its per-row counts."""
+    summed_as: str | None = None
+    """The name of those sums, where it is not the metric's own."""
+    ranked_as: str | None = None
+    """The mean that stands in for it where models or checkpoints are ranked."""
+    is_shown: bool = True
 
 
 _lower = partial(Description, greater_is_better=False)
@@ -26,7 +31,11 @@ _lower = partial(Description, greater_is_better=False)
 BUILT_IN = {
     "loss": _lower("the error that training lowers"),
     "perplexity": _lower(
-        "among how many tokens it is in doubt, on average; lower is better", "large", aggregation="exp"
+        "among how many tokens it is in doubt, on average; lower is better",
+        "large",
+        aggregation="exp",
+        summed_as="nll",
+        ranked_as="loss",
     ),
     "accuracy": Description("how often its first choice is right", "share"),
     "top5_accuracy": Description("how often one of its first five is", "share"),
@@ -85,7 +94,7 @@ BUILT_IN = {
     "general_knowledge": Description("right answers to general questions that it was not trained on", "share"),
     "cut_off": _lower("outputs that reached the limit of tokens without stopping", "share"),
     "copied": _lower("its words that stand in the training text, in long runs or as whole texts", "share"),
-    "nll": _lower(""),
+    "nll": _lower(is_shown=False, ranked_as="loss"),
     "format_macro_f1": Description("lines of the right length, from 0 to 1"),
     "rhyme_macro_f1": Description("lines that rhyme where they must, from 0 to 1"),
     "macro_distinct_1": Description("how varied its words are, from 0 to 1"),

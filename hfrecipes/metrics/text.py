@@ -36,23 +36,15 @@ def all_covered(outputs: Sequence[str], keywords: Sequence[Sequence[str]], *, ex
 
 def bleu(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """Lower-cased corpus BLEU, from 0 to 100. Each output has any number of references; one with none is left out."""
-    rows = [(output, texts) for output, texts in zip(outputs, references, strict=True) if texts]
-    if not rows:
-        return 0.0
-    # sacrebleu wants one stream for each reference number. A gap must be None: "" would count as a short reference.
-    most = max(len(texts) for _, texts in rows)
-    streams: list[list] = [[texts[i] if i < len(texts) else None for _, texts in rows] for i in range(most)]
-    chinese = is_chinese(" ".join(texts[0] for _, texts in rows))
-    metric = BLEU(lowercase=True, tokenize="zh" if chinese else "13a", force=True)
-    return min(metric.corpus_score([output for output, _ in rows], streams).score, 100.0)
+    return bleu_from_counts([sum(column) for column in zip([0] * 10, *bleu_counts(outputs, references), strict=True)])
 
 
 def bleu_counts(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> list[list[float]]:
     """For each output: its length, its reference's, its matching runs of 1 to 4 words, and all such runs."""
-    chinese = is_chinese(" ".join(texts[0] for texts in references))
+    chinese = is_chinese(" ".join(texts[0] for texts in references if texts))
     metric = BLEU(lowercase=True, tokenize="zh" if chinese else "13a", force=True, effective_order=True)
-    scores = map(metric.sentence_score, outputs, references)
-    return [[each.sys_len, each.ref_len, *each.counts, *each.totals] for each in scores]
+    scores = (texts and metric.sentence_score(text, texts) for text, texts in zip(outputs, references, strict=True))
+    return [[each.sys_len, each.ref_len, *each.counts, *each.totals] if each else [0] * 10 for each in scores]
 
 
 def bleu_from_counts(totals: Sequence[float]) -> float:
@@ -208,3 +200,11 @@ TEXT_METRICS: dict[str, TextMetricFunction] = {
     "distinct_1": lambda outputs: distinct_1(outputs.texts),
     "distinct_2": lambda outputs: distinct_2(outputs.texts),
 }
+
+
+def row_counts(name: str, outputs: Sequence[str], references: Sequence[list[str]]) -> list[list[float]]:
+    """A metric against references, as counts for each output. One that has no reference counts for nothing."""
+    if name == "bleu":
+        return bleu_counts(outputs, references)
+    rows = (Outputs([output], [texts], [[]]) for output, texts in zip(outputs, references, strict=True))
+    return [[TEXT_METRICS[name](row) or 0.0, float(any(row.references))] for row in rows]

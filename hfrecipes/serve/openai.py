@@ -15,8 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
-from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Streamer
+from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.tool_calls import from_output
 from hfrecipes.runs.writing import Json, to_json
@@ -96,7 +95,7 @@ async def embed(
         data.append(
             {"object": "embedding", "index": at, "embedding": vector} | ({"note": found.note} if found.note else {})
         )
-    read = sum(ticket.listener.tokens[0] for ticket in tickets if ticket.listener.tokens)
+    read = sum(ticket.streamer.tokens[0] for ticket in tickets if ticket.streamer.tokens)
     whole = {"object": "list", "model": name, "data": data, "usage": {"prompt_tokens": read, "total_tokens": read}}
     return Response(to_json(whole), media_type="application/json")
 
@@ -134,7 +133,7 @@ async def _deltas(worker: Worker, tickets: list[Ticket], body: ChatRequest, requ
                 yield {"index": at, "delta": {"content": news}, "finish_reason": None}
                 continue
             pieces: list[str] = []
-            tickets[at].listener.on_text = pieces.append
+            tickets[at].streamer.on_text = pieces.append
             message, ending = _with_calls(*_ending(tickets[at], news[0]), body)
             for delta in [message] if body.offered else [{"content": piece} for piece in pieces]:
                 yield {"index": at, "delta": delta, "finish_reason": None}
@@ -159,7 +158,7 @@ def _ending(ticket: Ticket, generation: Generation) -> tuple[str, Json]:
     """The text, and the last fields of its choice. OpenAI has no `status`, `note` or `confidence`."""
     if generation.status == "refused":
         raise UserError(generation.note)
-    text, stopped = ticket.listener.finish(generation.output)
+    text, stopped = ticket.streamer.finish(generation.output)
     status = "ok" if stopped and generation.status == "cut_off" else generation.status
     ending: Json = {"finish_reason": "length" if status == "cut_off" else "stop", "status": status}
     confidence = {} if generation.confidence is None else {"confidence": generation.confidence}
@@ -167,6 +166,6 @@ def _ending(ticket: Ticket, generation: Generation) -> tuple[str, Json]:
 
 
 def _usage(tickets: list[Ticket]) -> Json:
-    counts = [ticket.listener.tokens or (0, 0) for ticket in tickets]
+    counts = [ticket.streamer.tokens or (0, 0) for ticket in tickets]
     read, written = counts[0][0], sum(each for _, each in counts)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -253,7 +253,7 @@ async def events(worker: Worker, tickets: Sequence[Ticket], request: Request, *,
         queue.put_nowait(None)
 
     for at, ticket in enumerate(tickets):
-        ticket.listener.on_text = partial(post, at) if pieces else None
+        ticket.streamer.on_text = partial(post, at) if pieces else None
         ticket.result.add_done_callback(partial(post, at))
     worker.submit(tickets)
     watching, left = asyncio.create_task(notice_leaving()), len(tickets)

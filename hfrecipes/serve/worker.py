@@ -13,8 +13,7 @@ from hfrecipes.data.inputs import InputRow
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
 from hfrecipes.generate.engine import TOO_LONG
-from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Streamer
+from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.limits import MAX_SERVED_INPUT_TOKENS, MAX_WAITING_INPUTS
 
 logger = logging.getLogger("hfrecipes")
@@ -35,7 +34,7 @@ class Ticket:
 
     request: InputRow
     options: GenerationOptions
-    listener: Streamer = field(default_factory=Streamer)
+    streamer: Streamer = field(default_factory=Streamer)
     result: Future[list[Generation]] = field(default_factory=Future)
 
 
@@ -67,9 +66,9 @@ class Worker:
     def withdraw(self, tickets: Sequence[Ticket]) -> None:
         """Those that wait lose their place, and those being written stop where the predictor can."""
         for ticket in tickets:
-            ticket.listener.has_left = True
+            ticket.streamer.has_left = True
         with self._changed:
-            self._waiting = [each for each in self._waiting if not each.listener.has_left]
+            self._waiting = [each for each in self._waiting if not each.streamer.has_left]
 
     def _work(self) -> None:
         while True:
@@ -99,11 +98,10 @@ class Worker:
     def _answer(self, batch: list[Ticket]) -> None:
         if not batch:
             return
-        options = replace(batch[0].options, batch_size=len(batch))
+        options = replace(batch[0].options, batch_size=len(batch), streamers=[each.streamer for each in batch])
         try:
             sizes = [self._input_tokens(each.request) for each in batch]
-            requests = [replace(each.request, row=each.request.row | {"_listener": each.listener}) for each in batch]
-            generations = next(self.generator.batches(requests, options))
+            generations = next(self.generator.batches([each.request for each in batch], options))
         except Exception as error:
             if len(batch) == 1:
                 if not isinstance(error, UserError):
@@ -115,7 +113,7 @@ class Worker:
             return
         for at, (ticket, size) in enumerate(zip(batch, sizes, strict=True)):
             own = generations[at * options.samples : (at + 1) * options.samples]
-            ticket.listener.tokens = ticket.listener.tokens or (size, len(self.generator.spec.tokenize(own[0].output)))
+            ticket.streamer.tokens = ticket.streamer.tokens or (size, len(self.generator.spec.tokenize(own[0].output)))
             ticket.result.set_result(own)
 
     def _input_tokens(self, request: InputRow) -> int:

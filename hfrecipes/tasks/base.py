@@ -23,6 +23,11 @@ class Loader:
     spec: ModelSpec
     auto_class: Any
 
+    @property
+    def prompter(self) -> Prompter | None:
+        """How the model is prompted, if it generates."""
+        return None
+
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         """The model on the CPU, set up for the task. With `announce`, say which of its weights start at random."""
         return load_model(self.auto_class, self.spec, dtype, announce=announce)
@@ -45,8 +50,12 @@ class GenerativeLoader(Loader):
     generation: Mapping[str, Any]
     allow_chat: bool = False
 
+    @property
+    def prompter(self) -> Prompter:
+        return Prompter(self.spec, self.allow_chat)
+
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model, end_id = super().load(dtype, announce=announce), Prompter(self.spec, self.allow_chat).end_id()
+        model, end_id = super().load(dtype, announce=announce), self.prompter.end_id()
         preset = {**language_start(model, self.spec), **self.generation}
         model.generation_config = task_generation_config(model.generation_config, [end_id], self.spec.pad_id, preset)
         return model

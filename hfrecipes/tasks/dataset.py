@@ -49,7 +49,7 @@ def without_gaps(row: Row) -> Row:
 def _size(table: Table) -> int:
     """Its bytes, judged by a few rows."""
     few = table.rows.with_format("arrow")[:: max(1, len(table.rows) // 8)]
-    return max(1, int(few.nbytes) * len(table.rows) // len(few))
+    return max(1, int(few.nbytes) * len(table.rows) // max(1, len(few)))
 
 
 def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
@@ -67,9 +67,9 @@ class EncodingStats:
     """Each example's tokens."""
     dropped: dict[str, list[str]] = field(default_factory=dict)
     """The places of the rows dropped for each reason."""
-    flawed: Counter[str] = field(default_factory=Counter)
-    first_flawed: dict[str, str] = field(default_factory=dict)
-    """For each kind of flaw, the place of the first row with it and what it looks like there."""
+    warned: Counter[str] = field(default_factory=Counter)
+    first_warned: dict[str, str] = field(default_factory=dict)
+    """For each kind of warning, the place of the first row with it and what it looks like there."""
     truncated: int = 0
     tokens: int = 0
     labels: int = 0
@@ -100,7 +100,8 @@ class Examples(torch.utils.data.Dataset[Example]):
                 new_fingerprint=uuid.uuid4().hex,
                 cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
             )
-        self._report()
+        if len(table.rows):
+            self._report()
         self.draw = task.encoder.sampler(pickle.loads(each["example"]) for each in self._encoded)
 
     def _encode_batch(self, columns: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
@@ -133,9 +134,9 @@ class Examples(torch.utils.data.Dataset[Example]):
             return
         stats.kept.append(index)
         stats.truncated += result.truncated
-        for flaw in filter(None, (result.flaw, *result.more_flaws, self._spelled_special(row))):
-            stats.flawed[flaw.what] += 1
-            stats.first_flawed.setdefault(flaw.what, f"{row['_place']}: {flaw.instance}".removesuffix(": "))
+        for warning in (*result.warnings, *self._spelled_special(row)):
+            stats.warned[warning.what] += 1
+            stats.first_warned.setdefault(warning.what, f"{row['_place']}: {warning.instance}".removesuffix(": "))
         unknown_id = self.spec.tokenizer.unk_token_id
         for example in result.examples:
             targets = [[label for label in each.labels or () if label != UNSCORED] for each in example.sequences]
@@ -150,13 +151,11 @@ class Examples(torch.utils.data.Dataset[Example]):
             stats.longest = max(stats.longest, held)
             stats.longest_label = max(stats.longest_label, *map(len, targets))
 
-    def _spelled_special(self, row: Row) -> DataWarning | None:
+    def _spelled_special(self, row: Row) -> list[DataWarning]:
         texts = (value for name, value in row.items() if isinstance(value, str) and not name.startswith("_"))
-        if found := next(filter(None, map(self.spec.special_token.search, texts)), None):
-            return DataWarning(
-                "a special token is spelled out, and stays text unless model.new_tokens names it", found[0]
-            )
-        return None
+        found = next(filter(None, map(self.spec.special_token.search, texts)), None)
+        what = "a special token is spelled out, and stays text unless model.new_tokens names it"
+        return [DataWarning(what, found[0])] if found else []
 
     def _report(self) -> None:
         stats, rows = self.stats, len(self.table.rows)
@@ -170,8 +169,8 @@ class Examples(torch.utils.data.Dataset[Example]):
         for notice in notices:
             logger.warning(notice)
         if not self.scoring:
-            for what, count in stats.flawed.items():
-                logger.warning(f"In {count:,} of the {rows:,} {which}, {what}. First: {stats.first_flawed[what]}.")
+            for what, count in stats.warned.items():
+                logger.warning(f"In {count:,} of the {rows:,} {which}, {what}. First: {stats.first_warned[what]}.")
         if stats.truncated:
             window = self.task.encoder.window
             logger.warning(f"Cut {stats.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")
@@ -235,7 +234,7 @@ class Examples(torch.utils.data.Dataset[Example]):
 
     def row_numbers(self) -> list[int]:
         """The table row that each example came from."""
-        return list(self._encoded["row"])
+        return list(self._encoded["row"]) if len(self) else []
 
     def documents(self) -> list[int]:
         """For each example, a number for the document, poem or keyword set that it came from."""
@@ -245,4 +244,4 @@ class Examples(torch.utils.data.Dataset[Example]):
 
     def mapped_rows(self) -> Iterator[Row]:
         """The rows that gave examples, with the mapper's fields."""
-        return (self._mapped(row) for row in self.table.rows.select(np.array(self.stats.kept)))
+        return (self._mapped(row) for row in self.table.rows.select(np.array(self.stats.kept, int)))

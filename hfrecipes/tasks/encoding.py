@@ -69,8 +69,7 @@ class Encoded(Generic[T]):
     truncated: bool = False
     dropped: str | None = None
     """Why there are no examples."""
-    flaw: DataWarning | None = None
-    more_flaws: Sequence[DataWarning] = ()
+    warnings: Sequence[DataWarning] = ()
 
 
 def collate(examples: Sequence[Example], pad_id: int) -> Batch:
@@ -147,15 +146,15 @@ def show_sequence(sequence: TokenSequence, spec: ModelSpec, spell_labels: Callab
     return (" " if drops_spaces else "").join(pieces)
 
 
-def changed_by_tokenizer(text: str, decoded: str) -> DataWarning | None:
+def changed_by_tokenizer(text: str, decoded: str) -> list[DataWarning]:
     """For a text that the model is to write, and what its tokens decode to."""
     text, decoded = text.strip(), decoded.strip()
     if text == decoded:
-        return None
+        return []
     differences = (at for at, pair in enumerate(itertools.zip_longest(text, decoded)) if pair[0] != pair[1])
     start = max(0, next(differences) - 20)
     before, after = text[start : start + 50], decoded[start : start + 50]
-    return DataWarning("the tokenizer changes the text that the model is to write", f"{before!r} becomes {after!r}")
+    return [DataWarning("the tokenizer changes the text that the model is to write", f"{before!r} becomes {after!r}")]
 
 
 def text_field(row: Row, name: str) -> str:

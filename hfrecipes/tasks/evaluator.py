@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -11,11 +11,15 @@ from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Prediction, Span
-from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.metrics.stats import Measured, MetricStats, metric_value
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.recipe.spec import Metric
 from hfrecipes.tasks.encoding import Example
+
+Output = TypeVar("Output")
+"""What a task's metrics read of a prediction: its `value` if it has one, and else its text."""
+Predict = Callable[[Sequence[Row]], list[Prediction]]
 
 OF_TOKENS = ("perplexity", "loss", "nll", "accuracy")
 """An evaluator's names where the job is to predict text."""
@@ -57,11 +61,11 @@ class BaselineInputs:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class Baseline(Generic[Output]):
     kind: str
     """One of `UNTRAINED`."""
     explanation: str
-    outputs: Sequence[str]
+    outputs: Sequence[Output]
     judged_by: str | None = None
     """In place of the primary metric."""
 
@@ -84,20 +88,14 @@ class Errors:
     mistakes: list[Mistake]
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """What the metrics are computed from."""
-
-    rows: Callable[[], Iterable[Row]]
-    """The mapped rows that were scored."""
-    totals: Mapping[str, float]
-    """The sums over all examples."""
-    predict: Callable[[Sequence[Row], bool], list[Prediction]]
-    """Predicts once for each row; with the constraint off if the second argument is true."""
+class OutputScores(NamedTuple):
+    metrics: dict[str, float]
+    stats: MetricStats | None
+    """Of the metric that they are judged by."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluator:
+class Evaluator(Generic[Output]):
     names: tuple[str, ...] = ("loss", "nll", "perplexity", "accuracy")
     """The metrics that come with the loss. The first is the primary one, unless `primary_metric` gives another."""
     wanted: Sequence[str] = ()
@@ -125,20 +123,23 @@ class Evaluator:
         """What to answer, from the mapped rows that are scored."""
         return [Case(self.as_input(row), str(row.get("text", "")), [], whole_row=row) for row in rows]
 
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        """Each with `prefix` before its name."""
+    def answer(self, cases: Sequence[Case], predict: Predict) -> list[Prediction]:
+        return predict([case.row for case in cases])
+
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[Output]) -> Mapping[str, Measured]:
+        """These built-in metrics of the outputs, less any that no case asks for."""
         return {}
+
+    def countable(self) -> list[str]:
+        """The built-in metrics that can be primary, since `measure` gives their counts for each case."""
+        return []
 
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         return None
 
-    def countable(self) -> list[str]:
-        """The built-in metrics that `counts` knows."""
-        return []
-
-    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        """A built-in metric for each case, as `MetricStats` has it."""
-        raise NotImplementedError
+    def other_metrics(self, rows: Iterable[Row], totals: Mapping[str, float]) -> dict[str, float]:
+        """Those that follow from the scored rows and the loss's sums over them."""
+        return {}
 
     def shots(self, row: Row) -> Iterator[Shot]:
         """A mapped training row as questions with their answers, where a prompt can hold such examples."""
@@ -147,26 +148,16 @@ class Evaluator:
     def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         return []
 
-    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
+    def errors(self, cases: Sequence[Case], outputs: Sequence[Output]) -> Errors | None:
         return None
 
     def picks_checkpoint(self, examples: int) -> bool:
         """Whether the outputs for so many validation examples choose the best checkpoint, in place of the loss."""
         return examples <= CHEAP_TO_WRITE
 
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        """The metrics that need more than the loss's sums."""
-        if not self.needs_outputs:
-            return {}
-        cases, values = self.cases(evaluation.rows()), dict[str, float]()
-        for free in (False, True) if self.has_free else (False,):
-            predictions = evaluation.predict([case.row for case in cases], free)
-            values |= self.output_metrics(cases, [each.output for each in predictions], "free_" if free else "")
-        return values
-
     # What is the same for every task.
 
-    def with_own(self, own: Sequence[Metric], primary: str | None, as_input: Callable[[Row], Row]) -> "Evaluator":
+    def with_own(self, own: Sequence[Metric], primary: str | None, as_input: Callable[[Row], Row]) -> Self:
         summed = [name for name in self.names if name in (self.names[0], "loss", "accuracy")]
         choices = [*(metric.name for metric in own), *summed, *self.countable()]
         if primary and primary not in choices:
@@ -178,6 +169,11 @@ class Evaluator:
     def needs_outputs(self) -> bool:
         return bool(self.wanted or self.own or self.primary not in (None, self.names[0]))
 
+    @property
+    def summed_metric(self) -> str:
+        """The name of the loss's sums that give the first of `names`."""
+        return describe(self.names[0]).summed_as or self.names[0]
+
     def primary_metric(self, cases: Sequence[Case]) -> str | None:
         """The metric of the outputs that gives the verdict. None leaves that to the first of `names`."""
         if self.primary:
@@ -188,28 +184,38 @@ class Evaluator:
         own = {metric.name: metric.greater_is_better for metric in self.own}
         return own.get(name, describe(name).greater_is_better)
 
-    def output_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        values = {prefix + metric.name: metric.value(_per_row(metric, cases, outputs)) for metric in self.own}
-        if self.primary in self.countable():
-            values[prefix + self.primary] = self.stats(self.primary, cases, outputs).value
-        return values | (self.wanted_metrics(cases, outputs, prefix) if self.wanted else {})
-
-    def stats(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> MetricStats:
+    def score_outputs(
+        self, cases: Sequence[Case], outputs: Sequence[Output], judged_by: str | None = None, prefix: str = ""
+    ) -> OutputScores:
+        """The user's metrics and the wanted ones, each computed once and with `prefix` before its name."""
+        metrics, stats = {}, None
         for metric in self.own:
-            if metric.name == name:
-                return MetricStats.of_own(metric, _per_row(metric, cases, outputs), documents_of(cases))
-        return MetricStats(name, self.counts(name, cases, outputs), documents_of(cases))
+            values = _per_row(metric, cases, outputs)
+            metrics[metric.name] = metric.value(values)
+            if metric.name == judged_by:
+                stats = MetricStats.of_own(metric, values, documents_of(cases))
+        chosen = [name for name in self.countable() if name == self.primary]
+        for name, measured in self.measure([*chosen, *self.wanted], cases, outputs).items():
+            if name == judged_by:
+                stats = _as_stats(name, measured, cases)
+                measured = stats.counts
+            metrics[name] = metric_value(name, measured)
+        return OutputScores({prefix + name: value for name, value in metrics.items()}, stats)
 
-    def primary_stats(self, rows: Iterable[Row], outputs: Sequence[str]) -> MetricStats | None:
-        """None where the verdict is not on the outputs that `compute` asked for."""
-        if not (self.needs_outputs and outputs):
-            return None
-        cases = self.cases(rows)
-        name = self.primary_metric(cases)
-        return self.stats(name, cases, outputs) if name else None
+    def stats(self, name: str, cases: Sequence[Case], outputs: Sequence[Output]) -> MetricStats:
+        """Of a countable metric, whether it is wanted or not."""
+        return _as_stats(name, self.measure([name], cases, outputs)[name], cases)
 
 
-def _per_row(metric: Metric, cases: Sequence[Case], outputs: Sequence[str]) -> np.ndarray:
+def outputs_of(predictions: Iterable[Prediction]) -> list[Any]:
+    return [each.output if each.value is None else each.value for each in predictions]
+
+
+def _as_stats(name: str, counts: Any, cases: Sequence[Case]) -> MetricStats:
+    return MetricStats(name, [list(map(float, row)) for row in counts], documents_of(cases))
+
+
+def _per_row(metric: Metric, cases: Sequence[Case], outputs: Sequence[Any]) -> np.ndarray:
     values = [metric.of_row(output, case.for_metrics) for case, output in zip(cases, outputs, strict=True)]
     if len({len(each) for each in values}) > 1:
         raise UserError(f"The metric {metric.name} gives more numbers for some rows than for others. Give as many.")

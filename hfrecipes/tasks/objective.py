@@ -17,7 +17,7 @@ from hfrecipes.compute.batch import Batch
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor
 from hfrecipes.losses.base import Loss, OwnLoss
@@ -71,6 +71,8 @@ class Objective(ObjectiveSettings, ABC):
     """Special tokens that a tokenizer built from the corpus must have."""
     without_lora: ClassVar[str | None] = None
     """Why adapters make no sense for this task, if they do not."""
+    _task: ClassVar[Task | None] = None
+    """What a subclass reaches through `super()`. `open_task` builds it once, and sets it on a copy of the objective."""
 
     def __post_init__(self) -> None:
         if self.max_length is not None and self.max_length < 4:
@@ -88,15 +90,24 @@ class Objective(ObjectiveSettings, ABC):
     def model_class(self, spec: ModelSpec) -> Any:
         """The Auto class to load the model with. Raises `UserError` for a model of the wrong kind."""
 
-    @abstractmethod
     def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded[Features]:
         """A mapped row as examples, to train on or to score."""
+        encoder = self._bundled_task(spec).encoder
+        row = clipped(row, encoder.window) if encoder.cuts_rows else row
+        return _converted(encoder.encode(row, scoring=scoring), as_features)
 
-    @abstractmethod
     def predict(
         self, model: PreTrainedModel, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
+        engine = model.engine if isinstance(model, _ExportedModel) else TorchEngine(model, spec)
+        return self._bundled_task(spec).predictor.predict(engine, rows, options)
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Objective, method)
+
+    def _bundled_task(self, spec: ModelSpec) -> Task:
+        return self._task if self._task and self._task.spec is spec else self.build_task(spec)
 
     def window(self, spec: ModelSpec) -> int:
         return min(self.max_length or DEFAULT_WINDOW, spec.positions or self.max_length or DEFAULT_WINDOW)
@@ -107,6 +118,9 @@ class Objective(ObjectiveSettings, ABC):
 
     def build_task(self, spec: ModelSpec) -> Task:
         """The parts that the package supplies. `open_task` wraps a subclass's own methods around them."""
+        for method in ("encode", "predict"):
+            if not self.overrides(method):
+                raise UserError(f"The objective {type(self).__name__} has no method `{method}`. Write one.")
         loader = Loader(spec, self.model_class(spec))
         encoder_class = _ClassesEncoder if "Classification" in loader.auto_class.__name__ else Encoder
         return Task(loader, encoder_class(spec, self.window(spec)), self.build_loss, Predictor(), Evaluator())
@@ -153,27 +167,6 @@ class Objective(ObjectiveSettings, ABC):
         return self
 
 
-class BundledObjective(Objective):
-    """One that is written as a task's parts. Users' subclasses reach those through `super()`."""
-
-    _task: Task | None = None
-    """Built once, by `open_task`, on a copy of the objective."""
-
-    def _task_for(self, spec: ModelSpec) -> Task:
-        return self._task if self._task and self._task.spec is spec else self.build_task(spec)
-
-    def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded[Features]:
-        encoder = self._task_for(spec).encoder
-        row = clipped(row, encoder.window) if encoder.cuts_rows else row
-        return _converted(encoder.encode(row, scoring=scoring), as_features)
-
-    def predict(
-        self, model: PreTrainedModel, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
-    ) -> Iterable[list[Prediction]]:
-        engine = model.engine if isinstance(model, _ExportedModel) else Engine(model, spec)
-        return self._task_for(spec).predictor.predict(engine, rows, options)
-
-
 def objective_of(recipe: Recipe) -> Objective:
     if not isinstance(recipe.objective, Objective):
         raise UserError("Recipe(objective=…) takes an objective such as CausalLM(), from hfrecipes.objectives.")
@@ -183,15 +176,15 @@ def objective_of(recipe: Recipe) -> Objective:
 def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
     """The recipe's task for this model. Raises `UserError` for a model of the wrong kind."""
     objective = copy.copy(objective_of(recipe))
-    task, own = objective.build_task(spec), type(objective)
+    task = objective.build_task(spec)
     object.__setattr__(objective, "_task", task)
     encoder, predictor = task.encoder, task.predictor
-    if own.encode is not BundledObjective.encode:
+    if objective.overrides("encode"):
         encoder = cast(Encoder, _OwnEncode(encoder, objective, spec))
-    if own.collate is not Objective.collate:
+    if objective.overrides("collate"):
         encoder = cast(Encoder, _OwnCollate(encoder, objective, spec))
-    if own.predict is not BundledObjective.predict:
-        predictor = cast(Predictor, OwnPredict(predictor, objective, spec))
+    if objective.overrides("predict"):
+        predictor = cast(Predictor, _OwnPredict(predictor, objective, spec))
     primary = objective.primary_metric
     if not primary and objective.metrics and not isinstance(objective.metrics[0], str):
         primary = objective.own_metrics[0].name
@@ -228,10 +221,11 @@ class _OwnCollate(_Override):
         return batch
 
 
-class OwnPredict(_Override):
+class _OwnPredict(_Override):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
-        model = engine.model if engine.steers else cast(PreTrainedModel, _ExportedModel(engine))
-        return self.objective.predict(model, self.spec, rows, options)
+        model = engine.in_torch().model if engine.steers else _ExportedModel(engine)
+        # It may change the outputs, so they are not streamed before it has seen them.
+        return self.objective.predict(model, self.spec, rows, replace(options, streamers=()))
 
 
 @dataclass(frozen=True)
@@ -241,10 +235,10 @@ class _ExportedModel:
     engine: Engine
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.engine.model, name)
+        return getattr(self.engine.in_torch().model, name)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        return self.engine.model(*inputs, **named)
+        return self.engine.in_torch().model(*inputs, **named)
 
 
 _OF_WHOLE = [each for each in fields(Example) if each.name != "sequences"]

@@ -1,10 +1,11 @@
 """Judges a model by the text that it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from hfrecipes.metrics.text import TEXT_METRICS, Outputs, bleu_counts, plain_words
+from hfrecipes.metrics.stats import Measured
+from hfrecipes.metrics.text import Outputs, plain_words, row_counts
 from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
 
 OF_REFERENCES = ("bleu", "rouge_l", "set_f1", "exact_match")
@@ -14,17 +15,22 @@ BLEU_WORDS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class WritingEvaluator(Evaluator):
+class WritingEvaluator(Evaluator[str]):
     names: tuple[str, ...] = OF_TOKENS
+    exact: bool = False
+    """Whether keywords must appear as written."""
 
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> Mapping[str, Measured]:
+        """Those that can give the verdict need counts for each row, which the `evaluate` library does not give."""
+        references, requirements = [case.references for case in cases], [case.requirements for case in cases]
+        measured: dict[str, Measured] = {
+            name: row_counts(name, outputs, references) for name in names if name in OF_REFERENCES
+        }
+        if others := [name for name in names if name not in OF_REFERENCES]:
+            from hfrecipes.metrics.wrappers import compute_metrics  # Importing `evaluate` takes seconds.
 
-        found = compute_metrics(self.wanted, self.outputs(cases, outputs))
-        return {prefix + name: value for name, value in found.items()}
-
-    def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
-        return Outputs(list(texts), [case.references for case in cases], [case.requirements for case in cases])
+            measured |= compute_metrics(others, Outputs(list(outputs), references, requirements, self.exact))
+        return {name: measured[name] for name in names if name in measured}
 
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         short = median(len(plain_words(case.references[0])) for case in cases) < BLEU_WORDS
@@ -32,9 +38,3 @@ class WritingEvaluator(Evaluator):
 
     def countable(self) -> list[str]:
         return list(OF_REFERENCES)
-
-    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        if name == "bleu":
-            return bleu_counts(outputs, [case.references for case in cases])
-        each = (self.outputs([case], [text]) for case, text in zip(cases, outputs, strict=True))
-        return [[TEXT_METRICS[name](one) or 0.0, 1.0] for one in each]

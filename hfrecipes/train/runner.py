@@ -24,7 +24,7 @@ from transformers import (
 from hfrecipes import ranks
 from hfrecipes.compute.probes import compile_blocks, probing
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.evaluate.scores import with_reference, written_score
+from hfrecipes.evaluate.scores import output_score, with_reference
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_name, release_memory, training_dtype
 from hfrecipes.modeling.loading import stored_dtype
@@ -228,7 +228,7 @@ def _train(
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
         if training.get("metric_for_best_model") not in (None, *train.task.evaluator.names):
-            trainer._more_metrics = partial(written_score, model, job.validation)
+            trainer._more_metrics = partial(output_score, model, job.validation)
         interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
         for callback in (*_callbacks(job, model, folder), *callbacks, interruption):
             trainer.add_callback(callback)

@@ -266,7 +266,7 @@ def test_every_recipe_is_scored_by_a_users_metric(name, tiny_model):
         changes["generation"] = {"max_new_tokens": 12}
     recipe = replace(plan.recipe, objective=replace(plan.recipe.objective, **changes))
     found = score(model_for(plan).eval(), plan.scored.under(recipe, open_task(recipe, plan.spec)), "")
-    assert found.metrics["letters"] == found.tally().value == np.mean([len(each) for each in found.outputs])
+    assert found.metrics["letters"] == found.stats().value == np.mean([len(each) for each in found.outputs])
 
 
 def test_a_recipe_that_a_release_wrote_out_with_its_own_module_paths_opens():

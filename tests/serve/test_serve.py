@@ -22,8 +22,7 @@ import uvicorn
 
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.request import resolve
-from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Streamer
+from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.language.keywords import covers
 from hfrecipes.serve.app import build_app
 from hfrecipes.serve.worker import Worker
@@ -83,7 +82,7 @@ def until(condition):
 
 @contextmanager
 def held(monkeypatch):
-    """The model waits after its first token. Yields the listeners that it has reached."""
+    """The model waits after its first token. Yields the streamers that it has reached."""
     reached, go, hear = [], threading.Event(), Streamer.hear
 
     def wait(self, read):
@@ -163,14 +162,14 @@ def test_a_stream_adds_up_to_the_same_reply(served, asked, stop):
     assert last.usage == whole.usage
 
 
-def test_a_listener_never_passes_on_any_of_a_stop_text():
+def test_a_streamer_never_passes_on_any_of_a_stop_text():
     rng = random.Random(0)
     for _ in range(500):
         text, *stops = ("".join(rng.choices("ab ", k=size)) for size in (20, 3, 5))
-        listener = Streamer((pieces := []).append, stops)
-        end = next((end for end in range(20) if listener.hear(lambda end=end, text=text: text[:end])), 20)
+        streamer = Streamer((pieces := []).append, stops)
+        end = next((end for end in range(20) if streamer.hear(lambda end=end, text=text: text[:end])), 20)
         first = min([text[:end].find(stop) for stop in stops if stop in text[:end]], default=end)
-        assert listener.finish(text[:end])[0] == "".join(pieces) == text[:first]
+        assert streamer.finish(text[:end])[0] == "".join(pieces) == text[:first]
 
 
 def test_each_of_64_clients_gets_what_it_gets_alone(served, monkeypatch):

@@ -10,11 +10,10 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.guarantee import OutputConstraint
+from hfrecipes.generate.engine import TorchEngine
+from hfrecipes.generate.guarantee import OutputConstraint, restrictions_of
 from hfrecipes.generate.keywords import processor, search
 from hfrecipes.language.keywords import (
-    Restrictions,
     covers,
     draw_keywords,
     forms,
@@ -34,10 +33,6 @@ from hfrecipes.constraints import KeywordProcessor
 budget = model.generation_config.max_new_tokens
 processor = KeywordProcessor(tokenizer, [{keywords!r}], budget{options})
 """
-
-
-def _restrictions(row: Row) -> Restrictions:
-    return row.get("_restrictions") or Restrictions()
 
 
 @dataclass(frozen=True)
@@ -88,16 +83,16 @@ class Keywords(OutputConstraint):
 
     def refusal(self, tokenizer: PreTrainedTokenizerBase, row: Row, budget: int) -> str | None:
         return processor.refusal(
-            tokenizer, self.requirements(row), budget, exact=self.exact, restrictions=_restrictions(row)
+            tokenizer, self.requirements(row), budget, exact=self.exact, restrictions=restrictions_of(row)
         )
 
     def budget(self, tokenizer: PreTrainedTokenizerBase, row: Row) -> int:
         """Room for the keywords, and for a few words between each two."""
         keywords = sum(len(tokenizer.tokenize(word)) + 4 for word in self.requirements(row)[:MAX_KEYWORDS])
-        return keywords + 2 * _restrictions(row).length[0]
+        return keywords + 2 * restrictions_of(row).length[0]
 
     def search(
-        self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
+        self, engine: TorchEngine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
     ) -> list[list[int]]:
         keywords = [self.requirements(row) for row in rows]
         return search.search(
@@ -108,7 +103,7 @@ class Keywords(OutputConstraint):
             config,
             exact=self.exact,
             usual_tokens=self.usual_tokens,
-            restrictions=[_restrictions(row) for row in rows],
+            restrictions=[restrictions_of(row) for row in rows],
         )
 
     def tries_free_first(self, config: GenerationConfig) -> bool:
@@ -116,7 +111,7 @@ class Keywords(OutputConstraint):
 
     def faults(self, output: str, row: Row) -> list[str]:
         missing = (word for word in self.requirements(row) if not covers(output, word, exact=self.exact))
-        return [f"'{word}' is missing" for word in missing] + _restrictions(row).faults(output)
+        return [f"'{word}' is missing" for word in missing] + restrictions_of(row).faults(output)
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
         # Character by character, so that each stays in its place.

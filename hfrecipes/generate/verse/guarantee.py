@@ -12,7 +12,7 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hfrecipes.data.spec import Row
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.guarantee import OutputConstraint
 from hfrecipes.generate.verse import processor, search
 from hfrecipes.generate.verse.plan import VerseRequest, broken, outline
@@ -103,7 +103,7 @@ class Verse(OutputConstraint):
         return processor.refusal(tokenizer, self._asked(row), budget)
 
     def search(
-        self, engine: Engine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
+        self, engine: TorchEngine, prompts: Sequence[list[int]], rows: Sequence[Row], config: GenerationConfig
     ) -> list[list[int]]:
         asked, subjects = [self._asked(row) for row in rows], [row.get(self.subject or "") or "" for row in rows]
         return search.search(engine.model, engine.spec.tokenizer, engine.prompt_batch(prompts), asked, config, subjects)

@@ -205,7 +205,7 @@ class _Spotter(Predictor):
             if len(encoded["input_ids"]) > (engine.spec.positions or 0):
                 results.append(refused(engine.too_long(encoded["input_ids"]), options))
                 continue
-            shares = engine.logits({"input_ids": torch.tensor([encoded["input_ids"]])})[0].sigmoid()
+            shares = engine.in_torch().logits({"input_ids": torch.tensor([encoded["input_ids"]])})[0].sigmoid()
             results.append([_marked(text, list(zip(encoded["offset_mapping"], shares.tolist(), strict=True)))])
         return results
 

@@ -35,7 +35,7 @@ from hfrecipes.research.sentences.model import (
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.objective import Objective
 
 _HEADING = re.compile(r"^[ \t]*(=.*=|#+ .*)[ \t]*$", re.MULTILINE)  # MediaWiki's and Markdown's.
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
@@ -74,7 +74,7 @@ def split_sentences(text: str) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sentences(BundledObjective):
+class _Sentences(Objective):
     """Reads the field `text`. `max_length` is the most tokens of one sentence."""
 
     scale: float = 20.0
@@ -109,7 +109,7 @@ class Coherence(_Sentences):
     def build_task(self, spec: ModelSpec) -> Task:
         loader = _SentenceLoader(spec, self.model_class(spec), CoherenceModel, self.dropout, self.train_encoder)
         encoder = _PassageEncoder(spec, self.window(spec), first=0, overlap=2, spare=1)
-        evaluator = Evaluator(
+        evaluator = Evaluator[str](
             names=("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss"), method=_METHOD
         )
         return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), evaluator, takes_teacher=False)
@@ -137,7 +137,7 @@ class NextSentence(_Sentences):
         loader = _SentenceLoader(spec, self.model_class(spec), NextSentenceModel, self.dropout, train_encoder=False)
         context = NextSentenceConfig.context
         encoder = _CandidateEncoder(spec, self.window(spec), context - 1, context, 0, self.candidates)
-        evaluator = Evaluator(
+        evaluator = Evaluator[str](
             names=("mrr", "accuracy", "recall_at_10", "loss"), method=_METHOD | {"candidates": self.candidates}
         )
         return Task(
@@ -253,7 +253,8 @@ class _CoherenceRater(_SentencePredictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The mean over sentences of how much better each fits its place than the text's sentences on average."""
         options.refuse_search("A coherence model", samples=False)
-        model, vectors_of, results = engine.model, SentenceVectors(engine.model), []
+        model = engine.in_torch().model
+        vectors_of, results = SentenceVectors(model), []
         for row in rows:
             sentences = split_sentences(text_field(row, "text"))
             if len(sentences) < 2:
@@ -281,7 +282,8 @@ class _SentenceRanker(_SentencePredictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The input is "text | candidate | candidate". The first sample is the best candidate, and so on."""
         options.refuse_search("A next-sentence model")
-        model, vectors_of, results = engine.model, SentenceVectors(engine.model), []
+        model = engine.in_torch().model
+        vectors_of, results = SentenceVectors(model), []
         for row in rows:
             text, *offered = (part.strip() for part in (row.get("source") or text_field(row, "text")).split(" | "))
             context, offered = split_sentences(text)[-model.config.context :], [each for each in offered if each]

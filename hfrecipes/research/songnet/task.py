@@ -35,8 +35,8 @@ from hfrecipes.research.songnet.patterns import (
 from hfrecipes.research.songnet.processor import CiProcessor, refusal
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example
-from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
+from hfrecipes.tasks.objective import Objective
 
 _USAGE = """\
 import hfrecipes.models  # Registers SongNet with the Auto classes.
@@ -58,7 +58,7 @@ ARCHITECTURES["songnet"] = Architecture(new_songnet)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RigidFormat(BundledObjective):
+class RigidFormat(Objective):
     """Reads the fields `lines` and, if there is one, `tune`."""
 
     reveal: float = 0.2
@@ -93,13 +93,16 @@ class RigidFormat(BundledObjective):
         return spec
 
     def build_task(self, spec: ModelSpec) -> Task:
-        window = self.window(spec)
+        window, method = self.window(spec), {"constrained": self.constrained, **self.generation}
+        wanted = [*self.metric_names, "integrity"] if self.integrity_model else self.metric_names
         return Task(
             GenerativeLoader(spec, self.model_class(spec), {"max_new_tokens": window - 1, **self.generation}),
             _StreamEncoder(spec, window, self.reveal),
             self.build_loss,
             _FormFiller(spec, window, self.constrained),
-            _FormEvaluator(self, names=OF_TOKENS, method={"constrained": self.constrained, **self.generation}),
+            _FormEvaluator(
+                self.integrity_model, names=OF_TOKENS, wanted=wanted, has_free=self.constrained, method=method
+            ),
         )
 
 
@@ -159,9 +162,9 @@ class _FormFiller(Predictor):
         processor = CiProcessor(tokenizer, list(patterns.values()))
         budget = min(limit, processor.max_new_tokens + (0 if constrained else _OVERRUN))
         config = with_budget(options.resolve(engine.generation_config), budget)
-        inputs, accepted = to_device(processor.inputs(), engine.model.device), list(patterns)
+        inputs, accepted = to_device(processor.inputs(), engine.device), list(patterns)
         for number, ids in enumerate(
-            decode(engine.model, tokenizer, inputs, config, processor if constrained else None)
+            decode(engine.in_torch().model, tokenizer, inputs, config, processor if constrained else None)
         ):
             at = accepted[number // options.samples]
             results[at].append(self._read(ids, config, patterns[at] if constrained else None))
@@ -209,27 +212,19 @@ class _FormFiller(Predictor):
 
 
 @dataclass(frozen=True)
-class _FormEvaluator(Evaluator):
-    settings: RigidFormat
+class _FormEvaluator(Evaluator[str]):
+    """Each held-out poem's form is filled anew. `free_*` is the same metric where the model ends its own lines."""
 
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        """Each held-out poem's form is filled anew. `free_*` is the same metric where the model ends its own lines."""
-        rows = list(evaluation.rows())
-        references = [poem_lines(row) for row in rows]
-        judge = load_judge(self.settings.integrity_model) if self.settings.integrity_model else None
-        values: dict[str, float] = {}
-        for prefix in ("", "free_") if self.settings.constrained else ("",):
-            outputs = [prediction.output for prediction in evaluation.predict(rows, bool(prefix))]
-            values |= self.output_metrics(self.cases(rows), outputs, prefix)
-            poems = [output.split() for output in outputs]
-            groups = {
-                "format": format_f1(poems, references),
-                "rhyme": rhyme_f1(poems, references),
-                "distinct": distinct(poems),
-            }
-            values |= {
-                prefix + name: value for group in self.settings.metric_names for name, value in groups[group].items()
-            }
-            if judge:
-                values[prefix + "integrity"] = integrity(*judge, [as_sentences(lines) for lines in poems])
-        return values
+    integrity_model: str | None
+
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> dict[str, float]:
+        poems, references = [output.split() for output in outputs], [poem_lines(case.row) for case in cases]
+        groups = {
+            "format": format_f1(poems, references),
+            "rhyme": rhyme_f1(poems, references),
+            "distinct": distinct(poems),
+        }
+        if self.integrity_model:
+            sentences = [as_sentences(lines) for lines in poems]
+            groups["integrity"] = {"integrity": integrity(*load_judge(self.integrity_model), sentences)}
+        return {name: value for group in names for name, value in groups[group].items()}

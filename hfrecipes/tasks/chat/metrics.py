@@ -3,14 +3,15 @@
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from hfrecipes.data.conversations import split_reasoning
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.tool_calls import as_output, calls_of, from_output
@@ -73,22 +74,20 @@ class ReplyEvaluator(WritingEvaluator):
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         return "call_match" if any(_calls(case.references[0]) for case in cases) else super().default_primary(cases)
 
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> Mapping[str, Measured]:
         """The words are compared only where the right reply calls nothing."""
-        found = list(filter(None, map(_matches, cases, outputs)))
-        values = {prefix + name: fmean(each[name] for each in found) for name in _OF_CALLS if found}
-        spoken = [at for at, case in enumerate(cases) if not _calls(case.references[0])]
-        if spoken:
-            values |= super().wanted_metrics([cases[at] for at in spoken], [outputs[at] for at in spoken], prefix)
-        return values
+        matches, measured = list(map(_matches, cases, outputs)), {}
+        for name in _OF_CALLS:
+            if any(matches) or name in names:
+                measured[name] = [(match[name], 1) if match else (0, 0) for match in matches]
+        spoken = [replace(case, references=[]) if _calls(case.references[0]) else case for case in cases]
+        of_words = [name for name in names if name not in _OF_CALLS]
+        if not any(case.references for case in spoken):
+            of_words = [name for name in of_words if name == self.primary]
+        return {**measured, **super().measure(of_words, spoken, outputs)}
 
     def countable(self) -> list[str]:
         return [*super().countable(), *_OF_CALLS]
-
-    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        if name not in _OF_CALLS:
-            return super().counts(name, cases, outputs)
-        return [[float(each[name]), 1.0] if each else [0.0, 0.0] for each in map(_matches, cases, outputs)]
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
         by_tool, mistakes = defaultdict[str, list[dict[str, bool]]](list), []

@@ -21,11 +21,9 @@ from hfrecipes.modeling.loading import without_dropout
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.chat.metrics import Messages
-from hfrecipes.tasks.chat.task import Chat, ChatPredictor, reply_flaw, shorter_histories
+from hfrecipes.tasks.chat.task import Chat, ChatPredictor, reply_warnings, shorter_histories
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-
-# Direct preference optimisation (Rafailov, Sharma, Mitchell, Ermon, Manning and Finn, NeurIPS 2023).
 
 
 class PreferenceLoss(Loss):
@@ -153,8 +151,8 @@ class _PreferenceEncoder(Encoder):
         if replies[0] == replies[1]:
             return Encoded([], True, "the window ends before the replies differ (raise objective.max_length)")
         sequences = tuple(TokenSequence(prompt + reply, [UNSCORED] * len(prompt) + reply) for reply in replies)
-        flaw = None if scoring else reply_flaw(self.spec, chosen[-1], pair[0])
-        return Encoded([Example(sequences)], not fits or len(history) < len(chosen) - 1, flaw=flaw)
+        warnings = [] if scoring else reply_warnings(self.spec, chosen[-1], pair[0])
+        return Encoded([Example(sequences)], not fits or len(history) < len(chosen) - 1, warnings=warnings)
 
     def show(self, example: Example) -> str:
         chosen, rejected = example.sequences

@@ -23,7 +23,7 @@ from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.chat.metrics import Messages, ReplyEvaluator, learned_replies, messages_of
 from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, changed_by_tokenizer
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.writing import OF_REFERENCES
 
 logger = logging.getLogger("hfrecipes")
@@ -39,7 +39,7 @@ _LOST_REASONING = DataWarning("the reasoning is not learned, since the template'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat(BundledObjective):
+class Chat(Objective):
     """Reads the field `messages`, and scores only the assistant's turns."""
 
     generation: Mapping[str, Any] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class ChatEncoder(Encoder):
         """
         messages, chat, window = messages_of(row), chat_format(self.spec), self.window
         examples: list[Example] = []
-        truncated, flaw = False, None
+        truncated, warnings = False, list[DataWarning]()
         if uses_tools(messages) and not chat.call_form:
             return Encoded([], dropped=_NO_TOOLS)
         try:
@@ -102,8 +102,8 @@ class ChatEncoder(Encoder):
                     if len(prompt) + len(reply) <= window:
                         break
                 truncated |= len(history) < at or len(prompt) + len(reply) > window
-                if not (scoring or flaw):
-                    flaw = reply_flaw(self.spec, messages[at], exchange, history)
+                if not (scoring or warnings):
+                    warnings = reply_warnings(self.spec, messages[at], exchange, history)
                 if len(prompt) < window:
                     _append(examples, prompt, reply[: window - len(prompt)])
         except TemplateError as error:
@@ -111,7 +111,7 @@ class ChatEncoder(Encoder):
         reason = (
             "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply to learn"
         )
-        return Encoded(examples, truncated, reason, flaw)
+        return Encoded(examples, truncated, reason, warnings)
 
 
 @dataclass(frozen=True)
@@ -120,13 +120,12 @@ class ChatPredictor(Predictor):
 
     writes_text = True
     must_stop = True
-    is_general = True
     takes_turns = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         chat, prompts, results = chat_format(self.spec), {}, {}
-        for at, row in enumerate(rows):
-            history = self.turns(row)
+        histories = [self.turns(row) for row in rows]
+        for at, (row, history) in enumerate(zip(rows, histories, strict=True)):
             first = int(bool(history) and history[0]["role"] == "system")
             if uses_tools(history) and not chat.call_form:
                 results[at] = refused(_NO_TOOLS, options)
@@ -136,17 +135,13 @@ class ChatPredictor(Predictor):
             except (TemplateError, ValueError) as error:
                 results[at] = refused(f"the chat template refuses it ({error})", options)
 
-        with_tools = {tuple(ids): turns for at, ids in prompts.items() if uses_tools(turns := self.turns(rows[at]))}
-
-        def read(prompt: list[int], ids: list[int]) -> Prediction:
+        def read(at: int, ids: list[int]) -> Prediction:
             reasoning, answer = chat.split_output(ids)
-            if (history := with_tools.get(tuple(prompt))) and (called := chat.read_calls(ids, history)):
+            if uses_tools(histories[at]) and (called := chat.read_calls(ids, histories[at])):
                 answer = as_output(*called)
             return Prediction(answer.strip(), note=f"reasoning: {reasoning}" if reasoning else "")
 
-        asked = [rows[at] for at in prompts]
-        replies = continue_prompts(engine, list(prompts.values()), options, read, asked, chat.is_reasoning)
-        results |= dict(zip(prompts, replies, strict=True))
+        results |= continue_prompts(engine, prompts, options, read, chat.is_reasoning)
         return [results[at] for at in range(len(rows))]
 
     def turns(self, row: Row) -> Messages:
@@ -162,21 +157,20 @@ class ChatPredictor(Predictor):
         return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
 
 
-def reply_flaw(
+def reply_warnings(
     spec: ModelSpec, answer: dict[str, str], exchange: Exchange, history: Sequence[Row] = ()
-) -> DataWarning | None:
+) -> list[DataWarning]:
     """The template may add to an answer, and neither it nor the tokenizer may alter it."""
     if exchange.lost_reasoning:
-        return _LOST_REASONING
+        return [_LOST_REASONING]
     content, ids = split_reasoning(answer["content"])[1].strip(), exchange.reply[:-1]
     if calls := calls_of(answer):
         found = chat_format(spec).read_calls(ids, history)
         if not found or found[1] != calls:
-            return DataWarning(
-                "a tool call does not read back from the template as it was given", as_output("", calls)[:200]
-            )
+            what = "a tool call does not read back from the template as it was given"
+            return [DataWarning(what, as_output("", calls)[:200])]
     if content in spec.detokenize(ids):
-        return None
+        return []
     return changed_by_tokenizer(content, chat_format(spec).split_output(ids)[1])
 
 

@@ -74,8 +74,8 @@ class MultilabelEncoder(TextEncoder):
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         unknown = [label for label in labels_of(row) if label_map.find_label(label, self._ids) is None]
-        flaw = DataWarning("a label is not among the model's", listing(unknown)) if unknown else None
-        return replace(self.labelled(row, self.flags(row)), flaw=flaw)
+        warnings = [DataWarning("a label is not among the model's", listing(unknown))] if unknown else []
+        return replace(self.labelled(row, self.flags(row)), warnings=warnings)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         sets = list(map(labels_of, rows))

@@ -46,7 +46,7 @@ from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case, Evaluator
 from hfrecipes.tasks.linear import fit_head
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
-from hfrecipes.tasks.objective import BundledObjective, Suggestion
+from hfrecipes.tasks.objective import Objective, Suggestion
 
 NO_LABEL = "-"
 """What SNLI and OCNLI give a pair that their annotators did not agree on."""
@@ -60,7 +60,7 @@ print(classify([{given!r}])[0][{field!r}])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classify(BundledObjective):
+class Classify(Objective):
     """Reads the fields `text` and `label`, and `text_pair` if it is there."""
 
     task: Literal["auto", "classification", "regression"] = "auto"
@@ -168,7 +168,7 @@ class Classify(BundledObjective):
         has_usual = hasattr(spec.config, "usual_label")
         if label_map.is_regression(spec.config):
             method = {"unit": "labels", "baseline": "the mean training label" if has_usual else None}
-            evaluator = Evaluator(names=("loss", "pearson", "spearman"), method=method, has_labels=True)
+            evaluator = Evaluator[str](names=("loss", "pearson", "spearman"), method=method, has_labels=True)
         else:
             method = {"unit": "labels", "baseline": "the commonest training label" if has_usual else None}
             evaluator = _LabelEvaluator(encoder=encoder, kinds=labels, method=method)

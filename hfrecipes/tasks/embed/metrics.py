@@ -1,16 +1,29 @@
 """Judges a model by searching all of the scored passages for each scored query."""
 
+import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
 
 from hfrecipes.data.spec import Row
-from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Baseline, BaselineInputs, Case, Errors, Evaluator, Mistake
+from hfrecipes.errors import UserError
+from hfrecipes.generate.predictor import Prediction
+from hfrecipes.metrics.stats import Measured
+from hfrecipes.tasks.evaluator import (
+    SHOWN_MISTAKES,
+    Baseline,
+    BaselineInputs,
+    Case,
+    Errors,
+    Evaluator,
+    Mistake,
+    Predict,
+)
 
 TOP = 10
 _K1, _B = 1.2, 0.75  # Lucene's.
@@ -18,7 +31,6 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff
 
 _SHOWN = 300
 """Characters of a passage."""
-_FOUND = re.compile(r"rank ([\d, ]+) of \d+; first: (.*)", re.DOTALL)
 
 
 def ranks_of(scores: np.ndarray, right: Collection[int]) -> list[int]:
@@ -28,7 +40,7 @@ def ranks_of(scores: np.ndarray, right: Collection[int]) -> list[int]:
     return [count + place for place, count in enumerate(sorted(above), 1)]
 
 
-def ranking_figures(ranks: Sequence[int]) -> dict[str, float]:
+def ranking_metrics(ranks: Sequence[int]) -> dict[str, float]:
     found = [rank for rank in ranks if rank <= TOP]
     best = sum(1 / math.log2(rank + 1) for rank in range(1, min(TOP, len(ranks)) + 1))
     ndcg = sum(1 / math.log2(rank + 1) for rank in found) / best
@@ -47,23 +59,15 @@ def bm25_scores(queries: Sequence[str], passages: Sequence[str]) -> Iterator[np.
     return ((query @ by_word).toarray()[0] for query in counter.transform(queries))
 
 
-@dataclass
-class Corpus:
-    passages: list[str]
-    vectors: np.ndarray | None = None
-    """The predictor fills them in for the first query."""
-
-
 @dataclass(frozen=True)
-class Search:
-    """It goes with a query, as the row's `_search`. The output is then where the right passages stand."""
+class SearchResult:
+    ranks: list[int]
+    """Of the right passages, counted from 1."""
+    first_passage: str
+    searched: int
 
-    corpus: Corpus
-    right: set[int] = field(default_factory=set)
-
-    def output(self, scores: np.ndarray) -> str:
-        ranks, first = ", ".join(map(str, ranks_of(scores, self.right))), self.corpus.passages[int(scores.argmax())]
-        return f"rank {ranks} of {len(scores)}; first: {first[:_SHOWN]}"
+    def __str__(self) -> str:
+        return f"rank {', '.join(map(str, self.ranks))} of {self.searched}; first: {self.first_passage}"
 
 
 def negatives_of(row: Row) -> list[str]:
@@ -71,29 +75,51 @@ def negatives_of(row: Row) -> list[str]:
     return [given] if isinstance(given, str) else [str(each) for each in given if each]
 
 
-def _ranks(output: str) -> list[int]:
-    found = _FOUND.fullmatch(output)
-    return [int(rank) for rank in found[1].split(",")] if found else [2**31]
+def _search(cases: Sequence[Case], score: Callable[[list[str]], Iterable[np.ndarray]]) -> list[SearchResult]:
+    """Among the passages of all cases. `score` takes those, and gives their scores for one case after another."""
+    passages = list(dict.fromkeys(text for case in cases for text in case.requirements))
+    numbers = {passage: at for at, passage in enumerate(passages)}
+    results = []
+    for case, scores in zip(cases, score(passages), strict=True):
+        ranks = ranks_of(scores, {numbers[passage] for passage in case.references})
+        results.append(SearchResult(ranks, passages[int(scores.argmax())][:_SHOWN], len(passages)))
+    return results
+
+
+def _unit_vectors(predictions: Sequence[Prediction]) -> np.ndarray:
+    try:
+        vectors = np.nan_to_num(np.array([json.loads(each.output or "[0]") for each in predictions], np.float32))
+    except (ValueError, TypeError) as error:
+        raise UserError("Embed's predict must give each text its vector, as a JSON list of numbers.") from error
+    return normalize(vectors)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RetrievalEvaluator(Evaluator):
+class RetrievalEvaluator(Evaluator[SearchResult]):
     wanted: Sequence[str] = ("ndcg_at_10", "mrr", "recall_at_10")
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
-        """One for each query, whose passages are all right."""
-        numbers, cases, corpus = dict[str, int](), dict[str, Case](), Corpus([])
+        """One for each query. Its references are all right, and it requires that they and its negatives be searched."""
+        cases: dict[str, Case] = {}
         for row in rows:
-            own, *_ = [numbers.setdefault(text, len(numbers)) for text in (row["passage"], *negatives_of(row))]
-            case = cases.setdefault(row["query"], Case(row | {"_search": Search(corpus)}, row["query"], []))
-            case.row["_search"].right.add(own)
+            case = cases.setdefault(row["query"], Case(row | {"_side": "query"}, row["query"], []))
             case.references.append(row["passage"])
-        corpus.passages += numbers
+            case.requirements.extend([row["passage"], *negatives_of(row)])
         return list(cases.values())
 
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        each = [ranking_figures(_ranks(output)) for output in outputs]
-        return {prefix + name: fmean(one[name] for one in each) for name in self.wanted}
+    def answer(self, cases: Sequence[Case], predict: Predict) -> list[Prediction]:
+        def cosines(passages: list[str]) -> Iterator[np.ndarray]:
+            queries = _unit_vectors(predict([case.row for case in cases]))
+            vectors = _unit_vectors(predict([{"query": passage, "_side": "passage"} for passage in passages]))
+            return (vectors @ query for query in queries)
+
+        return [Prediction(str(result), value=result) for result in _search(cases, cosines)]
+
+    def measure(
+        self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[SearchResult]
+    ) -> Mapping[str, Measured]:
+        metrics = [ranking_metrics(result.ranks) for result in outputs]
+        return {name: [(each[name], 1) for each in metrics] for name in names}
 
     def default_primary(self, cases: Sequence[Case]) -> str:
         return self.wanted[0]
@@ -101,27 +127,22 @@ class RetrievalEvaluator(Evaluator):
     def countable(self) -> list[str]:
         return list(self.wanted)
 
-    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        return [[ranking_figures(_ranks(output))[name], 1.0] for output in outputs]
-
     def picks_checkpoint(self, examples: int) -> bool:
         return True
 
     def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
-        scores = bm25_scores([case.question for case in cases], cases[0].row["_search"].corpus.passages)
-        outputs = [case.row["_search"].output(each) for case, each in zip(cases, scores, strict=True)]
+        outputs = _search(cases, lambda passages: bm25_scores([case.question for case in cases], passages))
         return [Baseline("bm25", "BM25 is the search by shared words that most search engines use", outputs)]
 
-    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors:
-        ranks = np.array([_ranks(output)[0] for output in outputs])
+    def errors(self, cases: Sequence[Case], outputs: Sequence[SearchResult]) -> Errors:
+        ranks = np.array([result.ranks[0] for result in outputs])
         bands = {"first": ranks == 1, "2 to 3": (ranks > 1) & (ranks <= 3), f"4 to {TOP}": (ranks > 3) & (ranks <= TOP)}
         table = [
             [name, f"{has.sum():,}", f"{has.mean():.1%}"] for name, has in (bands | {"lower": ranks > TOP}).items()
         ]
         mistakes = []
         for at in np.argsort(-ranks, kind="stable")[: min(SHOWN_MISTAKES, int((ranks > 1).sum()))]:
-            found = _FOUND.fullmatch(outputs[at])
-            lines = {"found": found[2] if found else "", f"wanted, at {ranks[at]:,}": cases[at].references[0][:_SHOWN]}
+            lines = {"found": outputs[at].first_passage, f"wanted, at {ranks[at]:,}": cases[at].references[0][:_SHOWN]}
             mistakes.append(Mistake(cases[at].question[:_SHOWN], lines))
-        note = f"Each query searched the {len(cases[0].row['_search'].corpus.passages):,} passages of the scored rows."
+        note = f"Each query searched the {outputs[0].searched:,} passages of the scored rows."
         return Errors("Where the right passage stands", [["rank", "queries", "share"], *table], note, mistakes)

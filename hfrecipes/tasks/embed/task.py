@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from sklearn.preprocessing import normalize
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModel, PreTrainedModel
@@ -22,7 +20,7 @@ from hfrecipes.compute.packing import plan_passes
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
@@ -36,7 +34,7 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.embed.metrics import RetrievalEvaluator, negatives_of
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, text_field
-from hfrecipes.tasks.objective import BundledObjective, Suggestion, is_english
+from hfrecipes.tasks.objective import Objective, Suggestion, is_english
 from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces
 
 Key = tuple[int, ...]
@@ -191,7 +189,7 @@ def _keys(batch: Batch) -> list[list[Key]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embed(BundledObjective):
+class Embed(Objective):
     """Reads the fields `query` and `passage`, and `negatives` if it is there."""
 
     scale: float = 20.0
@@ -328,27 +326,15 @@ class _Embedder(Predictor):
     reads_windows = True
     gives_vectors = True
 
-    def _vectors(self, engine: Engine, texts: Sequence[list[TokenSequence]]) -> np.ndarray:
-        embedding, sequences, parts = self.encoder.embedding, list(itertools.chain(*texts)), []
-        for first in range(0, len(sequences), _SEQUENCES_AT_ONCE):
-            examples = [Example((each,)) for each in sequences[first : first + _SEQUENCES_AT_ONCE]]
-            batch = collate(examples, self.encoder.spec.pad_id)
-            parts.append(pooled(embedding, batch, engine.token_states(batch)).cpu())
-        pieces = torch.cat(parts).split([len(text) for text in texts])
-        return torch.stack([embedding.join(each) for each in pieces]).numpy()
-
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("An embedding model", samples=False)
-        sides = ["query" if "_search" in row else row.get("_side", self.side) for row in rows]
-        texts = [self.encoder.sequences(text_field(row, "query"), side) for row, side in zip(rows, sides, strict=True)]
-        for row, vector in zip(rows, self._vectors(engine, texts), strict=True):
-            if not (search := row.get("_search")):
-                yield [Prediction(json.dumps([float(f"{each:.8g}") for each in vector.tolist()]))]
-                continue
-            if (corpus := search.corpus).vectors is None:
-                passages = [self.encoder.sequences(each, "passage") for each in corpus.passages]
-                corpus.vectors = normalize(np.nan_to_num(self._vectors(engine, passages)))
-            yield [Prediction(search.output(corpus.vectors @ vector))]
+        embedding, vectors = self.encoder.embedding, []
+        texts = [self.encoder.sequences(text_field(row, "query"), row.get("_side", self.side)) for row in rows]
+        for sequences in batched(itertools.chain(*texts), _SEQUENCES_AT_ONCE):
+            batch = collate([Example((sequence,)) for sequence in sequences], self.encoder.spec.pad_id)
+            vectors.append(pooled(embedding, batch, engine.token_states(batch)).cpu())
+        for pieces in torch.cat(vectors).split([len(text) for text in texts]):
+            yield [Prediction(json.dumps([float(f"{each:.8g}") for each in embedding.join(pieces).tolist()]))]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         return Usage("sentence-similarity", _USAGE, library="sentence-transformers")

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.generate.constraint import token_bytes
-from hfrecipes.generate.engine import Engine, decode, end_ids, split_end, with_budget
+from hfrecipes.generate.engine import Engine, batched, decode, end_ids, split_end, with_budget
 from hfrecipes.generate.json import GrammarConstraint, accepts, completed, grammar_for
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
@@ -187,7 +187,8 @@ class Extractor(Predictor):
                 schema = self.extraction.schema if len(texts) == 1 else window_schema(self.extraction.schema)
                 yield from (self._request(row, text, schema, room) for text in texts)
 
-        answers = self._answers(engine, requests(), config, options, max(len(rows), _WINDOWS_A_BATCH))
+        batches = batched(requests(), max(len(rows), _WINDOWS_A_BATCH))
+        answers = (samples for batch in batches for samples in _generated(engine, batch, config, options))
         results = []
         for row, texts in zip(rows, windows, strict=True):
             by_window = list(itertools.islice(answers, len(texts)))
@@ -197,7 +198,7 @@ class Extractor(Predictor):
             samples = [self._merged(parts) for parts in zip(*by_window, strict=True)]
             if not options.free and any(self._breaks_schema(each) for each in samples):
                 request = self._fullest(row, texts, [each[0] for each in by_window], room)
-                wholes = next(self._answers(engine, iter([request]), config, options, 1))
+                (wholes,) = _generated(engine, [request], config, options)
                 samples = list(map(self._mended, samples, wholes))
             results.append(samples)
         return results
@@ -209,18 +210,6 @@ class Extractor(Predictor):
         if len(prompt) > room:
             prompt = self.prompter.prompt(source) + lead
         return _Request(prompt, grammar_for(schema, self.extraction.copied, text), schema)
-
-    def _answers(
-        self,
-        engine: Engine,
-        requests: Iterator[_Request],
-        config: GenerationConfig,
-        options: GenerationOptions,
-        size: int,
-    ) -> Iterator[list[Prediction]]:
-        """The samples for each request, written `size` requests at a time."""
-        while batch := list(itertools.islice(requests, size)):
-            yield from _written(engine, batch, config, options)
 
     def _merged(self, parts: Sequence[Prediction]) -> Prediction:
         """From one answer for each window."""
@@ -272,41 +261,41 @@ class Extractor(Predictor):
         )
 
 
-def _written(
+def _generated(
     engine: Engine, requests: Sequence[_Request], config: GenerationConfig, options: GenerationOptions
 ) -> list[list[Prediction]]:
     """An engine that cannot be steered writes freely, and keeps the outputs that their grammar accepts."""
     results = [refused("nothing in the text can be a field that the schema requires", options)] * len(requests)
     left = {at: request.grammar for at, request in enumerate(requests) if request.grammar}
-    spelled, samples = token_bytes(engine.spec.tokenizer), options.samples
+    tokenizer, spelled = engine.spec.tokenizer, token_bytes(engine.spec.tokenizer)
 
-    def read(outputs: list[list[int]], number: int) -> list[tuple[bytes, bool]]:
-        own = (split_end(ids, config) for ids in outputs[number * samples : (number + 1) * samples])
-        return [(b"".join(spelled[at] or b"" for at in ids if at < len(spelled)), ended) for ids, ended in own]
+    def read(ids: list[int]) -> tuple[bytes, bool]:
+        ids, ended = split_end(ids, config)
+        return b"".join(spelled[token] or b"" for token in ids if token < len(spelled)), ended
 
     if left and (options.free or not engine.steers):
         outputs = engine.generate([requests[at].prompt for at in left], config)
-        for number, (at, grammar) in enumerate(list(left.items())):
-            if options.free or all(accepts(grammar, written) for written, _ in read(outputs, number)):
-                results[at] = [_as_it_is(*each) for each in read(outputs, number)]
+        for at, samples in zip(list(left), batched(map(read, outputs), options.samples), strict=True):
+            if options.free or all(accepts(left[at], text) for text, _ in samples):
+                results[at] = [_as_it_is(text, ended) for text, ended in samples]
                 del left[at]
     if left:
-        constraint = GrammarConstraint(engine.spec.tokenizer, list(left.values()), end_ids(config))
+        engine, constraint = engine.in_torch(), GrammarConstraint(tokenizer, list(left.values()), end_ids(config))
         prompts = engine.prompt_batch([requests[at].prompt for at in left])
-        outputs = decode(engine.model, engine.spec.tokenizer, prompts, config, constraint)
-        for number, (at, grammar) in enumerate(left.items()):
+        outputs = decode(engine.model, tokenizer, prompts, config, constraint)
+        for number, (at, samples) in enumerate(zip(left, batched(map(read, outputs), options.samples), strict=True)):
             if error := constraint.errors.get(number):
                 reason = f"decoding could not be held to the schema ({error}). Lower objective.max_length"
                 results[at] = refused(reason, options)
             else:
-                results[at] = [_valid(grammar, requests[at].schema, written) for written, _ in read(outputs, number)]
+                results[at] = [_valid(left[at], requests[at].schema, text) for text, _ in samples]
     return results
 
 
-def _valid(grammar: str, schema: Schema, written: bytes) -> Prediction:
-    if accepts(grammar, written):
-        found = _as_it_is(written, True)
-    elif parts := completed(grammar, written):
+def _valid(grammar: str, schema: Schema, generated: bytes) -> Prediction:
+    if accepts(grammar, generated):
+        found = _as_it_is(generated, True)
+    elif parts := completed(grammar, generated):
         value = json.loads("".join(parts))
         _drop_unasked(value, value, parts[0], schema)
         lost = "what the schema requires is filled in" if parts[1].strip("{}]") else "later fields may be missing"
@@ -330,20 +319,20 @@ def parsed(output: str) -> Any:
         return None
 
 
-def _as_it_is(written: bytes, ended: bool) -> Prediction:
-    output = written.decode(errors="replace").strip()
+def _as_it_is(generated: bytes, ended: bool) -> Prediction:
+    output = generated.decode(errors="replace").strip()
     fields = value if isinstance(value := parsed(output), dict) else {}
     return Prediction(output, "ok" if ended else "cut_off", fields=fields)
 
 
-def _drop_unasked(part: Any, whole: Any, written: str, schema: Mapping[str, Any]) -> None:
+def _drop_unasked(part: Any, whole: Any, generated: str, schema: Mapping[str, Any]) -> None:
     """Filling in a required field may have passed through an optional one."""
     for key in list(part) if isinstance(part, dict) else ():
-        if json.dumps(key, ensure_ascii=False) + ": " not in written:
+        if json.dumps(key, ensure_ascii=False) + ": " not in generated:
             before = dict(part)
             del part[key]
             if fault(whole, schema):
                 part.clear()
                 part.update(before)
     for each in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
-        _drop_unasked(each, whole, written, schema)
+        _drop_unasked(each, whole, generated, schema)

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
@@ -27,6 +27,7 @@ from hfrecipes.language.schemas import (
     without_absent,
 )
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
+from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
@@ -186,15 +187,15 @@ class _FieldEncoder(Encoder):
         encoded = self.pairs.encode(pair, scoring=scoring)
         if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
             encoded = self._in_windows(row, target, encoded, scoring)
-        if encoded.flaw and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
-            encoded = replace(encoded, flaw=None)  # Only the spaces between values change.
+        if encoded.warnings and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
+            encoded = replace(encoded, warnings=())  # Only the spaces between values change.
         strays = [
             f"{name}: {value}"
             for name, value in leaves(fields)
             if name in found.copied and isinstance(value, str) and not is_in_text(value, row["text"])
         ]
-        flaw = DataWarning("a copied field is not in the text, so the model can never give it", listing(strays))
-        return replace(encoded, more_flaws=[flaw]) if strays else encoded
+        warning = DataWarning("a copied field is not in the text, so the model can never give it", listing(strays))
+        return replace(encoded, warnings=[*encoded.warnings, warning]) if strays else encoded
 
     def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
         """An example for each window, with the fields that it supports. `cut` is the row as one example."""
@@ -210,12 +211,12 @@ class _FieldEncoder(Encoder):
             targets = [fields] * len(texts)
         parts = []
         for text, own in zip(texts, targets, strict=True):
-            written = json.dumps(as_written(own or {}, schema), ensure_ascii=False)
+            target = json.dumps(as_written(own or {}, schema), ensure_ascii=False)
             parts.append(
-                self.pairs.encode({"source": self.extraction.source(row, text), "target": written}, scoring=scoring)
+                self.pairs.encode({"source": self.extraction.source(row, text), "target": target}, scoring=scoring)
             )
         examples = [example for part in parts for example in part.examples]
-        return Encoded(examples, any(part.truncated for part in parts), flaw=cut.flaw)
+        return Encoded(examples, any(part.truncated for part in parts), warnings=cut.warnings)
 
     def review(self, rows: Iterable[Row]) -> str:
         found = self.extraction
@@ -256,11 +257,11 @@ class _FieldEvaluator(MatchEvaluator):
         found = leaves(without_absent(fields) if isinstance(fields := parsed(output), dict) else None)
         return Counter(Item(name, _as_compared(value)) for name, value in found)
 
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        values = super().wanted_metrics(cases, outputs, prefix)
-        if "valid" in self.wanted:
-            values[f"{prefix}valid"] = fmean(not fault(parsed(each), self.extraction.schema) for each in outputs)
-        return values
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> Mapping[str, Measured]:
+        measured = dict(super().measure([name for name in names if name != "valid"], cases, outputs))
+        if "valid" in names:
+            measured["valid"] = fmean(not fault(parsed(output), self.extraction.schema) for output in outputs)
+        return measured
 
 
 def _as_compared(value: object) -> str:

@@ -1,7 +1,7 @@
 """Predict each next token of a document."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,8 @@ from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
-from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluation, Evaluator
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
+from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.windows import even_size, sliding_windows
 
 _CHECKED_CHARACTERS = 500
@@ -34,7 +34,7 @@ print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalLM(BundledObjective):
+class CausalLM(Objective):
     """Reads the field `text`."""
 
     stride: int | None = None
@@ -71,15 +71,15 @@ class _WindowEncoder(Encoder):
     stride: int
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        spec, flaw = self.spec, None
+        spec, warnings = self.spec, []
         ids, start = spec.tokenize(text_field(row, "text")), spec.wrapping[0]
         if scoring:
             examples = _windows(ids, start, self.window, self.stride)
         else:
             examples = _training_windows([*ids, spec.end_id], start, self.window) if ids else []
             opening = row["text"][:_CHECKED_CHARACTERS]
-            flaw = changed_by_tokenizer(opening, spec.detokenize(spec.tokenize(opening)))
-        return Encoded(examples, dropped=None if examples else "too short to predict a token", flaw=flaw)
+            warnings = changed_by_tokenizer(opening, spec.detokenize(spec.tokenize(opening)))
+        return Encoded(examples, dropped=None if examples else "too short to predict a token", warnings=warnings)
 
 
 def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
@@ -114,11 +114,12 @@ class _Continuer(Predictor):
         texts = [row.get("source", row.get("text")) or "" for row in rows]
         prompts = [spec.wrapping[0] + spec.tokenize(text) or [spec.end_id] for text in texts]
 
-        def read(prompt: list[int], ids: list[int]) -> Prediction:
+        def read(at: int, ids: list[int]) -> Prediction:
             # Decoded alone, the continuation would lose its leading space under SentencePiece.
-            return Prediction(spec.detokenize(prompt + ids)[len(spec.detokenize(prompt)) :])
+            return Prediction(spec.detokenize(prompts[at] + ids)[len(spec.detokenize(prompts[at])) :])
 
-        return continue_prompts(engine, prompts, options, read, rows)
+        results = continue_prompts(engine, dict(enumerate(prompts)), options, read)
+        return [results[at] for at in range(len(rows))]
 
     def sample_input(self, row: Row) -> Row:
         words = row["text"].split()[:8]
@@ -138,10 +139,10 @@ class _PerplexityEvaluator(Evaluator):
 
     of_text: Sequence[str]
 
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
+    def other_metrics(self, rows: Iterable[Row], totals: Mapping[str, float]) -> dict[str, float]:
         size = words = 0
-        for row in evaluation.rows():
+        for row in rows:
             size, words = size + len(row["text"].encode()), words + len(row["text"].split())
-        nll = evaluation.totals["nll"]
+        nll = totals["nll"]
         values = {"bits_per_byte": nll / math.log(2) / size, "word_perplexity": safe_exp(nll / max(words, 1))}
-        return {name: values[name] for name in self.of_text} | super().compute(evaluation)
+        return {name: values[name] for name in self.of_text}

@@ -24,7 +24,7 @@ from hfrecipes.modeling.spec import ModelSpec, pieces
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, collate, text_field
 from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.windows import even_size, sliding_windows
 
 MASK = "[MASK]"
@@ -39,7 +39,7 @@ print(fill({text!r})[0]["sequence"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskedLM(BundledObjective):
+class MaskedLM(Objective):
     """Reads the field `text`, and always reports `top5_accuracy`."""
 
     mask_share: float = 0.15
@@ -63,7 +63,7 @@ class MaskedLM(BundledObjective):
 
     def build_task(self, spec: ModelSpec) -> Task:
         encoder = MaskEncoder(spec, self.window(spec), self.mask_share, self.whole_word)
-        evaluator = Evaluator(names=(*OF_TOKENS, "top5_accuracy"))
+        evaluator = Evaluator[str](names=(*OF_TOKENS, "top5_accuracy"))
         return Task(Loader(spec, self.model_class(spec)), encoder, self.build_loss, _MaskFiller(spec), evaluator)
 
 
@@ -132,7 +132,7 @@ class _MaskFiller(Predictor):
         if not accepted:
             return results
         batch = collate([Example.of(prompts[at]) for at in accepted], spec.pad_id)
-        for at, ids, scores in zip(accepted, batch["input_ids"], engine.logits(batch), strict=True):
+        for at, ids, scores in zip(accepted, batch["input_ids"], engine.in_torch().logits(batch), strict=True):
             scores = scores[ids == tokenizer.mask_token_id, : len(tokenizer)].float()
             scores[:, tokenizer.all_special_ids] = -math.inf
             for fills in scores.topk(options.samples).indices.T.tolist():

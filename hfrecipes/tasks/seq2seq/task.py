@@ -12,28 +12,28 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedMode
 from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
+from hfrecipes.generate.engine import Engine, batched, by_budget, split_end, with_budget
 from hfrecipes.generate.guarantee import OutputConstraint
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.likelihood import Likelihood
-from hfrecipes.metrics.text import TEXT_METRICS, Outputs
+from hfrecipes.metrics.text import TEXT_METRICS
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec, marks_languages
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
-from hfrecipes.tasks.evaluator import Case, Evaluation
-from hfrecipes.tasks.objective import BundledObjective
+from hfrecipes.tasks.evaluator import Case
+from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextToText(BundledObjective):
+class TextToText(Objective):
     """Reads the fields `source` and `target`, and scores only the target."""
 
     constraint: OutputConstraint | None = None
@@ -96,7 +96,8 @@ class TextToText(BundledObjective):
         preset, prompter = dict(self.generation), Prompter(spec, self.chat_template)
         if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
             preset.pop("no_repeat_ngram_size", None)
-        method = {"constrained": bool(self.constraint and self.constrained), **self.generation}
+        constrained, exact = bool(self.constraint and self.constrained), getattr(self.constraint, "exact", False)
+        method = {"constrained": constrained, **self.generation}
         if set(self.metric_names) & set(OF_REFERENCES) or self.own_metrics:
             method["baseline"] = "the input copied out"
         return Task(
@@ -104,7 +105,7 @@ class TextToText(BundledObjective):
             _PairEncoder(spec, self.window(spec), prompter, self.constraint),
             self.build_loss,
             _Writer(self, prompter),
-            _TextEvaluator(self, wanted=self.metric_names, has_free=bool(method["constrained"]), method=method),
+            _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact),
         )
 
 
@@ -120,19 +121,19 @@ class _PairEncoder(Encoder):
             return Encoded([], dropped=reason)
         spec, prompter, window = self.spec, self.prompter, self.window
         prompt, target = prompter.prompt(text_field(row, "source")), prompter.target(text_field(row, "target"))
-        flaw = None if scoring else changed_by_tokenizer(row["target"], spec.detokenize(target[:-1]))
+        warnings = [] if scoring else changed_by_tokenizer(row["target"], spec.detokenize(target[:-1]))
         # The end token is last, so a text that is cut loses it and does not teach the model to stop early.
         if spec.is_encoder_decoder:
             after = spec.wrapping[1]
             source = prompt if len(prompt) <= window else prompt[: window - len(after)] + after
             cut = max(len(prompt), len(target)) > window
-            return Encoded([Example.of(source, target[:window])], cut, flaw=flaw)
+            return Encoded([Example.of(source, target[:window])], cut, warnings=warnings)
         lead = prompter.lead()
         if len(prompt) + len(lead) >= window:
             return Encoded([], truncated=True, dropped=_NO_ROOM)
         kept = (lead + target)[: window - len(prompt)]
         example = Example.of(prompt + kept, [UNSCORED] * len(prompt) + kept)
-        return Encoded([example], kept != lead + target, flaw=flaw)
+        return Encoded([example], kept != lead + target, warnings=warnings)
 
     def review(self, rows: Iterable[Row]) -> str | None:
         return self.constraint.review(list(rows)) if self.constraint else None
@@ -176,12 +177,11 @@ class _Writer(Predictor):
         def write(group: list[int], budget: int, enforced: OutputConstraint | None) -> None:
             own_prompts, limited = [prompts[at] for at in group], with_budget(config, budget)
             if enforced:
-                outputs = enforced.search(engine, own_prompts, [rows[at] for at in group], limited)
+                outputs = enforced.search(engine.in_torch(), own_prompts, [rows[at] for at in group], limited)
             else:
                 outputs = engine.generate(own_prompts, limited)
-            for number, at in enumerate(group):
-                own = outputs[number * options.samples : (number + 1) * options.samples]
-                results[at] = [self._read(ids, rows[at], config, constraint) for ids in own]
+            for at, samples in zip(group, batched(outputs, options.samples), strict=True):
+                results[at] = [self._read(ids, rows[at], config, constraint) for ids in samples]
 
         for budget, group in by_budget(budgets).items():
             if constraint and constraint.tries_free_first(config):
@@ -255,14 +255,11 @@ class _TextEvaluator(WritingEvaluator):
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(row["source"], row["target"])
 
-    def outputs(self, cases: Sequence[Case], texts: Sequence[str]) -> Outputs:
-        return replace(super().outputs(cases, texts), exact=getattr(self.settings.constraint, "exact", False))
-
-    def compute(self, evaluation: Evaluation) -> dict[str, float]:
-        values = super().compute(evaluation)
-        of_references = [name for name in self.wanted if name in OF_REFERENCES]
-        if of_references or self.own:
-            cases = self.cases(evaluation.rows())
-            copies = [" ".join(case.requirements) or case.question for case in cases]
-            values |= replace(self, wanted=of_references).output_metrics(cases, copies, "baseline_")
-        return values
+    def other_metrics(self, rows: Iterable[Row], totals: Mapping[str, float]) -> dict[str, float]:
+        """Those of the input, copied out."""
+        evaluator = replace(self, wanted=[name for name in self.wanted if name in OF_REFERENCES])
+        if not (evaluator.wanted or self.own):
+            return {}
+        cases = self.cases(rows)
+        copies = [" ".join(case.requirements) or case.question for case in cases]
+        return evaluator.score_outputs(cases, copies, prefix="baseline_").metrics

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
 from transformers import GenerationConfig
 
@@ -13,13 +12,15 @@ from hfrecipes.data.cells import written_facts
 from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, by_budget, split_end, with_budget
+from hfrecipes.generate.engine import Engine, TorchEngine, batched, by_budget, split_end, with_budget
+from hfrecipes.generate.guarantee import restrictions_of
 from hfrecipes.generate.keywords.processor import refusal
 from hfrecipes.generate.keywords.search import search
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.language.facts import Wording, learn_wording, quote_spans
 from hfrecipes.language.keywords import Restrictions, covers
+from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.private import TRAINING_VALUES
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec
@@ -98,7 +99,7 @@ class Describer(Predictor):
             else:
                 budgets[at] = budget
         for budget, group in by_budget(budgets).items():
-            found = self._search(engine, [rows[at] for at in group], with_budget(config, budget))
+            found = self._search(engine.in_torch(), [rows[at] for at in group], with_budget(config, budget))
             for at, candidates in zip(group, found, strict=True):
                 results[at] = self._best([*results[at], *candidates], rows[at], options)
         return results
@@ -117,7 +118,7 @@ class Describer(Predictor):
         return [quote for each in self.wording.quotes(facts_of(row)).values() for quote in each]
 
     def _restrictions(self, row: Row) -> Restrictions:
-        return self.wording.restrictions(facts_of(row), row.get("_restrictions") or Restrictions())
+        return self.wording.restrictions(facts_of(row), restrictions_of(row))
 
     def _prompt(self, row: Row) -> list[int]:
         return self.prompter.prompt(row["source"], row.get("_shots", ())) + self.prompter.lead()
@@ -141,14 +142,14 @@ class Describer(Predictor):
         config.num_beams = 1 if config.do_sample else max(config.num_beams, config.num_return_sequences)
         return config
 
-    def _search(self, engine: Engine, rows: Sequence[Row], config: GenerationConfig) -> Iterator[list[Prediction]]:
+    def _search(self, engine: TorchEngine, rows: Sequence[Row], config: GenerationConfig) -> Iterator[list[Prediction]]:
         spec, count = engine.spec, config.num_return_sequences
         prompts = engine.prompt_batch([self._prompt(row) for row in rows])
         config = self.prompter.ending_at_shots(config, [row.get("_shots", ()) for row in rows])
         quotes, restrictions = list(map(self._quotes, rows)), list(map(self._restrictions, rows))
         outputs = search(engine.model, spec.tokenizer, prompts, quotes, config, restrictions=restrictions)
-        for at, row in enumerate(rows):
-            split = (split_end(ids, config) for ids in outputs[at * count : (at + 1) * count])
+        for row, candidates in zip(rows, batched(outputs, count), strict=True):
+            split = (split_end(ids, config) for ids in candidates)
             yield [
                 self._judged(Prediction(spec.detokenize(ids).strip(), "ok" if ended else "cut_off"), row)
                 for ids, ended in split
@@ -234,8 +235,8 @@ class _FactEncoder(Encoder):
         if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
             return Encoded([], dropped="the text states none of its row's facts")
         encoded = self.pairs.encode({"source": source_for(stated), "target": text}, scoring=scoring)
-        flaw = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
-        return replace(encoded, flaw=flaw) if left_out and not encoded.flaw else encoded
+        warning = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
+        return replace(encoded, warnings=[warning]) if left_out and not encoded.warnings else encoded
 
     def review(self, rows: Iterable[Row]) -> str:
         names = {said: [each.name for each in self.wording.columns if each.how == how] for how, said in _HOW.items()}
@@ -257,28 +258,18 @@ class _FactEvaluator(WritingEvaluator):
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(source_for(self.wording.to_say(facts_of(row))), row["text"])
 
-    def _of_facts(self, cases: Sequence[Case], outputs: Sequence[str]) -> dict[str, list[bool]]:
+    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> Mapping[str, Measured]:
         checks = [self.wording.check(text, facts_of(case.row)) for case, text in zip(cases, outputs, strict=True)]
-        return {
-            "faithful": [not each.faults for each in checks],
-            "facts_missing": [bool(each.missing or each.unknown) for each in checks],
-            "facts_invented": [bool(each.invented or each.numbers) for each in checks],
+        of_facts = {
+            "faithful": [(not each.faults, 1) for each in checks],
+            "facts_missing": [(bool(each.missing or each.unknown), 1) for each in checks],
+            "facts_invented": [(bool(each.invented or each.numbers), 1) for each in checks],
         }
-
-    def wanted_metrics(self, cases: Sequence[Case], outputs: Sequence[str], prefix: str = "") -> dict[str, float]:
-        values = {
-            prefix + name: fmean(each) for name, each in self._of_facts(cases, outputs).items() if name in self.wanted
-        }
-        others = replace(self, wanted=[name for name in self.wanted if name not in _OF_FACTS])
-        return values | (WritingEvaluator.wanted_metrics(others, cases, outputs, prefix) if others.wanted else {})
+        of_words = super().measure([name for name in names if name not in of_facts], cases, outputs)
+        return {**{name: of_facts[name] for name in of_facts if name in names}, **of_words}
 
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         return "faithful" if "faithful" in self.wanted else super().default_primary(cases)
 
     def countable(self) -> list[str]:
         return [*super().countable(), *_OF_FACTS]
-
-    def counts(self, name: str, cases: Sequence[Case], outputs: Sequence[str]) -> list[list[float]]:
-        if name not in _OF_FACTS:
-            return super().counts(name, cases, outputs)
-        return [[float(each), 1.0] for each in self._of_facts(cases, outputs)[name]]

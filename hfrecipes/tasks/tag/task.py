@@ -32,7 +32,7 @@ from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, col
 from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
-from hfrecipes.tasks.objective import BundledObjective, Suggestion, enough_epochs, is_english
+from hfrecipes.tasks.objective import Objective, Suggestion, enough_epochs, is_english
 from hfrecipes.tasks.windows import TOO_LONG_TO_READ, Window, overlapping_windows
 
 INSIDE_WORDS = 0.02
@@ -149,7 +149,7 @@ def best_spans(words: Sequence[Word], logprobs: np.ndarray, tags: Sequence[str])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tag(BundledObjective):
+class Tag(Objective):
     """Reads the fields `text` and `spans`, a list of dicts with `start`, `end` and `label`."""
 
     multilingual_encoder: str | None = None
@@ -261,7 +261,7 @@ class _SpanEncoder(Encoder):
             word.token: known.get(tag, known.get("O", 0)) for word, tag in zip(reading.words, found.tags, strict=True)
         }
         examples = [self.example(reading, window, labels) for window in reading.windows]
-        flaws = [
+        warnings = [
             DataWarning(what, listing(f'"{text[span.start : span.end]}" ({span.label})' for span in spans))
             for what, spans in (
                 ("spans overlap, and only the longest is learned", found.overlapping),
@@ -270,7 +270,7 @@ class _SpanEncoder(Encoder):
             if spans
         ]
         examples = [each for each in examples if set(each.labels) != {UNSCORED}]
-        return Encoded(examples, dropped="no tokens", flaw=next(iter(flaws), None), more_flaws=flaws[1:])
+        return Encoded(examples, dropped="no tokens", warnings=warnings)
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         labels = Counter(span.label for row in rows for span in spans_of(row))

@@ -137,7 +137,7 @@ def test_a_watcher_sees_each_step_and_ends_only_its_own_row(family):
         return len(ids) == 3
 
     first, second = alone(model, prompts, config)
-    assert decode(model, None, batch_of(model, prompts), config, watchers=[watcher, None]) == [first[:3], second]
+    assert decode(model, None, batch_of(model, prompts), config, stops=[watcher, None]) == [first[:3], second]
     assert seen == [first[:1], first[:2], first[:3]]
 
 

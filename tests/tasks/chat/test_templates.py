@@ -44,7 +44,7 @@ def last_reply(spec, messages):
     prompt = spec.tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
     assert example["input_ids"][: len(prompt)] == prompt
     assert example["labels"][len(prompt) - 1 :] == [-100, *example["input_ids"][len(prompt) :]]
-    return spec.spell(example["labels"][len(prompt) :]), result.flaw
+    return spec.spell(example["labels"][len(prompt) :]), result.warnings
 
 
 @pytest.mark.parametrize("history", [[], [QUESTION, PLAIN]])
@@ -63,7 +63,7 @@ def last_reply(spec, messages):
 def test_a_reply_follows_its_own_prompt_and_closes_what_that_opens(name, plain, reasoned, history, model_with):
     spec = open_model(Pretrained(model_with(getattr(templates, name))))
     for answer, lead in ((PLAIN, plain), (REASONED, reasoned), (INLINE, reasoned)):
-        assert last_reply(spec, [*history, QUESTION, answer]) == (f"{lead}The dog is in.<|done|>", None)
+        assert last_reply(spec, [*history, QUESTION, answer]) == (f"{lead}The dog is in.<|done|>", [])
 
 
 def test_a_template_that_prints_only_parts_gets_parts(model_with):
@@ -74,9 +74,9 @@ def test_a_template_that_prints_only_parts_gets_parts(model_with):
 
 def test_reasoning_that_is_switched_off_is_named_as_not_learned(model_with):
     spec = open_model(Pretrained(model_with(templates.OPENS_BLOCK), template_options={"enable_thinking": False}))
-    assert last_reply(spec, [QUESTION, PLAIN]) == ("The dog is in.<|done|>", None)
-    reply, flaw = last_reply(spec, [QUESTION, REASONED])
-    assert (reply, "reasoning is not learned" in flaw.what) == ("The dog is in.<|done|>", True)
+    assert last_reply(spec, [QUESTION, PLAIN]) == ("The dog is in.<|done|>", [])
+    reply, (warning,) = last_reply(spec, [QUESTION, REASONED])
+    assert (reply, "reasoning is not learned" in warning.what) == ("The dog is in.<|done|>", True)
 
 
 def test_a_block_that_cannot_be_closed_and_an_option_that_is_not_read_are_refused(model_with):

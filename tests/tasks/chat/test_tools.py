@@ -75,7 +75,7 @@ def test_calls_are_learned_and_read_back_and_results_are_not_learned(name, tmp_p
     end, history = learned.index(chat_format(spec).end_id), next(plan.train.mapped_rows())["messages"]
     assert chat_format(spec).read_calls(learned[:end], history) == ("", [("ask", ARGUMENTS), ("stop", {})])
     assert spec.spell(learned[end + 1 :]) == "It rains.<|done|>"
-    assert not plan.train.stats.flawed
+    assert not plan.train.stats.warned
 
 
 def test_each_layout_gives_the_same_conversation(tmp_path):
@@ -124,7 +124,7 @@ def test_the_tool_and_its_arguments_are_scored_apart():
     said = [("ask", {"days": 2.0, "city": "Rome"}), ("ask", {"city": "Oslo"}), ("other", {})]
     outputs = [text for each in said for text in (as_output("", [ToolCall(*each)]), "It rains.")] + ["Hello"]
     metric = ReplyEvaluator(wanted=["exact_match"])
-    assert metric.output_metrics(metric.cases(rows), outputs) == {
+    assert metric.score_outputs(metric.cases(rows), outputs).metrics == {
         "tool_match": 0.75,
         "call_match": 0.5,
         "exact_match": 1,

@@ -15,7 +15,7 @@ from hfrecipes import UserError
 from hfrecipes.evaluate import scores
 from hfrecipes.modeling import memory
 from hfrecipes.modeling.embedding import Embedding
-from hfrecipes.tasks.embed.metrics import bm25_scores, ranking_figures, ranks_of
+from hfrecipes.tasks.embed.metrics import bm25_scores, ranking_metrics, ranks_of
 from tests import tiny
 from tests.serve.test_serve import serving
 from tests.tasks.helpers import batch_of, model_for, one_step, plan_for
@@ -117,7 +117,7 @@ def test_ndcg_is_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     scores, right = rng.random(25), set(rng.choice(25, rng.integers(1, 13)).tolist())
     expected = ndcg_score([[at in right for at in range(25)]], [scores], k=10)
-    assert ranking_figures(ranks_of(scores, right))["ndcg_at_10"] == pytest.approx(expected)
+    assert ranking_metrics(ranks_of(scores, right))["ndcg_at_10"] == pytest.approx(expected)
     assert ranks_of(np.zeros(25), {0}) == [13]
 
 
