@@ -185,9 +185,8 @@ def _plausible(pairs: NDArray[np.int32], blocks: Sequence[_Words], count: int, r
     """
     bits, lengths = np.zeros(count, np.uint64), np.zeros(count, np.int32)
     for block in blocks:
-        starts, in_round = np.flatnonzero(_changes(block.texts)), block.rounds <= round_
-        word_bits = (in_round & (block.hashes != 0)) << (block.ngrams(2) >> 58)
-        bits[block.texts[starts]] = np.bitwise_or.reduceat(word_bits, starts)
+        starts, in_round = np.flatnonzero(_changes(block.texts)), (block.rounds <= round_) & (block.hashes != 0)
+        bits[block.texts[starts]] = np.bitwise_or.reduceat(in_round << (block.ngrams(2) >> 58), starts)
         lengths[block.texts[starts]] = np.add.reduceat(in_round, starts)
     kept = []
     for part in np.array_split(pairs, pairs.size // _WORDS_AT_ONCE + 1, axis=1):
@@ -203,7 +202,7 @@ def _near_pairs(pairs: NDArray[np.int32], blocks: Sequence[_Words], count: int, 
     is_paired[pairs] = True
     blocks = [block.where(is_paired[block.texts] & (block.rounds <= round_)) for block in blocks]
     bigrams = _hash_sets(blocks, count, lambda block: block.ngrams(2))
-    in_clauses = _hash_sets(blocks, count, lambda block: block.ngrams(2) ^ np.repeat(*block.clauses()))
+    in_clauses = _hash_sets(blocks, count, lambda block: block.ngrams(2) + np.repeat(*block.clauses()))
     words = np.diff(bigrams.indptr)[pairs].sum()
     parts = np.array_split(pairs, words // _WORDS_AT_ONCE + 1, axis=1)
     return np.hstack([part[:, _are_near(part, bigrams, in_clauses)] for part in parts])
@@ -215,8 +214,8 @@ def _hash_sets(
     """(texts, hashes), with a 1 where one of a text's words has the hash. 30 bits of it do to compare two texts."""
     members, sizes = [], np.zeros(count, np.int32)
     for block in blocks:
-        hashes = hashes_of(block)
-        keys = np.sort((block.texts.astype(np.uint64) << 30 | hashes >> 34)[hashes != 0])
+        keys = block.texts.astype(np.uint64) << 30 | hashes_of(block) >> 34
+        keys = np.sort(keys[block.hashes != 0])
         keys = keys[_changes(keys)]
         members.append((keys & 2**30 - 1).astype(np.int32))
         np.add.at(sizes, keys >> 30, np.int32(1))

@@ -51,6 +51,10 @@ def test_a_long_text_that_is_edited_or_quoted_with_new_line_breaks():
     assert clusters([STORIES[0], edited, quoted, *STORIES[2:10]]) == [0, 0, 0, *range(3, 11)]
 
 
+def test_clauses_of_one_word_are_compared_like_others():
+    assert clusters(["Red, green, blue", "Red. Green. Blue!"]) == [0, 0]
+
+
 def test_text_with_no_spaces():
     assert clusters(["房间很干净，早餐也不错。", "回复：房间很干净，早餐也不错。谢谢", "房间太吵，早餐很差。"]) == [
         0,
@@ -73,8 +77,9 @@ def test_signatures_that_a_few_dozen_rows_share_do_not_chain_them():
         ["How do I top up?", "How do I top up with a cheque?", "Why was my card declined?", "Why was my card kept?"],
         [f"The parcel with the number {at} has left the depot and is on its way to you." for at in range(300)],
         ["", "...", "a"],
+        ["Lunch at 12:15, sharp", "Lunch at 12:50, outside"],
     ],
-    ids=["the same few words", "a template", "no words"],
+    ids=["the same few words", "a template", "no words", "clauses of one word"],
 )
 def test_different_texts_stay_apart(texts):
     assert clusters(texts) == list(range(len(texts)))
