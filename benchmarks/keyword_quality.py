@@ -10,7 +10,7 @@ from pathlib import Path
 
 import hfrecipes
 from hfrecipes.language.keywords import position
-from hfrecipes.metrics.text import all_covered, bleu, rouge_l
+from hfrecipes.metrics.text import Output, text_metric
 
 
 def by_third(texts: Sequence[str], keywords: Sequence[Sequence[str]]) -> str:
@@ -40,9 +40,10 @@ def main() -> None:
     for name, free in (("free", True), ("constrained", False)):
         outputs = run.generate([{"keywords": list(words)} for words in keywords], free=free, batch_size=32)
         written[name] = texts = [each.output for each in outputs]
+        scored = list(map(Output, texts, references, keywords))
         print(
-            f"{name}: bleu {bleu(texts, references):.2f}, rouge_l {rouge_l(texts, references):.3f}, "
-            f"all_covered {all_covered(texts, keywords):.1%}, thirds {by_third(texts, keywords)}",
+            f"{name}: bleu {text_metric('bleu', scored):.2f}, rouge_l {text_metric('rouge_l', scored):.3f}, "
+            f"all_covered {text_metric('all_covered', scored):.1%}, thirds {by_third(texts, keywords)}",
             flush=True,
         )
     if arguments.output:

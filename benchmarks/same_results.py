@@ -3,6 +3,8 @@
 python -m benchmarks.same_results record before    # In the checkout to compare with.
 python -m benchmarks.same_results record after
 python -m benchmarks.same_results compare before after
+
+Recipes' names after either command limit it to those.
 """
 
 import json
@@ -32,6 +34,11 @@ CASES = [
     ("songnet", None, "忆江南", {}),
     ("text2text", "bart", "The", {}),
     ("chat", "llama", "Hello", {"lora": True}),
+    ("prefer", "llama", "Hello", {}),
+    ("table2text", "t5", tiny.sample_rows("catalogue.jsonl")[0], {}),
+    ("extract", "llama", "Send two boxes to Leeds.", {}),
+    ("tag", "bert", "Maria flew to Lisbon.", {"data.eval_limit": 12}),
+    ("embed", "bert", "Where is my parcel?", {"data.eval_limit": 12}),
     ("classify", "distilbert", "My parcel is late", {"data.eval_limit": 20}),
     ("classify", "gpt2", "My parcel is late", {"lora": True, "data.eval_limit": 20}),
     ("prune", "roberta", "My parcel is late", {}),
@@ -42,8 +49,8 @@ CASES = [
 ]
 
 
-def record(folder):
-    for recipe, family, text, settings in CASES:
+def record(folder, cases):
+    for recipe, family, text, settings in cases:
         model = tiny.save_model(family, folder / family) if family else SCRATCH
         run = hfrecipes.run(recipe, "sample", model=model, output=folder / f"{recipe}-{family}", **RUN | settings)
         written = run.generate(text, seed=0, form="haiku" if recipe == "poetry" else None)
@@ -72,9 +79,9 @@ def read(path):
     return [json.loads(line) for line in text.splitlines()] if path.suffix == ".jsonl" else json.loads(text)
 
 
-def compare(before, after):
+def compare(before, after, cases):
     same = True
-    for recipe, family, _, _ in CASES:
+    for recipe, family, _, _ in cases:
         runs = [folder / f"{recipe}-{family}" for folder in (before, after)]
         old, new = (load_file(run / "model" / "model.safetensors") for run in runs)
         gap = max(float((old[name] - new[name]).abs().max()) for name in old.keys() | new.keys())
@@ -86,7 +93,10 @@ def compare(before, after):
 
 
 if __name__ == "__main__":
+    folders = [Path(each) for each in sys.argv[2 : 3 if sys.argv[1] == "record" else 4]]
+    recipes = sys.argv[2 + len(folders) :]
+    chosen = [case for case in CASES if case[0] in recipes or not recipes]
     if sys.argv[1] == "record":
-        record(Path(sys.argv[2]))
+        record(*folders, chosen)
     else:
-        sys.exit(not compare(Path(sys.argv[2]), Path(sys.argv[3])))
+        sys.exit(not compare(*folders, chosen))

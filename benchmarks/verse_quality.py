@@ -28,8 +28,7 @@ from hfrecipes.generate.engine import decode
 from hfrecipes.generate.verse.plan import VerseRequest
 from hfrecipes.generate.verse.processor import token_budget
 from hfrecipes.generate.verse.search import search
-from hfrecipes.language.forms import parse_form
-from hfrecipes.metrics.text import distinct_2, form_valid
+from hfrecipes.metrics.text import Output, text_metric
 from hfrecipes.modeling.hardware import best_device
 from hfrecipes.research.songnet.metrics import load_judge
 
@@ -193,9 +192,11 @@ def main() -> None:
     for name, poems in stored.items():
         faults = [checker.fault(poem, form) for poem, (_, form) in zip(poems, jobs, strict=True)]
         perplexities[name] = perplexity(*judge, poems) if judge else math.nan
+        scored = [Output(poem, (), [form]) for poem, (_, form) in zip(poems, jobs, strict=True)]
+        distinct = text_metric("distinct_2", scored)
         print(
-            f"{name:12} {form_valid(poems, [parse_form(form) for _, form in jobs]):5.2f}"
-            f" {faults.count(None) / len(poems):11.2f} {perplexities[name]:11.1f} {distinct_2(poems):11.3f}"
+            f"{name:12} {text_metric('form_valid', scored):5.2f}"
+            f" {faults.count(None) / len(poems):11.2f} {perplexities[name]:11.1f} {distinct:11.3f}"
             f" {sum(len(poem.split()) for poem in poems):6} {title_match(poems, [job[0] for job in jobs]):6.2f}",
             flush=True,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -64,9 +65,9 @@ class ExampleScores:
 
     @property
     def ranked_by(self) -> str:
-        return self.written["metric"] if self.written else self.metric
+        return self.stats.metric
 
-    @property
+    @cached_property
     def stats(self) -> MetricStats:
         if self.written:
             return MetricStats(**self.written)
@@ -103,10 +104,9 @@ def paired_verdict(first: ExampleScores, second: ExampleScores, seed: int = 0) -
     """Whether the second is better than the first."""
     if first.fingerprint != second.fingerprint:
         raise UserError("They were scored on different data, so they cannot be ranked.")
-    if first.written and second.written:
-        one, other = MetricStats(**first.written), MetricStats(**second.written)
-        if (one.metric, one.documents) == (other.metric, other.documents):
-            return compare_stats(one, other, seed)
+    is_alike = (first.ranked_by, first.stats.documents) == (second.ranked_by, second.stats.documents)
+    if first.written and second.written and is_alike:
+        return compare_stats(first.stats, second.stats, seed)
     if first.metric != second.metric:
         raise UserError(f"One is judged by {first.metric} and the other by {second.metric}, so they cannot be ranked.")
     if first.rows == second.rows and np.allclose(first.counts, second.counts):

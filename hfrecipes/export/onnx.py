@@ -101,25 +101,21 @@ class Onnx(Format):
 
 def _usage(spec: ModelSpec) -> str:
     if _auto_class(spec) is AutoModel:
-        outputs, tokens = (
-            "a vector for each token, to pool as `1_Pooling/config.json` says",
-            read_embedding(spec).max_length,
-        )
+        outputs = "a vector for each token, to pool as `1_Pooling/config.json` says"
+        tokens = read_embedding(spec).max_length
     else:
         outputs = "the logits of `id2label` in `config.json`"
         tokens = getattr(spec.config, "pieces", {}).get("whole", spec.positions)
-    return _USAGE.format(
-        outputs=outputs, tokens=f"{tokens:,} tokens" if tokens else "the length that it was trained on"
-    )
+    length = f"{tokens:,} tokens" if tokens else "the length that it was trained on"
+    return _USAGE.format(outputs=outputs, tokens=length)
 
 
 def _auto_class(spec: ModelSpec) -> Any:
     if Path(spec.location, "modules.json").is_file():
         return AutoModel
-    classes = {"Sequence": AutoModelForSequenceClassification, "Token": AutoModelForTokenClassification}
-    return next(
-        (each for kind, each in classes.items() if architecture(spec).endswith(f"For{kind}Classification")), None
-    )
+    if architecture(spec).endswith("ForSequenceClassification"):
+        return AutoModelForSequenceClassification
+    return AutoModelForTokenClassification if architecture(spec).endswith("ForTokenClassification") else None
 
 
 def _trace(spec: ModelSpec) -> Any:

@@ -102,6 +102,11 @@ class GenerationOptions:
         avoid = re.split("[,，、;\n]", self.avoid) if isinstance(self.avoid, str) else self.avoid or ()
         return Restrictions(avoid=tuple(filter(None, map(str.strip, avoid))), words=self.words)
 
+    @property
+    def limits_tokens(self) -> bool:
+        """Whether the user has set the most new tokens, so that no constraint may ask for more."""
+        return bool(self.max_new_tokens) or "max_new_tokens" in self.config
+
     def refuse_search(self, model: str, *, samples: bool = True) -> None:
         """For a model that writes no text. `samples` is whether it can give a second-best answer."""
         allowed = GenerationOptions(samples=self.samples if samples else 1, seed=self.seed, batch_size=self.batch_size)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -43,14 +44,12 @@ class OwnLoss:
 class Loss(ABC):
     """One model's loss, as sums."""
 
+    compares_examples: ClassVar[bool] = False
+    """Whether an example's loss depends on the others of its batch."""
+
     @property
     def takes_host_batches(self) -> bool:
         """Whether it plans a pass from a batch on the CPU, and so never waits for a GPU."""
-        return False
-
-    @property
-    def compares_examples(self) -> bool:
-        """Whether an example's loss depends on the others of its batch."""
         return False
 
     def train_with(self, own: OwnLoss) -> None:

@@ -60,20 +60,23 @@ class ClassLoss(Loss):
         scored = self.scored(labels).reshape(len(labels), -1)
         targets = labels.reshape(scored.shape)[scored]
         predicted, confidence = None, {}
+        has_several = labels.is_floating_point() and not self.is_regression
         if self.is_regression:
             predicted = logits.reshape(scored.shape)
-            metrics = {"loss": (predicted[scored] - targets).square()}
-        elif labels.is_floating_point():
+            logits = predicted[scored]
+            metrics = {"loss": (logits - targets).square()}
+        elif has_several:
             logits = logits.reshape(scored.shape)[scored]
             loss = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none")
             metrics = {"loss": loss, "accuracy": (logits > 0) == (targets > 0.5)}
         else:
             logits = logits.reshape(*scored.shape, -1)
             predicted = logits.argmax(-1)
-            metrics = position_metrics(logits[scored].log_softmax(1), targets.long(), label_smoothing, top_k=None)
-            del metrics["nll"]  # Perplexity is for tokens.
             if calibration := Calibration.of(self.config):
                 confidence = {"confidence": (logits.detach() / calibration.temperature).softmax(-1).amax(-1)}
+            logits = logits[scored]
+            metrics = position_metrics(logits.log_softmax(1), targets.long(), label_smoothing, top_k=None)
+            del metrics["nll"]  # Perplexity is for tokens.
         if not self.model.training and (usual := getattr(self.config, "usual_label", None)) is not None:
             baseline = {"loss": (targets - usual).square()} if self.is_regression else {"accuracy": targets == usual}
             metrics |= {f"baseline_{name}": values for name, values in baseline.items()}
@@ -82,18 +85,13 @@ class ClassLoss(Loss):
             pairs = {"predicted": predicted, "label": labels.reshape(scored.shape), **confidence}
             details = {name: values.float().masked_fill(~scored, torch.nan) for name, values in pairs.items()}
         losses = metrics["loss"]
-        if self.model.training and self.own:
-            losses = self._own_losses(self.own, logits, labels, scored)
+        if self.model.training and self.own and has_several:  # They keep their columns.
+            losses = self.own(logits.reshape(-1, labels.shape[1]), labels[scored.all(1)])
+        elif self.model.training and self.own:
+            losses = self.own(logits, targets)
         if self.model.training and self.class_weights:
             losses = losses * losses.new_tensor(self.class_weights)[targets]
         return Sums(losses.sum(), sum_by_example(metrics, torch.nonzero(scored)[:, 0], len(labels)), details)
-
-    def _own_losses(self, own: OwnLoss, logits: Tensor, labels: Tensor, scored: Tensor) -> Tensor:
-        if self.is_regression:
-            return own(logits.reshape(scored.shape)[scored], labels.reshape(scored.shape)[scored])
-        if labels.is_floating_point():  # Several labels keep their columns.
-            return own(logits.reshape(-1, labels.shape[1]), labels[scored.all(1)])
-        return own(logits[scored], labels.reshape(scored.shape)[scored])
 
     def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
         if not details or not 0 < len(details["predicted"]) == len(details["label"]):  # A NaN is no prediction.

@@ -40,9 +40,9 @@ class DistillationConfig:
 
 
 class TokenDistillation(Likelihood):
-    def __init__(self, own: Likelihood, lesson: DistillationConfig) -> None:
+    def __init__(self, own: Likelihood, distillation: DistillationConfig) -> None:
         super().__init__(own.tokens, top_k=own.top_k, copy_weight=own.copy_weight)
-        self.lesson, self.teacher = lesson, TokenModel(lesson.teacher, type(own.tokens.shape))
+        self.distillation, self.teacher = distillation, TokenModel(distillation.teacher, type(own.tokens.shape))
 
     @property
     def takes_host_batches(self) -> bool:
@@ -55,59 +55,45 @@ class TokenDistillation(Likelihood):
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
         if not self.tokens.model.training:
             return super().sums(batch, label_smoothing)
-        soft = self.teacher.soft_targets(batch, self.lesson.weight, self.lesson.temperature)
+        soft = self.teacher.soft_targets(batch, self.distillation.weight, self.distillation.temperature)
         return self._sums(batch, label_smoothing, soft)
 
 
-class ClassDistillation(Loss):
-    def __init__(self, own: ClassLoss, lesson: DistillationConfig) -> None:
-        self.own, self.lesson, self.teacher = own, lesson, Classifier(lesson.teacher)
-
-    def count(self, batch: Batch) -> Tensor:
-        return self.own.count(batch)
-
-    def without_rows_from(self, batch: Batch, first: int) -> Batch:
-        return self.own.without_rows_from(batch, first)
-
-    def whole_step(self, batches: list[Batch], token_budget: int, label_smoothing: float) -> list[Batch]:
-        return self.own.whole_step(batches, token_budget, label_smoothing)
-
-    def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
-        return self.own.passes(batch, token_budget)
-
-    def remarks(self) -> list[str]:
-        return self.own.remarks()
+class ClassDistillation(ClassLoss):
+    def __init__(self, labelled: ClassLoss, distillation: DistillationConfig) -> None:
+        self.model, self.config, self.classifier = labelled.model, labelled.config, labelled.classifier
+        self.labelled, self.distillation, self.teacher = labelled, distillation, Classifier(distillation.teacher)
 
     def metrics(self, totals: Mapping[str, float], details: Mapping[str, Tensor]) -> dict[str, float]:
-        return self.own.metrics(totals, details)
+        return self.labelled.metrics(totals, details)
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
-        if not self.own.model.training:
-            return self.own.sums(batch, label_smoothing)
-        labels, lesson = batch["labels"], self.lesson
-        logits, states = self._run(self.own.classifier, batch)
+        if not self.model.training:
+            return self.labelled.sums(batch, label_smoothing)
+        labels, weight = batch["labels"], self.distillation.weight
+        logits, states = self._run(self.classifier, batch)
         with torch.no_grad():
             taught, taught_states = self._run(self.teacher, batch)
-        sums, scored = self.own.of_logits(logits, labels, label_smoothing), self.own.scored(labels)
-        loss = (1 - lesson.weight) * sums.loss + lesson.weight * self._distance(logits, taught, labels)[scored].sum()
+        sums, scored = self.labelled.of_logits(logits, labels, label_smoothing), self.scored(labels)
+        loss = (1 - weight) * sums.loss + weight * self._distance(logits, taught, labels)[scored].sum()
         if states:
-            wanted = [taught_states[at] for at in lesson.layers]
+            wanted = [taught_states[at] for at in self.distillation.layers]
             errors = _relative_errors(states, wanted, batch["attention_mask"])
-            loss = loss + lesson.weight * STATES_WEIGHT * (errors * scored.reshape(len(labels), -1).sum(1)).sum()
+            loss = loss + weight * STATES_WEIGHT * (errors * scored.reshape(len(labels), -1).sum(1)).sum()
         return replace(sums, loss=loss)
 
     def _run(self, classifier: Classifier, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        if self.lesson.layers and self.own.classifier.batching.pads and self.teacher.batching.pads:
+        if self.distillation.layers and self.classifier.batching.pads and self.teacher.batching.pads:
             return classifier.logits_and_states(batch)
         return classifier.logits(batch), []
 
     def _distance(self, logits: Tensor, taught: Tensor, labels: Tensor) -> Tensor:
         """For each label. One of several is a choice between two classes."""
-        if self.own.is_regression:
+        if self.is_regression:
             return (logits - taught).square().reshape(labels.shape)
         if labels.is_floating_point():
             logits, taught = (functional.pad(each[..., None], (0, 1)) for each in (logits, taught))
-        soft = SoftTargets(taught.flatten(0, -2), None, 1.0, self.lesson.temperature)
+        soft = SoftTargets(taught.flatten(0, -2), None, 1.0, self.distillation.temperature)
         return soft.loss(logits.new_zeros(()), logits.flatten(0, -2)).reshape(labels.shape)
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+from sacrebleu.metrics import BLEU
 
 from hfrecipes.metrics.terms import describe
-from hfrecipes.metrics.text import bleu_from_counts
 from hfrecipes.recipe.spec import Metric
 
 RESAMPLES = 2000
@@ -96,7 +96,8 @@ def aggregate(metric: str, totals: NDArray[np.float64]) -> NDArray[np.float64]:
     """The metric for each row of summed counts. Perplexity's sum is the negative log-likelihood."""
     aggregation = describe(metric).aggregation
     if aggregation == "bleu":
-        return np.array([bleu_from_counts(each) for each in totals.round().tolist()])
+        rows = totals.round().astype(int).tolist()
+        return np.minimum([BLEU.compute_bleu(row[2:6], row[6:], row[0], row[1], "exp").score for row in rows], 100.0)
     sums, counts = totals[:, 0::2], totals[:, 1::2]
     ratios = sums / np.where(counts, counts, 1)  # The F1 of nothing is 0.
     if aggregation == "mean_of_ratios":

@@ -19,17 +19,21 @@ class Description:
     greater_is_better: bool = True
     aggregation: Literal["ratio", "exp", "bleu", "mean_of_ratios"] = "ratio"
     """How its value follows from the sums of its per-row counts."""
+    is_summed: bool = False
+    """Whether every loss that reports it also gives its sum for each example."""
     summed_as: str | None = None
-    """The name of those sums, where it is not the metric's own."""
+    """The name of its sums, where it is not the metric's own."""
     ranked_as: str | None = None
     """The mean that stands in for it where models or checkpoints are ranked."""
     is_shown: bool = True
+    fewest_words: int = 0
+    """It says nothing of shorter texts. BLEU counts runs of up to four words."""
 
 
 _lower = partial(Description, greater_is_better=False)
 
 BUILT_IN = {
-    "loss": _lower("the error that training lowers"),
+    "loss": _lower("the error that training lowers", is_summed=True),
     "perplexity": _lower(
         "among how many tokens it is in doubt, on average; lower is better",
         "large",
@@ -37,14 +41,18 @@ BUILT_IN = {
         summed_as="nll",
         ranked_as="loss",
     ),
-    "accuracy": Description("how often its first choice is right", "share"),
+    "accuracy": Description("how often its first choice is right", "share", is_summed=True),
     "top5_accuracy": Description("how often one of its first five is", "share"),
     "bits_per_byte": _lower("its doubt for each byte of text; lower is better"),
     "word_perplexity": _lower("its doubt for each word; lower is better", "large"),
     "coverage": Description("the share of the keywords that it used", "share"),
     "all_covered": Description("outputs that use every keyword", "share"),
     "bleu": Description(
-        "runs of words shared with the held-out texts, from 0 to 100", "large", title="BLEU", aggregation="bleu"
+        "runs of words shared with the held-out texts, from 0 to 100",
+        "large",
+        title="BLEU",
+        aggregation="bleu",
+        fewest_words=4,
     ),
     "rouge_l": Description("words shared in order with the held-out text, from 0 to 1", title="ROUGE-L"),
     "exact_match": Description("outputs equal to the held-out answer", "share"),

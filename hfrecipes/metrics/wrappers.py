@@ -7,7 +7,7 @@ import evaluate
 from datasets import Features, Value
 from datasets import Sequence as ListOf
 
-from hfrecipes.metrics.text import TEXT_METRICS, Outputs
+from hfrecipes.metrics.text import Output, text_metric
 
 
 class TextMetric(evaluate.Metric):
@@ -26,12 +26,12 @@ class TextMetric(evaluate.Metric):
     def _compute(
         self, predictions: Sequence[str], references: Sequence[list[str]], requirements: Sequence[list[str]]
     ) -> dict[str, float]:
-        value = TEXT_METRICS[self.metric](Outputs(list(predictions), list(references), list(requirements), self.exact))
+        rows = zip(predictions, references, requirements, strict=True)
+        value = text_metric(self.metric, [Output(*row, self.exact) for row in rows])
         return {} if value is None else {self.metric: value}
 
 
-def compute_metrics(names: Sequence[str], outputs: Outputs) -> dict[str, float]:
-    metrics = evaluate.combine([TextMetric(name, exact=outputs.exact) for name in names])
-    return dict(
-        metrics.compute(predictions=outputs.texts, references=outputs.references, requirements=outputs.requirements)
-    )
+def compute_metrics(names: Sequence[str], outputs: Sequence[Output]) -> dict[str, float]:
+    texts, references, requirements, exact = zip(*outputs, strict=True)
+    metrics = evaluate.combine([TextMetric(name, exact=any(exact)) for name in names])
+    return dict(metrics.compute(predictions=texts, references=references, requirements=requirements))

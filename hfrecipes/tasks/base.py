@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.generate.predictor import Predictor
 from hfrecipes.losses.base import Loss
-from hfrecipes.modeling.loading import load_model
+from hfrecipes.modeling.loading import load_model, without_dropout
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoding import Encoder, Example
@@ -22,6 +22,7 @@ from hfrecipes.tasks.evaluator import Evaluator
 class Loader:
     spec: ModelSpec
     auto_class: Any
+    has_dropout: bool = field(default=True, kw_only=True)
 
     @property
     def prompter(self) -> Prompter | None:
@@ -30,7 +31,8 @@ class Loader:
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         """The model on the CPU, set up for the task. With `announce`, say which of its weights start at random."""
-        return load_model(self.auto_class, self.spec, dtype, announce=announce)
+        model = load_model(self.auto_class, self.spec, dtype, announce=announce)
+        return model if self.has_dropout else without_dropout(model)
 
     def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
         """Sets whatever weights follow from the training examples, before the first step."""

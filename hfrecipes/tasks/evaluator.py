@@ -145,7 +145,7 @@ class Evaluator(Generic[Output]):
         """A mapped training row as questions with their answers, where a prompt can hold such examples."""
         return iter(())
 
-    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, inputs: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         return []
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[Output]) -> Errors | None:
@@ -158,7 +158,7 @@ class Evaluator(Generic[Output]):
     # What is the same for every task.
 
     def with_own(self, own: Sequence[Metric], primary: str | None, as_input: Callable[[Row], Row]) -> Self:
-        summed = [name for name in self.names if name in (self.names[0], "loss", "accuracy")]
+        summed = [name for name in self.names if name == self.names[0] or describe(name).is_summed]
         choices = [*(metric.name for metric in own), *summed, *self.countable()]
         if primary and primary not in choices:
             raise UserError(f"objective.primary_metric={primary} is not one of this run's: {listing(choices, 20)}.")

@@ -4,7 +4,7 @@ from sacrebleu import corpus_bleu
 
 from hfrecipes.evaluate.bootstrap import compare, compare_stats
 from hfrecipes.metrics.stats import MetricStats
-from hfrecipes.metrics.text import bleu_counts
+from hfrecipes.metrics.text import Output, text_counts
 from tests import tiny
 
 
@@ -48,7 +48,8 @@ def test_bleus_interval_is_that_of_resampling_the_sentences_themselves():
     references = [row["text"] for row in tiny.sample_rows("keywords.jsonl")[:40]]
     base, tuned = ([" ".join(w for w in text.split() if rng.random() < p) for text in references] for p in (0.7, 0.85))
     tallies = (
-        MetricStats("bleu", bleu_counts(each, [[r] for r in references]), list(range(40))) for each in (base, tuned)
+        MetricStats("bleu", text_counts("bleu", list(map(Output, each, zip(references)))), list(range(40)))
+        for each in (base, tuned)
     )
     found = compare_stats(*tallies, seed=0)
 

@@ -2,11 +2,21 @@
 
 import math
 import random
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
-from hfrecipes.metrics.text import all_covered, bleu, coverage, exact_match, rouge_l, set_f1
+from hfrecipes.metrics.text import Output, text_metric
+
+
+def score(name, texts, wanted, exact=False):
+    """`wanted` has each text's references, or its keywords."""
+    return text_metric(name, [Output(text, each, each, exact) for text, each in zip(texts, wanted, strict=True)])
+
+
+all_covered, bleu, coverage, exact_match, rouge_l, set_f1 = (
+    partial(score, name) for name in ("all_covered", "bleu", "coverage", "exact_match", "rouge_l", "set_f1")
+)
 
 
 def test_coverage_is_a_mean_of_shares():
@@ -47,8 +57,9 @@ def test_rouge_l_equals_the_plain_recursion():
         assert rouge_l([" ".join(a)], [[" ".join(b)]]) == pytest.approx(2 * common(a, b) / len(a + b))
 
 
-def test_no_outputs_score_zero():
-    assert coverage([], []) == all_covered([], []) == bleu([], []) == rouge_l([], []) == 0
+def test_no_outputs_have_no_score_and_empty_ones_score_zero():
+    for metric in (coverage, all_covered, bleu, rouge_l):
+        assert (metric([], []), metric([""], [["a dog"]])) == (None, 0)
 
 
 def test_exact_match_and_set_f1_take_the_closest_reference():

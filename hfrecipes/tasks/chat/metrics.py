@@ -95,15 +95,14 @@ class ReplyEvaluator(WritingEvaluator):
             if found := _matches(case, output):
                 by_tool[", ".join(name for name, _ in _calls(case.references[0])) or "(none)"].append(found)
                 lines = {"wanted": case.references[0][:_SHOWN], "given": output[:_SHOWN]}
-                mistakes += [] if found["call_match"] else [Mistake(case.question[:_SHOWN], lines)]
+                if not found["call_match"]:
+                    mistakes.append(Mistake(case.question[:_SHOWN], lines))
+        if not by_tool:
+            return None
         table = [
             [tool, f"{len(own):,}", *(f"{fmean(each[name] for each in own):.1%}" for name in _OF_CALLS)]
             for tool, own in sorted(by_tool.items(), key=lambda pair: fmean(each["call_match"] for each in pair[1]))
         ]
         header = ["tool", "turns", "right tool", "and arguments"]
         note = f"{len(mistakes):,} of the {sum(map(len, by_tool.values())):,} turns have a mistake."
-        return (
-            Errors("Each tool, the weakest first", [header, *table[:40]], note, mistakes[:SHOWN_MISTAKES])
-            if table
-            else None
-        )
+        return Errors("Each tool, the weakest first", [header, *table[:40]], note, mistakes[:SHOWN_MISTAKES])

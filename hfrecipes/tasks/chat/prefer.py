@@ -17,7 +17,6 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.losses.base import Loss, Sums, divide, safe_exp, sum_by_example
 from hfrecipes.modeling.conversation import chat_format
-from hfrecipes.modeling.loading import without_dropout
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.chat.metrics import Messages
@@ -108,7 +107,8 @@ class Prefer(Chat):
     def build_task(self, spec: ModelSpec) -> Task:
         method = {"beta": self.beta, "unit": "pairs", "baseline": "always preferring the longer reply"}
         return Task(
-            _LoaderWithoutDropout(spec, self.model_class(spec), self.generation, allow_chat=True),
+            # Dropout would set the model apart from its reference before it has learned anything.
+            GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True, has_dropout=False),
             _PreferenceEncoder(spec, self.window(spec)),
             self.build_loss,
             _Replier(spec),
@@ -116,13 +116,6 @@ class Prefer(Chat):
             needs_reference=True,
             takes_teacher=False,
         )
-
-
-class _LoaderWithoutDropout(GenerativeLoader):
-    """Dropout would set the model apart from its reference before it has learned anything."""
-
-    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        return without_dropout(super().load(dtype, announce=announce))
 
 
 class _PreferenceEncoder(Encoder):

@@ -130,7 +130,7 @@ class RetrievalEvaluator(Evaluator[SearchResult]):
     def picks_checkpoint(self, examples: int) -> bool:
         return True
 
-    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, inputs: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         outputs = _search(cases, lambda passages: bm25_scores([case.question for case in cases], passages))
         return [Baseline("bm25", "BM25 is the search by shared words that most search engines use", outputs)]
 

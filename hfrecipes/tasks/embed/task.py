@@ -27,7 +27,6 @@ from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.modeling.embedding import Embedding, read_embedding
 from hfrecipes.modeling.kinds import unfitting
-from hfrecipes.modeling.loading import without_dropout
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
@@ -80,12 +79,10 @@ class ContrastLoss(Loss):
     The passes then only carry that back, so the step is the same however it is divided. The model has no dropout.
     """
 
+    compares_examples = True
+
     def __init__(self, model: PreTrainedModel, embedding: Embedding, scale: float) -> None:
         self.model, self.embedding, self.scale = model, embedding, scale
-
-    @property
-    def compares_examples(self) -> bool:
-        return True
 
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
         if "gradient" not in batch:
@@ -147,26 +144,22 @@ class ContrastLoss(Loss):
 
         A passage counts once however often it occurs, and another passage of the same query is no negative.
         """
-        examples = [
-            pair for part in parts for pair in zip(part.keys, functional.normalize(part.vectors, dim=2), strict=True)
-        ]
-        candidates = {key: own[at] for keys, own in examples for at, key in enumerate(keys) if at}
-        column, answers = {key: at for at, key in enumerate(candidates)}, dict[Key, set[int]]()
-        real = [at for at, (keys, _) in enumerate(examples) if keys]
-        zeros = sum(part.vectors.sum() * 0 for part in parts) + parts[0].vectors.new_zeros(len(examples))
+        vectors = [each for part in parts for each in functional.normalize(part.vectors, dim=2)]
+        keys = [each for part in parts for each in part.keys]
+        real = [at for at, texts in enumerate(keys) if texts]
+        zeros = sum(part.vectors.sum() * 0 for part in parts) + parts[0].vectors.new_zeros(len(keys))
         if not real:
             return zeros, zeros.detach()
-        for query, passage, *_ in (examples[at][0] for at in real):
-            answers.setdefault(query, set()).add(column[passage])
-        targets = torch.tensor([column[examples[at][0][1]] for at in real])
-        barred = torch.zeros(len(real), len(column), dtype=torch.bool)
-        for row, at in enumerate(real):
-            barred[row, list(answers[examples[at][0][0]] - {int(targets[row])})] = True
-        targets, barred, places = (each.to(zeros.device) for each in (targets, barred, torch.tensor(real)))
+        passages = {key: vectors[at][text] for at in real for text, key in enumerate(keys[at]) if text}
+        columns = {key: column for column, key in enumerate(passages)}
+        queries = {keys[at][0]: at for at in real}
+        numbers = [[at, queries[keys[at][0]], columns[keys[at][1]]] for at in real]
+        places, query_numbers, targets = torch.tensor(numbers, device=zeros.device).T
+        is_target = functional.one_hot(targets, len(columns))
+        answers = is_target.new_zeros(len(keys), len(columns)).index_add(0, query_numbers, is_target)
+        barred = (answers[query_numbers] > 0) & (is_target == 0)
         with torch.autocast(zeros.device.type, enabled=False):
-            scores = (
-                self.scale * torch.stack([examples[at][1][0] for at in real]) @ torch.stack([*candidates.values()]).T
-            )
+            scores = self.scale * torch.stack([vectors[at][0] for at in real]) @ torch.stack([*passages.values()]).T
         logprobs = scores.masked_fill(barred, -torch.inf).log_softmax(1)
         spread = logprobs.masked_fill(barred, 0).sum(1) / (~barred).sum(1)
         loss = -(1 - smoothing) * logprobs.gather(1, targets[:, None])[:, 0] - smoothing * spread
@@ -237,7 +230,7 @@ class Embed(Objective):
         embedding = replace(own, max_length=window, **given)
         encoder, method = _PairEncoder(spec, window, embedding), {"unit": "queries", "pooling": "+".join(own.modes)}
         return Task(
-            _EmbedderLoader(spec, self.model_class(spec), embedding),
+            _EmbedderLoader(spec, self.model_class(spec), embedding, has_dropout=False),
             encoder,
             self.build_loss,
             _Embedder(encoder, self.side),
@@ -251,7 +244,7 @@ class _EmbedderLoader(Loader):
     embedding: Embedding
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model = without_dropout(super().load(dtype, announce=False))
+        model = super().load(dtype, announce=False)
         model.embedding_settings = self.embedding
         if getattr(model, "pooler", None) is not None:
             model.pooler.requires_grad_(False)  # Nothing reads it.

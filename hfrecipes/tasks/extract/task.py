@@ -28,16 +28,16 @@ from hfrecipes.language.schemas import (
 )
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.metrics.stats import Measured
-from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
-from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, text_field
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, BaselineInputs, Case
 from hfrecipes.tasks.extract.predictor import Extraction, Extractor, parsed, window_schema, window_targets, windows_of
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
-from hfrecipes.tasks.seq2seq.task import TextToText
+from hfrecipes.tasks.seq2seq.task import PairEncoder, TextToText
 
 LEARNED_ROWS = 100_000
 MANY_ROWS = 3000
@@ -99,26 +99,27 @@ class Extract(TextToText):
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         first, schema = list(itertools.islice(rows, LEARNED_ROWS)), self._given_schema()
         others = list(dict.fromkeys(name for row in first for name in row.get("other_columns") or ()))
-        found = Extraction(schema, self.schema, columns=_find(self.fields, others, "fields"))
+        extraction = Extraction(schema, self.schema, columns=_find(self.fields, others, "fields"))
         has_column = any("fields" in row for row in first)
-        examples = [(row["text"], without_absent(found.fields(row))) for row in first]
+        examples = [(row["text"], without_absent(extraction.fields(row))) for row in first]
         if not (objects := [fields for _, fields in examples if isinstance(fields, dict)]):
             raise UserError(
                 "No training row has any fields. Name the column that has them as JSON with data.columns.fields=NAME, "
                 f"or the columns that have one each, as in objective.fields={','.join(others[:3]) or 'name,date'}"
             )
-        taken = {name.casefold() for name in found.columns or (() if has_column else found.schema["properties"])}
+        field_columns = extraction.columns or (() if has_column else extraction.schema["properties"])
+        taken = {name.casefold() for name in field_columns}
         context = [name for name in others if name.casefold() not in taken and not is_row_number(name)]
         copied = copied_fields(each for each in examples if isinstance(each[1], dict))
-        found = replace(
-            found,
+        extraction = replace(
+            extraction,
             schema=schema or infer_schema(objects, copied),
             copied=copied,
             context=context if self.context is None else _find(self.context, others, "context"),
             text_tokens=_text_tokens(spec, examples),
         )
-        grammar_for(found.schema, copied, "")  # It refuses what it cannot keep.
-        spec.config.extraction = json.dumps(asdict(found), ensure_ascii=False)
+        grammar_for(extraction.schema, copied, "")  # It refuses what it cannot keep.
+        spec.config.extraction = json.dumps(asdict(extraction), ensure_ascii=False)
         return _with_braces(spec)
 
     def _extraction(self, spec: ModelSpec) -> Extraction:
@@ -129,15 +130,12 @@ class Extract(TextToText):
 
     def build_task(self, spec: ModelSpec) -> Task:
         spec = _with_braces(spec)
-        found, task = self._extraction(spec), super().build_task(spec)
-        prompter = Prompter(spec, self.chat_template)
-        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
-        return replace(
-            task,
-            encoder=_FieldEncoder(spec, task.encoder.window, task.encoder, found, prompter),
-            predictor=Extractor(found, prompter, task.encoder.window, self.constrained),
-            evaluator=_FieldEvaluator(wanted=self.metric_names, method=method, extraction=found),
-        )
+        extraction, loader, window = self._extraction(spec), self._loader(spec), self.window(spec)
+        method = {"constrained": self.constrained, **self.generation, "baseline": None}
+        encoder = _FieldEncoder(spec, window, loader.prompter, None, extraction)
+        predictor = Extractor(extraction, loader.prompter, window, self.constrained)
+        evaluator = _FieldEvaluator(wanted=self.metric_names, method=method, extraction=extraction)
+        return Task(loader, encoder, self.build_loss, predictor, evaluator)
 
 
 def _text_tokens(spec: ModelSpec, examples: Sequence[tuple[str, object]]) -> int | None:
@@ -171,20 +169,20 @@ def _find(wanted: Sequence[str], columns: Sequence[str], setting: str) -> list[s
 
 
 @dataclass(frozen=True)
-class _FieldEncoder(Encoder):
-    pairs: Encoder
+class _FieldEncoder(PairEncoder):
     extraction: Extraction
-    prompter: Prompter
+
+    cuts_rows = False
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        found = self.extraction
-        if not isinstance(found.fields(row), dict):
+        extraction = self.extraction
+        if not isinstance(extraction.fields(row), dict):
             return Encoded([], dropped="its fields are not a JSON object")
-        fields = json.loads(target := found.target(row))
-        if not scoring and found.schema_file and (problem := fault(fields, found.schema)):
+        fields = json.loads(target := extraction.target(row))
+        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema)):
             return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
-        pair = clipped({"source": found.source(row), "target": target}, self.window)
-        encoded = self.pairs.encode(pair, scoring=scoring)
+        pair = clipped({"source": extraction.source(row), "target": target}, self.window)
+        encoded = super().encode(pair, scoring=scoring)
         if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
             encoded = self._in_windows(row, target, encoded, scoring)
         if encoded.warnings and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
@@ -192,7 +190,7 @@ class _FieldEncoder(Encoder):
         strays = [
             f"{name}: {value}"
             for name, value in leaves(fields)
-            if name in found.copied and isinstance(value, str) and not is_in_text(value, row["text"])
+            if name in extraction.copied and isinstance(value, str) and not is_in_text(value, row["text"])
         ]
         warning = DataWarning("a copied field is not in the text, so the model can never give it", listing(strays))
         return replace(encoded, warnings=[*encoded.warnings, warning]) if strays else encoded
@@ -210,23 +208,22 @@ class _FieldEncoder(Encoder):
                 return Encoded([], dropped=_NO_PLACE)
             targets = [fields] * len(texts)
         parts = []
-        for text, own in zip(texts, targets, strict=True):
-            target = json.dumps(as_written(own or {}, schema), ensure_ascii=False)
-            parts.append(
-                self.pairs.encode({"source": self.extraction.source(row, text), "target": target}, scoring=scoring)
-            )
+        for text, supported in zip(texts, targets, strict=True):
+            source = self.extraction.source(row, text)
+            target = json.dumps(as_written(supported or {}, schema), ensure_ascii=False)
+            parts.append(super().encode({"source": source, "target": target}, scoring=scoring))
         examples = [example for part in parts for example in part.examples]
         return Encoded(examples, any(part.truncated for part in parts), warnings=cut.warnings)
 
     def review(self, rows: Iterable[Row]) -> str:
-        found = self.extraction
-        own = {name: each for name, each in found.schema["properties"].items() if name not in found.copied}
+        extraction = self.extraction
+        own = {name: each for name, each in extraction.schema["properties"].items() if name not in extraction.copied}
         choices = [name for name, each in own.items() if isinstance(each, dict) and "enum" in each.get("items", each)]
         kinds = {
-            "Copied from the text, and never invented": found.copied,
+            "Copied from the text, and never invented": extraction.copied,
             "One of a list": choices,
             "Written by the model": [name for name in own if name not in choices],
-            "Context, to be given with each input (objective.context)": found.context,
+            "Context, to be given with each input (objective.context)": extraction.context,
         }
         return " ".join(f"{said}: {listing(names, 50)}." for said, names in kinds.items() if names)
 
@@ -248,7 +245,7 @@ class _FieldEvaluator(MatchEvaluator):
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(self.extraction.source(row), self.extraction.target(row))
 
-    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
+    def baselines(self, inputs: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
         """The empty answer's F1 is always 0, and yet it may be wholly right more often than the model."""
         judged_by = None if self.primary else "exact_match"
         return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases), judged_by)]

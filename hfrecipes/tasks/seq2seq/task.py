@@ -1,6 +1,5 @@
 """Write a target from a source, with an encoder-decoder or a causal model."""
 
-import dataclasses
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -46,7 +45,7 @@ class TextToText(Objective):
     generation: Mapping[str, Any] = field(default_factory=dict)
     """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
 
-    known_metrics: ClassVar[tuple[str, ...]] = tuple(TEXT_METRICS)
+    known_metrics: ClassVar[tuple[str, ...]] = TEXT_METRICS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,9 +65,8 @@ class TextToText(Objective):
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         """A subclass may have a guarantee of its own."""
-        return (
-            {"constrained": "this recipe has no constraint"} if type(self) is TextToText and not self.constraint else {}
-        )
+        is_idle = type(self) is TextToText and not self.constraint
+        return {"constrained": "this recipe has no constraint"} if is_idle else {}
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
@@ -88,29 +86,31 @@ class TextToText(Objective):
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
-        return dataclasses.replace(
-            self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label)
-        )
+        return replace(self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label))
 
-    def build_task(self, spec: ModelSpec) -> Task:
-        preset, prompter = dict(self.generation), Prompter(spec, self.chat_template)
+    def _loader(self, spec: ModelSpec) -> GenerativeLoader:
+        preset = dict(self.generation)
         if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
             preset.pop("no_repeat_ngram_size", None)
+        return GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template)
+
+    def build_task(self, spec: ModelSpec) -> Task:
+        loader = self._loader(spec)
         constrained, exact = bool(self.constraint and self.constrained), getattr(self.constraint, "exact", False)
         method = {"constrained": constrained, **self.generation}
         if set(self.metric_names) & set(OF_REFERENCES) or self.own_metrics:
             method["baseline"] = "the input copied out"
         return Task(
-            GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template),
-            _PairEncoder(spec, self.window(spec), prompter, self.constraint),
+            loader,
+            PairEncoder(spec, self.window(spec), loader.prompter, self.constraint),
             self.build_loss,
-            _Writer(self, prompter),
+            Writer(self, loader.prompter),
             _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact),
         )
 
 
 @dataclass(frozen=True)
-class _PairEncoder(Encoder):
+class PairEncoder(Encoder):
     prompter: Prompter
     constraint: OutputConstraint | None
 
@@ -143,7 +143,7 @@ class _PairEncoder(Encoder):
 
 
 @dataclass(frozen=True)
-class _Writer(Predictor):
+class Writer(Predictor):
     settings: TextToText
     prompter: Prompter
 
@@ -152,44 +152,41 @@ class _Writer(Predictor):
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         constraint = self.settings.constraint if self.settings.constrained and not options.free else None
-        config, tokenizer = options.resolve(engine.generation_config), engine.spec.tokenizer
-        config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
-        prompter, shots = self.prompter, [row.get("_shots", ()) for row in rows]
-        prompts = [
-            prompter.prompt(text_field(row, "source"), own) + prompter.lead()
-            for row, own in zip(rows, shots, strict=True)
-        ]
-        config = prompter.ending_at_shots(config, shots)
-        may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
-        results: list[list[Prediction]] = [[] for _ in rows]
-        budgets = {}
+        config, tokenizer = self._config(engine, rows, options), engine.spec.tokenizer
+        prompts, results, budgets = list(map(self._prompt, rows)), {}, {}
         for at, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
             wanted = config.max_new_tokens
-            if constraint and may_grow and (needed := constraint.budget(tokenizer, row)) > wanted:
+            if constraint and not options.limits_tokens and (needed := constraint.budget(tokenizer, row)) > wanted:
                 wanted = math.ceil(needed / 64) * 64  # Rounded, so that such rows can still share a batch.
-            if not (budget := engine.room_for_output(prompt, wanted)):
+            budget = engine.room_for_output(prompt, wanted)
+            if not budget:
                 results[at] = refused(engine.too_long(prompt), options)
             elif constraint and (reason := constraint.refusal(tokenizer, row, budget)):
                 results[at] = refused(reason, options)
             else:
                 budgets[at] = budget
 
-        def write(group: list[int], budget: int, enforced: OutputConstraint | None) -> None:
-            own_prompts, limited = [prompts[at] for at in group], with_budget(config, budget)
-            if enforced:
-                outputs = enforced.search(engine.in_torch(), own_prompts, [rows[at] for at in group], limited)
-            else:
-                outputs = engine.generate(own_prompts, limited)
+        def keep(group: list[int], outputs: list[list[int]]) -> None:
             for at, samples in zip(group, batched(outputs, options.samples), strict=True):
                 results[at] = [self._read(ids, rows[at], config, constraint) for ids in samples]
 
         for budget, group in by_budget(budgets).items():
-            if constraint and constraint.tries_free_first(config):
-                write(group, budget, None)
+            limited = with_budget(config, budget)
+            if not constraint or constraint.tries_free_first(config):
+                keep(group, engine.generate([prompts[at] for at in group], limited))
                 group = [at for at in group if any(each.status != "ok" for each in results[at])]
-            if group:
-                write(group, budget, constraint)
-        return results
+            if constraint and group:
+                left = [prompts[at] for at in group], [rows[at] for at in group]
+                keep(group, constraint.search(engine.in_torch(), *left, limited))
+        return [results[at] for at in range(len(rows))]
+
+    def _prompt(self, row: Row) -> list[int]:
+        return self.prompter.prompt(text_field(row, "source"), row.get("_shots", ())) + self.prompter.lead()
+
+    def _config(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> GenerationConfig:
+        config = options.resolve(engine.generation_config)
+        config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
+        return self.prompter.ending_at_shots(config, [row.get("_shots", ()) for row in rows])
 
     def _read(
         self, ids: list[int], row: Row, config: GenerationConfig, enforced: OutputConstraint | None

@@ -12,22 +12,22 @@ from hfrecipes.data.cells import written_facts
 from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, TorchEngine, batched, by_budget, split_end, with_budget
+from hfrecipes.generate.engine import Engine, TorchEngine, batched, by_budget, with_budget
 from hfrecipes.generate.guarantee import restrictions_of
 from hfrecipes.generate.keywords.processor import refusal
 from hfrecipes.generate.keywords.search import search
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.language.facts import Wording, learn_wording, quote_spans
 from hfrecipes.language.keywords import Restrictions, covers
 from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.private import TRAINING_VALUES
-from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import Task
-from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, text_field
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case
-from hfrecipes.tasks.seq2seq.task import TextToText
+from hfrecipes.tasks.seq2seq.task import PairEncoder, TextToText, Writer
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 logger = logging.getLogger("hfrecipes")
@@ -55,17 +55,10 @@ def source_for(facts: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Describer(Predictor):
-    settings: TextToText
-    candidates: int
-    prompter: Prompter
+class Describer(Writer):
+    settings: "TableToText"
     wording: Wording
-    writer: Predictor
-    """Writes freely."""
     _told: set[str] = field(default_factory=set)
-
-    writes_text = True
-    must_stop = True
 
     @property
     def takes_restrictions(self) -> bool:
@@ -77,51 +70,46 @@ class Describer(Predictor):
         return TrainedColumns([column.name for column in self.wording.columns if column.name not in unused], unused)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
+        """A row is written freely first. Only one whose text has a fault is searched for."""
+        unused = {name: None for row in rows for name in self.wording.unused(facts_of(row)) if name not in self._told}
+        if unused:
+            logger.warning(f"Training had no column {listing(unused)}, so the texts leave that out.")
+            self._told.update(unused)
         rows = [row | {"source": source_for(self.wording.to_say(facts_of(row)))} for row in rows]
+        known = listing(self.trained_columns.used)
+        no_facts = refused(f"it has none of the facts that the model knows: {known}", options)
         results = [
-            [self._judged(each, row) for each in samples] if self._is_usable(row) else self._refused(options)
-            for row, samples in zip(rows, self.writer.predict(engine, rows, options), strict=True)
+            [self._judged(each, row) for each in samples] if self.wording.to_say(facts_of(row)) else no_facts
+            for row, samples in zip(rows, super().predict(engine, rows, options), strict=True)
         ]
         if options.free or not self.settings.constrained:
             return results
-        config, budgets = self._search_config(engine, options), {}
-        may_grow = not options.max_new_tokens and "max_new_tokens" not in options.config
+        config, budgets = self._config(engine, rows, options), {}
+        config.num_return_sequences = max(self.settings.candidates, options.samples)
+        config.num_beams = 1 if config.do_sample else max(config.num_beams, config.num_return_sequences)
         for at, (row, samples) in enumerate(zip(rows, results, strict=True)):
             if samples[0].status == "refused" or not any(any(self._faults(each, row)) for each in samples):
                 continue
-            quoted = len(engine.spec.tokenize(" ".join(self._quotes(row))))
-            wanted = max(config.max_new_tokens, may_grow * 2 * (quoted + self._restrictions(row).length[0]))
+            quotes, restrictions, wanted = self._quotes(row), self._restrictions(row), config.max_new_tokens
+            if not options.limits_tokens:
+                wanted = max(wanted, 2 * (len(engine.spec.tokenize(" ".join(quotes))) + restrictions.length[0]))
             budget = engine.room_for_output(self._prompt(row), wanted)
-            if reason := refusal(
-                engine.spec.tokenizer, self._quotes(row), budget, restrictions=self._restrictions(row)
-            ):
+            if reason := refusal(engine.spec.tokenizer, quotes, budget, restrictions=restrictions):
                 results[at] = refused(reason, options)
             else:
                 budgets[at] = budget
         for budget, group in by_budget(budgets).items():
-            found = self._search(engine.in_torch(), [rows[at] for at in group], with_budget(config, budget))
-            for at, candidates in zip(group, found, strict=True):
+            outputs = self._search(engine.in_torch(), [rows[at] for at in group], with_budget(config, budget))
+            for at, generated in zip(group, batched(outputs, config.num_return_sequences), strict=True):
+                candidates = [self._judged(self._read(ids, rows[at], config, None), rows[at]) for ids in generated]
                 results[at] = self._best([*results[at], *candidates], rows[at], options)
         return results
-
-    def _is_usable(self, row: Row) -> bool:
-        if unused := [name for name in self.wording.unused(facts_of(row)) if name not in self._told]:
-            logger.warning(f"Training had no column {listing(unused)}, so the texts leave that out.")
-            self._told.update(unused)
-        return bool(self.wording.to_say(facts_of(row)))
-
-    def _refused(self, options: GenerationOptions) -> list[Prediction]:
-        names = listing(column.name for column in self.wording.columns if column.how != "unsaid")
-        return refused(f"it has none of the facts that the model knows: {names}", options)
 
     def _quotes(self, row: Row) -> list[str]:
         return [quote for each in self.wording.quotes(facts_of(row)).values() for quote in each]
 
     def _restrictions(self, row: Row) -> Restrictions:
         return self.wording.restrictions(facts_of(row), restrictions_of(row))
-
-    def _prompt(self, row: Row) -> list[int]:
-        return self.prompter.prompt(row["source"], row.get("_shots", ())) + self.prompter.lead()
 
     def _judged(self, prediction: Prediction, row: Row) -> Prediction:
         if prediction.status == "refused":
@@ -135,25 +123,10 @@ class Describer(Predictor):
         is_kept = all(covers(text, quote) for quote in self._quotes(row)) and not self._restrictions(row).faults(text)
         return not is_kept, prediction.status != "ok", self.wording.check(text, facts_of(row)).faults
 
-    def _search_config(self, engine: Engine, options: GenerationOptions) -> GenerationConfig:
-        config = options.resolve(engine.generation_config)
-        config.no_repeat_ngram_size = {**self.settings.generation, **options.config}.get("no_repeat_ngram_size")
-        config.num_return_sequences = max(self.candidates, options.samples)
-        config.num_beams = 1 if config.do_sample else max(config.num_beams, config.num_return_sequences)
-        return config
-
-    def _search(self, engine: TorchEngine, rows: Sequence[Row], config: GenerationConfig) -> Iterator[list[Prediction]]:
-        spec, count = engine.spec, config.num_return_sequences
+    def _search(self, engine: TorchEngine, rows: Sequence[Row], config: GenerationConfig) -> list[list[int]]:
         prompts = engine.prompt_batch([self._prompt(row) for row in rows])
-        config = self.prompter.ending_at_shots(config, [row.get("_shots", ()) for row in rows])
         quotes, restrictions = list(map(self._quotes, rows)), list(map(self._restrictions, rows))
-        outputs = search(engine.model, spec.tokenizer, prompts, quotes, config, restrictions=restrictions)
-        for row, candidates in zip(rows, batched(outputs, count), strict=True):
-            split = (split_end(ids, config) for ids in candidates)
-            yield [
-                self._judged(Prediction(spec.detokenize(ids).strip(), "ok" if ended else "cut_off"), row)
-                for ids, ended in split
-            ]
+        return search(engine.model, engine.spec.tokenizer, prompts, quotes, config, restrictions=restrictions)
 
     def _best(self, candidates: list[Prediction], row: Row, options: GenerationOptions) -> list[Prediction]:
         faults = {each: self._faults(each, row) for each in candidates}
@@ -161,12 +134,11 @@ class Describer(Predictor):
         return (kept * options.samples)[: options.samples] or refused("no output had every quoted value", options)
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        facts = {column.name: "…" for column in self.wording.columns if column.how != "unsaid"}
-        code = self.prompter.setup_code(source_for(facts), lead=True) + self.prompter.output_code()
+        source = source_for(dict.fromkeys(self.trained_columns.used, "…"))
+        code = self.prompter.setup_code(source, lead=True) + self.prompter.output_code()
         checked = "On its own the model may miss or add a fact. To have them checked, with the hfrecipes package:"
-        return Usage(
-            "text-generation", code, {checked: "# hfrecipes generate table2text --model NAME --data rows.csv\n"}
-        )
+        command = "# hfrecipes generate table2text --model NAME --data rows.csv\n"
+        return Usage("text-generation", code, {checked: command})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,29 +172,21 @@ class TableToText(TextToText):
     def build_task(self, spec: ModelSpec) -> Task:
         if not hasattr(spec.config, "wording"):
             raise UserError(f"{spec.name} has not learned a table's columns. Train it with `hfrecipes run table2text`.")
-        wording, task = Wording.from_json(json.loads(spec.config.wording)), super().build_task(spec)
+        wording, loader = Wording.from_json(json.loads(spec.config.wording)), self._loader(spec)
         if not wording.has_values:
             logger.warning(
                 f"{spec.name} came without its run's {TRAINING_VALUES}. Quoted values are guaranteed, but facts in "
                 "other words and other rows' names are not checked. For those, use the run's folder."
             )
-        method = {**task.evaluator.method, "constrained": self.constrained, "baseline": None}
-        return replace(
-            task,
-            encoder=_FactEncoder(spec, task.encoder.window, task.encoder, wording),
-            predictor=Describer(self, self.candidates, Prompter(spec, self.chat_template), wording, task.predictor),
-            evaluator=_FactEvaluator(
-                wanted=self.metric_names, method=method, wording=wording, has_free=self.constrained
-            ),
-        )
+        method = {"constrained": self.constrained, **self.generation, "baseline": None}
+        encoder = _FactEncoder(spec, self.window(spec), loader.prompter, None, wording)
+        evaluator = _FactEvaluator(wanted=self.metric_names, method=method, wording=wording, has_free=self.constrained)
+        return Task(loader, encoder, self.build_loss, Describer(self, loader.prompter, wording), evaluator)
 
 
 @dataclass(frozen=True)
-class _FactEncoder(Encoder):
-    pairs: Encoder
+class _FactEncoder(PairEncoder):
     wording: Wording
-
-    cuts_rows = True
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """A text trains on just the facts that it states, so that it teaches neither to invent nor to skip."""
@@ -234,7 +198,7 @@ class _FactEncoder(Encoder):
             left_out = check.missing
         if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
             return Encoded([], dropped="the text states none of its row's facts")
-        encoded = self.pairs.encode({"source": source_for(stated), "target": text}, scoring=scoring)
+        encoded = super().encode({"source": source_for(stated), "target": text}, scoring=scoring)
         warning = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
         return replace(encoded, warnings=[warning]) if left_out and not encoded.warnings else encoded
 

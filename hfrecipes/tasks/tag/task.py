@@ -5,7 +5,7 @@ import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from hfrecipes.data.records import listing
 from hfrecipes.data.spans import joined_tokens
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage
 from hfrecipes.language.pieces import piece_places, pieces_of
@@ -43,6 +43,8 @@ _WINDOWS_A_PASS = 16
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20
 """In pieces."""
+_OVERLAPS = "spans overlap, and only the longest is learned"
+_CUTS_A_WORD = "a span starts or ends inside a word or a token, and is widened to it"
 
 _USAGE = """\
 from transformers import pipeline
@@ -94,28 +96,21 @@ def token_places(text: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[in
     return places
 
 
-@dataclass
-class Alignment:
-    tags: list[str]
-    """One for each word."""
-    overlapping: list[Tagged] = field(default_factory=list)
-    """Left out, for a longer span."""
-    cutting: list[Tagged] = field(default_factory=list)
-    """Widened to whole words, or left out if the tokenizer drops their text."""
-
-
-def align(words: Sequence[Word], spans: Sequence[Tagged]) -> Alignment:
-    starts, ends, found = [word.start for word in words], [word.end for word in words], Alignment(["O"] * len(words))
+def align(text: str, words: Sequence[Word], spans: Sequence[Tagged]) -> tuple[list[str], list[DataWarning]]:
+    """A tag for each word. A span whose text the tokenizer drops is left out."""
+    starts, ends, tags = [word.start for word in words], [word.end for word in words], ["O"] * len(words)
+    faulty: dict[str, list[str]] = {_OVERLAPS: [], _CUTS_A_WORD: []}
     for span in sorted(set(spans), key=lambda span: (span.start - span.end, span)):
         first, last = bisect.bisect_right(ends, span.start), bisect.bisect_left(starts, span.end) - 1
-        if any(tag != "O" for tag in found.tags[first : last + 1]):
-            found.overlapping.append(span)
+        shown = f'"{text[span.start : span.end]}" ({span.label})'
+        if any(tag != "O" for tag in tags[first : last + 1]):
+            faulty[_OVERLAPS].append(shown)
             continue
         if first > last or (starts[first], ends[last]) != span[:2]:
-            found.cutting.append(span)
+            faulty[_CUTS_A_WORD].append(shown)
         for at in range(first, last + 1):
-            found.tags[at] = f"{'I' if at > first else 'B'}-{span.label}"
-    return found
+            tags[at] = f"{'I' if at > first else 'B'}-{span.label}"
+    return tags, [DataWarning(what, listing(shown)) for what, shown in faulty.items() if shown]
 
 
 def best_spans(words: Sequence[Word], logprobs: np.ndarray, tags: Sequence[str]) -> list[Tagged]:
@@ -161,7 +156,7 @@ class Tag(Objective):
         if named or not self.multilingual_encoder or is_english(first):
             return epochs
         settings = {"model.name": self.multilingual_encoder} | (epochs.settings if epochs else {})
-        return Suggestion(settings, "The rows are not English sentences" + " and few" * bool(epochs))
+        return Suggestion(settings, "The rows are not English sentences" + (" and few" if epochs else ""))
 
     def model_class(self, spec: ModelSpec) -> Any:
         if spec.config.model_type not in auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES:
@@ -255,20 +250,10 @@ class _SpanEncoder(Encoder):
         if len(text) > MAX_INPUT_CHARACTERS:
             return Encoded([], dropped=TOO_LONG_TO_READ)
         reading = self.read(row)
-        found = align(reading.words, self.spans(row))
+        tags, warnings = align(text, reading.words, self.spans(row))
         # A label that only scored rows have counts as missed, and the loss takes it for no span.
-        labels = {
-            word.token: known.get(tag, known.get("O", 0)) for word, tag in zip(reading.words, found.tags, strict=True)
-        }
+        labels = {word.token: known.get(tag, known.get("O", 0)) for word, tag in zip(reading.words, tags, strict=True)}
         examples = [self.example(reading, window, labels) for window in reading.windows]
-        warnings = [
-            DataWarning(what, listing(f'"{text[span.start : span.end]}" ({span.label})' for span in spans))
-            for what, spans in (
-                ("spans overlap, and only the longest is learned", found.overlapping),
-                ("a span starts or ends inside a word or a token, and is widened to it", found.cutting),
-            )
-            if spans
-        ]
         examples = [each for each in examples if set(each.labels) != {UNSCORED}]
         return Encoded(examples, dropped="no tokens", warnings=warnings)
 
@@ -301,8 +286,7 @@ class _Tagger(Predictor):
         tags = [spec.config.id2label[at] for at in range(spec.config.num_labels)]
         logprobs = [np.zeros((len(each.ids), len(tags)), np.float32) for each in readings]
         every = [(at, window) for at, each in enumerate(readings) if each.words for window in each.windows]
-        for first in range(0, len(every), size := max(_WINDOWS_A_PASS, len(rows))):
-            group = every[first : first + size]
+        for group in batched(every, max(_WINDOWS_A_PASS, len(rows))):
             batch = collate([self.encoder.example(readings[at], window) for at, window in group], spec.pad_id)
             for (at, (read, own)), found in zip(group, engine.class_logits(batch).log_softmax(-1), strict=True):
                 skipped = len(spec.wrapping[0]) + own.start - read.start
@@ -337,8 +321,8 @@ class _SpanEvaluator(MatchEvaluator):
     def picks_checkpoint(self, examples: int) -> bool:
         return True
 
-    def baselines(self, known: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
-        rows = list(itertools.islice(known.train(), _DICTIONARY_ROWS))
+    def baselines(self, inputs: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
+        rows = list(itertools.islice(inputs.train(), _DICTIONARY_ROWS))
         marked: dict[str, Counter[str]] = defaultdict(Counter)
         for row in rows:
             for span in spans_of(row):
