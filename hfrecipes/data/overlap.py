@@ -129,16 +129,17 @@ def _sorted_trigrams(blocks: Sequence[_Words], count: int) -> list[NDArray[np.ui
 
     From its highest bit down, a key has the trigram's hash, the text's number, and two bits for the first round.
     """
-    low_bits, runs = count.bit_length() + 2, []
+    low_bits, runs = count.bit_length() + 2, list[NDArray[np.uint64]]()
     for block in blocks:
-        keys = block.ngrams(3) >> low_bits << low_bits | block.texts.astype(np.uint64) << 2 | block.rounds
+        keys = block.ngrams(3) & np.uint64(2**64 - 2**low_bits)
+        keys |= block.texts.astype(np.uint64) << np.uint64(2) | block.rounds
         runs.append(np.sort(keys[block.hashes != 0]))
     bounds = np.array([2**64 * at // len(runs) >> low_bits << low_bits for at in range(len(runs))], np.uint64)
     cuts = [np.append(np.searchsorted(run, bounds), len(run)) for run in runs]
     parts = []
     for at in range(len(runs)):
-        keys = np.sort(np.concatenate([run[cut[at] : cut[at + 1]] for run, cut in zip(runs, cuts, strict=True)]))
-        parts.append(keys[_changes(keys >> 2)])
+        part = np.sort(np.concatenate([run[cut[at] : cut[at + 1]] for run, cut in zip(runs, cuts, strict=True)]))
+        parts.append(part[_changes(part >> 2)])
     return parts
 
 

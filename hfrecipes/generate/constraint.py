@@ -4,8 +4,9 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ State = TypeVar("State")
 # For tokens that the form needs and an earlier processor banned: possible, but no bargain for a beam.
 _OVERRULED_SCORE = -20.0
 
+_LONGEST_PIECE = 32
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_known: WeakKeyDictionary[PreTrainedTokenizerBase, tuple[tuple[int, ...], list[bytes | None]]] = WeakKeyDictionary()
 
 
 class Constraint(LogitsProcessor, ABC, Generic[State]):
@@ -76,15 +77,55 @@ def keep_allowed(scores: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
     return kept
 
 
-def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:
-    """For each token id, the bytes that it adds in mid-text, with its leading space; None for a special token.
+def end_tokens(tokenizer: PreTrainedTokenizerBase, eos_token_id: int | Sequence[int] | None) -> list[int]:
+    """The given end tokens, or else the tokenizer's."""
+    ids = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
 
-    A token may hold part of a character. The list is shared between callers, so do not change it.
-    """
-    version = (len(tokenizer), *tokenizer.all_special_ids)  # Tokens can be added after the first call.
-    if tokenizer not in _known or _known[tokenizer][0] != version:
-        _known[tokenizer] = version, _read(tokenizer)
-    return _known[tokenizer][1]
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Equal for tokenizers that write alike, so that a run's base and its export share the tables built on it."""
+
+    digest: int
+    tokenizer: PreTrainedTokenizerBase = field(compare=False)
+    pieces: list[bytes | None] = field(compare=False)
+    """For each token, the bytes that it adds in mid-text, which may be part of a character. None for a special one."""
+
+    @cached_property
+    def ids(self) -> dict[bytes, int]:
+        return {piece: token for token, piece in enumerate(self.pieces) if piece}
+
+    def piece(self, token: int) -> bytes:
+        """A model's head may be wider than its vocabulary."""
+        return (self.pieces[token] if token < len(self.pieces) else None) or b""
+
+    def fewest_tokens(self, text: str) -> tuple[int, ...] | None:
+        """Any shortest spelling, where the tokenizer's own will not do. None if there is none."""
+        data = text.encode()
+        if data in self.ids:
+            return (self.ids[data],)
+        best: dict[int, tuple[int, ...]] = {0: ()}
+        for end in range(1, len(data) + 1):
+            starts = [at for at in range(max(0, end - _LONGEST_PIECE), end) if at in best and data[at:end] in self.ids]
+            if starts:
+                best[end] = min(((*best[start], self.ids[data[start:end]]) for start in starts), key=len)
+        return best.get(len(data))
+
+
+def vocabulary_of(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
+    return _vocabulary(tokenizer, len(tokenizer), *tokenizer.all_special_ids)  # Tokens can be added between calls.
+
+
+def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:
+    """The list is shared between callers, so do not change it."""
+    return vocabulary_of(tokenizer).pieces
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: PreTrainedTokenizerBase, *version: int) -> Vocabulary:
+    pieces = _read(tokenizer)
+    return Vocabulary(hash((tokenizer.clean_up_tokenization_spaces, *pieces)), tokenizer, pieces)
 
 
 def _read(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:

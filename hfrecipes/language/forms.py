@@ -155,24 +155,24 @@ def verses(poem: str) -> list[str]:
     return [line.strip() for line in poem.split("\n") if words(line)]
 
 
-def keeps_beats(way: Pronunciation, position: int, beats: Beats) -> bool:
+def _keeps_beats(way: Pronunciation, position: int, beats: Beats) -> bool:
     """Whether a word that follows `position` syllables has its main stress on a beat. One syllable fits anywhere."""
     return way.syllables == 1 or all(beats.at(i) for i, level in enumerate(way.stress, position) if level == PRIMARY)
 
 
 def readings(verse: str, metre: str = "") -> set[tuple[int, str]]:
     """The (syllables, rhyme) of every way to say a line, or only of the ways in a metre."""
-    return {reading for beats in METRES.get(metre, [None]) for reading in _readings(verse, beats)}
+    return {reading for beats in METRES.get(metre, [None]) for reading in readings_after(0, words(verse), beats)}
 
 
-def _readings(verse: str, beats: Beats | None) -> set[tuple[int, str]]:
-    found = {(0, "")}
-    for word in words(verse):
+def readings_after(syllables: int, following: Sequence[str], beats: Beats | None) -> set[tuple[int, str]]:
+    found = {(syllables, "")}
+    for word in following:
         found = {
             (position + way.syllables, way.rhyme)
             for position, _ in found
             for way in pronunciations(word)
-            if not beats or keeps_beats(way, position, beats)
+            if not beats or _keeps_beats(way, position, beats)
         }
     return found
 

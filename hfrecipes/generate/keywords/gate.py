@@ -1,20 +1,17 @@
-"""Bans every token after which the keywords could no longer all be written in time, or a restriction be kept."""
+"""Bans every token after which the keywords could no longer all be written in time."""
 
 import codecs
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import token_bytes
-from hfrecipes.generate.keywords.tracker import Coverage, Move, Tracker, spellings
-from hfrecipes.language.keywords import Restrictions, count_words, covers, is_word_character, numbers_in
+from hfrecipes.generate.constraint import Vocabulary
+from hfrecipes.generate.keywords.tracker import Coverage, Move, Tracker
+from hfrecipes.language.keywords import is_word_character
 
 _MOST_OWED = 3  # Bytes that an unfinished character can lack.
 _NEVER = _MOST_OWED + 1
@@ -25,14 +22,12 @@ _BANNED_VARIANT_GAP = 2.0
 _JOINS = re.compile(r" ?[.,]\d|['’][tT]")
 _STOPS = re.compile(r"[.!?。！？][\s\"'”’)]*$")
 
-Tokens = tuple[int, ...]
-
 
 class TokenKinds:
     """What each token of a vocabulary does to the text before it."""
 
-    def __init__(self, pieces: list[bytes | None]) -> None:
-        self.pieces = pieces
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.pieces = pieces = vocabulary.pieces
         texts = [(piece or b"").decode(errors="ignore") for piece in pieces]
         self.special = torch.tensor([not piece for piece in pieces])
         self.stops = torch.tensor([_STOPS.search(text) is not None for text in texts])
@@ -69,7 +64,7 @@ def _alike(unfinished: bytes) -> bytes:
     return (b"\xc2", b"\xe1", b"\xf1")[_owed(unfinished) - 1]
 
 
-_kinds: WeakKeyDictionary[PreTrainedTokenizerBase, TokenKinds] = WeakKeyDictionary()
+_kinds = lru_cache(maxsize=4)(TokenKinds)
 
 
 class _Rule(NamedTuple):
@@ -85,16 +80,9 @@ class _Rule(NamedTuple):
 class Gate:
     """Applies the ban to a batch of scores."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, budget: int, eos_token_id: int | Sequence[int] | None
-    ) -> None:
-        pieces = token_bytes(tokenizer)
-        if tokenizer not in _kinds or _kinds[tokenizer].pieces is not pieces:
-            _kinds[tokenizer] = TokenKinds(pieces)
-        self.kinds = _kinds[tokenizer]
-        self.ends = end_tokens(tokenizer, eos_token_id)
-        self._budget = budget
-        self._start_token = tokenizer.bos_token_id
+    def __init__(self, vocabulary: Vocabulary, budget: int, ends: Collection[int]) -> None:
+        self.kinds, self.ends, self._budget = _kinds(vocabulary), ends, budget
+        self._start_token = vocabulary.tokenizer.bos_token_id
         self._bans: dict[tuple[_Rule, int, torch.device], torch.Tensor] = {}
 
     def apply(
@@ -188,116 +176,3 @@ def _unban(moves: list[tuple[Move, float]], best: float) -> list[tuple[Move, flo
 def fit(flags: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """Pad or cut one flag for each token to the width of the head, on its device."""
     return torch.nn.functional.pad(flags, (0, scores.shape[1] - len(flags))).to(scores.device)
-
-
-def end_tokens(tokenizer: PreTrainedTokenizerBase, eos_token_id: int | Sequence[int] | None) -> frozenset[int]:
-    """The given end tokens, or else the tokenizer's."""
-    ids = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
-    return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
-
-
-# Keeps an output within its restrictions too.
-# Each state carries a plan: tokens that finish the output with every keyword and no fault. A token is allowed only if a
-# plan is found after it, and a plan's own first token always is, so there is no dead end.
-
-
-def tracker_for(
-    tokenizer: PreTrainedTokenizerBase,
-    keywords: Sequence[str],
-    budget: int,
-    exact: bool,
-    ends: Collection[int],
-    restrictions: Restrictions | None,
-) -> Tracker:
-    if restrictions:
-        return RestrictedTracker(tokenizer, keywords, budget, exact, ends, restrictions)
-    return Tracker(tokenizer, keywords, budget, exact, ends)
-
-
-class RestrictedTracker(Tracker):
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        keywords: Sequence[str],
-        budget: int,
-        exact: bool,
-        ends: Collection[int],
-        restrictions: Restrictions,
-    ) -> None:
-        super().__init__(tokenizer, keywords, budget, exact, ends)
-        self._tokenizer, self._restrictions, self._exact = tokenizer, restrictions, exact
-        self._ends, self._room = ends, budget - 1  # The end token takes the last place.
-        self._ways = [self._shortest_allowed(at, keyword) for at, keyword in enumerate(self.keywords)]
-        self._numbers = numbers_in(restrictions.numbers_of or "")
-        self._filler = next((token for token in self._single_words() if token not in ends), None)
-        plan = next(self._plans(self.start, ()), None)
-        if plan is None:
-            raise UserError(self._why_not(budget))
-        self.start = self.start._replace(plan=plan)
-
-    def _text(self, tokens: Tokens) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-    def _shortest_allowed(self, at: int, keyword: str) -> Tokens:
-        ways = [way for starts in self._starts.values() for index, way in starts if index == at and way.anywhere]
-        for way in sorted(ways, key=lambda way: (len(way.tokens), not way.plain)):
-            if not (banned := self._restrictions.banned_in(self._text(way.tokens))):
-                return way.tokens
-        raise UserError(f"The keyword {keyword!r} cannot be written without {banned[0]!r}, which is to be avoided.")
-
-    def _single_words(self) -> Iterator[int]:
-        """Tokens that add one allowed word wherever they go."""
-        for token, piece in enumerate(self._pieces if self._restrictions.words else ()):
-            text = (piece or b"").decode(errors="replace")
-            is_word = text.strip().isalpha() and count_words(f"x{text}{text}") == (3, 3)
-            if is_word and not self._restrictions.banned_in(text * 3):
-                yield token
-
-    def _why_not(self, budget: int) -> str:
-        tokens = tuple(itertools.chain(*self._ways))
-        words, length = count_words(self._text(tokens))[1], self._restrictions.length
-        if words > length[1]:
-            return f"The keywords alone are {words} words, and the most allowed is {length[1]}. Allow more."
-        if (needed := len(tokens) + max(0, length[0] - words) + 1) > budget:
-            return f"The request needs {needed} tokens, but max_new_tokens is {budget}. Raise it, or ask for less."
-        return "The keywords cannot stand together without a phrase that is to be avoided. Avoid less."
-
-    def _plans(self, coverage: Coverage, tokens: Tokens) -> Iterator[Tokens]:
-        begun = [(path.spelling.tokens[path.written :], path.keyword) for path in coverage.paths]
-        for opening, keyword in itertools.chain(begun, [((), -1)], self._number_endings(coverage.tail)):
-            missing = [way for at, way in enumerate(self._ways) if coverage.missing >> at & 1 and at != keyword]
-            for order in (missing, missing[::-1]) if len(missing) > 1 else (missing,):
-                plan = opening + tuple(itertools.chain(*order))
-                text = self._text(tokens + plan)
-                lacking = self._restrictions.length[0] - count_words(text)[0]
-                if lacking > 0 and self._filler is not None:
-                    plan += (self._filler,) * lacking
-                    text = self._text(tokens + plan)
-                if len(tokens + plan) <= self._room and self._is_whole(text):
-                    yield plan
-
-    def _is_whole(self, text: str) -> bool:
-        if "\ufffd" in text or self._restrictions.faults(text):
-            return False
-        return all(covers(text, keyword, exact=self._exact) for keyword in self.keywords)
-
-    def _number_endings(self, tail: str) -> Iterator[tuple[Tokens, int]]:
-        """The rest of each allowed number that the text may be in the middle of."""
-        for number in self._numbers:
-            for cut in (cut for cut in range(1, len(number)) if tail.endswith(number[:cut])):
-                for way in spellings(self._tokenizer, number[cut:], exact=True):
-                    yield from [] if way.anywhere else [(way.tokens, -1)]
-
-    def allowed(self, coverage: Coverage, token: int) -> Coverage | None:
-        if token in self._ends:
-            return None if coverage.plan else coverage
-        is_special = token >= len(self._pieces) or self._pieces[token] is None
-        if is_special and coverage.tokens:
-            return None
-        after, tokens = super().advance(coverage, token), (*coverage.tokens, token)
-        known = [coverage.plan[1:]] if coverage.plan[:1] == (token,) else []
-        plan = next(itertools.chain(known, self._plans(after, tokens)), None)
-        return None if plan is None else after._replace(tokens=tokens, plan=plan)
-
-    def sure_token(self, coverage: Coverage) -> int | None:
-        return coverage.plan[0] if coverage.plan else min(self._ends)

@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import Constraint
-from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit, tracker_for
+from hfrecipes.generate.constraint import Constraint, end_tokens, vocabulary_of
+from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, fit
 from hfrecipes.generate.keywords.tracker import Coverage, Tracker
 from hfrecipes.language.keywords import Restrictions
 
@@ -48,23 +48,24 @@ class KeywordProcessor(Constraint[Coverage]):
     ) -> None:
         if restrictions and len(restrictions) != len(keywords):
             raise UserError(f"There are {len(restrictions)} restrictions for {len(keywords)} rows. Give one for each.")
-        self._gate = Gate(tokenizer, max_new_tokens, eos_token_id)
-        self._trackers = [
-            tracker_for(tokenizer, row, max_new_tokens, exact, self._gate.ends, own)
+        vocabulary, ends = vocabulary_of(tokenizer), end_tokens(tokenizer, eos_token_id)
+        self.gate = Gate(vocabulary, max_new_tokens, ends)
+        self.trackers = [
+            Tracker(vocabulary, row, max_new_tokens, exact, ends, own)
             for row, own in zip_longest(keywords, restrictions)
         ]
-        super().__init__([tracker.start for tracker in self._trackers], self._gate.ends)
+        super().__init__([tracker.start for tracker in self.trackers], ends)
         self._budget = max_new_tokens
         self._span = _USUAL_LENGTHS * usual_tokens if usual_tokens else math.inf
         self._features = torch.empty(0)
 
     def advance(self, row: int, state: Coverage, token: int) -> Coverage | None:
-        return self._trackers[row].allowed(state, token) if self.step + 1 < self._budget else None
+        return self.trackers[row].allowed(state, token) if self.step + 1 < self._budget else None
 
     def restrict(self, rows: Sequence[int], states: Sequence[Coverage | None], scores: torch.Tensor) -> torch.Tensor:
-        outputs = [(self._trackers[row], state or Coverage(missing=0)) for row, state in zip(rows, states, strict=True)]
+        outputs = [(self.trackers[row], state or Coverage(missing=0)) for row, state in zip(rows, states, strict=True)]
         scores = scores.to(torch.float32, copy=True)
-        moves = self._gate.apply(scores, outputs, self.step)
+        moves = self.gate.apply(scores, outputs, self.step)
 
         places: list[int] = []
         tokens: list[int] = []
@@ -86,19 +87,19 @@ class KeywordProcessor(Constraint[Coverage]):
             penalties.append([shift, stop, _JOIN_PENALTY if coverage.pending else 0.0])
 
         if self._features.shape[1:] != scores.shape[1:] or self._features.device != scores.device:
-            stops, joins = fit(self._gate.kinds.stops, scores), fit(self._gate.kinds.joins, scores)
+            stops, joins = fit(self.gate.kinds.stops, scores), fit(self.gate.kinds.joins, scores)
             self._features = torch.stack([torch.ones_like(stops), stops, joins]).float()
         scores.addmm_(scores.new_tensor(penalties), self._features, alpha=-1)  # All three in one pass over the head.
         scores[places, tokens] = scores.new_tensor(values)
         for row, ((tracker, _), state) in enumerate(zip(outputs, states, strict=True)):
-            if state and (sure := tracker.sure_token(state)) is not None:
-                _keep_vetted(scores[row], tracker, state, sure)
+            if state and tracker.restrictions:
+                _keep_vetted(scores[row], tracker, state)
         return scores
 
 
-def _keep_vetted(scores: torch.Tensor, tracker: Tracker, coverage: Coverage, sure: int) -> None:
+def _keep_vetted(scores: torch.Tensor, tracker: Tracker, coverage: Coverage) -> None:
     """Restrictions are checked token by token, so only the likeliest tokens stay open."""
-    likeliest = scores.topk(min(_VETTED, len(scores))).indices.tolist()
+    sure, likeliest = tracker.sure_token(coverage), scores.topk(min(_VETTED, len(scores))).indices.tolist()
     kept = [sure, *(token for token in likeliest if token != sure and tracker.allowed(coverage, token))]
     values = scores[kept]
     values[0] = values[0].clamp(min=min(float(values.max()), 0) + LAST_RESORT if values.max() > BANNED_BELOW else 0)
@@ -125,7 +126,7 @@ def refusal(
 ) -> str | None:
     """Why one row's keywords cannot be guaranteed, or None when they can."""
     try:
-        tracker_for(tokenizer, keywords, max_new_tokens, exact, end_tokens(tokenizer, None), restrictions)
+        Tracker(vocabulary_of(tokenizer), keywords, max_new_tokens, exact, end_tokens(tokenizer, None), restrictions)
     except UserError as error:
         return str(error)
     return None

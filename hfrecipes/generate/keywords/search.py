@@ -2,21 +2,22 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
+from hfrecipes.generate.constraint import end_tokens
 from hfrecipes.generate.engine import decode, unpadded
 from hfrecipes.generate.fast.loops import ban_repeats, top_tokens
 from hfrecipes.generate.fast.stepper import LibraryStepper, Stepper, completed, open_stepper
-from hfrecipes.generate.keywords.gate import BANNED_BELOW, Gate, end_tokens, fit, tracker_for
+from hfrecipes.generate.keywords.gate import BANNED_BELOW, fit
 from hfrecipes.generate.keywords.processor import LAST_RESORT, KeywordProcessor
-from hfrecipes.generate.keywords.tracker import Coverage, Move, Tracker
-from hfrecipes.language.keywords import Restrictions, covers
+from hfrecipes.generate.keywords.tracker import Coverage, Move, Tokens, Tracker
+from hfrecipes.language.keywords import Restrictions
 from hfrecipes.modeling import compat
 
 _WIDTH_PER_BEAM = 2.5  # The levels of coverage share the beams, so there are more than in a free search.
@@ -32,6 +33,8 @@ _GRACE = 3
 _SPARE = 4
 
 TAKING_TOKENS_BACK = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing")
+_OF_THE_SEARCH = ("num_beams", "num_return_sequences", "length_penalty", "early_stopping")
+_AGAINST_REPEATS = ("repetition_penalty", "no_repeat_ngram_size")
 # Fields that need the loop of `generate`, each with the value at which it does nothing.
 _LEFT_TO_GENERATE = {
     "do_sample": False,
@@ -51,53 +54,46 @@ _LEFT_TO_GENERATE = {
 
 
 class Beam(NamedTuple):
-    tokens: tuple[int, ...]
+    tokens: Tokens
     score: float  # The sum of log-probabilities.
     coverage: Coverage
     parent: int  # The place in the batch of the beam that it continues.
-
-
-class Extension(NamedTuple):
-    beam: Beam
-    place: int
-    token: int
-    score: float
 
 
 class RowBeams:
     """Keeps beams at every level of coverage, so that an output that has paid for a hard keyword is not lost."""
 
     def __init__(self, tracker: Tracker, place: int, config: GenerationConfig) -> None:
-        self.tracker = tracker
+        self.tracker, self._config, self._wanted = tracker, config, config.num_return_sequences
         self.beams = [Beam((), 0.0, tracker.start, place)]
-        self._wanted = config.num_return_sequences or 1
-        self.width = max(int(_WIDTH_PER_BEAM * (config.num_beams or 1)), self._wanted)
-        self._length_penalty = 1.0 if config.length_penalty is None else config.length_penalty
-        self._stops_early = config.early_stopping is True
-        self._horizon = config.max_new_tokens if config.early_stopping == "never" and self._length_penalty > 0 else 0
-        self._finished: list[tuple[float, tuple[int, ...]]] = []
+        self.width = max(int(_WIDTH_PER_BEAM * config.num_beams), self._wanted)
+        self._horizon = config.max_new_tokens if config.early_stopping == "never" and config.length_penalty > 0 else 0
+        self._finished: list[tuple[float, Tokens]] = []
 
-    def extend(self, extensions: Iterable[Extension], ends: Collection[int], stops: list[bool], is_last: bool) -> None:
-        """Take one step. No beams are left once none can beat the finished outputs."""
+    def extend(self, first: int, choices: Sequence[Mapping[int, float]], stops: list[bool]) -> None:
+        """`choices` has each beam's next tokens with their scores, and its own beams are those from `first` on.
+
+        No beams are left once none can beat the finished outputs.
+        """
         ranked = []
-        for beam, place, token, score in extensions:
-            tokens = (*beam.tokens, token)
-            if is_last or token in ends:
-                if self.tracker.allowed(beam.coverage, token):
+        for place, beam in enumerate(self.beams, first):
+            for token, value in choices[place].items():
+                tokens, score = (*beam.tokens, token), beam.score + value
+                if len(tokens) < self._config.max_new_tokens and token not in self._config.eos_token_id:
+                    coverage = self.tracker.advance(beam.coverage, token)
+                    is_early = bool(coverage.missing or beam.coverage.plan[1:]) and stops[token]
+                    promise = score - _KEYWORD_COST * _unwritten(coverage) - _STOP_COST * is_early
+                    ranked.append((promise, Beam(tokens, score, coverage, place)))
+                elif self.tracker.allowed(beam.coverage, token):
                     self._finished.append((self._per_token(score, len(tokens)), tokens))
-                continue
-            coverage = self.tracker.advance(beam.coverage, token)
-            is_early = bool(coverage.missing or beam.coverage.plan[1:]) and stops[token]
-            promise = score - _KEYWORD_COST * _unwritten(coverage) - _STOP_COST * is_early
-            ranked.append((promise, Beam(tokens, score, coverage, place)))
         self._finished.sort(reverse=True)
         ranked.sort(key=lambda entry: (-entry[0], entry[1].tokens))
         if ranked and len(self._finished) >= self._wanted:
             bar = self._finished[self._wanted - 1][0]
             length = max(len(ranked[0][1].tokens) + _GRACE, self._horizon)
             ranked = [entry for entry in ranked if self._per_token(entry[0], length) > bar]
-        ranked = self._vetted(ranked) if self.tracker.sure_token(self.tracker.start) is not None else ranked
-        is_done = not ranked or (self._stops_early and len(self._finished) >= self.width)
+        ranked = self._vetted(ranked) if self.tracker.restrictions else ranked
+        is_done = not ranked or (self._config.early_stopping is True and len(self._finished) >= self.width)
         self.beams = [] if is_done else self._select(ranked)
 
     def _vetted(self, ranked: list[tuple[float, Beam]]) -> list[tuple[float, Beam]]:
@@ -130,7 +126,7 @@ class RowBeams:
         return [*kept[:half], *(beam for _, beam in others), *kept[half:]][: self.width]
 
     def _per_token(self, score: float, length: int) -> float:
-        return score / length**self._length_penalty
+        return score / length**self._config.length_penalty
 
     def best(self) -> list[list[int]]:
         """The wanted number of outputs, best first. They repeat only where the budget allows no others."""
@@ -147,7 +143,7 @@ def _unwritten(coverage: Coverage) -> float:
 def search(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    inputs: Mapping[str, torch.Tensor],
+    inputs: Mapping[str, Tensor],
     keywords: Sequence[Sequence[str]],
     config: GenerationConfig,
     *,
@@ -160,99 +156,34 @@ def search(
     `inputs` has `input_ids` and `attention_mask`, padded on the left for a causal model. A list holds the end token
     if one was written. Fields that `config` leaves unset come from the model's own generation config.
     """
-    config = copy.deepcopy(config)
-    config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
-    _check(config, len(keywords), len(inputs["input_ids"]))
-    config.max_length = None
-    config.return_dict_in_generate = False
-    if config.eos_token_id is None:
-        config.eos_token_id = tokenizer.eos_token_id
-    inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask")}
-
-    needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
-    if needs_generate or not compat.takes_dynamic_cache(model):
-        return _generate(model, tokenizer, inputs, keywords, config, exact, usual_tokens, restrictions)
-    loop = _Loop(tokenizer, keywords, config, exact, restrictions)
-    single = copy.deepcopy(config)
-    single.update(
-        num_beams=1,
-        num_return_sequences=1,
-        length_penalty=1.0,
-        early_stopping=False,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-    )
-    if stepper := open_stepper(model, unpadded(inputs), completed(single, model.generation_config)):
-        return loop.run(stepper, lambda scores: scores)
-    return model.generate(**inputs, generation_config=single, custom_generate=loop.run_in_generate)
-
-
-def _check(config: GenerationConfig, lists: int, rows: int) -> None:
-    if config.max_new_tokens is None:
-        raise UserError("The keyword search needs a token budget. Set max_new_tokens.")
-    if lists != rows:
-        raise UserError(f"There are {lists} keyword lists for {rows} rows. Give one list for each row.")
+    config = completed(config, model.generation_config)
     for name in TAKING_TOKENS_BACK:
         if getattr(config, name, None):
             raise UserError(f"Keywords cannot be guaranteed with {name}, which takes tokens back. Leave it unset.")
-
-
-def _generate(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    inputs: Mapping[str, torch.Tensor],
-    keywords: Sequence[Sequence[str]],
-    config: GenerationConfig,
-    exact: bool,
-    usual_tokens: int | None,
-    restrictions: Sequence[Restrictions],
-) -> list[list[int]]:
-    ends = end_tokens(tokenizer, config.eos_token_id)
+    config.max_length, config.eos_token_id = None, end_tokens(tokenizer, config.eos_token_id)
     processor = KeywordProcessor(
         tokenizer,
         keywords,
         config.max_new_tokens,
         exact=exact,
-        eos_token_id=sorted(ends),
+        eos_token_id=config.eos_token_id,
         usual_tokens=usual_tokens,
         restrictions=restrictions,
     )
-    outputs = decode(model, tokenizer, inputs, config, processor)
-    if config.do_sample and (config.num_beams or 1) > 1:
-        # Sampled beams that find too few outputs fill up with dead ones. The row's best takes their place.
-        copies = len(outputs) // len(keywords)
-        for index, text in enumerate(tokenizer.batch_decode(outputs, skip_special_tokens=True)):
-            row = index // copies
-            covered = all(covers(text, word, exact=exact) for word in keywords[row] if word.strip())
-            if not covered or (restrictions and restrictions[row].faults(text)):
-                outputs[index] = outputs[index - index % copies]
-    return outputs
+    needs_generate = any(getattr(config, name, None) not in (None, idle) for name, idle in _LEFT_TO_GENERATE.items())
+    if needs_generate or not compat.takes_dynamic_cache(model):
+        outputs = decode(model, tokenizer, inputs, config, processor)
+        if config.do_sample and config.num_beams > 1:
+            # Sampled beams that find too few outputs fill up with dead ones. The row's best takes their place.
+            for index, text in enumerate(tokenizer.batch_decode(outputs, skip_special_tokens=True)):
+                row, rank = divmod(index, config.num_return_sequences)
+                if not processor.trackers[row].is_met(text):
+                    outputs[index] = outputs[index - rank]
+        return outputs
 
-
-class _Loop:
-    """Runs the model on the live beams of all rows. A finished row leaves the batch, and costs nothing more."""
-
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        keywords: Sequence[Sequence[str]],
-        config: GenerationConfig,
-        exact: bool,
-        restrictions: Sequence[Restrictions],
-    ) -> None:
-        self._config = config
-        self._gate = Gate(tokenizer, config.max_new_tokens, config.eos_token_id)
-        self._stops: list[bool] = []
-        trackers = [
-            tracker_for(tokenizer, row, config.max_new_tokens, exact, self._gate.ends, own)
-            for row, own in zip_longest(keywords, restrictions)
-        ]
-        self._rows = [RowBeams(tracker, i, config) for i, tracker in enumerate(trackers)]
-
-    def run_in_generate(
-        self,
+    def in_generate(
         model: PreTrainedModel,
-        input_ids: torch.Tensor,
+        input_ids: Tensor,
         logits_processor: LogitsProcessorList,
         stopping_criteria: object,
         generation_config: GenerationConfig,
@@ -260,49 +191,58 @@ class _Loop:
     ) -> list[list[int]]:
         """`generate` has run the encoder, and built the cache and the other processors."""
         stepper = LibraryStepper(model, input_ids, model_kwargs)
-        return self.run(stepper, lambda scores: logits_processor(stepper.input_ids, scores))
+        return _with_beams(stepper, processor, config, lambda scores: logits_processor(stepper.input_ids, scores))
 
-    def run(self, stepper: Stepper, process: Callable[[torch.Tensor], torch.Tensor]) -> list[list[int]]:
-        beams, logits = [beam for row in self._rows for beam in row.beams], stepper.logits
-        for step in range(self._config.max_new_tokens):
-            scores = process(logits.log_softmax(dim=-1))
-            self._discourage_repeats(scores, beams)
-            self._extend(scores, step)
-            beams = [beam for row in self._rows for beam in row.beams]
-            if not beams:
-                break
-            parents, tokens = torch.tensor([(beam.parent, beam.tokens[-1]) for beam in beams], device=scores.device).T
-            logits = stepper.step(parents, tokens)
-        return [tokens for row in self._rows for tokens in row.best()]
+    single = copy.deepcopy(config)
+    single.update(**{name: compat.generation_defaults()[name] for name in _OF_THE_SEARCH + _AGAINST_REPEATS})
+    if stepper := open_stepper(model, unpadded(inputs), single):
+        return _with_beams(stepper, processor, config, lambda scores: scores)
+    return model.generate(**inputs, generation_config=single, custom_generate=in_generate)
 
-    def _discourage_repeats(self, scores: torch.Tensor, beams: list[Beam]) -> None:
-        """The library's own versions count the prompt, which holds the keywords, and its padding too."""
-        if (penalty := self._config.repetition_penalty or 1.0) != 1.0:
-            written = torch.tensor([beam.tokens for beam in beams], dtype=torch.long, device=scores.device)
-            scores.scatter_(1, written, scores.gather(1, written) * penalty)
-        ban_repeats(scores, [beam.tokens for beam in beams], self._config.no_repeat_ngram_size)
 
-    def _extend(self, scores: torch.Tensor, step: int) -> None:
-        moves = self._gate.apply(
-            scores, [(row.tracker, beam.coverage) for row in self._rows for beam in row.beams], step
-        )
-        values, tokens = (each.tolist() for each in top_tokens(scores, self._rows[0].width))
-        if step == 0:
-            self._stops = fit(self._gate.kinds.stops, scores).tolist()
-        first = 0
-        for row in self._rows:
-            extensions = []
-            for place, beam in enumerate(row.beams, first):
-                choices = dict(zip(tokens[place], values[place], strict=True)) | _best_moves(moves[place])
-                if (sure := row.tracker.sure_token(beam.coverage)) is not None:
-                    choices[sure] = max(float(scores[place, sure]), LAST_RESORT)
-                extensions += [
-                    Extension(beam, place, token, beam.score + value)
-                    for token, value in choices.items()
-                    if value > BANNED_BELOW
-                ]
-            first += len(row.beams)
-            row.extend(extensions, self._gate.ends, self._stops, is_last=step + 1 == self._config.max_new_tokens)
+def _with_beams(
+    stepper: Stepper, processor: KeywordProcessor, config: GenerationConfig, process: Callable[[Tensor], Tensor]
+) -> list[list[int]]:
+    """Runs the model on the live beams of all rows. A finished row leaves the batch, and costs nothing more."""
+    rows = [RowBeams(tracker, place, config) for place, tracker in enumerate(processor.trackers)]
+    logits, stops = stepper.logits, fit(processor.gate.kinds.stops, stepper.logits).tolist()
+    for step in range(config.max_new_tokens):
+        states = [(row.tracker, beam.coverage) for row in rows for beam in row.beams]
+        scores = process(logits.log_softmax(dim=-1))
+        _discourage_repeats(scores, [beam.tokens for row in rows for beam in row.beams], config)
+        choices, first = _choices(scores, states, processor.gate.apply(scores, states, step), rows[0].width), 0
+        for row in rows:
+            count = len(row.beams)
+            row.extend(first, choices, stops)
+            first += count
+        going_on = [(beam.parent, beam.tokens[-1]) for row in rows for beam in row.beams]
+        if not going_on:
+            break
+        logits = stepper.step(*torch.tensor(going_on, device=scores.device).T)
+    return [tokens for row in rows for tokens in row.best()]
+
+
+def _discourage_repeats(scores: Tensor, written: Sequence[Tokens], config: GenerationConfig) -> None:
+    """The library's own versions count the prompt, which holds the keywords, and its padding too."""
+    if config.repetition_penalty != 1.0:
+        tokens = torch.tensor(written, dtype=torch.long, device=scores.device)
+        scores.scatter_(1, tokens, scores.gather(1, tokens) * config.repetition_penalty)
+    ban_repeats(scores, written, config.no_repeat_ngram_size)
+
+
+def _choices(
+    scores: Tensor, states: Sequence[tuple[Tracker, Coverage]], moves: list[list[tuple[Move, float]]], width: int
+) -> list[dict[int, float]]:
+    """Each beam's likeliest tokens, its best moves and, under restrictions, a token that is sure to be allowed."""
+    values, tokens = (each.tolist() for each in top_tokens(scores, width))
+    choices = []
+    for place, (tracker, coverage) in enumerate(states):
+        own = dict(zip(tokens[place], values[place], strict=True)) | _best_moves(moves[place])
+        if tracker.restrictions:
+            sure = tracker.sure_token(coverage)
+            own[sure] = max(float(scores[place, sure]), LAST_RESORT)
+        choices.append({token: value for token, value in own.items() if value > BANNED_BELOW})
+    return choices
 
 
 def _best_moves(moves: list[tuple[Move, float]]) -> dict[int, float]:

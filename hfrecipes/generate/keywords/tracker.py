@@ -2,110 +2,78 @@
 
 Coverage is read from the decoded text, so a keyword counts however the model spells it. The count of tokens needed
 comes from known spellings. While that count fits in the budget, a way to finish exists.
+
+Under restrictions, each state also carries a plan: tokens that finish the output with every keyword and no fault. A
+token is allowed only if a plan is found after it, and a plan's own first token always is, so there is no dead end.
 """
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, chain
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
-
-from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import token_bytes
-from hfrecipes.language.keywords import covers, forms, is_literal, is_word_character, occurrences, tidy
+from hfrecipes.generate.constraint import Vocabulary
+from hfrecipes.language import keywords as language
+from hfrecipes.language.keywords import Restrictions, covers, forms, is_literal, is_word_character, occurrences, tidy
 from hfrecipes.limits import MAX_KEYWORDS
 
 # What parts a keyword from the word before it. The marks serve vocabularies built from text without spaces.
 _SEPARATORS = " ，、；;\n"
-_REMEMBERED_KEYWORDS = 4096
 
 # A word's edge depends on up to two characters beyond it, as in 3.5 and won't.
 _CONTEXT = 2
+
+Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Spelling:
     """One form of a keyword, as tokens."""
 
-    tokens: tuple[int, ...]
+    tokens: Tokens
     shares: tuple[float, ...]  # How much of the form is written after each token.
     anywhere: bool  # False when it has no separator of its own, and so cannot follow a word.
     plain: bool  # The keyword as it was given, not inflected or capitalised.
 
 
-class Speller:
-    """Spells keywords in one vocabulary, and remembers the recent ones."""
+@lru_cache(maxsize=4096)
+def spellings(vocabulary: Vocabulary, keyword: str, *, exact: bool = False) -> list[Spelling]:
+    """The tokenizer's own spellings, which the model has learned, and else any that exists.
 
-    def __init__(self, pieces: list[bytes | None]) -> None:
-        self.pieces = pieces
-        self._ids = {piece: token for token, piece in enumerate(pieces) if piece}
-        self._spelled: dict[tuple[str, bool], list[Spelling]] = {}
+    A keyword can be guaranteed only if one of them can go `anywhere`.
+    """
+    tokenizer, texts = vocabulary.tokenizer, list(forms(keyword, exact=exact))
+    plain = texts[0]
+    if not is_literal(keyword, exact=exact):
+        texts += [text.capitalize() for text in texts if text.capitalize().lower() == text]
+    found: dict[Tokens, Spelling] = {}
 
-    def spell(self, tokenizer: PreTrainedTokenizerBase, keyword: str, exact: bool) -> list[Spelling]:
-        if (keyword, exact) not in self._spelled:
-            if len(self._spelled) >= _REMEMBERED_KEYWORDS:
-                self._spelled.clear()
-            # Decoding can tidy spaces away, so a spelling is trusted only once it has been read back.
-            self._spelled[keyword, exact] = [
-                spelling
-                for spelling in self._candidates(tokenizer, keyword, exact)
-                if keyword.isalnum() or covers(tokenizer.decode(list(spelling.tokens)), keyword, exact=exact)
-            ]
-        return self._spelled[keyword, exact]
+    def add(tokens: Tokens, anywhere: bool, is_plain: bool) -> None:
+        written = list(accumulate(len(vocabulary.piece(token)) for token in tokens))
+        found[tokens] = Spelling(tokens, tuple(length / written[-1] for length in written), anywhere, is_plain)
 
-    def _candidates(self, tokenizer: PreTrainedTokenizerBase, keyword: str, exact: bool) -> list[Spelling]:
-        """The tokenizer's own spellings, which are the ones that the model has learned, and else any that exists."""
-        texts = list(forms(keyword, exact=exact))
-        plain = texts[0]
-        if not is_literal(keyword, exact=exact):
-            texts += [text.capitalize() for text in texts if text.capitalize().lower() == text]
-        # Tokenizers differ in whether they add a space to a text, so each form is encoded in three settings.
-        settings = [(text, before + text) for text in dict.fromkeys(texts) for before in ("", " ", "\n")]
-        encoded = tokenizer([setting for _, setting in settings], add_special_tokens=False)["input_ids"]
-        found: dict[tuple[int, ...], Spelling] = {}
-        for (text, _), ids in zip(settings, encoded, strict=True):
-            for start in range(min(3, len(ids))):
-                tokens = tuple(ids[start:])
-                written = b"".join(self.pieces[token] or b"\xff" for token in tokens)
-                if tokens not in found and written in (text.encode(), b" " + text.encode()):
-                    anywhere = written.startswith(b" ") or _is_unspaced(text)
-                    found[tokens] = self._spelling(tokens, anywhere, text == plain)
-        if not any(spelling.anywhere and spelling.plain for spelling in found.values()):
-            separators = ["", *_SEPARATORS] if _is_unspaced(plain) else _SEPARATORS
-            cuts = (self._fewest_tokens((separator + plain).encode()) for separator in separators)
-            if tokens := next(filter(None, cuts), ()):
-                found[tokens] = self._spelling(tokens, anywhere=True, plain=True)
-        return list(found.values())
-
-    def _spelling(self, tokens: tuple[int, ...], anywhere: bool, plain: bool) -> Spelling:
-        written = list(accumulate(len(self.pieces[token] or b"") for token in tokens))
-        return Spelling(tokens, tuple(length / written[-1] for length in written), anywhere, plain)
-
-    def _fewest_tokens(self, text: bytes) -> tuple[int, ...]:
-        best: dict[int, tuple[int, ...]] = {0: ()}
-        for end in range(1, len(text) + 1):
-            ways = [(*tokens, self._ids[text[at:end]]) for at, tokens in best.items() if text[at:end] in self._ids]
-            if ways:
-                best[end] = min(ways, key=len)
-        return best.get(len(text), ())
+    # Tokenizers differ in whether they add a space to a text, so each form is encoded in three settings.
+    settings = [(text, before + text) for text in dict.fromkeys(texts) for before in ("", " ", "\n")]
+    encoded = tokenizer([setting for _, setting in settings], add_special_tokens=False)["input_ids"]
+    for (text, _), ids in zip(settings, encoded, strict=True):
+        for tokens in (tuple(ids[start:]) for start in range(min(3, len(ids)))):
+            written = b"".join(vocabulary.piece(token) or b"\xff" for token in tokens)
+            if tokens not in found and written in (text.encode(), b" " + text.encode()):
+                add(tokens, written.startswith(b" ") or _is_unspaced(text), text == plain)
+    if not any(way.anywhere and way.plain for way in found.values()):
+        for separator in ["", *_SEPARATORS] if _is_unspaced(plain) else _SEPARATORS:
+            if shortest := vocabulary.fewest_tokens(separator + plain):
+                add(shortest, anywhere=True, is_plain=True)
+                break
+    # Decoding can tidy spaces away, so a spelling is trusted only once it has been read back.
+    return [found[ids] for ids in found if keyword.isalnum() or covers(tokenizer.decode(ids), keyword, exact=exact)]
 
 
 def _is_unspaced(text: str) -> bool:
     return text[0].isalnum() and not is_word_character(text[0])
-
-
-_spellers: WeakKeyDictionary[PreTrainedTokenizerBase, Speller] = WeakKeyDictionary()
-
-
-def spellings(tokenizer: PreTrainedTokenizerBase, keyword: str, *, exact: bool = False) -> list[Spelling]:
-    """The ways to write a keyword. It can be guaranteed only if one of them can go `anywhere`."""
-    pieces = token_bytes(tokenizer)
-    if tokenizer not in _spellers or _spellers[tokenizer].pieces is not pieces:
-        _spellers[tokenizer] = Speller(pieces)
-    return _spellers[tokenizer].spell(tokenizer, keyword, exact)
 
 
 class Prefix(NamedTuple):
@@ -126,8 +94,8 @@ class Coverage(NamedTuple):
     tail: str = ""
     unfinished: bytes = b""  # The first bytes of a character.
     waited: int = 0  # Tokens since the last keyword.
-    tokens: tuple[int, ...] = ()  # These two are kept only under restrictions.
-    plan: tuple[int, ...] = ()
+    tokens: Tokens = ()  # These two are kept only under restrictions.
+    plan: Tokens = ()
 
 
 class Move(NamedTuple):
@@ -150,25 +118,27 @@ class Tracker:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: Vocabulary,
         keywords: Sequence[str],
         budget: int,
         exact: bool,
         ends: Collection[int],
+        restrictions: Restrictions | None,
     ) -> None:
         if isinstance(keywords, str):
             raise UserError(f"Keywords must be a list for each row, not one string. Write [{keywords!r}].")
         if len(keywords) > MAX_KEYWORDS:
             raise UserError(f"There are {len(keywords):,} keywords, and the limit is {MAX_KEYWORDS}. Ask for fewer.")
         self.keywords = keywords = _essential(keywords, exact)
-        self._pieces = token_bytes(tokenizer)
-        self._drops_spaces = bool(tokenizer.clean_up_tokenization_spaces)
+        self.restrictions = restrictions or Restrictions()
+        self._vocabulary, self._budget, self._exact, self._ends = vocabulary, budget, exact, ends
+        self._drops_spaces = bool(vocabulary.tokenizer.clean_up_tokenization_spaces)
         self._forms = [(forms(keyword, exact=exact), is_literal(keyword, exact=exact)) for keyword in keywords]
         self._reach = max((len(form) for texts, _ in self._forms for form in texts), default=0) + 3 * _CONTEXT
         self._lengths: list[int] = []
         self._starts: dict[int, list[tuple[int, Spelling]]] = {}
         for index, keyword in enumerate(keywords):
-            usable = [way for way in spellings(tokenizer, keyword, exact=exact) if set(way.tokens).isdisjoint(ends)]
+            usable = [way for way in spellings(vocabulary, keyword, exact=exact) if set(way.tokens).isdisjoint(ends)]
             if not any(way.anywhere for way in usable):
                 raise UserError(
                     f"The model's vocabulary cannot write the keyword {keyword!r}. "
@@ -185,6 +155,11 @@ class Tracker:
             raise UserError(
                 f"The keywords need {needed} tokens, but max_new_tokens is {budget}. Raise it, or ask for fewer."
             )
+        if self.restrictions:
+            self._ways = [self._shortest_allowed(at, keyword) for at, keyword in enumerate(keywords)]
+            self._numbers = language.numbers_in(self.restrictions.numbers_of or "")
+            self._filler = self._single_word() if self.restrictions.words else None
+            self.start = self.start._replace(plan=self._first_plan())
 
     def cost(self, keywords: int) -> int:
         """The tokens that are enough to write these keywords, whatever came before."""
@@ -219,17 +194,9 @@ class Tracker:
             self._openings[missing, at_edge] = list(moves.values())
         return self._openings[missing, at_edge]
 
-    def allowed(self, coverage: Coverage, token: int) -> Coverage | None:
-        """The state after a token that the gate let through, or None if something else rules it out."""
-        return self.advance(coverage, token)
-
-    def sure_token(self, coverage: Coverage) -> int | None:
-        """One that is allowed, where tokens that the gate lets through may not be."""
-        return None
-
     def advance(self, coverage: Coverage, token: int) -> Coverage:
         """The state after one more token."""
-        data = coverage.unfinished + ((self._pieces[token] if token < len(self._pieces) else None) or b"")
+        data = coverage.unfinished + self._vocabulary.piece(token)
         added, used = codecs.utf_8_decode(data, "replace", False)
         text = tidy(coverage.tail + added)
         if self._drops_spaces:
@@ -263,6 +230,85 @@ class Tracker:
                 elif all(_may_grow(seen[end - 1], seen[end:]) for end in ends):
                     pending |= 1 << index
         return missing, pending
+
+    def allowed(self, coverage: Coverage, token: int) -> Coverage | None:
+        """The state after a token that the gate let through, or None if a restriction rules it out."""
+        if not self.restrictions:
+            return self.advance(coverage, token)
+        if token in self._ends:
+            return None if coverage.plan else coverage
+        if coverage.tokens and not self._vocabulary.piece(token):
+            return None
+        after, tokens = self.advance(coverage, token), (*coverage.tokens, token)
+        plan = coverage.plan[1:] if coverage.plan[:1] == (token,) else self._plan(after, tokens)
+        return None if plan is None else after._replace(tokens=tokens, plan=plan)
+
+    def sure_token(self, coverage: Coverage) -> int:
+        """One that the restrictions allow."""
+        return coverage.plan[0] if coverage.plan else min(self._ends)
+
+    def is_met(self, text: str) -> bool:
+        if "\ufffd" in text or self.restrictions.faults(text):
+            return False
+        return all(covers(text, keyword, exact=self._exact) for keyword in self.keywords)
+
+    def _text(self, tokens: Tokens) -> str:
+        decode = self._vocabulary.tokenizer.decode
+        return str(decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _shortest_allowed(self, at: int, keyword: str) -> Tokens:
+        ways = [way for starts in self._starts.values() for index, way in starts if index == at and way.anywhere]
+        for way in sorted(ways, key=lambda way: (len(way.tokens), not way.plain)):
+            banned = self.restrictions.banned_in(self._text(way.tokens))
+            if not banned:
+                return way.tokens
+        raise UserError(f"The keyword {keyword!r} cannot be written without {banned[0]!r}, which is to be avoided.")
+
+    def _single_word(self) -> int | None:
+        """A token that adds one allowed word wherever it goes."""
+        for token, piece in enumerate(self._vocabulary.pieces):
+            text = (piece or b"").decode(errors="replace")
+            is_word = text.strip().isalpha() and language.count_words(f"x{text}{text}") == (3, 3)
+            if is_word and token not in self._ends and not self.restrictions.banned_in(text * 3):
+                return token
+        return None
+
+    def _first_plan(self) -> Tokens:
+        plan = self._plan(self.start, ())
+        if plan is not None:
+            return plan
+        tokens, (fewest, most) = tuple(chain(*self._ways)), self.restrictions.length
+        words = language.count_words(self._text(tokens))[1]
+        if words > most:
+            raise UserError(f"The keywords alone are {words} words, and the most allowed is {most}. Allow more.")
+        needed = len(tokens) + max(0, fewest - words) + 1
+        if needed > self._budget:
+            raise UserError(
+                f"The request needs {needed} tokens, but max_new_tokens is {self._budget}. Raise it, or ask for less."
+            )
+        raise UserError("The keywords cannot stand together without a phrase that is to be avoided. Avoid less.")
+
+    def _plan(self, coverage: Coverage, tokens: Tokens) -> Tokens | None:
+        begun = [(path.spelling.tokens[path.written :], path.keyword) for path in coverage.paths]
+        for opening, keyword in chain(begun, [((), -1)], self._number_endings(coverage.tail)):
+            missing = [way for at, way in enumerate(self._ways) if coverage.missing >> at & 1 and at != keyword]
+            for order in (missing, missing[::-1]) if len(missing) > 1 else (missing,):
+                plan = opening + tuple(chain(*order))
+                text = self._text(tokens + plan)
+                lacking = self.restrictions.length[0] - language.count_words(text)[0]
+                if lacking > 0 and self._filler is not None:
+                    plan += (self._filler,) * lacking
+                    text = self._text(tokens + plan)
+                if len(tokens + plan) < self._budget and self.is_met(text):  # The end token takes the last place.
+                    return plan
+        return None
+
+    def _number_endings(self, tail: str) -> Iterator[tuple[Tokens, int]]:
+        """The rest of each allowed number that the text may be in the middle of."""
+        for number in self._numbers:
+            for cut in (cut for cut in range(1, len(number)) if tail.endswith(number[:cut])):
+                ways = spellings(self._vocabulary, number[cut:], exact=True)
+                yield from ((way.tokens, -1) for way in ways if not way.anywhere)
 
 
 def _may_grow(last: str, after: str) -> bool:

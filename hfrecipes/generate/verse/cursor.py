@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from math import inf
-from typing import Protocol
 
 import numpy as np
 
 from hfrecipes.errors import UserError
+from hfrecipes.generate.constraint import Vocabulary
 from hfrecipes.generate.verse.line import END, START, Ending, Gap, Text, WordChoice, word_numbers
 from hfrecipes.generate.verse.plan import Outline, PoemPlan
 from hfrecipes.generate.verse.spelling import Spelling, VerseSpeller, diction
@@ -30,20 +30,6 @@ _LETTER = re.compile(r"[^\W_]")
 # Control characters, and what some programs take for a line break, would make the line count a matter of opinion.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f\x85\u2028\u2029]")
 _WIND_DOWN = 3  # words' worth of tokens in which a line that has run out of room may finish its last word
-
-
-class Cursor(Protocol):
-    """A poem so far. It never changes, so beams can share one."""
-
-    @property
-    def may_end(self) -> bool:
-        """Whether the end token may come next."""
-
-    def allowed(self) -> list[np.ndarray]:
-        """Arrays of the other tokens that may come next."""
-
-    def after(self, token: int) -> "Cursor":
-        """The poem with one more token."""
 
 
 @dataclass(frozen=True)
@@ -240,10 +226,10 @@ def _holds(tokens: np.ndarray, token: int) -> bool:
 class _LineTokens:
     """The vocabulary by what a token does to the line count. One that both writes and breaks a line is never used."""
 
-    def __init__(self, speller: VerseSpeller) -> None:
-        texts = [piece.decode(errors="replace") if piece else "\0" for piece in speller.pieces]
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        texts = [piece.decode(errors="replace") if piece else "\0" for piece in vocabulary.pieces]
         usable = np.array([not _CONTROL.search(text) and "\ufffd" not in text for text in texts])
-        self._fragments = {token: speller.pieces[token] or b"" for token, text in enumerate(texts) if "\ufffd" in text}
+        self._fragments = {token: vocabulary.piece(token) for token, text in enumerate(texts) if "\ufffd" in text}
         self._fitting: dict[bytes, np.ndarray] = {}
         letter = np.array([bool(_LETTER.search(text)) for text in texts])
         newline = np.array([("\n" in text) for text in texts])
@@ -279,7 +265,7 @@ _kinds = lru_cache(maxsize=4)(_LineTokens)
 class FreeCursor:
     """Paces a counted poem so that every line has room. An uncounted one runs until the model ends it."""
 
-    speller: VerseSpeller
+    vocabulary: Vocabulary
     count: int | None
     forced: Spelling  # what remains of the start
     left: int  # tokens, not counting the end token
@@ -293,10 +279,11 @@ class FreeCursor:
         count = asked.form.line_count
         if count != 1:
             speller.spell("\n")
-        if not len(_kinds(speller).words):
+        if not len(_kinds(speller.vocabulary).words):
             raise UserError("The model's tokenizer cannot write words. Use another model.")
         closed = bool(asked.lines) and not asked.unfinished
-        return cls(speller, count, speller.spell(asked.fixed_text + "\n" if closed else asked.fixed_text), left)
+        start = speller.spell(asked.fixed_text + "\n" if closed else asked.fixed_text)
+        return cls(speller.vocabulary, count, start, left)
 
     @property
     def need(self) -> int:
@@ -326,7 +313,7 @@ class FreeCursor:
         return self._has_word and not self._later_lines if self.count else self._has_word or self.line > 0
 
     def allowed(self) -> list[np.ndarray]:
-        kinds = _kinds(self.speller)
+        kinds = _kinds(self.vocabulary)
         if self.forced:
             return [np.array(self.forced[:1])]
         if self._pending:
@@ -351,13 +338,15 @@ class FreeCursor:
         return [*inline, *breaks]
 
     def after(self, token: int) -> "FreeCursor":
-        piece = self.speller.pieces[token] if token < len(self.speller.pieces) else None
         line, text = self.line, self.text
-        for part in (piece or b"").splitlines(keepends=True):
+        for part in self.vocabulary.piece(token).splitlines(keepends=True):
             text += part
             if part.endswith(b"\n") and words(text.decode(errors="replace")):
                 line, text = line + 1, b""
         spent = self.spent + 1 if line == self.line else 0
-        return FreeCursor(
-            self.speller, self.count, self.forced[1:], self.left - 1, line, text, spent, bool(self.forced)
-        )
+        forced, left = self.forced, self.left - 1
+        return FreeCursor(self.vocabulary, self.count, forced[1:], left, line, text, spent, bool(forced))
+
+
+Cursor = FormCursor | FreeCursor
+"""A poem so far, which beams can share. It says which tokens are `allowed`, and whether the poem `may_end`."""

@@ -8,8 +8,8 @@ from math import inf
 import numpy as np
 
 from hfrecipes.generate.verse.spelling import Spelling, VerseSpeller, WordTable, diction, on_the_beats
-from hfrecipes.language.forms import Beats, Line, keeps_beats
-from hfrecipes.language.lexicon import pronunciations, words
+from hfrecipes.language.forms import Beats, Line, readings_after
+from hfrecipes.language.lexicon import words
 
 START, END = 0, -1
 # The syllables that should follow a mark inside a line. A model that is short of a rhyme likes to close its sentence
@@ -189,14 +189,7 @@ class LineGraph:
         length, rhyme = self.request.length, self.request.rhyme
         if length is None or not edge.words:
             return [position]
-        found = {(position, "")}
-        for word in edge.words:
-            found = {
-                (before + way.syllables, way.rhyme)
-                for before, _ in found
-                for way in pronunciations(word)
-                if not self.request.beats or keeps_beats(way, before, self.request.beats)
-            }
+        found = readings_after(position, edge.words, self.request.beats)
         if edge.last:
             found = {(end, sound) for end, sound in found if end >= length.fewest and rhyme in ("", sound)}
         return sorted({end for end, _ in found if end <= length.most})

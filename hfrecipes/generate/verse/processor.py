@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers import LogitsProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import Constraint, keep_allowed, token_bytes
+from hfrecipes.generate.constraint import Constraint, end_tokens, keep_allowed, token_bytes, vocabulary_of
 from hfrecipes.generate.verse.cursor import Cursor, FormCursor, FreeCursor
 from hfrecipes.generate.verse.plan import VerseRequest, outline, plan
 from hfrecipes.generate.verse.spelling import speller
@@ -44,11 +44,10 @@ class VerseProcessor(Constraint[Cursor]):
     ) -> None:
         if isinstance(forms, str | Form | VerseRequest) or not forms:
             raise UserError('VerseProcessor takes a list with one form for each row of the batch, as in ["sonnet"].')
-        eos = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
-        if eos is None:
+        ends = end_tokens(tokenizer, eos_token_id)
+        if not ends:
             raise UserError("The tokenizer has no end token, so a poem could not end. Pass eos_token_id.")
-        starts = [_begin(tokenizer, request, max_new_tokens) for request in forms]
-        super().__init__(starts, [eos] if isinstance(eos, int) else eos)
+        super().__init__([_begin(tokenizer, request, max_new_tokens) for request in forms], ends)
 
     def advance(self, row: int, state: Cursor, token: int) -> Cursor:
         return state.after(token)
@@ -90,20 +89,15 @@ def token_budget(tokenizer: PreTrainedTokenizerBase, request: str | Form | Verse
 def _begin(tokenizer: PreTrainedTokenizerBase, request: str | Form | VerseRequest, max_new_tokens: int) -> Cursor:
     asked, left = outline(request), max_new_tokens - 1
     all_given = asked.has_template or (len(asked.lines) == asked.form.line_count and not asked.unfinished)
-    if asked.form.is_free and not all_given:
-        free = FreeCursor.begin(speller(tokenizer), asked, left)
-        _require(free.need, max_new_tokens)
-        return free
-    planned = plan(speller(tokenizer), asked)
-    _require(planned.need, max_new_tokens)
-    return FormCursor.begin(planned, left)
-
-
-def _require(need: int, max_new_tokens: int) -> None:
-    if need + 1 > max_new_tokens:
+    spelling = speller(vocabulary_of(tokenizer))
+    is_free = asked.form.is_free and not all_given
+    start = FreeCursor.begin(spelling, asked, left) if is_free else plan(spelling, asked)
+    if start.need > left:
         raise UserError(
-            f"This poem needs at least {need + 1} tokens, but max_new_tokens is {max_new_tokens}. Raise that limit."
+            f"This poem needs at least {start.need + 1} tokens, but max_new_tokens is {max_new_tokens}. "
+            "Raise that limit."
         )
+    return start if isinstance(start, FreeCursor) else FormCursor.begin(start, left)
 
 
 class Subjects(LogitsProcessor):

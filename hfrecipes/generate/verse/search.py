@@ -4,7 +4,6 @@ The processor alone lets the model write up to the last syllable and then forces
 sense there.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
@@ -16,11 +15,12 @@ import torch
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hfrecipes.generate.constraint import keep_allowed
+from hfrecipes.generate.constraint import end_tokens, keep_allowed
 from hfrecipes.generate.engine import decode
+from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
 from hfrecipes.generate.verse.cursor import FormCursor
 from hfrecipes.generate.verse.plan import VerseRequest, outline
-from hfrecipes.generate.verse.processor import Subjects, VerseProcessor, token_budget
+from hfrecipes.generate.verse.processor import Subjects, VerseProcessor
 from hfrecipes.language.lexicon import FUNCTION_WORDS, pronunciations
 from hfrecipes.modeling import compat
 
@@ -35,15 +35,6 @@ _GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
 # last word that the model did not expect is what reads as filler.
 _INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.15, 0.8
 _FUNCTION_WORD, _REPEAT, _HEAVY = 0.8, 2.0, 2.0  # prices, in the units of a log-probability
-
-# The fields that this search reads itself, or that have no bearing on it.
-_HONOURED = frozenset(
-    [
-        "do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "num_return_sequences",
-        "bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "transformers_version", "cache_implementation",
-        compat.GENERATION_ORIGIN,
-    ]
-)  # fmt: skip
 
 
 # Runs a causal model on many drafts of each poem's current line, in one batch row a poem.
@@ -69,8 +60,7 @@ class DraftTree:
 
     def __init__(self, model: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> None:
         self._model, self._cache = model, DynamicCache()
-        ids = inputs["input_ids"].to(model.device)
-        mask = inputs.get("attention_mask", torch.ones_like(ids)).to(model.device)
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
         self._accepted = mask.bool().cpu().numpy()  # [rows, columns]: the prompt and the finished lines
         self._fed = 0
         self._line_starts = np.zeros(len(ids), dtype=int)
@@ -256,32 +246,23 @@ def search(
     Greedy decoding, beams, free verse and settings beyond plain sampling go through `generate` with the processor.
     Only free verse of no set length can run out of tokens, and it then has no end token.
     """
-    config = copy.deepcopy(config)
-    config.update(**model.generation_config.to_diff_dict(), defaults_only=True)
-    config.max_new_tokens = config.max_new_tokens or max(token_budget(tokenizer, request) for request in requests)
-    drafting = _is_plain_sampling(config) and can_branch(model, inputs["input_ids"].shape[1] + config.max_new_tokens)
+    config = completed(config, model.generation_config)
+    config.max_length, config.eos_token_id = None, end_tokens(tokenizer, config.eos_token_id)
+    is_plain_sampling = config.do_sample and not config.no_repeat_ngram_size and not beyond_plain_search(config)
+    drafting = is_plain_sampling and can_branch(model, inputs["input_ids"].shape[1] + config.max_new_tokens)
     drafted = [drafting and (asked.has_template or not asked.form.is_free) for asked in map(outline, requests)]
     poems = {}
     for is_drafted in (True, False):
         if rows := [row for row, kind in enumerate(drafted) if kind == is_drafted]:
             asked, own = [requests[row] for row in rows], {name: value[rows] for name, value in inputs.items()}
             processor = VerseProcessor(tokenizer, asked, config.max_new_tokens, eos_token_id=config.eos_token_id)
-            config.eos_token_id = processor.end_tokens
             start = 1 if model.config.is_encoder_decoder else own["input_ids"].shape[1]
             steering = Subjects(model, tokenizer, [subjects[row] if subjects else "" for row in rows], start)
             if is_drafted:
                 poems[True] = iter(_draft(model, own, processor, steering, config))
             else:
                 poems[False] = iter(decode(model, tokenizer, own, config, processor, steering))
-    return [poem for kind in drafted for poem in islice(poems[kind], config.num_return_sequences or 1)]
-
-
-def _is_plain_sampling(config: GenerationConfig) -> bool:
-    defaults = compat.generation_defaults()
-    settings = {name: value for name, value in config.to_diff_dict().items() if name not in _HONOURED}
-    return bool(config.do_sample) and all(
-        value in (None, defaults.get(name, False)) for name, value in settings.items()
-    )
+    return [poem for kind in drafted for poem in islice(poems[kind], config.num_return_sequences)]
 
 
 @torch.no_grad()
@@ -293,7 +274,7 @@ def _draft(
     config: GenerationConfig,
 ) -> list[list[int]]:
     tree = DraftTree(model, inputs)
-    rows = [row for row in range(len(tree.logits)) for _ in range(config.num_return_sequences or 1)]
+    rows = [row for row in range(len(tree.logits)) for _ in range(config.num_return_sequences)]
     tree.select(rows)
     starts = [Draft(cast(FormCursor, processor.starts[row])) for row in rows]
     logits = steering.steer(tree.logits[rows], rows, [()] * len(rows))
@@ -327,11 +308,10 @@ def _forecast(
     """Apply the form, then temperature, top-k and top-p as `generate` does, and draw samples for each draft."""
     scores = logits.log_softmax(dim=1, dtype=torch.float32)
     kept = keep_allowed(scores, processor.mask([draft.cursor for draft in drafts], scores))
-    top_k = compat.generation_defaults()["top_k"] if config.top_k is None else config.top_k
-    best, tokens = kept.log_softmax(dim=1).topk(min(top_k or kept.shape[1], kept.shape[1]))
+    best, tokens = kept.log_softmax(dim=1).topk(min(config.top_k or kept.shape[1], kept.shape[1]))
     allowed = kept.gather(1, tokens[:, :1]) - best[:, :1]  # the log of their summed probability
-    tempered = (best / (config.temperature or 1.0)).log_softmax(dim=1)
-    if config.top_p is not None and config.top_p < 1:
+    tempered = (best / config.temperature).log_softmax(dim=1)
+    if config.top_p < 1:
         tempered[:, 1:].masked_fill_(tempered.exp().cumsum(dim=1)[:, :-1] >= config.top_p, -inf)
     noise = torch.empty_like(tempered).exponential_().clamp(min=1e-20).log()
     ranks, places = (tempered - noise).topk(min(2 * WIDTH, tempered.shape[1]))

@@ -4,19 +4,15 @@ Each way to write a word has one spelling, the tokenizer's own. So a word's cost
 and the model never sees a split that it was not trained on.
 """
 
-import hashlib
-import json
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from math import inf
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import token_bytes
+from hfrecipes.generate.constraint import Vocabulary
 from hfrecipes.language.forms import Beats
 from hfrecipes.language.lexicon import SECONDARY, writable_words
 
@@ -77,10 +73,8 @@ class WordTable:
 class VerseSpeller:
     """Turns text into the tokens that add exactly that text to a poem."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self.pieces = token_bytes(tokenizer)
-        self._ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self._spelled: dict[str, Spelling] = {}
 
     def spell(self, text: str) -> Spelling:
@@ -88,13 +82,13 @@ class VerseSpeller:
         if text not in self._spelled:
             (spelling,) = self._spell_all([text])
             if spelling is None:
-                missing = next((letter for letter in text if self._fewest_tokens(letter.encode()) is None), text)
+                missing = next((letter for letter in text if not self.can_spell(letter)), text)
                 raise UserError(f"The model's tokenizer cannot write {missing!r}. Use another model or another text.")
             self._spelled[text] = spelling
         return self._spelled[text]
 
     def can_spell(self, text: str) -> bool:
-        return self._fewest_tokens(text.encode()) is not None
+        return self.vocabulary.fewest_tokens(text) is not None
 
     @cached_property
     def _plain(self) -> list[Spelling | None]:
@@ -118,9 +112,10 @@ class VerseSpeller:
         """Words after a space. One that the tokenizer knows whole with a capital may have one."""
         spelled = [(spelling, word) for word, spelling in enumerate(self._plain) if spelling]
         for word, text in enumerate(diction().texts):
-            if (token := self._ids.get(f" {_capitalised(text)}".encode())) is not None:
-                spelled.append(((token,), word))
-        return WordTable(spelled, len(self.pieces))
+            piece = f" {_capitalised(text)}".encode()
+            if piece in self.vocabulary.ids:
+                spelled.append(((self.vocabulary.ids[piece],), word))
+        return WordTable(spelled, len(self.vocabulary.pieces))
 
     @cached_property
     def unspaced(self) -> WordTable:
@@ -130,21 +125,21 @@ class VerseSpeller:
         written += [(text, word) for word, text in enumerate(texts) if self.common[word]]
         spellings = self._spell_all([text for text, _ in written])
         spelled = [(spelling, word) for spelling, (_, word) in zip(spellings, written, strict=True) if spelling]
-        return WordTable(spelled, len(self.pieces))
+        return WordTable(spelled, len(self.vocabulary.pieces))
 
     def _spell_all(self, texts: Sequence[str]) -> list[Spelling | None]:
-        split = [text for text in texts if text and text.encode() not in self._ids]
+        split = [text for text in texts if text and text.encode() not in self.vocabulary.ids]
         found: dict[str, Spelling] = {}
         for first in range(0, len(split), _CHUNK):
             found |= self._encode(split[first : first + _CHUNK])
-        return [found.get(text) or self._fewest_tokens(text.encode()) for text in texts]
+        return [found.get(text) or self.vocabulary.fewest_tokens(text) for text in texts]
 
     def _encode(self, texts: Sequence[str]) -> dict[str, Spelling]:
         """The tokenizer's own spellings, where they are exact; normalising or an unknown token can prevent that."""
         # Tokenizers treat the start of a text differently, so each follows something that it cannot join.
         parts = ["\n" + text if text[0].isalnum() else text for text in texts]
-        ids = self._tokenizer("a" + "".join(parts), add_special_tokens=False, verbose=False)["input_ids"]
-        pieces = [self.pieces[token] or b"" for token in ids]
+        ids = self.vocabulary.tokenizer("a" + "".join(parts), add_special_tokens=False, verbose=False)["input_ids"]
+        pieces = [self.vocabulary.piece(token) for token in ids]
         starts = {offset: index for index, offset in enumerate(accumulate(map(len, pieces), initial=0))}
         found, end = {}, max(starts)
         for text, part in zip(reversed(texts), reversed(parts), strict=True):
@@ -154,43 +149,10 @@ class VerseSpeller:
             end -= len(part.encode())
         return found
 
-    def _fewest_tokens(self, text: bytes) -> Spelling | None:
-        if text in self._ids:
-            return (self._ids[text],)
-        best: dict[int, Spelling] = {0: ()}
-        for end in range(1, len(text) + 1):
-            starts = [start for start in range(max(0, end - 32), end) if start in best and text[start:end] in self._ids]
-            if starts:
-                best[end] = min(((*best[start], self._ids[text[start:end]]) for start in starts), key=len)
-        return best.get(len(text))
-
 
 def _capitalised(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def speller(tokenizer: PreTrainedTokenizerBase) -> VerseSpeller:
-    """Its tables take seconds to build, so the last few are kept, and a run's base and export share theirs."""
-    return _speller(_by_content(tokenizer, len(tokenizer)))
-
-
-@dataclass(frozen=True)
-class _Content:
-    """Equal for tokenizers that spell alike."""
-
-    rules: Hashable
-    tokenizer: PreTrainedTokenizerBase = field(compare=False)
-
-
-@lru_cache(maxsize=4)
-def _by_content(tokenizer: PreTrainedTokenizerBase, size: int) -> _Content:
-    if not tokenizer.is_fast:
-        return _Content((id(tokenizer), size), tokenizer)
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    digest = hashlib.sha256(json.dumps(rules).encode()).digest()
-    return _Content((digest, tokenizer.split_special_tokens, tuple(sorted(tokenizer.all_special_ids))), tokenizer)
-
-
-@lru_cache(maxsize=4)
-def _speller(content: _Content) -> VerseSpeller:
-    return VerseSpeller(content.tokenizer)
+speller = lru_cache(maxsize=4)(VerseSpeller)
+"""Its tables take seconds to build."""

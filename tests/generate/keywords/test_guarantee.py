@@ -310,7 +310,5 @@ def test_misuse_is_named():
         KeywordProcessor(tokenizer, ["cat", "ball"], 20)
     with pytest.raises(UserError, match="built for 2 rows, and got 3"):
         generate(model, tokenizer, PROMPTS, KeywordProcessor(tokenizer, [["cat"], ["ball"]], 9), max_new_tokens=9)
-    with pytest.raises(UserError, match="max_new_tokens"):
-        searched(model, tokenizer, ["I"], [["cat"]])
     with pytest.raises(UserError, match="prompt_lookup_num_tokens"):
         searched(model, tokenizer, ["I"], [["cat"]], max_new_tokens=9, prompt_lookup_num_tokens=3)

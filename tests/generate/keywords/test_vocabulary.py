@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hfrecipes.generate.constraint import token_bytes
+from hfrecipes.generate.constraint import token_bytes, vocabulary_of
 from hfrecipes.generate.keywords.processor import refusal
 from hfrecipes.generate.keywords.tracker import spellings
 from tests.generate.tiny_tokenizers import TEXT, bpe, characters, sentencepiece
@@ -42,9 +42,13 @@ def test_the_table_is_kept_until_tokens_are_added():
     assert token_bytes(tokenizer)[-2:] == ["鲸 鱼".encode(), None]
 
 
+def test_tokenizers_that_write_alike_share_a_vocabulary():
+    assert vocabulary_of(bpe()) == vocabulary_of(bpe()) != vocabulary_of(characters())
+
+
 def test_a_keyword_that_the_tokenizer_would_split_is_spelled_another_way():
     tokenizer = wordpiece()
-    assert [tokenizer.decode(list(way.tokens)) for way in spellings(tokenizer, "春风")] == ["春风"]
+    assert [tokenizer.decode(list(way.tokens)) for way in spellings(vocabulary_of(tokenizer), "春风")] == ["春风"]
 
 
 @pytest.mark.parametrize("keyword", ["Apple", "1,000", "dog"])
@@ -54,5 +58,8 @@ def test_a_keyword_that_decoding_would_change_is_refused(keyword):
 
 def test_the_text_of_a_special_token_is_spelled_out():
     tokenizer = bpe()
-    texts = {tokenizer.decode(list(way.tokens), skip_special_tokens=True) for way in spellings(tokenizer, "<eos>")}
+    texts = {
+        tokenizer.decode(list(way.tokens), skip_special_tokens=True)
+        for way in spellings(vocabulary_of(tokenizer), "<eos>")
+    }
     assert " <eos>" in texts
