@@ -21,16 +21,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from hfrecipes.data.columns import name_key
-from hfrecipes.language.keywords import (
-    UNSPACED,
-    Phrases,
-    Restrictions,
-    forms,
-    invented_numbers,
-    is_literal,
-    occurrences,
-    tidy,
-)
+from hfrecipes.language import keywords
+from hfrecipes.language.keywords import UNSPACED, Phrases, Restrictions, invented_numbers, tidy
 
 UNSAID = ""
 """What a reader finds where a text says nothing of its column."""
@@ -64,7 +56,8 @@ class Reader:
 
     def read(self, phrases: set[str]) -> dict[str, float]:
         """The chance of each value."""
-        if not (found := [self.cues[phrase] for phrase in sorted(phrases & self.cues.keys())]):
+        found = [self.cues[phrase] for phrase in sorted(phrases & self.cues.keys())]
+        if not found:
             return {UNSAID: 1.0}
         scores = [sum(each) for each in zip(self.bias, *found, strict=True)]
         weights = [math.exp(score - max(scores)) for score in scores]
@@ -191,24 +184,24 @@ class Wording:
         quotes, limits = self.quotes(facts), self.restrictions(facts, Restrictions())
         rest = without_quotes(text, [quote for each in quotes.values() for quote in each])
         phrases, foreign = phrases_of(rest), set(self._names.found_in(rest)) - limits.own_names
-        found: dict[str, list[str]] = defaultdict(list)
+        missing, invented, unknown = [], [], []
         for column, value in self._cells(facts):
             key, chances = value_key(value), column.reader.read(phrases) if column.reader else {UNSAID: 1.0}
             if column.how == "quoted":
                 is_missing = not all(quote_spans(text, quote) for quote in quotes.get(column.name, ()))
                 is_missing = is_missing and chances.get(key, 0) < 0.5
             elif column.reader and value and key not in column.reader.values:
-                found["unknown"].append(column.name)
+                unknown.append(column.name)
                 continue
             else:
                 is_missing = bool(column.reader and value) and chances.get(key, 0) < 0.5
             others = sum(chance for each, chance in chances.items() if each not in (UNSAID, key))
-            found["missing"] += [column.name] * is_missing
-            found["invented"] += [column.name] * (
-                others > 0.5 or (bool(foreign) and not foreign.isdisjoint(column.names))
-            )
+            if is_missing:
+                missing.append(column.name)
+            if others > 0.5 or (foreign and not foreign.isdisjoint(column.names)):
+                invented.append(column.name)
         numbers = [] if limits.numbers_of is None else invented_numbers(text, limits.numbers_of)
-        return Check(found["missing"], found["invented"], numbers, found["unknown"])
+        return Check(missing, invented, numbers, unknown)
 
 
 def value_key(value: str) -> str:
@@ -221,7 +214,9 @@ def _digest(key: str) -> str:
 
 def quote_spans(text: str, quote: str) -> list[tuple[int, int]]:
     """Where a tidied text has the value, in any case."""
-    return list(occurrences(tidy(text).lower(), forms(quote.lower(), exact=is_literal(quote))))
+    return list(
+        keywords.occurrences(tidy(text).lower(), keywords.forms(quote.lower(), exact=keywords.is_literal(quote)))
+    )
 
 
 def without_quotes(text: str, quotes: list[str]) -> str:
@@ -285,23 +280,14 @@ def _column(name: str, values: Sequence[str], texts: Sequence[str]) -> Column:
     """Tries each way in which a value may be quoted, on a few hundred rows."""
     plain = Column(name, "quoted")
     pairs = [(value, text) for value, text in zip(values, texts, strict=True) if plain.quotes(value)]
-    if not (pairs := pairs[:: len(pairs) // 300 + 1]):
+    if not pairs:
         return Column(name, "unsaid")
+    pairs = pairs[:: len(pairs) // 300 + 1]
     units = Counter(unit for value, text in pairs for unit in re.findall(rf"\b{re.escape(value)}([a-zA-Z]+)", text))
-    number_forms = [
-        "{:.2f}",
-        "{:,.2f}",
-        "{:.1f}",
-        "{:,.0f}",
-        *(f"{{}}{unit}" for unit, _ in units.most_common(1)),
-    ]
+    number_forms = ["{:.2f}", "{:,.2f}", "{:.1f}", "{:,.0f}", *(f"{{}}{unit}" for unit, _ in units.most_common(1))]
     # On a tie the first wins, which also reads the 12.0 that pandas makes of 12.
-    ways = [
-        replace(plain, number_form="{:.0f}"),
-        plain,
-        replace(plain, is_list=True),
-        *(replace(plain, number_form=form) for form in number_forms),
-    ]
+    ways = [replace(plain, number_form="{:.0f}"), plain, replace(plain, is_list=True)]
+    ways += [replace(plain, number_form=form) for form in number_forms]
     shares = [fmean(_is_quoted(way, *pair) for pair in pairs) for way in ways]
     if max(shares) >= (_QUOTED_OF_FEW if _has_few(values) else _QUOTED_OF_MANY):
         return ways[shares.index(max(shares))]

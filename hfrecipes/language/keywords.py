@@ -209,12 +209,8 @@ class Phrases:
 
 def count_words(text: str) -> tuple[int, int]:
     """Without and with the marks that stand alone. In a script with no spaces, each character is a word."""
-    words = _WORD.findall(text)
-    return sum(_PLAIN_WORD.search(word) is not None for word in words), sum(not _is_wide_mark(word) for word in words)
-
-
-def _is_wide_mark(word: str) -> bool:
-    return word in "，。、；：？！"
+    words = [word for word in _WORD.findall(text) if word not in "，。、；：？！"]
+    return sum(_PLAIN_WORD.search(word) is not None for word in words), len(words)
 
 
 def _parse_length(given: str | int | tuple[int, int]) -> tuple[int, int]:
@@ -267,6 +263,9 @@ class Restrictions:
         found = [f"'{word}' is banned" for word in self.banned_in(text)]
         if self.words:
             fewest, most = count_words(text)
-            found += [f"it has {fewest} words, and needs {self.length[0]}"] * (fewest < self.length[0])
-            found += [f"it has {most} words, and may have {self.length[1]}"] * (most > self.length[1])
+            min_words, max_words = self.length
+            if fewest < min_words:
+                found.append(f"it has {fewest} words, and needs {min_words}")
+            if most > max_words:
+                found.append(f"it has {most} words, and may have {max_words}")
         return found

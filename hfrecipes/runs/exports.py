@@ -75,8 +75,11 @@ def find_export(run: RunFolder, given: str | Path) -> Export:
     """By its name, its folder, a file in that, or its format if only one has it."""
     path, folders = Path(given).expanduser(), _folders(run)
     of_format = [each for each in folders if each.name.rpartition("-")[0] == str(given)]
-    places = [run.exports / path, path, *[path.parent] * path.is_file(), *of_format * (len(of_format) == 1)]
-    if not (folder := next((each for each in places if each != run.path and (each / RECORD).is_file()), None)):
+    places = [run.exports / path, path.parent if path.is_file() else path]
+    if len(of_format) == 1:
+        places += of_format
+    folder = next((each for each in places if each != run.path and (each / RECORD).is_file()), None)
+    if folder is None:
         has = f"It has {', '.join(each.name for each in folders)}" if folders else "Make one with `hfrecipes export`"
         raise UserError(f"{run.path} has no export '{given}'. {has}.")
     export = _read(folder)

@@ -1,66 +1,54 @@
 """The routes."""
 
 import time
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
+from hfrecipes.errors import UserError
 from hfrecipes.generate.bulk import as_json
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.serve.openai import complete, embed
-from hfrecipes.serve.requests import (
-    HANDLED,
-    ChatRequest,
-    EmbeddingRequest,
-    Predict,
-    Refusal,
-    admit,
-    answer,
-    read_body,
-    respond_to_error,
-)
+from hfrecipes.serve.requests import Predict, Refusal, admit, answer, read_body, respond_to_error
 from hfrecipes.serve.worker import Ticket, Worker
 
 
 def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str | None) -> FastAPI:
-    # FastAPI's own documentation pages load scripts from another host.
-    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(HANDLED, respond_to_error))
+    async def admitted(request: Request) -> None:
+        admit(request, key)
+
+    app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from another host.
+    for kind in (Refusal, UserError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond_to_error)
+    guarded = APIRouter(dependencies=[Depends(admitted)])
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hfrecipes"}
 
     @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Json:
-        admit(request, key)
+    @guarded.get("/v1/models")
+    async def models() -> Json:
         return {"object": "list", "data": [model]}
 
-    @app.get("/v1/models/{asked:path}")
-    async def one_model(asked: str, request: Request) -> Json:
-        admit(request, key)
+    @guarded.get("/v1/models/{asked:path}")
+    async def one_model(asked: str) -> Json:
         if asked != name:
             raise Refusal(404, f"This server has one model, '{name}'.", "model_not_found", "model")
         return model
 
-    @app.post("/predict")
+    @guarded.post("/predict")
     async def predict(request: Request) -> Response:
-        admit(request, key)
         body = await read_body(request, Predict)
         options = body.options.over(defaults)
         tickets = [Ticket(row, options) for row in worker.generator.requests(body.inputs, options)]
-        await answer(worker, tickets, request)
-        outputs = [as_json(each) for ticket in tickets for each in ticket.result.result()]
+        outputs = [as_json(each) for each in await answer(worker, tickets, request)]
         return Response(to_json({"outputs": outputs}), media_type="application/json")
 
-    @app.post("/v1/chat/completions")
-    async def completions(request: Request) -> Response:
-        admit(request, key)
-        return await complete(worker, name, defaults, await read_body(request, ChatRequest), request)
-
-    @app.post("/v1/embeddings")
-    async def embeddings(request: Request) -> Response:
-        admit(request, key)
-        return await embed(worker, name, defaults, await read_body(request, EmbeddingRequest), request)
-
+    guarded.add_api_route("/v1/chat/completions", partial(complete, worker, name, defaults), methods=["POST"])
+    guarded.add_api_route("/v1/embeddings", partial(embed, worker, name, defaults), methods=["POST"])
+    app.include_router(guarded)
     return app

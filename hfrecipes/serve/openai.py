@@ -15,26 +15,24 @@ from starlette.requests import ClientDisconnect
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
+from hfrecipes.generate.engine import batched
 from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.tool_calls import from_output
 from hfrecipes.runs.writing import Json, to_json
-from hfrecipes.serve.requests import ChatRequest, EmbeddingRequest, Refusal, answer, events
+from hfrecipes.serve.requests import ChatRequest, EmbeddingRequest, Refusal, answer, events, read_body
 from hfrecipes.serve.worker import Ticket, Worker
 
 
-async def complete(
-    worker: Worker, name: str, defaults: GenerationOptions, body: ChatRequest, request: Request
-) -> Response:
+async def complete(worker: Worker, name: str, defaults: GenerationOptions, request: Request) -> Response:
+    body = await read_body(request, ChatRequest)
     tickets = _tickets(worker.generator, defaults, body)
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
     if not body.stream:
-        async with aclosing(events(worker, tickets, request, pieces=False)) as done:
-            ends = {at: _ending(tickets[at], news[0]) async for at, news in done if not isinstance(news, str)}
-        choices = [
-            {"index": at, "message": {"role": "assistant", **message}, **ending}
-            for at, (message, ending) in sorted((at, _with_calls(*end, body)) for at, end in ends.items())
-        ]
+        choices = []
+        for at, generation in enumerate(await answer(worker, tickets, request)):
+            message, ending = _reply(tickets[at], generation, body)
+            choices.append({"index": at, "message": {"role": "assistant", **message}, **ending})
         return JSONResponse(head | {"object": "chat.completion", "choices": choices, "usage": _usage(tickets)})
     choices_of_chunks = _deltas(worker, tickets, body, request)
     first = await anext(choices_of_chunks)  # So that a refusal still has a status of its own.
@@ -68,9 +66,8 @@ _NO_TOKENS = (
 )
 
 
-async def embed(
-    worker: Worker, name: str, defaults: GenerationOptions, body: EmbeddingRequest, request: Request
-) -> Response:
+async def embed(worker: Worker, name: str, defaults: GenerationOptions, request: Request) -> Response:
+    body = await read_body(request, EmbeddingRequest)
     if not worker.generator.predictor.gives_vectors:
         raise Refusal(400, "This model gives no vectors. Serve a run of the recipe embed.")
     given = [body.input] if isinstance(body.input, str) else body.input
@@ -83,18 +80,17 @@ async def embed(
     tickets = [
         Ticket(replace(each, row=each.row | side), defaults) for each in worker.generator.requests(texts, defaults)
     ]
-    for first in range(0, len(tickets), _TEXTS_AT_ONCE):
-        await answer(worker, tickets[first : first + _TEXTS_AT_ONCE], request)
-    data: list[Json] = []
-    for at, (found,) in enumerate(ticket.result.result() for ticket in tickets):
+    generations, data = list[Generation](), list[Json]()
+    for some in batched(tickets, _TEXTS_AT_ONCE):
+        generations += await answer(worker, some, request)
+    for at, found in enumerate(generations):
         if found.status == "refused":
             raise Refusal(400, f"input {at + 1}: {found.note}", param="input")
         vector = json.loads(found.output)
         if body.encoding_format == "base64":
             vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-        data.append(
-            {"object": "embedding", "index": at, "embedding": vector} | ({"note": found.note} if found.note else {})
-        )
+        note = {"note": found.note} if found.note else {}
+        data.append({"object": "embedding", "index": at, "embedding": vector, **note})
     read = sum(ticket.streamer.tokens[0] for ticket in tickets if ticket.streamer.tokens)
     whole = {"object": "list", "model": name, "data": data, "usage": {"prompt_tokens": read, "total_tokens": read}}
     return Response(to_json(whole), media_type="application/json")
@@ -134,15 +130,23 @@ async def _deltas(worker: Worker, tickets: list[Ticket], body: ChatRequest, requ
                 continue
             pieces: list[str] = []
             tickets[at].streamer.on_text = pieces.append
-            message, ending = _with_calls(*_ending(tickets[at], news[0]), body)
+            message, ending = _reply(tickets[at], news[0], body)
             for delta in [message] if body.offered else [{"content": piece} for piece in pieces]:
                 yield {"index": at, "delta": delta, "finish_reason": None}
             yield {"index": at, "delta": {}, **ending}
 
 
-def _with_calls(text: str, ending: Json, body: ChatRequest) -> tuple[Json, Json]:
-    """The message, and the last fields of its choice."""
+def _reply(ticket: Ticket, generation: Generation, body: ChatRequest) -> tuple[Json, Json]:
+    """The message, and the last fields of its choice. OpenAI has no `status`, `note` or `confidence`."""
+    if generation.status == "refused":
+        raise UserError(generation.note)
+    text, stopped = ticket.streamer.finish(generation.output)
     content, calls = from_output(text) if body.offered else (text, [])
+    status = "ok" if stopped and generation.status == "cut_off" else generation.status
+    reason = "length" if status == "cut_off" else "tool_calls" if calls else "stop"
+    ending: Json = {"finish_reason": reason, "status": status, "note": generation.note}
+    if generation.confidence is not None:
+        ending["confidence"] = generation.confidence
     if not calls:
         return {"content": text}, ending
     functions = [{"name": name, "arguments": to_json(arguments)} for name, arguments in calls]
@@ -150,19 +154,7 @@ def _with_calls(text: str, ending: Json, body: ChatRequest) -> tuple[Json, Json]
         {"index": at, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}  # Mistral's takes nine.
         for at, function in enumerate(functions)
     ]
-    reason = ending["finish_reason"].replace("stop", "tool_calls")
-    return {"content": content or None, "tool_calls": listed}, ending | {"finish_reason": reason}
-
-
-def _ending(ticket: Ticket, generation: Generation) -> tuple[str, Json]:
-    """The text, and the last fields of its choice. OpenAI has no `status`, `note` or `confidence`."""
-    if generation.status == "refused":
-        raise UserError(generation.note)
-    text, stopped = ticket.streamer.finish(generation.output)
-    status = "ok" if stopped and generation.status == "cut_off" else generation.status
-    ending: Json = {"finish_reason": "length" if status == "cut_off" else "stop", "status": status}
-    confidence = {} if generation.confidence is None else {"confidence": generation.confidence}
-    return text, ending | {"note": generation.note} | confidence
+    return {"content": content or None, "tool_calls": listed}, ending
 
 
 def _usage(tickets: list[Ticket]) -> Json:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,22 +15,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from hfrecipes import limits
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation
 from hfrecipes.generate.engine import TOO_LONG
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.limits import (
-    MAX_BODY_BYTES,
-    MAX_BODY_SECONDS,
-    MAX_SERVED_NEW_TOKENS,
-    MAX_SERVED_SAMPLES,
-    MAX_WAITING_INPUTS,
-)
 from hfrecipes.runs.writing import Json
-from hfrecipes.serve.worker import Busy, Ticket, Worker
+from hfrecipes.serve.worker import Ticket, Worker
 
-Few = Annotated[int, Field(ge=1, le=MAX_SERVED_SAMPLES)]
-Tokens = Annotated[int, Field(ge=1, le=MAX_SERVED_NEW_TOKENS)]
+Few = Annotated[int, Field(ge=1, le=limits.MAX_SERVED_SAMPLES)]
+Tokens = Annotated[int, Field(ge=1, le=limits.MAX_SERVED_NEW_TOKENS)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
@@ -78,7 +72,7 @@ class Options(_Strict):
 
 
 class Predict(_Strict):
-    inputs: Annotated[list[str | dict[str, Any]], Field(max_length=MAX_WAITING_INPUTS)] = []
+    inputs: Annotated[list[str | dict[str, Any]], Field(max_length=limits.MAX_WAITING_INPUTS)] = []
     options: Options = Options()
 
 
@@ -179,10 +173,6 @@ class Refusal(Exception):
             return error
         if isinstance(error, UserError):
             return cls(400, str(error), "context_length_exceeded" if str(error).startswith(TOO_LONG) else None)
-        if isinstance(error, Busy):
-            return cls(
-                429, f"The queue is full, at {MAX_WAITING_INPUTS} inputs. Try again soon.", "rate_limit_exceeded"
-            )
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
         if isinstance(error, ClientDisconnect):
@@ -192,9 +182,6 @@ class Refusal(Exception):
     def as_json(self) -> Json:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
-
-
-HANDLED = (Refusal, UserError, Busy, HTTPException, ClientDisconnect, Exception)
 
 
 async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
@@ -219,19 +206,19 @@ def admit(request: Request, key: str | None) -> None:
 
 
 async def read_body(request: Request, shape: type[Body]) -> Body:
-    too_large = Refusal(413, f"The body is past the limit of {MAX_BODY_BYTES:,} bytes. Send fewer inputs at a time.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    body, most = bytearray(), limits.MAX_BODY_BYTES
+    too_large = Refusal(413, f"The body is past the limit of {most:,} bytes. Send fewer inputs at a time.")
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
-    body = bytearray()
     try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
+        async with asyncio.timeout(limits.MAX_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > most:
                     raise too_large
         return shape.model_validate_json(body)
     except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {MAX_BODY_SECONDS} seconds.") from None
+        raise Refusal(408, f"The body did not arrive within {limits.MAX_BODY_SECONDS} seconds.") from None
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
@@ -255,7 +242,9 @@ async def events(worker: Worker, tickets: Sequence[Ticket], request: Request, *,
     for at, ticket in enumerate(tickets):
         ticket.streamer.on_text = partial(post, at) if pieces else None
         ticket.result.add_done_callback(partial(post, at))
-    worker.submit(tickets)
+    if not worker.submit(tickets):
+        message = f"The queue is full, at {limits.MAX_WAITING_INPUTS} inputs. Try again soon."
+        raise Refusal(429, message, "rate_limit_exceeded")
     watching, left = asyncio.create_task(notice_leaving()), len(tickets)
     try:
         while left:
@@ -274,8 +263,7 @@ async def events(worker: Worker, tickets: Sequence[Ticket], request: Request, *,
         worker.withdraw(tickets)
 
 
-async def answer(worker: Worker, tickets: Sequence[Ticket], request: Request) -> None:
-    """Waits until every ticket has its result."""
-    async with aclosing(events(worker, tickets, request, pieces=False)) as done:
-        async for _ in done:
-            pass
+async def answer(worker: Worker, tickets: Sequence[Ticket], request: Request) -> list[Generation]:
+    """All samples of each ticket in turn, once they are done."""
+    samples = {at: news async for at, news in events(worker, tickets, request, pieces=False) if isinstance(news, list)}
+    return [each for at in sorted(samples) for each in samples[at]]

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -12,7 +12,7 @@ from hfrecipes.data.clipping import characters
 from hfrecipes.data.inputs import InputRow
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generation, Generator
-from hfrecipes.generate.engine import TOO_LONG
+from hfrecipes.generate.engine import TOO_LONG, batched
 from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.limits import MAX_SERVED_INPUT_TOKENS, MAX_WAITING_INPUTS
 
@@ -22,10 +22,6 @@ _BATCH_OUTPUTS = 64
 _BATCH_CHARACTERS = 32_000
 _GATHERING_SECONDS = 0.002
 """An idle worker waits for more inputs until none has come for this long, since clients often arrive together."""
-
-
-class Busy(Exception):
-    pass
 
 
 @dataclass(eq=False)
@@ -42,49 +38,45 @@ class Worker:
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
         self._waiting: list[Ticket] = []
-        self._changed, self._is_open = threading.Condition(), True
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._lock, self._thread = threading.Lock(), ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
         _ = self.generator.engine
-        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._is_open = False
-            self._changed.notify()
-        self._thread.join()
+        self.withdraw(self._waiting)
+        self._thread.shutdown()
 
-    def submit(self, tickets: Sequence[Ticket]) -> None:
-        with self._changed:
+    def submit(self, tickets: Sequence[Ticket]) -> bool:
+        """Whether there was room for them."""
+        with self._lock:
             if len(self._waiting) + len(tickets) > MAX_WAITING_INPUTS:
-                raise Busy
+                return False
             self._waiting += tickets
-            self._changed.notify()
+        self._thread.submit(self._work, set(tickets))
+        return True
 
     def withdraw(self, tickets: Sequence[Ticket]) -> None:
         """Those that wait lose their place, and those being written stop where the predictor can."""
         for ticket in tickets:
             ticket.streamer.has_left = True
-        with self._changed:
+        with self._lock:
             self._waiting = [each for each in self._waiting if not each.streamer.has_left]
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or not self._is_open)
-                if not self._is_open:
-                    return
+    def _work(self, tickets: set[Ticket]) -> None:
+        """Until these have had their turn, which may have come with others'."""
+        while not tickets.isdisjoint(self._waiting):
             seen = 0
             while seen < len(self._waiting) < _BATCH_OUTPUTS:
                 seen = len(self._waiting)
                 time.sleep(_GATHERING_SECONDS)
-            self._answer(self._take())
+            if batch := self._take():
+                self._answer(batch)
 
     def _take(self) -> list[Ticket]:
         """The oldest, and others like it. One with a seed goes alone, since a batch shares its random numbers."""
-        with self._changed:
+        with self._lock:
             batch, size = list[Ticket](), 0
             for ticket in (each for each in self._waiting if each.options == self._waiting[0].options):
                 options, size = ticket.options, size + characters(list(ticket.request.row.values()))
@@ -96,8 +88,6 @@ class Worker:
         return batch
 
     def _answer(self, batch: list[Ticket]) -> None:
-        if not batch:
-            return
         options = replace(batch[0].options, batch_size=len(batch), streamers=[each.streamer for each in batch])
         try:
             sizes = [self._input_tokens(each.request) for each in batch]
@@ -111,8 +101,7 @@ class Worker:
                 for ticket in batch:
                     self._answer([ticket])
             return
-        for at, (ticket, size) in enumerate(zip(batch, sizes, strict=True)):
-            own = generations[at * options.samples : (at + 1) * options.samples]
+        for ticket, size, own in zip(batch, sizes, batched(generations, options.samples), strict=True):
             ticket.streamer.tokens = ticket.streamer.tokens or (size, len(self.generator.spec.tokenize(own[0].output)))
             ticket.result.set_result(own)
 

@@ -217,6 +217,7 @@ def test_bad_requests_get_openais_errors_and_leave_the_server_healthy(served, tm
         assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.AuthenticationError):
         served.client.with_options(api_key="wrong").models.list()
+    assert {served.post({}, route, Authorization="")[0] for route in (chat, "/v1/embeddings")} == {401}
     assert served.chat().choices[0].finish_reason == "stop"
 
 

@@ -13,15 +13,7 @@ from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.guarantee import OutputConstraint, restrictions_of
 from hfrecipes.generate.keywords import processor, search
-from hfrecipes.language.keywords import (
-    covers,
-    draw_keywords,
-    forms,
-    invented_numbers,
-    is_literal,
-    occurrences,
-    tidy,
-)
+from hfrecipes.language.keywords import covers, draw_keywords, forms, invented_numbers, is_literal, occurrences, tidy
 from hfrecipes.limits import MAX_KEYWORDS
 
 _DRAWN_FROM = 100_000
@@ -69,7 +61,8 @@ class Keywords(OutputConstraint):
         return [f"Keywords that occur in their text: {sum(used):,} of {len(used):,} checked ({fmean(used):.1%})."]
 
     def review(self, rows: Sequence[Row]) -> str | None:
-        if (share := fmean(self._used(rows))) < 0.8:
+        share = fmean(self._used(rows))
+        if share < 0.8:
             return f"Only {share:.0%} of the keywords occur in their texts, so the model will not learn to use them."
         return None
 
@@ -77,7 +70,8 @@ class Keywords(OutputConstraint):
         return frozenset(word.casefold() for word in self.requirements(row))
 
     def requirements(self, row: Row) -> list[str]:
-        if not isinstance(keywords := row.get(self.column), list):
+        keywords = row.get(self.column)
+        if not isinstance(keywords, list):
             raise UserError(f"Keywords({self.column!r}) needs a list in that field. Declare the column as `list`.")
         return keywords
 
@@ -115,12 +109,11 @@ class Keywords(OutputConstraint):
 
     def marks(self, output: str, row: Row) -> list[tuple[int, int]]:
         # Character by character, so that each stays in its place.
-        same = "".join(each if len(each := tidy(character)) == 1 else character for character in output)
-        texts = {True: same, False: "".join(each[0] for each in map(str.lower, same))}
-        spellings = (
-            (is_literal(word, exact=self.exact), forms(word, exact=self.exact)) for word in self.requirements(row)
-        )
-        return [span for literal, each in spellings for span in occurrences(texts[literal], each)]
+        same = "".join(tidy(character) if len(tidy(character)) == 1 else character for character in output)
+        lower, spans = "".join(character.lower()[0] for character in same), list[tuple[int, int]]()
+        for word in self.requirements(row):
+            spans += occurrences(same if is_literal(word, exact=self.exact) else lower, forms(word, exact=self.exact))
+        return spans
 
     def note(self, output: str, row: Row) -> str:
         numbers = invented_numbers(output, " ".join([row["source"], *self.requirements(row)]))

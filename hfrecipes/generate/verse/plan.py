@@ -238,7 +238,8 @@ def _in_metre(speller: VerseSpeller, request: LineRequest, metre: str, may_do_wi
         counts = range(request.length.fewest, request.length.most + 1)
         rising = [(count, beats) for count in counts for beats in METRES[metre] if beats.at(count - 1)]
         ways = [replace(request, length=Line(count, count), beats=beats) for count, beats in rising] + ways
-    ways += [request] * may_do_without
+    if may_do_without:
+        ways.append(request)
     return next((way for way in ways if _graph(speller, way).routes(START, 0)), ways[-1])
 
 

@@ -82,7 +82,7 @@ class ElectraPair(PreTrainedModel):
     _supports_sdpa = True
     supports_gradient_checkpointing = True
 
-    def __init__(self, generator: Any, discriminator: Any, *, share: bool) -> None:
+    def __init__(self, generator: PreTrainedModel, discriminator: PreTrainedModel, *, share: bool) -> None:
         super().__init__(discriminator.config)
         self.generator, self.discriminator = generator, discriminator
         # These name the copies that a checkpoint leaves out.
@@ -96,10 +96,10 @@ class ElectraPair(PreTrainedModel):
         self.all_tied_weights_keys = dict(self._tied_weights_keys)
 
     @property
-    def base_model(self) -> Any:
+    def base_model(self) -> PreTrainedModel:
         return self.discriminator.electra
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> nn.Module:
         return self.discriminator.get_input_embeddings()
 
     def forward(self, **inputs: Any) -> Any:
@@ -110,19 +110,15 @@ def load_pair(spec: ModelSpec, dtype: torch.dtype, generator_name: str | None, s
     """`share` is by default whether the two were stored with the same word embeddings."""
     discriminator = load_model(AutoModelForPreTraining, spec, dtype)
     if spec.scratch_folder and not generator_name:
-        return ElectraPair(
-            _new_generator(discriminator.config).to(dtype), discriminator, share=share is not False
-        ).eval()
+        generator = _new_generator(discriminator.config).to(dtype)
+        return ElectraPair(generator, discriminator, share=share is not False).eval()
     found = open_model(Pretrained(generator_name or _generator_beside(spec), trust_remote_code=spec.trust_remote_code))
-    if (
-        "ElectraForMaskedLM" not in (found.config.architectures or ())
-        or found.config.vocab_size != spec.config.vocab_size
-    ):
+    known = spec.config.vocab_size
+    if "ElectraForMaskedLM" not in (found.config.architectures or ()) or found.config.vocab_size != known:
         raise UserError(
             f"{found.name} is no ELECTRA generator with the vocabulary of {spec.name}. Set objective.generator."
         )
     generator = load_model(AutoModelForMaskedLM, dataclasses.replace(found, tokenizer=spec.tokenizer), dtype)
-    known = spec.config.vocab_size
     same = torch.equal(*(part.get_input_embeddings().weight[:known] for part in (generator, discriminator)))
     if share and not same:
         raise UserError(
@@ -139,7 +135,7 @@ def _generator_beside(spec: ModelSpec) -> str:
     raise UserError(f"There is no generator/ beside {spec.name}. Name its generator with objective.generator=NAME.")
 
 
-def _new_generator(config: ElectraConfig) -> Any:
+def _new_generator(config: ElectraConfig) -> PreTrainedModel:
     """A quarter of the discriminator's width, as in the paper. A stronger one makes the task too hard."""
     config = copy.deepcopy(config)
     heads = max(1, config.num_attention_heads // 4)

@@ -4,19 +4,20 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.compute.batch import UNSCORED, Batch, pad
 from hfrecipes.compute.encoders import encoder_passes, packed_body
 from hfrecipes.compute.packing import plan_passes
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.modeling.loading import bare_model
+from hfrecipes.research.sentences.model import context_mean
 
 Sentence = tuple[int, ...]
+Compare = Callable[[Tensor, Tensor | int], Tensor]
 
 _TOKENS_A_PASS = 4096
 
@@ -45,15 +46,13 @@ class SentenceVectors:
         encoder, vectors = self.model.encoder, dict[Sentence, Tensor]()
         for rows in encoder_passes(encoder, [len(sentence) for sentence in sentences], _TOKENS_A_PASS):
             chosen = [sentences[row] for row in rows]
-            ids = nn.utils.rnn.pad_sequence([torch.tensor(sentence) for sentence in chosen], True, -1).to(
-                encoder.device
-            )
+            ids = pad(chosen, -1).to(encoder.device)
             with packed_body(encoder):
                 vectors |= dict(zip(chosen, self.model.embed(ids.clamp(min=0), (ids >= 0).long()), strict=True))
         return vectors
 
 
-def _identity(encoder: Any) -> tuple[str, str, int]:
+def _identity(encoder: PreTrainedModel) -> tuple[str, str, int]:
     checksum = 0
     for name, weight in encoder.named_parameters():
         if "pooler" not in name:
@@ -79,8 +78,8 @@ def unflatten(ids: Tensor, lengths: Tensor) -> list[list[Sentence]]:
 class _SentenceLoss(Loss):
     """A batch has `input_ids`, `lengths`, and `labels`: for each sentence, the number of the one to predict there."""
 
-    def __init__(self, model: PreTrainedModel, scale: float, baseline: Callable[[Tensor], Tensor]) -> None:
-        self.model, self.scale, self.baseline = bare_model(model), scale, baseline
+    def __init__(self, model: PreTrainedModel, scale: float, context: int) -> None:
+        self.model, self.scale, self.context = bare_model(model), scale, context
         self.vectors = SentenceVectors(model)
 
     def passes(self, batch: Batch, token_budget: int) -> list[list[int]]:
@@ -89,7 +88,7 @@ class _SentenceLoss(Loss):
         return plan_passes(batch["lengths"].sum(1).tolist(), token_budget, None)
 
     @abstractmethod
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Compare:
         """From the predictions and the penalties to (scored, candidates) products, with the true sentence first."""
 
     @abstractmethod
@@ -113,7 +112,8 @@ class _SentenceLoss(Loss):
             loss = (1 - label_smoothing) * loss + label_smoothing * spread
         metrics = {"loss": loss, **self._ranks(products)}
         if not self.model.training:
-            baselines = {"baseline": self._ranks(compare(self.baseline(vectors), 0)), "chance": self._chances(products)}
+            by_mean = compare(context_mean(vectors, self.context), 0)
+            baselines = {"baseline": self._ranks(by_mean), "chance": self._chances(products)}
             metrics |= {f"{kind}_{name}": each for kind, found in baselines.items() for name, each in found.items()}
         example = torch.nonzero(batch["labels"] != UNSCORED)[:, 0]
         return Sums(loss.sum(), sum_by_example(metrics, example, len(vectors)))
@@ -130,7 +130,7 @@ def candidates(true: int, count: int) -> list[int]:
 
 
 class CoherenceLoss(_SentenceLoss):
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Compare:
         scored, counts = batch["labels"] != UNSCORED, (batch["lengths"] > 0).sum(1).tolist()
         places = zip(torch.nonzero(scored)[:, 0].tolist(), batch["labels"][scored].tolist(), strict=True)
         chosen = torch.tensor([candidates(true, counts[row]) for row, true in places], dtype=torch.long).view(-1, 5)
@@ -153,12 +153,12 @@ class CoherenceLoss(_SentenceLoss):
 class NextSentenceLoss(_SentenceLoss):
     """A batch also has `negative_ids` and `negative_lengths`: the wrong candidates for all of a row's predictions."""
 
-    def _comparison(self, batch: Batch, vectors: Tensor) -> Callable[[Tensor, Any], Tensor]:
+    def _comparison(self, batch: Batch, vectors: Tensor) -> Compare:
         scored = batch["labels"] != UNSCORED
         negatives = self.vectors(unflatten(batch["negative_ids"], batch["negative_lengths"]))
         absent = batch["negative_lengths"][:, None, : negatives.shape[1]] == 0
 
-        def compare(predicted: Tensor, less: Any) -> Tensor:
+        def compare(predicted: Tensor, less: Tensor | int) -> Tensor:
             true = (predicted * vectors.roll(-1, 1)).sum(-1, keepdim=True)
             return torch.cat([true, (predicted @ negatives.mT).masked_fill(absent, -torch.inf)], dim=-1)[scored]
 

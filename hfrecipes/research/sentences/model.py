@@ -41,6 +41,7 @@ class NextSentenceConfig(_SentenceConfig):
 class SentenceModel(PreTrainedModel):
     """Before training, it predicts the mean of the context, which is the baseline that it has to beat."""
 
+    predictor_class: ClassVar[type[nn.Module]]
     base_model_prefix = "encoder"
     _supports_sdpa = True
     supports_gradient_checkpointing = True
@@ -48,19 +49,15 @@ class SentenceModel(PreTrainedModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.encoder = AutoModel.from_config(config.text_config)
-        self.predictor = self.new_predictor(config)
+        self.predictor = self.predictor_class(config)
         self.post_init()
-
-    @staticmethod
-    def new_predictor(config: Any) -> nn.Module:
-        raise NotImplementedError
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, _Silent):
             initialization.zeros_(module.weight)
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> nn.Module:
         return self.encoder.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Module) -> None:
@@ -157,7 +154,7 @@ class _Perceptron(nn.Module):
 
 class CoherenceModel(SentenceModel):
     config_class = CoherenceConfig
-    new_predictor = _Transformer
+    predictor_class = _Transformer
 
     def penalties(self, vectors: Tensor) -> Tensor:
         """For repeating the context: from 0 at a cosine of 0.9 to one of its sentences, to 1 for the very same.
@@ -170,7 +167,7 @@ class CoherenceModel(SentenceModel):
 
 class NextSentenceModel(SentenceModel):
     config_class = NextSentenceConfig
-    new_predictor = _Perceptron
+    predictor_class = _Perceptron
 
 
 for _model in (CoherenceModel, NextSentenceModel):

@@ -7,7 +7,6 @@ import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -18,20 +17,14 @@ from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.research.sentences.loss import CoherenceLoss, NextSentenceLoss, Sentence, SentenceVectors, unflatten
-from hfrecipes.research.sentences.model import (
-    CoherenceModel,
-    NextSentenceConfig,
-    NextSentenceModel,
-    SentenceModel,
-    context_mean,
-)
+from hfrecipes.research.sentences.model import CoherenceModel, NextSentenceConfig, NextSentenceModel, SentenceModel
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, text_field
 from hfrecipes.tasks.evaluator import Evaluator
@@ -81,7 +74,7 @@ class _Sentences(Objective):
     """Products of unit vectors are multiplied by this before the softmax."""
     dropout: float = 0.1
 
-    architecture: ClassVar[Any]
+    architecture: ClassVar[type[SentenceModel]]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,14 +97,13 @@ class Coherence(_Sentences):
     architecture = CoherenceModel
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
-        return CoherenceLoss(model, self.scale, partial(context_mean, size=PASSAGE))
+        return CoherenceLoss(model, self.scale, PASSAGE)
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader = _SentenceLoader(spec, self.model_class(spec), CoherenceModel, self.dropout, self.train_encoder)
         encoder = _PassageEncoder(spec, self.window(spec), first=0, overlap=2, spare=1)
-        evaluator = Evaluator[str](
-            names=("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss"), method=_METHOD
-        )
+        names = ("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss")
+        evaluator = Evaluator[str](names=names, method=_METHOD)
         return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), evaluator, takes_teacher=False)
 
 
@@ -131,18 +123,15 @@ class NextSentence(_Sentences):
             raise UserError("objective.candidates must be at least 2.")
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
-        return NextSentenceLoss(model, self.scale, partial(context_mean, size=model.config.context))
+        return NextSentenceLoss(model, self.scale, model.config.context)
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader = _SentenceLoader(spec, self.model_class(spec), NextSentenceModel, self.dropout, train_encoder=False)
         context = NextSentenceConfig.context
         encoder = _CandidateEncoder(spec, self.window(spec), context - 1, context, 0, self.candidates)
-        evaluator = Evaluator[str](
-            names=("mrr", "accuracy", "recall_at_10", "loss"), method=_METHOD | {"candidates": self.candidates}
-        )
-        return Task(
-            loader, encoder, self.build_loss, _SentenceRanker(encoder, self.scale), evaluator, takes_teacher=False
-        )
+        ranker, method = _SentenceRanker(encoder, self.scale), _METHOD | {"candidates": self.candidates}
+        evaluator = Evaluator[str](names=("mrr", "accuracy", "recall_at_10", "loss"), method=method)
+        return Task(loader, encoder, self.build_loss, ranker, evaluator, takes_teacher=False)
 
 
 @dataclass(frozen=True)
@@ -178,8 +167,8 @@ class _PassageEncoder(Encoder):
         """Each sentence's tokens, and whether any was cut."""
         (before, after), tokenizer = self.spec.wrapping, self.spec.tokenizer_for(*sentences)
         bare = []
-        for first in range(0, len(sentences), 1000):
-            texts = [clipped({"text": each}, self.window)["text"] for each in sentences[first : first + 1000]]
+        for some in batched(sentences, 1000):
+            texts = [clipped({"text": each}, self.window)["text"] for each in some]
             bare += tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         room = self.window - len(before) - len(after)
         return [(*before, *ids[:room], *after) for ids in bare], any(len(ids) > room for ids in bare)

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import lru_cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from hfrecipes.research.songnet.model import ANY_CHARACTER, RHYME_SLOT, streams,
 from hfrecipes.research.songnet.patterns import BLANK, RHYME, RHYME_CLASSES, Pattern, rhyme_class
 
 _NO_CLASS = RHYME_CLASSES
-_classes_of: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 class CiProcessor(Constraint[tuple[int, ...]]):
@@ -36,7 +35,7 @@ class CiProcessor(Constraint[tuple[int, ...]]):
                 raise UserError(f"The template cannot be filled: {reason}.")
         super().__init__([()] * len(patterns), [tokenizer.eos_token_id])
         self._tokenizer, self._patterns = tokenizer, patterns
-        self._classes = _token_classes(tokenizer)
+        self._classes = _token_classes(tokenizer, len(tokenizer))
         self._by_class = torch.arange(RHYME_CLASSES + 1)[:, None] == torch.tensor(self._classes)  # (class, token)
         self._blank, self._slot = tokenizer.convert_tokens_to_ids([ANY_CHARACTER, RHYME_SLOT])
         self._templates = [_Template(pattern, token_ids(tokenizer, pattern.lines)) for pattern in patterns]
@@ -90,12 +89,8 @@ class CiProcessor(Constraint[tuple[int, ...]]):
 class _Template:
     def __init__(self, pattern: Pattern, tokens: list[int]) -> None:
         self.tokens, self.given = tokens, pattern.given_class
-        self.ends: list[int] = []
-        """The step of each line's last character."""
-        start = 0
-        for line in pattern.lines:
-            self.ends.append(start + len(line) - 2)
-            start += len(line) + 1
+        self.ends = [end - 3 for end in accumulate(len(line) + 1 for line in pattern.lines)]
+        """The step of each line's last character, which its mark and the line end follow."""
         self.slots = [self.ends[number] for number in pattern.slots]
 
 
@@ -103,15 +98,14 @@ def refusal(tokenizer: PreTrainedTokenizerBase, pattern: Pattern) -> str | None:
     kept = [each for each in dict.fromkeys("".join(pattern.lines)) if each not in (BLANK, RHYME)]
     if missing := [each for each in kept if tokenizer.convert_tokens_to_ids(each) == tokenizer.unk_token_id]:
         return f"the model's vocabulary has no {' '.join(missing)}"
-    if pattern.slots and pattern.given_class is not None and pattern.given_class not in _token_classes(tokenizer):
+    if pattern.slots and pattern.given_class not in (None, *_token_classes(tokenizer, len(tokenizer))):
         return "the model's vocabulary has no rhyme for the kept line ends"
     return None
 
 
-def _token_classes(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+@lru_cache(maxsize=4)
+def _token_classes(tokenizer: PreTrainedTokenizerBase, size: int) -> list[int]:
     """Each token's rhyme class. Only Chinese characters have one, so this also tells them from marks and symbols."""
-    if len(_classes_of.get(tokenizer, ())) != len(tokenizer):
-        tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-        classes = (rhyme_class(token) if len(token) == 1 else None for token in tokens)
-        _classes_of[tokenizer] = [_NO_CLASS if each is None else each for each in classes]
-    return _classes_of[tokenizer]
+    tokens = tokenizer.convert_ids_to_tokens(range(size))
+    classes = (rhyme_class(token) if len(token) == 1 else None for token in tokens)
+    return [_NO_CLASS if each is None else each for each in classes]

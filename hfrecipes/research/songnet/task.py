@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from hfrecipes.compute.batch import UNSCORED, to_device
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.engine import Engine, decode, split_end, with_budget
+from hfrecipes.generate.engine import Engine, batched, decode, split_end, with_budget
 from hfrecipes.generate.options import GenerationOptions, check_generation_fields
 from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
 from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
@@ -148,27 +148,22 @@ class _FormFiller(Predictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         constrained, tokenizer = self.constrained and not options.free, self.spec.tokenizer
         limit = min(options.max_new_tokens or self.window, self.window - 1)
-        results: list[list[Prediction]] = [[] for _ in rows]
-        patterns = {}
+        results, patterns = {}, {}
         for at, row in enumerate(rows):
             try:
-                patterns[at] = self._pattern(
-                    {"template": options.template or "", **row}, limit if constrained else None
-                )
+                asked = {"template": options.template or "", **row}
+                patterns[at] = self._pattern(asked, limit if constrained else None)
             except UserError as error:
                 results[at] = refused(str(error), options)
-        if not patterns:
-            return results
-        processor = CiProcessor(tokenizer, list(patterns.values()))
-        budget = min(limit, processor.max_new_tokens + (0 if constrained else _OVERRUN))
-        config = with_budget(options.resolve(engine.generation_config), budget)
-        inputs, accepted = to_device(processor.inputs(), engine.device), list(patterns)
-        for number, ids in enumerate(
-            decode(engine.in_torch().model, tokenizer, inputs, config, processor if constrained else None)
-        ):
-            at = accepted[number // options.samples]
-            results[at].append(self._read(ids, config, patterns[at] if constrained else None))
-        return results
+        if patterns:
+            processor = CiProcessor(tokenizer, list(patterns.values()))
+            budget = min(limit, processor.max_new_tokens + (0 if constrained else _OVERRUN))
+            config = with_budget(options.resolve(engine.generation_config), budget)
+            inputs = to_device(processor.inputs(), engine.device)
+            outputs = decode(engine.in_torch().model, tokenizer, inputs, config, processor if constrained else None)
+            for at, samples in zip(patterns, batched(outputs, options.samples), strict=True):
+                results[at] = [self._read(ids, config, patterns[at] if constrained else None) for ids in samples]
+        return [results[at] for at in range(len(rows))]
 
     def _pattern(self, row: Row, limit: int | None) -> Pattern:
         pattern = requested_pattern(row, self.spec.config.tunes or {})
