@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from hfrecipes.cli.process import collect_garbage_less_often
+
 # Set before any Hugging Face library is imported: no test reads the user's cache or token, or reaches the Hub.
 _HOME = tempfile.mkdtemp(prefix="hfrecipes-tests-")
 os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
@@ -18,6 +20,10 @@ for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 pytest_plugins = ["tests.hub_server", "tests.shared_runs"]
 
 READ_PLOTS = ("test_experiments.py", "test_judging.py")
+# Workers take whole files. One of these, if it began late, would leave the other workers idle at the end.
+LONGEST_FILES = ("test_recipes.py", "test_docs.py", "test_distributed.py", "test_families.py")
+
+collect_garbage_less_often()
 
 
 def pytest_addoption(parser):
@@ -29,6 +35,7 @@ def pytest_collection_modifyitems(config, items):
         slow = {item for item in items if is_slow(item)}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def is_slow(item):
@@ -39,7 +46,13 @@ def is_slow(item):
 
 
 def pytest_collection_finish(session):
-    gc.freeze()  # Every Trainer collects garbage, which would otherwise walk all of the imported libraries each time.
+    gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    """Every run collects garbage several times, and would walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure(config):

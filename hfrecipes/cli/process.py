@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -74,6 +75,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
     tune_allocator()
+    collect_garbage_less_often()
     linger_at_exit()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
@@ -111,6 +113,11 @@ def linger_at_exit() -> None:
     """Under a launcher, a gloo thread that is still freeing its last tensors when Python ends aborts the process."""
     if "RANK" in os.environ:
         atexit.register(time.sleep, 0.5)
+
+
+def collect_garbage_less_often() -> None:
+    """At Python's own threshold, collecting takes a fifth of the time that the libraries take to import."""
+    gc.set_threshold(50_000)
 
 
 def tune_allocator() -> None:

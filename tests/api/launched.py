@@ -1,5 +1,6 @@
 """Runs each command of a JSON file, for a launcher to start. Dropout is off, since each rank draws its own."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -24,4 +25,8 @@ def without_dropout(*args, **kwargs):
 
 if __name__ == "__main__":
     runner.load_for_training = without_dropout
-    sys.exit(any(main(words) for words in json.loads(Path(sys.argv[1]).read_text())))
+    for words in json.loads(Path(sys.argv[1]).read_text()):
+        gc.collect()
+        gc.freeze()  # Each run collects garbage several times, and would walk all of the libraries.
+        if status := main(words):
+            sys.exit(status)

@@ -14,7 +14,6 @@ def trial(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.slow
 def test_a_family_conforms(check, trial):
     check(trial)
 
