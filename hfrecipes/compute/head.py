@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.linear import Buffer, linear
+from hfrecipes.compute.linear import linear
 from hfrecipes.modeling import compat
-from hfrecipes.modeling.hardware import takes_gpu_path
 
 # 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
 CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
@@ -28,8 +27,6 @@ class Head:
     extra_bias: Tensor | None
     scale: float
     cap: float | None
-    logits: Buffer = field(default_factory=Buffer)
-    gradient: Buffer = field(default_factory=Buffer)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head | None":
@@ -63,16 +60,14 @@ class Head:
         top_k: int | None,
         *,
         summed: bool,
-        weight: Tensor | None = None,
         soft: "SoftTargets | None" = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss at each of (positions, width) states, or its sum, and each position's metrics.
 
-        `weight` stands in for the layer's own. `soft` is mixed into the loss, and not into the metrics.
+        `soft` is mixed into the loss, and not into the metrics.
         """
-        weight = self.linear.weight if weight is None else weight
         job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled(), soft)
-        return _ChunkedLoss.apply(hidden, weight, self.plain.bias, job), job.metrics
+        return _ChunkedLoss.apply(hidden, self.linear.weight, self.plain.bias, job), job.metrics
 
 
 @dataclass(frozen=True)
@@ -109,19 +104,10 @@ def position_metrics(log_probs: Tensor, targets: Tensor, smoothing: float, top_k
     """Loss, negative log-likelihood and hits for each row of (positions, classes) log-probabilities."""
     nll = -log_probs.gather(1, targets[:, None])[:, 0]
     loss = (1 - smoothing) * nll - smoothing * log_probs.mean(1) if smoothing else nll
-    with torch.no_grad():
-        if takes_gpu_path(targets.device) or not targets.is_cpu:
-            hits = log_probs.argmax(1) == targets
-        # `argmax` is many times slower than `amax` on a CPU, so it only settles the rows that can be hits.
-        elif (hits := log_probs.amax(1) == -nll).any():
-            rows = log_probs.detach().numpy()
-            hits[hits.clone()] = (
-                torch.tensor([rows[at].argmax() for at in hits.nonzero()[:, 0].tolist()]) == targets[hits]
-            )
-        metrics = {"loss": loss, "nll": nll, "accuracy": hits}
-        if top_k:
-            best = log_probs.topk(min(top_k, log_probs.shape[1])).indices
-            metrics[f"top{top_k}_accuracy"] = (best == targets[:, None]).any(1)
+    metrics = {"loss": loss, "nll": nll, "accuracy": log_probs.argmax(1) == targets}
+    if top_k:
+        best = log_probs.detach().topk(min(top_k, log_probs.shape[1])).indices
+        metrics[f"top{top_k}_accuracy"] = (best == targets[:, None]).any(1)
     return metrics
 
 
@@ -186,10 +172,9 @@ def _run_chunks(
     grad_bias = torch.zeros(len(weight), device=weight.device) if wants_bias else None
     cast_weight, cast_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     chunks = max(1, math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS.get(hidden.device.type, 2**25)))
-    parts, start, is_plain = [], 0, hidden.is_cpu and dtype == torch.float32 and any(wanted)
+    parts, start = [], 0
     for states, targets in zip(hidden.to(dtype).tensor_split(chunks), job.targets.tensor_split(chunks), strict=True):
-        room = job.head.logits.take(len(states), len(weight), room=CHUNK_LOGITS["cpu"]) if is_plain else None
-        logits = job.head.finish(linear(states, cast_weight, cast_bias, room))
+        logits = job.head.finish(linear(states, cast_weight, cast_bias))
         softened = (logits / job.soft.temperature).log_softmax(1) if job.soft else None
         log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
         parts.append(position_metrics(log_probs, targets, job.smoothing, job.top_k))
@@ -208,11 +193,9 @@ def _run_chunks(
         grad = grad.to(dtype)
         if grad_hidden is not None:
             grad_hidden[places] = grad @ cast_weight
-        if wants_weight and grad_weight is None and is_plain:
-            grad_weight = torch.mm(grad.T, states, out=job.head.gradient.take(*weight.shape))
-        elif wants_weight:
+        if wants_weight:
             grad_weight = _add_product(grad_weight, grad.T, states)
-        del logits, log_probs, softened, grad, room  # Or they would live on beside the next chunk's.
+        del logits, log_probs, softened, grad  # Or they would live on beside the next chunk's.
     metrics = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return metrics, [grad_hidden, grad_weight, grad_bias]
 

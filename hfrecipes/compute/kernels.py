@@ -1,19 +1,17 @@
 """Swaps a few of torch's functions and layers for faster ones during one forward pass. The model stays as it is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.attention import Tile, TiledAttention, dropout, plan_tiles
-from hfrecipes.compute.linear import Tied, linear
+from hfrecipes.compute.linear import linear
 from hfrecipes.compute.probes import holds, is_mixture, logits_agree
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import takes_gpu_path
@@ -34,55 +32,6 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             vars(module)["forward"] = previous
 
 
-@contextmanager
-def fused_adapters(model: nn.Module) -> Iterator[None]:
-    """Those that are plain and in fp32."""
-    with ExitStack() as stack:
-        for layer in model.modules() if hasattr(model, "peft_config") and not torch.is_autocast_enabled("cpu") else ():
-            if type(layer) is LoraLinear and _is_plain(layer):
-                stack.enter_context(replaced_forward(layer, partial(_forward, layer)))
-        yield
-
-
-def _is_plain(layer: Any) -> bool:
-    base, names = layer.base_layer, list(layer.active_adapters)
-    if type(base) is not nn.Linear or layer.disable_adapters or layer.merged or names != list(layer.lora_A):
-        return False
-    weights = [*base.parameters(), *layer.lora_A.parameters(), *layer.lora_B.parameters()]
-    return (
-        len(names) == 1
-        and not (
-            layer.lora_variant or layer.lora_bias[names[0]] or any(each.requires_grad for each in base.parameters())
-        )
-        and type(layer.lora_dropout[names[0]]) is nn.Identity
-        and all(each.dtype == torch.float32 for each in weights)
-    )
-
-
-def _forward(layer: Any, states: Tensor) -> Tensor:
-    (name,), base = layer.active_adapters, layer.base_layer
-    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    found = _Adapted.apply(states.reshape(-1, states.shape[-1]), base.weight, base.bias, down, up, layer.scaling[name])
-    return found.unflatten(0, states.shape[:-1])
-
-
-class _Adapted(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
-    ) -> Tensor:
-        narrow, ctx.scale = (states @ down.T).mul_(scale), scale
-        ctx.save_for_backward(states, weight, down, up, narrow)
-        return linear(states, weight, bias).addmm_(narrow, up.T)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight, down, up, narrow), grad = ctx.saved_tensors, grad_outputs[0].contiguous()
-        grad_narrow = (grad @ up).mul_(ctx.scale)
-        grad_states = linear(grad, weight.T, None).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
-        return grad_states, None, None, grad_narrow.T @ states, grad.T @ narrow, None
-
-
 def applies(model: PreTrainedModel) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
     recomputes = model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer")
@@ -90,14 +39,14 @@ def applies(model: PreTrainedModel) -> bool:
 
 
 @contextmanager
-def cpu_kernels(model: PreTrainedModel, tied: Tied | None = None, needed: Tensor | None = None) -> Iterator[None]:
+def cpu_kernels(model: PreTrainedModel, needed: Tensor | None = None) -> Iterator[None]:
     """With `needed`, a (rows, length) mask, other positions are garbage. Ask `may_skip_positions` first."""
     if not applies(model):
         yield
         return
     skips = needed is not None and needed.float().mean() <= 0.8
     layers = model.config.get_text_config().num_hidden_layers if skips else 0
-    with Kernels(tied, needed if skips else None, layers), fused_adapters(model):
+    with Kernels(needed if skips else None, layers):
         yield
 
 
@@ -105,7 +54,7 @@ def may_skip_positions(model: PreTrainedModel, needed: Tensor, run: Callable[[],
     """Whether nothing passes between positions after the last layer's attention. If it did, so would a NaN."""
 
     def probe() -> bool:
-        with Kernels(None, needed, model.config.get_text_config().num_hidden_layers, torch.nan) as kernels:
+        with Kernels(needed, model.config.get_text_config().num_hidden_layers, torch.nan) as kernels:
             found = run()
         return not kernels.attentions_left and logits_agree(found, run(), model.dtype)
 
@@ -118,13 +67,10 @@ def tiles_attention(model: PreTrainedModel) -> bool:
 
 
 class Kernels(TorchFunctionMode):
-    def __init__(
-        self, tied: Tied | None = None, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0
-    ) -> None:
+    def __init__(self, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0) -> None:
         super().__init__()
         self._needed = None if needed is None else needed.flatten().nonzero()[:, 0]
         self.attentions_left, self._positions, self._filler = layers, 0, filler
-        self._tied = tied
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,16 +90,6 @@ class Kernels(TorchFunctionMode):
     def _addmm(self, bias: Tensor, states: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
         """GPT-2's spelling of a linear layer."""
         return None if options or bias.ndim != 1 else self._linear(states, weight.T, bias)
-
-    def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-        if (
-            not self._tied
-            or weight is not self._tied.parameter
-            or options.get("scale_grad_by_freq")
-            or options.get("max_norm")
-        ):
-            return None
-        return self._tied.look_up(input, options.get("padding_idx"))
 
     def _attention(
         self,
@@ -208,6 +144,5 @@ _SWAPS: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: Kernels._linear,
     torch.addmm: Kernels._addmm,
     functional.dropout: Kernels._dropout,
-    functional.embedding: Kernels._embedding,
     functional.scaled_dot_product_attention: Kernels._attention,
 }

@@ -1,14 +1,11 @@
-"""Matrix products on a CPU: through oneDNN, into buffers that are kept, and with a tied embedding's one gradient."""
+"""Matrix products on a CPU: through oneDNN, where that is faster than torch's own choice."""
 
-import math
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -59,14 +56,12 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def linear(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """`functional.linear`, which may use `out`. The other route is no faster for a single row."""
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`functional.linear`. oneDNN is no faster for a single row."""
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     large = weight.numel() >= _SMALLEST and states.numel() > states.shape[-1]
     if plain and large and _onednn_is_faster():
         return (_Linear.apply if torch.is_grad_enabled() else _product)(states, weight, bias)
-    if out is not None:
-        return torch.mm(states, weight.T, out=out) if bias is None else torch.addmm(bias, states, weight.T, out=out)
     return functional.linear(states, weight, bias)
 
 
@@ -110,62 +105,3 @@ def speed_up_inference(model: nn.Module, *, lean: bool = False) -> None:
             vars(layer)["forward"] = _Packed(weight, layer.bias)
         elif _onednn_is_faster():
             vars(layer)["forward"] = partial(linear, weight=weight, bias=layer.bias)
-
-
-class Tied:
-    """For one pass. The head takes `weight`, and the lookups add their rows to its gradient in place."""
-
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
-        self._rows: list[tuple[Tensor, Tensor]] = []
-        self.weight = _Joining.apply(parameter, self._rows)
-
-    def look_up(self, ids: Tensor, padding: int | None) -> Tensor:
-        return _LookUp.apply(self.weight, ids, padding, self._rows)
-
-
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None, rows: list) -> Tensor:
-        ctx.given = ids.flatten(), padding, rows
-        return torch.embedding(weight, ids)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[None, ...]:
-        ids, padding, rows = ctx.given
-        kept = ids != (-1 if padding is None else padding)
-        rows.append((ids[kept], grad_outputs[0].reshape(len(ids), -1)[kept]))
-        return None, None, None, None
-
-
-class _Joining(torch.autograd.Function):
-    """Its backward pass comes after those of the head and of every lookup."""
-
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, rows: list) -> Tensor:
-        ctx.rows = rows
-        return parameter.view_as(parameter)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
-        while ctx.rows:
-            grad_outputs[0].index_add_(0, *ctx.rows.pop())
-        return grad_outputs[0], None
-
-
-class Buffer:
-    """One block, which is lent out again once every tensor in it is gone. Until then, others get fresh memory."""
-
-    def __init__(self) -> None:
-        self._block = np.empty(0, np.float32)
-        self._lent: weakref.ref[np.ndarray] | None = None
-
-    def take(self, *shape: int, room: int = 0) -> Tensor:
-        """fp32, and not filled in. A new block has `room` for at least so many elements."""
-        if self._lent and self._lent() is not None:
-            return torch.empty(shape, dtype=torch.float32)
-        if len(self._block) < (size := math.prod(shape)):
-            self._block = np.empty(max(size, room), np.float32)
-        view = self._block[:size].reshape(shape)
-        self._lent = weakref.ref(view)
-        return torch.from_numpy(view)

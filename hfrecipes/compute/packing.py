@@ -4,18 +4,16 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hfrecipes.compute.batch import send
 
 
-def plan_rows(lengths: Sequence[Sequence[int]], hidden_size: int, *, balance: bool = False) -> list[list[int]]:
+def plan_rows(lengths: Sequence[Sequence[int]], hidden_size: int) -> list[list[int]]:
     """Share examples out over rows. `lengths` has a list for each side: the input, and the decoder's if any.
 
-    Few long rows waste attention, and many short ones waste padding: take the cheapest number. `balance` spends
-    a few milliseconds more on evening the rows out.
+    Few long rows waste attention, and many short ones waste padding: take the cheapest number.
     """
     sizes = [sum(example) for example in zip(*lengths, strict=True)]
     order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
@@ -36,24 +34,7 @@ def plan_rows(lengths: Sequence[Sequence[int]], hidden_size: int, *, balance: bo
         # Attention has width / (6 * hidden) of the linear layers' FLOPs, and runs them some four times slower.
         return sum(len(rows) * width * (1 + width / (1.5 * hidden_size)) for width in widths)
 
-    plans = [fill(count) for count in sorted(counts)]
-    return min((_balanced(rows, lengths) for rows in plans) if balance and len(sizes) <= 64 else plans, key=cost)
-
-
-def _balanced(rows: list[list[int]], lengths: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Swap examples between rows for as long as that lowers the sum of the squares of each side's widths."""
-    sizes, row_of = np.array(lengths).T, np.empty(len(lengths[0]), int)
-    for number, row in enumerate(rows):
-        row_of[row] = number
-    gaps = sizes[None] - sizes[:, None]  # (given, taken, side): what a row gains by the swap.
-    for _ in sizes:
-        loads = np.stack([np.bincount(row_of, side, len(rows)) for side in sizes.T], axis=1)[row_of]
-        change = (gaps * (loads[:, None] - loads[None] + gaps)).sum(2)
-        pair = list(np.unravel_index(change.argmin(), change.shape))
-        if change.min() >= 0:
-            break
-        row_of[pair] = row_of[pair[::-1]]
-    return [np.flatnonzero(row_of == number).tolist() for number in range(len(rows))]
+    return min((fill(count) for count in sorted(counts)), key=cost)
 
 
 @dataclass(frozen=True)

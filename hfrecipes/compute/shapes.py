@@ -38,7 +38,7 @@ def rows_for(model: PreTrainedModel, lengths: list[list[int]]) -> list[list[int]
     """Which examples share each packed row. T5 spends more on one long row's position biases than it saves."""
     if len(lengths) == 1 and tiles_attention(model):
         return [list(range(len(lengths[0])))]
-    return plan_rows(lengths, model.config.get_text_config().hidden_size, balance=model.device.type == "cpu")
+    return plan_rows(lengths, model.config.get_text_config().hidden_size)
 
 
 class Shape:

@@ -14,8 +14,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.attention import PackedRow, half_precision
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import Head, SoftTargets, position_metrics
-from hfrecipes.compute.kernels import Kernels, applies, cpu_kernels, may_skip_positions, replaced_forward
-from hfrecipes.compute.linear import Tied
+from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions, replaced_forward
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.shapes import Arranged, Batching, CausalShape, Rows, Shape
@@ -101,14 +100,11 @@ class TokenModel:
         soft: SoftTargets | None = None,
     ) -> TokenLogprobs:
         """`summed` saves the backward pass a second run of the head, where that is trained."""
-        tied = self._tied()
-        output, targets, row = self._at_labels(batch, tied)
+        output, targets, row = self._at_labels(batch)
         if soft:
             soft = replace(soft, output=in_packed_order(soft.output, row))
         if self.head:
-            loss, metrics = self.head.cross_entropy(
-                output, targets, smoothing, top_k, summed=summed, weight=tied.weight if tied else None, soft=soft
-            )
+            loss, metrics = self.head.cross_entropy(output, targets, smoothing, top_k, summed=summed, soft=soft)
         else:
             metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
             loss = (
@@ -121,18 +117,18 @@ class TokenModel:
     @torch.no_grad()
     def soft_targets(self, batch: Batch, weight: float, temperature: float) -> SoftTargets:
         """In the batch's order, since a student may pack its rows in another."""
-        output, _, row = self._at_labels(batch, None)
+        output, _, row = self._at_labels(batch)
         return SoftTargets(output[send(row.argsort(stable=True), output.device)], self.head, weight, temperature)
 
-    def _at_labels(self, batch: Batch, tied: Tied | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _at_labels(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The `_output` at each labelled position, its label, and its row of the batch."""
         lengths = None if self._plain else self.shape.lengths(batch)
         by_length = bool(lengths and self._attends_by_length(max(lengths[0])))
         rows = self.batching.rows(lengths, in_one=by_length) if lengths else None
-        with self._kernels(tied):  # Packing runs an encoder-decoder's encoder.
+        with self._kernels():  # Packing runs an encoder-decoder's encoder.
             arranged = self._arranged(batch, rows, by_length=by_length)
         scored = arranged.targets != UNSCORED
-        with self._kernels(tied, scored):
+        with self._kernels(scored):
             output = self._output(arranged)
         # By their places, since the device would have to be asked how many a mask picks.
         output = output.flatten(0, 1).index_select(0, send(scored.flatten().nonzero()[:, 0], output.device))
@@ -173,17 +169,10 @@ class TokenModel:
             logger.info("This model's attention needs a mask over packed rows here, which is slower.")
         return works
 
-    def _tied(self) -> Tied | None:
-        if not (self.head and type(self.head.linear) is torch.nn.Linear and applies(self.shape.model)):
-            return None
-        return (
-            Tied(self.head.linear.weight) if self.head.linear.weight.requires_grad and torch.is_grad_enabled() else None
-        )
-
-    def _kernels(self, tied: Tied | None, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+    def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
         if takes_gpu_path(self.shape.model.device) or not (self._plain or self._kernels_match):
             return nullcontext()
-        return cpu_kernels(self.shape.model, tied, needed if self.head and self._may_skip else None)
+        return cpu_kernels(self.shape.model, needed if self.head and self._may_skip else None)
 
     def _logits(self, arranged: Arranged) -> Tensor:
         # Prompt tuning puts virtual tokens in front.

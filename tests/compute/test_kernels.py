@@ -1,16 +1,12 @@
 """The CPU's dropout and attention against torch's own."""
 
-from unittest import mock
-
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch.nn import functional
 
-from hfrecipes.compute import attention, kernels, linear
+from hfrecipes.compute import attention, linear
 from hfrecipes.compute.attention import dropout
 from hfrecipes.compute.kernels import cpu_kernels
-from hfrecipes.compute.packing import plan_rows
 from hfrecipes.losses.infer import infer_loss
 from tests import tiny
 
@@ -60,7 +56,7 @@ def test_under_autocast_the_loss_and_gradient_are_the_models_own(family, weights
         loss = scorer.sums(tiny.collate(rows)).loss
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=5e-3)
-    assert (embeddings.grad.to_dense() - gradient).norm() < 0.08 * gradient.norm()
+    assert (embeddings.grad - gradient).norm() < 0.08 * gradient.norm()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -73,7 +69,7 @@ def test_products_through_onednn_give_the_models_own_gradients(family, monkeypat
     monkeypatch.setattr(linear, "_SMALLEST", 0)
     infer_loss(model)().sums(tiny.collate(rows)).loss.backward()
     for weight, gradient in zip(weights, expected, strict=True):
-        assert (weight.grad.to_dense() - gradient).norm() < 1e-3 * gradient.norm()
+        assert (weight.grad - gradient).norm() < 1e-3 * gradient.norm()
 
 
 def test_attention_dropout_has_the_gradient_of_what_it_computed():
@@ -100,42 +96,3 @@ def test_dropout_under_activation_checkpointing_is_recomputed_with_the_same_mask
 
     loss(0).backward()
     assert bias.grad[70].item() == pytest.approx((loss(1e-2) - loss(-2e-2)).item() / 2e-2, rel=2e-2)
-
-
-def test_balanced_rows_keep_every_example_and_pad_little():
-    lengths = torch.randint(8, 25, (2, 32), generator=torch.Generator().manual_seed(0)).tolist()
-    rows = plan_rows(lengths, 512, balance=True)
-    assert sorted(at for row in rows for at in row) == list(range(32))
-    assert all(len(rows) * max(sum(side[at] for at in row) for row in rows) < 1.05 * sum(side) for side in lengths)
-
-
-@pytest.mark.parametrize("family", ["llama", "bert"])
-def test_fused_adapters_have_pefts_own_gradients(family):
-    rows, config = (
-        tiny.random_examples(family, [9, 30]),
-        LoraConfig(target_modules="all-linear", init_lora_weights=False),
-    )
-    model = get_peft_model(tiny.model_for(family), config).train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    expected = torch.autograd.grad(sum(tiny.naive_sums(model, row)[0] for row in rows), weights)
-    with mock.patch.object(kernels, "_forward", wraps=kernels._forward) as fused:
-        found = torch.autograd.grad(infer_loss(model)().sums(tiny.collate(rows)).loss, weights)
-    assert fused.called
-    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
-
-
-def test_the_heads_gradient_reuses_its_memory_but_never_one_that_is_held():
-    model, batches = (
-        tiny.model_for("gpt2").train(),
-        [tiny.collate(tiny.random_examples("gpt2", [9], seed)) for seed in (0, 1)],
-    )
-    loss, weight = infer_loss(model)(), model.get_input_embeddings().weight
-    loss.sums(batches[0]).loss.backward()
-    held, copy, place = weight.grad, weight.grad.clone(), weight.grad.data_ptr()
-    model.zero_grad()
-    loss.sums(batches[1]).loss.backward()
-    assert torch.equal(held, copy)
-    del held
-    model.zero_grad()
-    loss.sums(batches[0]).loss.backward()
-    assert (weight.grad.data_ptr(), torch.equal(weight.grad, copy)) == (place, True)

@@ -42,7 +42,7 @@ class T5Stepper:
             states = states + self._look(attention, normed, grid, keys, values, bias)
             normed = cross.layer_norm(states)
             states += self._look(cross.EncDecAttention, normed, grid, source_keys, source_values, self._source_mask)
-            states += self._feed_forward(feed, states)
+            states = feed(states)
         states, config = decoder.final_layer_norm(states), self._model.config
         scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
         return self._model.lm_head(states * scale).float()
@@ -56,7 +56,7 @@ class T5Stepper:
             normed = own.layer_norm(states)
             keys, values = self._keys(own.SelfAttention, normed, grid)
             states = states + self._look(own.SelfAttention, normed, grid, keys, values, bias)
-            states += self._feed_forward(feed, states)
+            states = feed(states)
         return encoder.final_layer_norm(states)
 
     def _bias(self, grid: Grid, seen: Tensor) -> Tensor:
@@ -74,9 +74,3 @@ class T5Stepper:
 
     def _look(self, attention: Any, states: Tensor, grid: Grid, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         return attention.o(attend(grid, self._heads(attention.q(states)), keys, values, bias, 1.0).flatten(1))
-
-    def _feed_forward(self, layer: Any, states: Tensor) -> Tensor:
-        dense, normed = layer.DenseReluDense, layer.layer_norm(states)
-        if self._model.config.is_gated_act and self._model.config.dense_act_fn == "gelu_new":  # One kernel, not eight.
-            return dense.wo(functional.gelu(dense.wi_0(normed), approximate="tanh").mul_(dense.wi_1(normed)))
-        return dense(normed)
