@@ -16,6 +16,13 @@ def pad(sequences: Sequence[Sequence[int]], value: int, *, left: bool = False) -
     return torch.nn.utils.rnn.pad_sequence(tensors, True, value, "left" if left else "right")
 
 
+def right_padded_lengths(mask: Tensor | None) -> list[int] | None:
+    """Each row's real tokens, or None unless the mask shows only padding on the right."""
+    if mask is None or mask.ndim != 2 or not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
+        return None
+    return list(mask.sum(1).tolist())
+
+
 def take_rows(batch: Batch, rows: list[int]) -> Batch:
     if rows == list(range(len(next(iter(batch.values()))))):
         return batch

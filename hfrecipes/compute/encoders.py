@@ -1,18 +1,17 @@
 """Runs BERT and its kin on packed rows, while a classifier's head sees the padded batch that it expects."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from hfrecipes.compute.batch import Batch, take_rows
-from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions, replaced_forward
+from hfrecipes.compute.batch import Batch, right_padded_lengths, take_rows
 from hfrecipes.compute.packing import Layout, padding_allowance, plan_passes
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.shapes import Batching, Rows, Shape
@@ -22,6 +21,7 @@ from hfrecipes.modeling.loading import bare_model
 from hfrecipes.modeling.pooling import piece_weights, pool_logits
 
 _ALONG_TOKENS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
+_OUTPUT_OPTIONS = frozenset({"return_dict", "output_hidden_states"})
 LEARNED_TOKENS = 1024
 """The most tokens of a long text's pieces that a step learns from, so that memory does not follow its length."""
 _LEAST_WEIGHT = 0.01
@@ -30,89 +30,46 @@ _TOKENS_A_PASS = 4096
 RunModel = Callable[[Batch], Tensor]
 
 
-def body_batching(body: PreTrainedModel, own_forward: Callable[..., Any] | None = None) -> Batching:
-    return Batching(Shape(body), partial(_each_example, body, own_forward or body.forward))
-
-
-def packed_body(body: PreTrainedModel, *, first_only: bool = False) -> AbstractContextManager[None]:
-    """Within the block, `body` computes nothing on padding and returns zeros there.
-
-    `first_only` is for a head that reads only each row's first position.
-    """
-    # NEFTune scales its noise by the length of a row.
-    noisy = body.training and hasattr(body.get_input_embeddings(), "neftune_noise_alpha")
-    if noisy or not body_batching(body).packs:
-        return nullcontext()
-    return replaced_forward(body, partial(_forward, body, body.forward, first_only))
-
-
-def right_padded_lengths(mask: Tensor | None) -> list[int] | None:
-    if mask is None or mask.ndim != 2 or not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
-        return None
-    return list(mask.sum(1).tolist())
+def body_batching(body: PreTrainedModel) -> Batching:
+    return Batching(Shape(body), partial(_each_example, body))
 
 
 def encoder_passes(body: PreTrainedModel, lengths: list[int], token_budget: int) -> list[list[int]]:
     return body_batching(body).passes([lengths], token_budget)
 
 
-def _forward(
-    body: PreTrainedModel,
-    own_forward: Callable[..., Any],
-    first_only: bool,
-    input_ids: Tensor | None = None,
-    **inputs: Any,
-) -> Any:
-    given = {name: value for name, value in inputs.items() if value is not None and name != "return_dict"}
-    every_layer = bool(given.pop("output_hidden_states", False))
-    lengths = right_padded_lengths(given.get("attention_mask"))
-    plain = input_ids is not None and given.keys() <= {"attention_mask", "token_type_ids"}
-    rows = body_batching(body, own_forward).rows([lengths]) if plain and lengths else None
-    if input_ids is None or not lengths or not rows:
-        return own_forward(input_ids, **inputs)
-    layout = Layout.of(rows, lengths, input_ids.device)
-    needed = layout.position == 0 if first_only else None
-    with cpu_kernels(body, needed=needed) if _kernels_match(body, own_forward) else nullcontext():
-        return _packed(body, own_forward, given | {"input_ids": input_ids}, layout, every_layer=every_layer)
+def _layout(body: PreTrainedModel, batch: Batch) -> Layout | None:
+    """How to pack the batch, or None if it stays padded. NEFTune scales its noise by the length of a row."""
+    is_noisy = body.training and hasattr(body.get_input_embeddings(), "neftune_noise_alpha")
+    lengths = right_padded_lengths(batch.get("attention_mask"))
+    if is_noisy or not lengths or "input_ids" not in batch or not batch.keys() <= _ALONG_TOKENS:
+        return None
+    rows = body_batching(body).rows([lengths])
+    return Layout.of(rows, lengths, batch["input_ids"].device) if rows else None
 
 
-def _packed(
-    body: PreTrainedModel, own_forward: Callable[..., Any], batch: Batch, layout: Layout, *, every_layer: bool = False
-) -> Any:
-    asked = {"output_hidden_states": True} if every_layer else {}
-    output, real = own_forward(**Shape(body).packed_inputs(batch, [layout]), **asked), layout.example >= 0
-
-    def padded(packed: Tensor) -> Tensor:
-        states = packed.new_zeros(*batch["input_ids"].shape, packed.shape[-1])
-        return torch.index_put(states, (layout.example[real], layout.position[real]), packed[real])
-
-    states, pooler = padded(output.last_hidden_state), getattr(body, "pooler", None)
-    layers = tuple(map(padded, output.hidden_states)) if every_layer else None
+def _unpacked(body: PreTrainedModel, output: Any, layout: Layout, shape: torch.Size) -> Any:
+    """The body's output on packed rows, as it would be on the padded batch but for zeros at the padding."""
+    states = layout.scatter(output.last_hidden_state, shape)
+    pooler = getattr(body, "pooler", None)
+    layers = tuple(layout.scatter(layer, shape) for layer in output.get("hidden_states", ())) or None
     return BaseModelOutputWithPoolingAndCrossAttentions(states, None if pooler is None else pooler(states), layers)
 
 
-def _each_example(
-    body: PreTrainedModel, own_forward: Callable[..., Any], batch: dict[str, Tensor], rows: Rows | None
-) -> list[Tensor]:
+def _run_body(body: PreTrainedModel, batch: Batch, layout: Layout | None) -> Any:
+    if not layout:
+        return without_autocast(body)(batch["input_ids"], attention_mask=batch["attention_mask"])
+    output = without_autocast(body)(**Shape(body).packed_inputs(batch, [layout]))
+    return _unpacked(body, output, layout, batch["input_ids"].shape)
+
+
+def _each_example(body: PreTrainedModel, batch: Batch, rows: Rows | None) -> list[Tensor]:
     mask = batch["attention_mask"]
-    if rows:
-        output = _packed(body, own_forward, batch, Layout.of(rows, mask.sum(1).tolist(), mask.device))
-    else:
-        output = own_forward(batch["input_ids"], attention_mask=mask)
-    each = [states[real.bool()] for states, real in zip(output.last_hidden_state, mask, strict=True)]
+    output = _run_body(body, batch, Layout.of(rows, mask.sum(1).tolist(), mask.device) if rows else None)
+    examples = [states[real.bool()] for states, real in zip(output.last_hidden_state, mask, strict=True)]
     if (pooled := output.get("pooler_output")) is None:
-        return each
-    return [torch.cat([states, vector[None]]) for states, vector in zip(each, pooled, strict=True)]
-
-
-def _kernels_match(body: PreTrainedModel, own_forward: Callable[..., Any]) -> bool:
-    def probe() -> bool:
-        batch = probe_batch(body)
-        with Kernels():
-            found = _each_example(body, own_forward, batch, None)
-        return logits_agree(torch.cat(found), torch.cat(_each_example(body, own_forward, batch, None)), body.dtype)
-
-    return body.device.type == "cpu" and found_once(body, "kernels", probe)
+        return examples
+    return [torch.cat([states, vector[None]]) for states, vector in zip(examples, pooled, strict=True)]
 
 
 def token_states(model: PreTrainedModel, batch: Batch, token_budget: int) -> Iterator[tuple[list[int], Tensor]]:
@@ -120,10 +77,39 @@ def token_states(model: PreTrainedModel, batch: Batch, token_budget: int) -> Ite
     body, lengths = bare_model(model), batch["attention_mask"].sum(1).tolist()
     for rows in encoder_passes(body, lengths, token_budget):
         longest = max(lengths[at] for at in rows)
-        with packed_body(body):
-            ids, mask = (batch[name][rows, :longest] for name in ("input_ids", "attention_mask"))
-            states = without_autocast(body)(ids, attention_mask=mask).last_hidden_state
+        inputs = {name: batch[name][rows, :longest] for name in ("input_ids", "attention_mask")}
+        layout = _layout(body, inputs)
+        with body_batching(body).kernels() if layout else nullcontext():
+            states = _run_body(body, inputs, layout).last_hidden_state
         yield rows, states
+
+
+@contextmanager
+def packed_body(body: PreTrainedModel, *, first_only: bool = False) -> Iterator[None]:
+    """Within the block, a call of `body` computes nothing on padding and returns zeros there.
+
+    `first_only` is for a head that reads only each row's first position.
+    """
+    kernels = ExitStack()
+    packed: list[tuple[Layout, torch.Size]] = []
+
+    def pack(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Any:
+        given = {"input_ids": args[0], **kwargs} if args else kwargs
+        batch = {name: value for name, value in given.items() if value is not None and name not in _OUTPUT_OPTIONS}
+        layout = _layout(body, batch) if len(args) <= 1 else None
+        if not layout:
+            return None
+        packed.append((layout, batch["input_ids"].shape))
+        kernels.enter_context(body_batching(body).kernels(layout.position == 0 if first_only else None))
+        options = {name: given[name] for name in _OUTPUT_OPTIONS & given.keys()}
+        return (), Shape(body).packed_inputs(batch, [layout]) | options
+
+    def unpack(_: nn.Module, args: Any, output: Any) -> Any:
+        kernels.close()
+        return _unpacked(body, output, *packed.pop()) if packed else output
+
+    with kernels, body.register_forward_pre_hook(pack, with_kwargs=True), body.register_forward_hook(unpack):
+        yield
 
 
 def text_logits(run: RunModel, batch: Batch, config: PreTrainedConfig, token_budget: int = _TOKENS_A_PASS) -> Tensor:
@@ -151,6 +137,10 @@ def _sequence_logits(run: RunModel, batch: Batch, token_budget: int) -> tuple[Te
         longest = max(lengths[row] for row in rows)
         logits.update(zip(rows, run({name: values[rows, :longest] for name, values in inputs.items()}), strict=True))
     return torch.stack([logits[row] for row in sources]).split(present.sum(1).tolist())
+
+
+def _first_positions(batch: Batch) -> Tensor:
+    return batch["attention_mask"].cumsum(1) == 1
 
 
 class Classifier:
@@ -186,11 +176,6 @@ class Classifier:
         with packed_body(self.body):
             found = torch.cat(self._each_example(batch))
         return logits_agree(found, torch.cat(self._each_example(batch)), self._bare.dtype)
-
-    def _reads_first_only(self) -> bool:
-        batch = probe_batch(self._bare)
-        first = torch.arange(batch["input_ids"].shape[1]).expand_as(batch["input_ids"]) == 0
-        return may_skip_positions(self._bare, first, lambda: torch.cat(self._each_example(batch)))
 
     def _lengths(self, batch: Batch) -> list[int] | None:
         plain = self.body is not None and batch.keys() - {"labels"} <= _ALONG_TOKENS
@@ -250,7 +235,7 @@ class Classifier:
             return torch.cat([self.logits(take_rows(batch, [at])) for at in range(len(lengths))])
         padding = batch["attention_mask"].shape[1] - max(lengths)
         inputs = {name: values[:, : max(lengths)].contiguous() for name, values in inputs.items()}
-        first_only = self.packs and found_once(self._bare, "first only", self._reads_first_only)
+        first_only = self.packs and self.batching.may_skip_positions(_first_positions)
         with packed_body(self.body, first_only=first_only) if self.packs else nullcontext():
             logits = without_autocast(self.model)(**inputs).logits.float()
         return functional.pad(logits, (0, 0, 0, padding)) if logits.ndim == 3 else logits

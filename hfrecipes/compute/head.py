@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.linear import linear
+from hfrecipes.compute.linear import InferenceLinear, linear
 from hfrecipes.modeling import compat
 
 # 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
@@ -34,7 +34,7 @@ class Head:
         layer = model.get_output_embeddings()
         # With a few rows in training, peft's wrapper gives the whole matrix as its `weight`.
         inner = layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer
-        if type(inner) is not nn.Linear or compat.has_device_hook(inner):
+        if type(inner) not in (nn.Linear, InferenceLinear) or compat.has_device_hook(inner):
             return None
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

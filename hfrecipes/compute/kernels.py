@@ -1,35 +1,22 @@
-"""Swaps a few of torch's functions and layers for faster ones during one forward pass. The model stays as it is."""
+"""Swaps a few of torch's functions for faster ones during one forward pass. The model stays as it is."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.attention import Tile, TiledAttention, dropout, plan_tiles
 from hfrecipes.compute.linear import linear
-from hfrecipes.compute.probes import holds, is_mixture, logits_agree
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.hardware import takes_gpu_path
 
 _TILED_DTYPES = (torch.float32, torch.bfloat16)
-
-
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    previous = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        if previous is None:
-            del vars(module)["forward"]
-        else:
-            vars(module)["forward"] = previous
+_MOST_NEEDED = 0.8
+"""Above this share of the positions, picking them out costs more than it saves."""
 
 
 def applies(model: PreTrainedModel) -> bool:
@@ -38,39 +25,21 @@ def applies(model: PreTrainedModel) -> bool:
     return bool(model.device.type == "cpu" and not (recomputes or takes_gpu_path(model.device)))
 
 
-@contextmanager
-def cpu_kernels(model: PreTrainedModel, needed: Tensor | None = None) -> Iterator[None]:
-    """With `needed`, a (rows, length) mask, other positions are garbage. Ask `may_skip_positions` first."""
-    if not applies(model):
-        yield
-        return
-    skips = needed is not None and needed.float().mean() <= 0.8
-    layers = model.config.get_text_config().num_hidden_layers if skips else 0
-    with Kernels(needed if skips else None, layers):
-        yield
-
-
-def may_skip_positions(model: PreTrainedModel, needed: Tensor, run: Callable[[], Tensor]) -> bool:
-    """Whether nothing passes between positions after the last layer's attention. If it did, so would a NaN."""
-
-    def probe() -> bool:
-        with Kernels(needed, model.config.get_text_config().num_hidden_layers, torch.nan) as kernels:
-            found = run()
-        return not kernels.attentions_left and logits_agree(found, run(), model.dtype)
-
-    return not model.config.is_encoder_decoder and not is_mixture(model) and holds(model, probe)
-
-
 def tiles_attention(model: PreTrainedModel) -> bool:
     """Whether attention will cost no more for examples that share one long row, which then needs no padding."""
     return applies(model) and model.dtype in _TILED_DTYPES and compat.attention_implementation(model.config) == "sdpa"
 
 
 class Kernels(TorchFunctionMode):
-    def __init__(self, needed: Tensor | None = None, layers: int = 0, filler: float = 0.0) -> None:
+    """With `needed`, a (rows, length) mask, linear layers past the last attention give `filler` at other positions."""
+
+    def __init__(self, model: PreTrainedModel, needed: Tensor | None = None, filler: float = 0.0) -> None:
         super().__init__()
-        self._needed = None if needed is None else needed.flatten().nonzero()[:, 0]
-        self.attentions_left, self._positions, self._filler = layers, 0, filler
+        self._needed, self.attentions_left = None, 0
+        if needed is not None and needed.float().mean() <= _MOST_NEEDED:
+            self._needed = needed.flatten().nonzero()[:, 0]
+            self.attentions_left = model.config.get_text_config().num_hidden_layers
+        self._positions, self._filler = 0, filler
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

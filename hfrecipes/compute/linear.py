@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import psutil
@@ -65,20 +65,34 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(states, weight, bias)
 
 
-class _Packed:
-    """A layer that decoding calls on a few tokens at a time, where laying the weights out anew is much of the work."""
+class _ForInference(nn.Module):
+    """Decoding calls a layer on a few tokens at a time, where laying the weights out anew is much of the work."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+    weight: Any
+    bias: Any
+    may_pack: bool
+
+    @property
+    def _matrix(self) -> Tensor:
+        return self.weight.T if isinstance(self, Conv1D) else self.weight
 
     @cached_property
     def _packed(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self._weight.detach().contiguous(), _FEW_TOKENS)
+        return torch.ops.mkldnn._reorder_linear_weight(self._matrix.detach().contiguous(), _FEW_TOKENS)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        if _decoding.get() and states.dtype == torch.float32 and 1 < states.numel() // states.shape[-1] <= _FEW_TOKENS:
-            return _product(states, self._packed, self._bias)
-        return linear(states, self._weight, self._bias)
+    def forward(self, states: Tensor) -> Tensor:
+        has_few_tokens = 1 < states.numel() // states.shape[-1] <= _FEW_TOKENS
+        if self.may_pack and _decoding.get() and states.dtype == torch.float32 and has_few_tokens:
+            return _product(states, self._packed, self.bias)
+        return linear(states, self._matrix, self.bias)
+
+
+class InferenceLinear(_ForInference, nn.Linear):
+    pass
+
+
+class _InferenceConv1D(_ForInference, Conv1D):
+    pass
 
 
 @contextmanager
@@ -96,12 +110,11 @@ def speed_up_inference(model: nn.Module, *, lean: bool = False) -> None:
     first = next(model.parameters())
     if not (first.is_cpu and first.dtype == torch.float32):
         return
-    layers: list[Any] = [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
+    subclasses = {nn.Linear: InferenceLinear, Conv1D: _InferenceConv1D}
+    layers: list[Any] = [module for module in model.modules() if type(module) in subclasses]
     has_room = not lean and 4 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
-    packs = has_room and _has_onednn() and bool(torch.cpu.get_capabilities().get("avx2"))
+    may_pack = has_room and _has_onednn() and bool(torch.cpu.get_capabilities().get("avx2"))
     for layer in layers:
-        weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
-        if packs and weight.numel() >= _SMALLEST:
-            vars(layer)["forward"] = _Packed(weight, layer.bias)
-        elif _onednn_is_faster():
-            vars(layer)["forward"] = partial(linear, weight=weight, bias=layer.bias)
+        if layer.weight.numel() >= _SMALLEST:
+            layer.__class__ = subclasses[type(layer)]
+            layer.may_pack = may_pack

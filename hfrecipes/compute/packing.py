@@ -67,6 +67,12 @@ class Layout:
         packed = values[self.example.clamp(min=0), self.position]
         return packed if padding is None else packed.masked_fill(self.example < 0, padding)
 
+    def scatter(self, packed: Tensor, shape: torch.Size) -> Tensor:
+        """The inverse of `gather`, into a batch of this (rows, length), with zeros for its padding."""
+        real = self.example >= 0
+        padded = packed.new_zeros(*shape, packed.shape[-1])
+        return padded.index_put((self.example[real], self.position[real]), packed[real])
+
     def mask(self, keys: "Layout", dtype: torch.dtype, *, causal: bool = False) -> Tensor:
         """An additive (rows, 1, queries, keys) mask that keeps each example to itself."""
         queries = self.example[:, :, None]

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch
+from hfrecipes.modeling import compat
 from hfrecipes.modeling.lora import few_tokens
 
 LENGTHS = (4, 5, 3, 6)
@@ -99,9 +100,9 @@ def compile_blocks(model: PreTrainedModel) -> list[str]:
     with probing(model):
         expected = model(**inputs)[0]
     for block in blocks:
-        vars(block)["forward"] = torch.compile(block.forward, dynamic=True)
+        block.compile(dynamic=True)
     if blocks and holds(model, lambda: logits_agree(model(**inputs)[0], expected, model.dtype)):
         return []
     for block in blocks:
-        del vars(block)["forward"]
+        compat.undo_compile(block)
     return ["it has no blocks that compile to the same results here, so it runs as it is"]

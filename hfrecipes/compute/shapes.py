@@ -1,6 +1,7 @@
 """How causal, masked and encoder-decoder models take a batch, and whether its examples can share a forward pass."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfrecipes.compute.batch import UNSCORED, Batch, to_device
-from hfrecipes.compute.kernels import tiles_attention
+from hfrecipes.compute.batch import UNSCORED, Batch, right_padded_lengths, to_device
+from hfrecipes.compute.kernels import Kernels, applies, tiles_attention
 from hfrecipes.compute.packing import Layout, padding_allowance, plan_passes, plan_rows
 from hfrecipes.compute.probes import LENGTHS, findings, found_once, is_mixture, logits_agree, probe_batch
+from hfrecipes.modeling.spec import first_position
 
 Rows = list[list[int]]
 Forward = Callable[[Batch, Rows | None], list[Tensor]]
@@ -58,13 +60,7 @@ class Shape:
     def positions(self) -> int | None:
         """The most tokens in an example, if there is a limit."""
         most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return most - self._first_position() if most and most > 0 else None
-
-    def _first_position(self) -> int:
-        """RoBERTa numbers its positions from just past the padding token's id."""
-        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
-        padding = getattr(table, "padding_idx", None)
-        return 0 if padding is None else int(padding) + 1
+        return most - first_position(self.model) if most and most > 0 else None
 
     def targets(self, batch: Batch) -> Tensor:
         return batch["labels"]
@@ -74,9 +70,7 @@ class Shape:
         if "input_ids" not in batch or not batch.keys() <= self.columns:
             return None
         mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-        if mask.ndim != 2 or not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
-            return None
-        return self._lengths(batch, mask.bool())
+        return self._lengths(batch, mask.bool()) if right_padded_lengths(mask) else None
 
     def _lengths(self, batch: Batch, mask: Tensor) -> list[list[int]] | None:
         return [mask.sum(1).tolist()] if (batch["labels"][~mask] == UNSCORED).all() else None
@@ -109,7 +103,7 @@ class Shape:
 
     def packed_inputs(self, batch: Batch, layouts: list[Layout]) -> dict[str, Any]:
         (layout,) = layouts
-        positions, mask = layout.position + self._first_position(), layout.mask(layout, self.model.dtype)
+        positions, mask = layout.position + first_position(self.model), layout.mask(layout, self.model.dtype)
         return _gather_tokens(batch, layout) | {"position_ids": positions, "attention_mask": mask}
 
 
@@ -223,6 +217,35 @@ class Batching:
         if positions and widest > positions and not self._found("long rows", partial(self._takes_row_over, positions)):
             return None
         return rows
+
+    def kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+        """The CPU's kernels, if they give the model's own outputs. Ask `may_skip_positions` before giving `needed`."""
+        if applies(self.model) and self._found("kernels", self._kernels_match):
+            return Kernels(self.model, needed)
+        return nullcontext()
+
+    def may_skip_positions(self, needed: Callable[[Batch], Tensor]) -> bool:
+        """Whether the outputs depend on no other positions past the last attention. If they did, a NaN would show."""
+
+        def probe() -> bool:
+            if self.model.config.is_encoder_decoder or is_mixture(self.model):
+                return False
+            batch = probe_batch(self.model)
+            batch["labels"][:, ::2] = UNSCORED
+            with Kernels(self.model, needed(batch), filler=torch.nan) as kernels:
+                outputs = self._run(batch, None)
+            return not kernels.attentions_left and self._are_its_own(outputs, batch)
+
+        return applies(self.model) and self.shape.is_probed and self._found("skips", probe)
+
+    def _kernels_match(self) -> bool:
+        batch = probe_batch(self.model)
+        with Kernels(self.model):
+            outputs = self._run(batch, None)
+        return self._are_its_own(outputs, batch)
+
+    def _are_its_own(self, outputs: list[Tensor], batch: Batch) -> bool:
+        return logits_agree(torch.cat(outputs), torch.cat(self._run(batch, None)), self.model.dtype)
 
     def _packs(self, lengths: list[list[int]]) -> bool:
         if not self.shape.packs_by_mask:

@@ -4,23 +4,22 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.attention import PackedRow, half_precision
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import Head, SoftTargets, position_metrics
-from hfrecipes.compute.kernels import Kernels, cpu_kernels, may_skip_positions, replaced_forward
+from hfrecipes.compute.kernels import Kernels, applies
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.shapes import Arranged, Batching, CausalShape, Rows, Shape
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
-from hfrecipes.modeling.hardware import has_flash_kernel, takes_gpu_path
+from hfrecipes.modeling.hardware import has_flash_kernel
 from hfrecipes.modeling.loading import bare_model
 
 logger = logging.getLogger("hfrecipes")
@@ -39,6 +38,14 @@ class TokenLogprobs:
 def in_packed_order(values: Tensor, row: Tensor) -> Tensor:
     """One value for each label, from the batch's order to that of `TokenLogprobs`, whose `row` this is."""
     return values[send(row.argsort(stable=True).argsort(), values.device)]
+
+
+class _ReachedHead(Exception):
+    """Ends a model's `forward` before any logits are computed, and carries the head's input."""
+
+
+def _stop_at_head(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    raise _ReachedHead(inputs[0])
 
 
 class TokenModel:
@@ -170,28 +177,22 @@ class TokenModel:
         return works
 
     def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
-        if takes_gpu_path(self.shape.model.device) or not (self._plain or self._kernels_match):
-            return nullcontext()
-        return cpu_kernels(self.shape.model, needed if self.head and self._may_skip else None)
+        if self._plain:
+            return Kernels(self.shape.model) if applies(self.shape.model) else nullcontext()
+        skips = self.head and self.batching.may_skip_positions(lambda batch: self.shape.targets(batch) != UNSCORED)
+        return self.batching.kernels(needed if skips else None)
 
     def _logits(self, arranged: Arranged) -> Tensor:
         # Prompt tuning puts virtual tokens in front.
         return without_autocast(self.model)(**arranged.inputs).logits[:, -arranged.targets.shape[1] :]
 
     def _output(self, arranged: Arranged) -> Tensor:
-        """The logits, or where the head is chunked its input, from a `forward` whose head computes nothing."""
-        if not (head := self.head):
-            return self._logits(arranged)
-        seen = []
-
-        def capture(hidden: Tensor) -> Tensor:
-            seen.append(hidden)
-            return hidden.new_empty(len(hidden), 0, head.plain.out_features)
-
-        with replaced_forward(head.linear, capture):
-            without_autocast(self.model)(**arranged.inputs)
-        (hidden,) = seen
-        return hidden
+        """The logits, or where the head is chunked, its input."""
+        try:
+            with self.head.linear.register_forward_pre_hook(_stop_at_head) if self.head else nullcontext():
+                return self._logits(arranged)
+        except _ReachedHead as reached:
+            return reached.args[0]
 
     def _each_example(self, batch: Batch, rows: Rows | None) -> list[Tensor]:
         arranged = self._arranged(batch, rows)
@@ -216,37 +217,17 @@ class TokenModel:
         """With logits far larger than the model's own, on which any cap or scale shows."""
         padded, raw = self.shape.padded(probe_batch(self.shape.model)), []
 
-        def loud(hidden: Tensor) -> Tensor:
+        def add_noise(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
             noise = torch.randn(head.plain.out_features, generator=torch.Generator().manual_seed(0))
-            raw.append((own_forward(hidden) + 30 * noise.to(hidden)).to(hidden.dtype))
+            raw.append(output + 30 * noise.to(output))
             return raw[-1].clone()
 
-        own_forward = head.linear.forward
-        with replaced_forward(head.linear, loud):
+        with head.linear.register_forward_hook(add_noise):
             expected = self._logits(padded)
         if len(raw) != 1 or not logits_agree(head.finish(raw[0]), expected, self.shape.model.dtype):
             return False
         self.head = head
         return self._output(padded).shape[:2] == padded.targets.shape
-
-    @cached_property
-    def _kernels_match(self) -> bool:
-        def probe() -> bool:
-            padded = self.shape.padded(probe_batch(self.shape.model))
-            with Kernels():
-                found = self._output(padded)
-            scored = padded.targets != UNSCORED
-            return logits_agree(found[scored], self._output(padded)[scored], self.shape.model.dtype)
-
-        return self.shape.model.device.type == "cpu" and holds(self.model, probe)
-
-    @cached_property
-    def _may_skip(self) -> bool:
-        padded = self.shape.padded(probe_batch(self.shape.model))
-        needed = (padded.targets != UNSCORED) & (torch.arange(padded.targets.shape[1]) % 2 == 1)
-        return self.shape.is_probed and may_skip_positions(
-            self.shape.model, needed, lambda: self._output(padded)[needed]
-        )
 
 
 def is_prompt_tuned(model: PreTrainedModel) -> bool:

@@ -21,6 +21,10 @@ def without_autocast(module: nn.Module) -> Callable[..., Any]:
     return vars(module).get("_original_forward", module.forward)
 
 
+def undo_compile(module: nn.Module) -> None:
+    module._compiled_call_impl = None
+
+
 def has_device_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 

@@ -79,13 +79,10 @@ def find_targets(model: PreTrainedModel, name: str, lora: Lora) -> Targets:
         if not isinstance(module, nn.Linear) or getattr(output, "shape", [0])[-1] == module.out_features:
             called.add(module)
 
-    hooks = [module.register_forward_hook(note) for module in model.modules()]
-    try:
-        with own_failure(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model(**few_tokens(model))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, own_failure(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        model(**few_tokens(model))
 
     def is_used(path: str) -> bool:
         block, expert, _ = path.partition(".expert")  # A few tokens do not reach every expert.

@@ -1,5 +1,6 @@
 """Estimates a run's memory from the model's config, before any weight is downloaded."""
 
+import itertools
 import logging
 from contextlib import suppress
 
@@ -19,6 +20,8 @@ CPU_TOKEN_BUDGET = 1536
 LORA_CPU_TOKEN_BUDGET = 512  # Adapters have next to no gradient to add up between passes, so small ones cost nothing.
 # The chunked head's logits and gradient, and the libraries themselves.
 FIXED_BYTES = 2**30
+WAYS = ("full", "--lora", "--qlora")
+"""To train, each in less memory than the one before."""
 
 
 def bytes_per_token(config: PreTrainedConfig, *, recomputed: bool = False) -> int:
@@ -46,50 +49,51 @@ def token_budget(model: PreTrainedModel, device: torch.device) -> int:
 
 
 def way_of(lora: Lora | None) -> str:
-    """A recipe's key in `least_memory`."""
+    """Which of the `WAYS` a recipe trains in."""
     return "full" if not lora else "--qlora" if lora.quantized else "--lora"
 
 
-def least_memory(model: PreTrainedModel, longest: int, *, half: bool, recomputed: bool = False) -> dict[str, int]:
-    """The bytes that training on the longest example takes: in full, with `--lora` and with `--qlora`."""
-    parameters, small = model.num_parameters(), 0
-    with suppress(UserError):  # It has no layer to adapt.
-        small = sum(layer.get_parameter("weight").numel() for layer in quantizable(model, "").values())
+def least_memory(model: PreTrainedModel, longest: int, *, half: bool) -> dict[str, int]:
+    """The bytes that training on the longest example takes, in each of the `WAYS`."""
+    return {way: _training_bytes(model, way, longest, half=half, recomputed=False) for way in WAYS}
+
+
+def _training_bytes(model: PreTrainedModel, way: str, longest: int, *, half: bool, recomputed: bool) -> int:
+    parameters, quantized = model.num_parameters(), 0
     trained = 18 if half else 16  # An fp32 weight, its gradient and two Adam moments, and autocast's copy.
-    frozen, adapters = 2 if half else 4, 0.01 * parameters * trained  # They are about 1% of a model.
-    weights = {
-        "full": parameters * trained,
-        "--lora": parameters * frozen + adapters,
-        "--qlora": (parameters - small) * frozen + small * BYTES_A_WEIGHT + adapters,
-    }
     others = longest * bytes_per_token(model.config, recomputed=recomputed) + FIXED_BYTES
-    return {way: int(size + others) for way, size in weights.items()}
+    if way == "full":
+        return int(parameters * trained + others)
+    if way == "--qlora":
+        with suppress(UserError):  # It has no layer to adapt.
+            quantized = sum(layer.get_parameter("weight").numel() for layer in quantizable(model, "").values())
+    frozen = (parameters - quantized) * (2 if half else 4) + quantized * BYTES_A_WEIGHT
+    adapters = 0.01 * parameters * trained  # They are about 1% of a model.
+    return int(frozen + adapters + others)
 
 
 def check_training_fits(
     name: str, model: PreTrainedModel, longest: int, device: torch.device, *, way: str, half: bool, recomputed: bool
 ) -> None:
-    """`way` is one of `least_memory`'s."""
-    memory, needed = total_memory(device), least_memory(model, longest, half=half, recomputed=recomputed)
-    if needed[way] <= memory:
+    memory, needed = total_memory(device), _training_bytes(model, way, longest, half=half, recomputed=recomputed)
+    if needed <= memory:
         return
-    ways, fix = list(needed)[list(needed).index(way) :], None
-    savers = {
-        "": needed,
-        f"{compat.RECOMPUTING}=true": least_memory(model, longest, half=half, recomputed=True),
-        f"{compat.RECOMPUTING}=true objective.max_length=256": least_memory(
-            model, min(longest, 256), half=half, recomputed=True
-        ),
-    }
-    for settings, sizes in savers.items():
-        if fitting := next((each for each in ways if sizes[each] <= memory), None):
-            words = " ".join(filter(None, [fitting if fitting != way else "", settings]))
-            fix = f"Add {words} to the same command, which needs about {sizes[fitting] / 1e9:.1f} GB."
+    savers = [
+        ("", longest, recomputed),
+        (f"{compat.RECOMPUTING}=true", longest, True),
+        (f"{compat.RECOMPUTING}=true objective.max_length=256", min(longest, 256), True),
+    ]
+    for (settings, tokens, recomputes), other_way in itertools.product(savers, WAYS[WAYS.index(way) :]):
+        size = _training_bytes(model, other_way, tokens, half=half, recomputed=recomputes)
+        if size <= memory:
+            words = settings if other_way == way else f"{other_way} {settings}".strip()
+            fix = f"Add {words} to the same command, which needs about {size / 1e9:.1f} GB."
             break
+    else:
+        fix = f"Even --qlora needs about {size / 1e9:.1f} GB: choose a smaller --model."
     raise UserError(
-        f"Training {name} ({model.num_parameters() / 1e9:.1f}B parameters) needs about {needed[way] / 1e9:.1f} GB, "
-        f"and this {'machine' if device.type == 'cpu' else 'GPU'} has {memory / 1e9:.1f} GB. "
-        + (fix or f"Even --qlora needs about {sizes['--qlora'] / 1e9:.1f} GB: choose a smaller --model.")
+        f"Training {name} ({model.num_parameters() / 1e9:.1f}B parameters) needs about {needed / 1e9:.1f} GB, "
+        f"and this {'machine' if device.type == 'cpu' else 'GPU'} has {memory / 1e9:.1f} GB. {fix}"
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from tokenizers import Regex, models, pre_tokenizers
-from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hfrecipes.errors import UserError
@@ -74,16 +74,15 @@ def literal_copy(tokenizer: PreTrainedTokenizerBase) -> Any:
 def most_tokens(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     limits = [limit for name in _LIMITS if (limit := getattr(config, name, None)) and limit > 0]
-    return int(min(limits)) - _first_position(config) if limits else None
-
-
-def _first_position(config: PreTrainedConfig) -> int:
-    """RoBERTa and its kin number positions from just past the padding id."""
-    if config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return 0
+    if not limits or config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return min(limits, default=None)
     with torch.device("meta"):
-        body = AutoModel.from_config(copy.deepcopy(config))
-    table = getattr(getattr(body, "embeddings", None), "position_embeddings", None)
+        return int(min(limits)) - first_position(AutoModel.from_config(copy.deepcopy(config)))
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa and its kin number positions from just past the padding id."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else int(padding) + 1
 

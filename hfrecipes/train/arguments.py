@@ -19,6 +19,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import DEFAULT_BATCH_SIZE
+from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.hardware import bf16_is_faster, takes_gpu_path
 from hfrecipes.ranks import world_size
 from hfrecipes.recipe.settings import Settings
@@ -172,7 +173,7 @@ def best_model_settings(given: Mapping[str, Any], names: Mapping[str, bool]) -> 
     named, first = given.get("metric_for_best_model"), next(iter(names))
     if not (named or given.get("load_best_model_at_end") or given.get("early_stopping_patience")):
         return {}
-    best = str(named or ("loss" if first == "perplexity" else first)).removeprefix("eval_")
+    best = str(named or describe(first).ranked_as or first).removeprefix("eval_")
     if best not in names:
         raise UserError(f"metric_for_best_model={best} is not computed in training. Use one of {', '.join(names)}.")
     return {

@@ -33,7 +33,13 @@ def drop_weights(model: PreTrainedModel, frozen: torch.dtype) -> None:
 
 
 def send_from_main(trainer: Any) -> None:
-    """Not through `fsdp_config`, which would make every later `from_pretrained` skip its weights too."""
+    """The other processes keep only their weights' shapes, in the first's dtypes: T5 has two of them in fp16."""
+    weights = trainer.model.state_dict(keep_vars=True)
+    dtypes = ranks.from_all({name: weight.dtype for name, weight in weights.items()})[0]
+    if not ranks.is_main():
+        for name, weight in weights.items():
+            weight.data = weight.new_empty((), dtype=dtypes[name]).expand_as(weight)
+    # Not through `fsdp_config`, which would make every later `from_pretrained` skip its weights too.
     trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = True
 
 

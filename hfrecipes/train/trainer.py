@@ -3,7 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,17 @@ from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
 from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.evaluate.scores import Measurement
+from hfrecipes.losses.base import Loss, Sums, in_batch_order
+from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import takes_gpu_path
+from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.weights import can_restore, restore_weights
 from hfrecipes.ranks import from_all
 from hfrecipes.runs.checkpoints import Checkpoints
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.train import compat
-from hfrecipes.train.scoring import ScoringTrainer
 from hfrecipes.train.sharding import keep_tied_weights_together
 
 logger = logging.getLogger("hfrecipes")
@@ -57,7 +61,21 @@ class MetricAccumulator:
         return next((step for (step, _), is_finite in zip(checked, finite, strict=True) if not is_finite), None)
 
 
-class RecipeTrainer(ScoringTrainer):
+@contextmanager
+def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """DDP and FSDP run only a module's `forward`, and no hook can take its place."""
+    previous = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = previous
+
+
+class RecipeTrainer(compat.HookedTrainer):
     """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
 
     It takes the Trainer's arguments. Without an `objective`, it infers the loss from the model's class.
@@ -75,8 +93,14 @@ class RecipeTrainer(ScoringTrainer):
             logger.warning("Using one GPU, since nn.DataParallel would multiply the batch. torchrun uses them all.")
             compat.use_one_gpu(args)
         use_cache = getattr(getattr(model, "config", None), "use_cache", True)
-        super().__init__(model, args, *rest, objective=objective, **kwargs)
+        super().__init__(model, args, *rest, **kwargs)
         self._refuse_unsupported()
+        self._objective = objective
+        self._extend_loss: Callable[[Loss], Loss] = lambda loss: loss
+        self._more_metrics: Callable[[], dict[str, float]] = dict
+        self._budget_cap: int | None = None
+        self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        self._evaluated: list[Sums] = []
         self._save_instead: Callable[[], None] | None = None
         self._checkpoints: Checkpoints | None = None
         if self.is_fsdp_enabled:
@@ -103,6 +127,62 @@ class RecipeTrainer(ScoringTrainer):
         for name, used in unsupported.items():
             if used:
                 raise UserError(f"RecipeTrainer computes the loss itself and cannot honour {name}. Leave it out.")
+
+    def _choose_loss(self) -> None:
+        self._build_loss: Callable[[], Loss] = (
+            partial(self._objective.training_loss, self.model, sharded=self._sharded)
+            if self._objective
+            else infer_loss(self.model, sharded=self._sharded)
+        )
+        self._built_loss: Loss | None = None
+
+    @property
+    def _model_loss(self) -> Loss:
+        if self._built_loss is None:
+            self._built_loss = self._extend_loss(self._build_loss())
+            self._token_budget = token_budget(self.model, self.args.device)
+        return self._built_loss
+
+    @property
+    def _budget(self) -> int:
+        return min(self._token_budget, self._budget_cap or self._token_budget)
+
+    def _passes(self, batch: Batch) -> list[list[int]]:
+        if "labels" not in batch:
+            raise UserError("The batch has no `labels`. Add that column, or use a collator that makes it.")
+        # Sharded, every rank must run the same number of passes. A user's function may compare a batch's rows.
+        if self._sharded or (self.compute_loss_func and self.model.training):
+            return [list(range(len(batch["labels"])))]
+        if self.args.neftune_noise_alpha and self.model.training:  # Its noise is scaled by the length of the row.
+            return self._model_loss.passes(batch, 1)
+        return self._model_loss.passes(batch, self._budget)
+
+    def _halve_budget(self, batches: list[Batch]) -> bool:
+        """False where that cannot help: no pass can be split further, or other ranks are waiting for this one."""
+        before = [self._passes(batch) for batch in batches]
+        while self.args.world_size == 1 and (cap := self._budget_cap or self._token_budget) > 1:
+            self._budget_cap = cap // 2
+            if [self._passes(batch) for batch in batches] != before:
+                logger.warning(f"Out of memory. Going on with the same examples, {cap // 2:,} tokens at a time.")
+                return True
+        return False
+
+    def _sums(self, model: nn.Module, batch: Batch) -> Sums:
+        """Score a batch inside the wrapped module's `forward`, the only place where DDP's reducer is armed."""
+        own_loss, module = self._model_loss, self.accelerator.unwrap_model(model)
+        own_forward = module.forward
+        found = []
+
+        def forward(**inputs: Tensor) -> Tensor:
+            # Only training is autocast: a score must not depend on the hardware.
+            precision = self.accelerator.autocast() if module.training else nullcontext()
+            with _replaced_forward(module, own_forward), precision:
+                found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
+            return found[0].loss
+
+        with _replaced_forward(module, forward):
+            loss = model(**batch)
+        return replace(found[0], loss=loss)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_wrapped is self.model and not self._sharded:
@@ -220,6 +300,70 @@ class RecipeTrainer(ScoringTrainer):
             self._catch_up()
             logs |= self._model_loss.metrics(self._accumulator.take_totals(self.args.device), {})
         super().log(logs, start_time)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        with self._keeping_last_batch():
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        with self._keeping_last_batch():
+            return super().get_test_dataloader(test_dataset)
+
+    @contextmanager
+    def _keeping_last_batch(self) -> Iterator[None]:
+        """`dataloader_drop_last` is for training. A score is of all rows."""
+        asked, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
+        try:
+            yield
+        finally:
+            self.args.dataloader_drop_last = asked
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Any, Any, Any]:
+        if "labels" in inputs:
+            batch = self.move_inputs(dict(inputs))
+            while True:
+                try:
+                    passes = self._passes(batch)
+                    with torch.no_grad():
+                        parts = [self._sums(model, take_rows(batch, rows)) for rows in passes]
+                    break
+                except torch.OutOfMemoryError:
+                    if not self._halve_budget([batch]):
+                        raise
+            self._evaluated.append(self._from_all_ranks(in_batch_order(passes, parts)))
+        if prediction_loss_only and not self.compute_loss_func:
+            return None, None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _from_all_ranks(self, sums: Sums) -> Sums:
+        """Less the rows that accelerate repeats to fill the last batch."""
+
+        def gather(values: Tensor) -> Tensor:
+            values = self.accelerator.pad_across_processes(values.to(self.args.device), dim=1, pad_index=math.nan)
+            return self.accelerator.gather_for_metrics(values).cpu()
+
+        if self.args.world_size == 1:
+            return sums
+        examples = {name: gather(values) for name, values in sums.examples.items()}
+        return Sums(sums.loss, examples, {name: gather(values) for name, values in sums.details.items()})
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._evaluated = []
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        for name, value in (Measurement.of(self._evaluated, self._model_loss).metrics | self._more_metrics()).items():
+            # What `compute_metrics` and `compute_loss_func` gave wins.
+            if f"{metric_key_prefix}_{name}" not in output.metrics or (name == "loss" and not self.compute_loss_func):
+                output.metrics[f"{metric_key_prefix}_{name}"] = value
+        return output
 
     def count_tokens(self, inputs: Batch) -> None:
         """Count the real tokens, a decoder's included, unless the user asked the Trainer for a count of its own."""

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import transformers as tf
 from torch.nn import functional
 
 from hfrecipes.compute import attention, linear
 from hfrecipes.compute.attention import dropout
-from hfrecipes.compute.kernels import cpu_kernels
+from hfrecipes.compute.encoders import Classifier, token_states
+from hfrecipes.compute.kernels import Kernels
 from hfrecipes.losses.infer import infer_loss
 from tests import tiny
 
@@ -37,7 +39,7 @@ def test_tiled_attention_has_torchs_values_and_gradients(causal, seed):
         )
         return output, torch.autograd.grad(output.sin().sum(), inputs)
 
-    with cpu_kernels(tiny.model_for("gpt2")):
+    with Kernels(tiny.model_for("gpt2")):
         found = attend()
     assert "Tiled" in found[0].grad_fn.name()
     torch.testing.assert_close(found, attend(), atol=2e-5, rtol=1e-4)
@@ -96,3 +98,39 @@ def test_dropout_under_activation_checkpointing_is_recomputed_with_the_same_mask
 
     loss(0).backward()
     assert bias.grad[70].item() == pytest.approx((loss(1e-2) - loss(-2e-2)).item() / 2e-2, rel=2e-2)
+
+
+def watch_feed_forward(body):
+    """In the latest pass: the (rows, length) of the first layer, and how many positions the last one computed."""
+    seen = {}
+    first, last = body.encoder.layer[0].intermediate, body.encoder.layer[-1].intermediate
+    first.register_forward_hook(lambda _, inputs, output: seen.update(shape=output.shape[:2]))
+    last.register_forward_hook(lambda _, inputs, output: seen.update(computed=int(output.any(2).sum())))
+    return seen
+
+
+@pytest.mark.parametrize(("kind", "computed"), [("Sequence", 3), ("Token", 44)])
+def test_a_classifier_is_packed_and_its_last_layer_runs_only_where_the_head_reads(kind, computed):
+    model = getattr(tf, f"BertFor{kind}Classification")(tiny.config_for("bert")).eval()
+    batch = tiny.collate(tiny.random_examples("bert", [9, 30, 5]))
+    expected = model(batch["input_ids"], batch["attention_mask"]).logits
+    seen = watch_feed_forward(model.bert)
+    logits = Classifier(model).logits(batch)
+    assert seen == {"shape": (1, 44), "computed": computed}
+    real = batch["attention_mask"].bool() if kind == "Token" else ...
+    torch.testing.assert_close(logits[real], expected[real], atol=1e-5, rtol=1e-4)
+
+
+def test_a_masked_models_last_layer_runs_only_at_the_masks():
+    model, batch = tiny.model_for("bert"), tiny.collate(tiny.random_examples("bert", [9, 30, 5]))
+    seen = watch_feed_forward(model.bert)
+    infer_loss(model)().sums(batch)
+    assert seen == {"shape": (1, 44), "computed": (batch["labels"] != -100).sum()}
+
+
+def test_an_encoder_is_packed_also_once_a_trainer_has_prepared_it_for_bf16(tmp_path):
+    body, batch = tiny.model_for("bert").bert, tiny.collate(tiny.random_examples("bert", [9, 30, 5]))
+    trainer = tf.Trainer(body, tf.TrainingArguments(tmp_path, bf16=True, use_cpu=True))
+    seen = watch_feed_forward(trainer.accelerator.prepare_model(body))
+    ((_, states),) = token_states(body, batch, 100)
+    assert (seen["shape"], states.shape[:2]) == ((1, 44), (3, 30))

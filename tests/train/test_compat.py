@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+import textwrap
 from pathlib import Path
 
 import accelerate
 import pytest
 import transformers as tf
+from torch import nn
 from transformers.models.reformer import modeling_reformer as reformer
 
 import hfrecipes
@@ -15,6 +17,7 @@ PACKAGE = Path(hfrecipes.__file__).parent
 COMPAT = {PACKAGE / folder / "compat.py" for folder in ("modeling", "train")}
 OWNERS = [tf.Trainer, tf.TrainingArguments, tf.PreTrainedModel, tf.PreTrainedConfig, tf.GenerationMixin]
 OWNERS += [tf.GenerationConfig, accelerate.Accelerator, reformer.ReformerLayer, reformer.LSHSelfAttention]
+OWNERS += [nn.Module.compile]
 # How transformers asks a new model to describe itself.
 DECLARED = {"_init_weights", "_tied_weights_keys", "_supports_sdpa", "_no_split_modules"}
 ALSO_OURS = {"_inner", "_blank", "_sample", "_features"}
@@ -35,7 +38,7 @@ def private_names(source):
 
 @pytest.fixture(scope="module")
 def upstream():
-    return set().union(*(private_names(inspect.getsource(owner)) for owner in OWNERS))
+    return set().union(*(private_names(textwrap.dedent(inspect.getsource(owner))) for owner in OWNERS))
 
 
 @pytest.mark.parametrize("name", sorted(set().union(*(private_names(path.read_text()) for path in COMPAT))))

@@ -111,4 +111,4 @@ def test_blocks_that_compile_wrongly_are_given_up(monkeypatch):
     assert "runs as it is" in compile_blocks(model)[0]
     assert torch.equal(model(ids).logits, expected)
     monkeypatch.setattr(torch, "compile", lambda forward, dynamic: partial(forward))
-    assert (compile_blocks(model), "forward" in vars(model.model.norm)) == ([], True)
+    assert (compile_blocks(model), model.model.norm._compiled_call_impl is not None) == ([], True)

@@ -41,7 +41,7 @@ def one_by_one(
     stepper: Stepper,
     config: GenerationConfig,
     ends: Collection[int],
-    watchers: Sequence[StopCondition | None] = (),
+    stops: Sequence[StopCondition | None] = (),
     constraint: Constraint | None = None,
 ) -> list[list[int]]:
     """Greedy decoding or sampling."""
@@ -57,8 +57,8 @@ def one_by_one(
         tokens, going = _sample(scores, config) if config.do_sample else top_tokens(scores, 1)[1][:, 0], []
         for place, (at, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             outputs[at].append(token)
-            watcher = watchers[at] if watchers else None
-            if not (token in ends or (watcher and watcher(outputs[at])) or len(outputs[at]) == config.max_new_tokens):
+            stop = stops[at] if stops else None
+            if not (token in ends or (stop and stop(outputs[at])) or len(outputs[at]) == config.max_new_tokens):
                 going.append(place)
                 if constraint:
                     states[at] = constraint.advance(at // copies, states[at], token)
