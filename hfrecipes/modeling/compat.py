@@ -84,6 +84,12 @@ def as_saved(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Te
     return revert_weight_conversion(model, weights)
 
 
+def save_on_this_rank(model: PreTrainedModel, folder: str) -> None:
+    """`save_pretrained` writes only on the first, whatever its `is_main_process` says."""
+    model.should_save_on_this_rank = lambda _: True
+    model.save_pretrained(folder)
+
+
 def generation_defaults() -> dict[str, Any]:
     return GenerationConfig._get_default_generation_params()
 

@@ -55,10 +55,10 @@ def way_of(lora: Lora | None) -> str:
 
 def least_memory(model: PreTrainedModel, longest: int, *, half: bool) -> dict[str, int]:
     """The bytes that training on the longest example takes, in each of the `WAYS`."""
-    return {way: _training_bytes(model, way, longest, half=half, recomputed=False) for way in WAYS}
+    return {way: training_bytes(model, way, longest, half=half) for way in WAYS}
 
 
-def _training_bytes(model: PreTrainedModel, way: str, longest: int, *, half: bool, recomputed: bool) -> int:
+def training_bytes(model: PreTrainedModel, way: str, longest: int, *, half: bool, recomputed: bool = False) -> int:
     parameters, quantized = model.num_parameters(), 0
     trained = 18 if half else 16  # An fp32 weight, its gradient and two Adam moments, and autocast's copy.
     others = longest * bytes_per_token(model.config, recomputed=recomputed) + FIXED_BYTES
@@ -75,7 +75,7 @@ def _training_bytes(model: PreTrainedModel, way: str, longest: int, *, half: boo
 def check_training_fits(
     name: str, model: PreTrainedModel, longest: int, device: torch.device, *, way: str, half: bool, recomputed: bool
 ) -> None:
-    memory, needed = total_memory(device), _training_bytes(model, way, longest, half=half, recomputed=recomputed)
+    memory, needed = total_memory(device), training_bytes(model, way, longest, half=half, recomputed=recomputed)
     if needed <= memory:
         return
     savers = [
@@ -84,7 +84,7 @@ def check_training_fits(
         (f"{compat.RECOMPUTING}=true objective.max_length=256", min(longest, 256), True),
     ]
     for (settings, tokens, recomputes), other_way in itertools.product(savers, WAYS[WAYS.index(way) :]):
-        size = _training_bytes(model, other_way, tokens, half=half, recomputed=recomputes)
+        size = training_bytes(model, other_way, tokens, half=half, recomputed=recomputes)
         if size <= memory:
             words = settings if other_way == way else f"{other_way} {settings}".strip()
             fix = f"Add {words} to the same command, which needs about {size / 1e9:.1f} GB."

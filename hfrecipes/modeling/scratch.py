@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError
 from hfrecipes.language.lexicon import with_unusual_words_cut
+from hfrecipes.modeling import compat
 from hfrecipes.modeling.architectures import ARCHITECTURES
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
@@ -116,8 +117,7 @@ def build_scratch(
         unwritten = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         model.generation_config.suppress_tokens = unwritten
     folder = tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True)
-    model.should_save_on_this_rank = lambda _: True  # Under a launcher, each process needs a copy of its own.
-    model.save_pretrained(folder.name)
+    compat.save_on_this_rank(model, folder.name)  # Under a launcher, each process needs a copy of its own.
     tokenizer.save_pretrained(folder.name)
     name = f"a new {scratch.architecture} of {model.num_parameters() / 1e6:.1f}M random weights"
     return dataclasses.replace(open_model(Pretrained(folder.name)), name=name, scratch_folder=folder)

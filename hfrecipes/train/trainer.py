@@ -62,7 +62,7 @@ class MetricAccumulator:
 
 
 @contextmanager
-def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """DDP and FSDP run only a module's `forward`, and no hook can take its place."""
     previous = vars(module).get("forward")
     vars(module)["forward"] = forward
@@ -176,11 +176,11 @@ class RecipeTrainer(compat.HookedTrainer):
         def forward(**inputs: Tensor) -> Tensor:
             # Only training is autocast: a score must not depend on the hardware.
             precision = self.accelerator.autocast() if module.training else nullcontext()
-            with _replaced_forward(module, own_forward), precision:
+            with replaced_forward(module, own_forward), precision:
                 found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
             return found[0].loss
 
-        with _replaced_forward(module, forward):
+        with replaced_forward(module, forward):
             loss = model(**batch)
         return replace(found[0], loss=loss)
 
