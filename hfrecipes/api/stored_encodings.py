@@ -13,21 +13,15 @@ from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.records import Reading, Request
 from hfrecipes.data.sources import locate
 from hfrecipes.data.table import read_table
+from hfrecipes.data.versions import Since, earlier_encodings
 from hfrecipes.errors import UserError
 from hfrecipes.runs.folder import RunRecord
 
 logger = logging.getLogger("hfrecipes")
 
-_OF_VERSION_4 = ("cp1252", "gb18030", "cp932", "cp1251", "cp1253", "utf-16-le", "utf-16-be")
-_OF_VERSION_1 = (
-    *_OF_VERSION_4,
-    *("cp949", "johab", "big5", "euc_jp", "shift_jis", "koi8_r", "mac_cyrillic", "cp866", "iso8859_5", "iso8859_7"),
-    *("cp1250", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "iso8859_6", "iso8859_8"),
-)
-
 
 def with_stored_encodings(resolved: ResolvedRecipe, request: RunRequest, record: RunRecord) -> ResolvedRecipe:
-    if record.reading > 4:
+    if record.reading >= Since.DETECTED_ENCODING:
         return resolved
     read_scored = partial(read_whole, splits=("train",))
     for stored, data, read in (
@@ -59,7 +53,7 @@ def _reproducing(
     files = list(filter(has_code_page, locate(data, Request(resolved.recipe.data, for_inputs=True, quiet=True)).files))
     if not files or matches(resolved):
         return resolved
-    for encoding in _OF_VERSION_1 if resolved.reading == 1 else _OF_VERSION_4:
+    for encoding in earlier_encodings(resolved.reading):
         encodings = {**resolved.encodings, **{file.path: encoding for file in files}}
         candidate = dataclasses.replace(resolved, encodings=encodings)
         if matches(candidate):

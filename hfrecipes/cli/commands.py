@@ -16,12 +16,14 @@ from hfrecipes import ranks
 from hfrecipes.cli import display
 from hfrecipes.cli.display import check_summary, show
 from hfrecipes.cli.process import quiet_libraries
+from hfrecipes.data.inputs import check_source
 from hfrecipes.data.poems import read_template
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import program, quoted
 from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
-from hfrecipes.recipe.settings import Settings, guess, parse_pairs, read_config
+from hfrecipes.recipe.settings import Settings, apply_settings, guess, parse_pairs, read_config
+from hfrecipes.recipe.spec import ObjectiveSettings, Pretrained, Recipe
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
 from hfrecipes.report.page import comparison_sentence, comparison_tables, write_comparison
@@ -211,14 +213,27 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     """The flags that `run` and `check` share, less `--resume`, and the settings."""
     settings = parse_pairs(arguments.settings)
     catalog.find_recipe(arguments.recipe)
-    if arguments.config:  # So that a fault in it does not wait for torch.
-        read_config(Path(arguments.config))
+    in_file, configured = read_config(Path(arguments.config)) if arguments.config else ({}, {})
     names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
     names += ("qlora", "teacher", "trust_remote_code")
     for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
+    options = {name: getattr(arguments, name) for name in names}
+    if not arguments.resume:  # A stored run is read by its own recipe and rules.
+        _check_files(arguments.recipe, configured | settings, in_file | {k: v for k, v in options.items() if v})
     quiet_libraries()
-    return {name: getattr(arguments, name) for name in names}, settings
+    return options, settings
+
+
+def _check_files(recipe: str, settings: Settings, options: Settings) -> None:
+    """Tells of a missing file or column before torch is imported, which takes seconds."""
+    if (data := catalog.written_data(recipe)) is None:
+        return
+    given = {key: value for key, value in settings.items() if key.startswith("data.")}
+    data = apply_settings(Recipe(model=Pretrained(""), data=data, objective=ObjectiveSettings()), given, {}).data
+    for name, split in {"data": "train", "eval_data": "dev", "test_data": "test"}.items():
+        if options.get(name) is not None and not catalog.is_sample(options[name]):
+            check_source(options[name], data, split)
 
 
 def _check(arguments: Namespace) -> None:

@@ -1,25 +1,25 @@
 """Turns the user's cells into a row of the recipe's columns, with its prompt and its group."""
 
 import hashlib
+import itertools
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from hfrecipes.data.columns import (
-    LABEL_HISTORY,
     account_for_columns,
-    choose_columns,
     find_column,
+    matched_columns,
+    missing_columns,
     name_key,
     usual_names,
-    without_audit_columns,
 )
-from hfrecipes.data.conversations import UNLEARNED, find_layout, read_messages, role_of
-from hfrecipes.data.labels import LabelReader, find_flags
+from hfrecipes.data.conversations import UNLEARNED, read_messages, role_of
+from hfrecipes.data.labels import LabelReader
+from hfrecipes.data.layouts import laid_out, nearest_layout
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import (
     Part,
@@ -27,14 +27,17 @@ from hfrecipes.data.records import (
     TrainedColumns,
     Unusable,
     as_text,
+    as_written,
+    first_fault,
     is_empty,
     listing,
     read_object,
     sheet_fault,
+    text_cell,
     written_list,
 )
-from hfrecipes.data.spans import find_spans
 from hfrecipes.data.spec import PROMPT_COLUMNS, TEXT_OR_TURNS, Row
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 
 Facts = list[list[str]]
@@ -45,6 +48,7 @@ _BRACKETED = re.compile(r"\s?([^\[\],]{1,200})\[([^\[\]]*)\]\s*(?:,|$)")
 _MARK = re.compile(r"[,，、;；\n]")
 # The comma in "1,000 ml" belongs to the number.
 _AT_MARKS = re.compile(r"[，、;；\n]|(?<!\d),|,(?!\d{3}(?!\d))")
+_LINES = ("lines", "verses", "lyrics", "paragraphs", "sentences")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
@@ -90,7 +94,7 @@ def _named(columns: Sequence[str]) -> str:
 
 def gathered(cells: Mapping[str, Any]) -> Facts | Unusable | None:
     """Empty cells are left out."""
-    if fault := next(filter(None, (sheet_fault(name, value) for name, value in cells.items())), None):
+    if fault := first_fault(sheet_fault(name, value) for name, value in cells.items()):
         return fault
     return [[name, " ".join(as_text(value).split())] for name, value in cells.items() if not is_empty(value)] or None
 
@@ -131,24 +135,20 @@ def group_of(value: Any) -> str:
 
 
 class RowMaker:
-    """Makes rows from the records of one part. `labels` holds the spellings seen so far, across parts."""
+    """Makes rows from the records of one part, in whatever layout it is."""
 
-    def __init__(self, part: Part, request: Request, labels: dict[str, str] | None = None) -> None:
-        self._part, self._request, self._spec = part, request, request.spec
-        labels = {} if labels is None else labels
-        keeps_unlabelled = request.reading.keeps_unlabelled
-        self._filled = [name for name in request.needed if not (name == "label" and keeps_unlabelled)]
-        self._history = [name for name in LABEL_HISTORY if name in part.columns and keeps_unlabelled]
-        self._is_audit_sheet = {"label_next", "label_reason"} <= set(part.columns) and keeps_unlabelled
-        part = without_audit_columns(part) if request.reading.version > 4 else part
-        self._layout = find_layout(part, request) or find_spans(part, request, labels) or find_flags(part, request)
-        uses = self._layout.uses if self._layout else {}
-        self.columns = choose_columns(part, request, uses)
-        facts = self._spec.facts
-        self._facts = fact_columns(part, request, self.columns.values()) if facts and facts not in self.columns else []
+    def __init__(self, part: Part, request: Request) -> None:
+        self.part = part = laid_out(part, request)
+        self._request, self._spec, uses = request, request.spec, dict(part.uses)
+        self._filled = [name for name in request.needed if not (name == "label" and request.reading.keeps_unlabelled)]
+        self.columns = matched_columns(part, request)
+        if missing := missing_columns(part, request, self.columns):
+            raise UserError(missing + nearest_layout(part, request))
+        facts, taken = self._spec.facts, [*self.columns.values(), *itertools.chain(*uses.values())]
+        self._facts = fact_columns(part, request, taken) if facts and facts not in self.columns else []
         uses = uses | ({facts: self._facts} if facts and self._facts else {})
-        self.present = {*self.columns, *uses, *(f"_{name}" for name in self._history)}
-        self._labels = LabelReader(part, self.columns.get("label", ""), request, labels)
+        self.present = {*self.columns, *(name for name in uses if uses[name])}
+        self._labels = LabelReader(part, self.columns.get("label", ""), request)
         self._splitters = {
             name: self._find_splitter(name, theirs)
             for name, theirs in self.columns.items()
@@ -165,12 +165,12 @@ class RowMaker:
         }
         account_for_columns(part, request, {name: columns for name, columns in uses.items() if columns})
 
-    def row(self, cells: Mapping[str, Any]) -> Row:
+    def row(self, cells: Row) -> Row:
         row = {name: self._value(name, cells.get(theirs)) for name, theirs in self.columns.items()}
         if self._spec.facts and self._facts:
             row[self._spec.facts] = gathered({column: cells.get(column) for column in self._facts})
-        if self._layout:
-            row |= self._layout.read(cells)
+        for make in self.part.makers:
+            row |= make(cells)
         if self._spec.prompt:
 
             def fill(match: re.Match[str]) -> str:
@@ -179,25 +179,22 @@ class RowMaker:
                 return as_text(self._get(self._fields[match[1]], row, cells)).strip()
 
             faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
-            fault = None if self._request.is_version_1 else next(filter(None, faults), None)
+            fault = first_fault(faults) if self._request.has(Since.SHOWN_CELLS) else None
             row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
-        return row | {f"_{name}": as_text(cells.get(name)).strip() for name in self._history}
+        return row
 
     def count_turns(self, row: Row) -> None:
         for turns in (row[name] for name, kind in self._spec.columns.items() if kind == list[dict] and row.get(name)):
             roles = list(map(role_of, turns))
             replies = [at for at, role in enumerate(roles) if role in ("assistant", UNLEARNED)]
-            self._request.turns += Counter(
-                {
-                    "marked with the weight 0": roles.count(UNLEARNED),
-                    "the assistant speaks first, with nothing to prompt it": roles[0] == "assistant",
-                    "no reply follows": len(roles) - 1 - replies[-1] if replies else 0,
-                }
-            )
+            unlearned = self._request.unlearned
+            unlearned["turn", "marked with the weight 0"] += roles.count(UNLEARNED)
+            unlearned["turn", "the assistant speaks first, with nothing to prompt it"] += roles[0] == "assistant"
+            unlearned["turn", "no reply follows"] += len(roles) - 1 - replies[-1] if replies else 0
 
     def problem(self, row: Row) -> str | None:
-        if unusable := [value for value in row.values() if isinstance(value, Unusable)]:
-            return unusable[0].reason
+        if fault := first_fault(row.values()):
+            return fault.reason
         return next((f"{name} is empty" for name in self._filled if row.get(name) is None), None)
 
     def group(self, row: Row, cells: Mapping[str, Any]) -> str:
@@ -213,7 +210,7 @@ class RowMaker:
         return next((row[name] for name, theirs in self.columns.items() if theirs == column), cells.get(column))
 
     def _find(self, wanted: str, setting: str) -> str:
-        column = find_column(wanted, self._part.columns)
+        column = find_column(wanted, self.part.columns)
         if column is not None:
             return column
         for name, theirs in self.columns.items():
@@ -223,8 +220,8 @@ class RowMaker:
                 return theirs
         fix = " Give the inputs as a table that has it, with --data." if self._request.for_inputs else ""
         raise UserError(
-            f"{self._part.name} has no column {wanted!r} for {setting}. "
-            f"Its columns are: {listing(self._part.columns)}.{fix}"
+            f"{self.part.name} has no column {wanted!r} for {setting}. "
+            f"Its columns are: {listing(self.part.columns)}.{fix}"
         )
 
     def _find_splitter(self, name: str, theirs: str) -> re.Pattern[str]:
@@ -233,7 +230,7 @@ class RowMaker:
         if self._spec.unit == "poem":
             return re.compile("\n")
         lists, has_bars, has_spaces = 0, False, False
-        for record in self._part.records():
+        for record in self.part.records():
             value = written_list(record.cells.get(theirs))
             if isinstance(value, str):
                 if _MARK.search(value):
@@ -245,7 +242,7 @@ class RowMaker:
                 return _AT_MARKS
         if has_bars or has_spaces:
             self._request.tell(
-                f"{self._part.name}: {name} has no commas, so it is split at {'|' if has_bars else 'spaces'}. "
+                f"{self.part.name}: {name} has no commas, so it is split at {'|' if has_bars else 'spaces'}. "
                 "To keep each whole, set data.list_separator=comma."
             )
         return re.compile(r"\|" if has_bars else r"\s+")
@@ -253,7 +250,7 @@ class RowMaker:
     def _value(self, name: str, value: Any) -> Any:
         if isinstance(value, LongText):
             return value
-        if not self._request.is_version_1 and (fault := sheet_fault(name, value)):
+        if self._request.has(Since.SHOWN_CELLS) and (fault := sheet_fault(name, value)):
             return fault
         is_verse = self._spec.unit == "poem" and name in self._spec.required
         if is_verse or name in self._splitters:
@@ -261,13 +258,15 @@ class RowMaker:
         if self._spec.columns[name] is object:
             is_one_text = name == "negatives" and isinstance(written_list(value), str) and not is_empty(value)
             return read_object(name, [value] if is_one_text else value)
+        if name != "label" and self._spec.columns[name] in (str, list) and not isinstance(value, str):
+            is_lines = is_verse or name in self._splitters or name_key(self.columns[name]) in _LINES
+            items = value if is_lines and isinstance(value, list | tuple) else [value]
+            if fault := first_fault(text_cell(self.columns[name], item, self._request) for item in items):
+                return fault
         if name == "text" and self._spec.annotations:
-            return _as_written(value) if self._request.for_inputs or not is_empty(value) else None
-        is_label = name == "label" and self._spec.columns[name] is str and not self._request.for_inputs
-        if is_label and self._is_audit_sheet:
-            return self._labels.read_if_filled(value)
+            return as_written(value) if self._request.for_inputs or not is_empty(value) else None
         if is_empty(value):
-            return self._labels.read(value) if is_label else None
+            return None
         if self._spec.columns[name] is dict:
             facts = read_facts(value)
             return (isinstance(facts, list) and misnamed(facts, self._request.trained)) or facts
@@ -285,10 +284,12 @@ class RowMaker:
             return "\n".join(line.rstrip() for line in as_text(value, "\n").split("\n")).strip("\n")
         if self._spec.is_running_text:
             return as_text(value, "\n")
-        if is_label:
+        if name == "label" and not self._request.for_inputs:
             return self._labels.read(value)
         return as_text(value, "\n" if name == "text" else ", ").strip()
 
 
-def _as_written(value: Any) -> str:
-    return str(value) if isinstance(value, str) else as_text(value)
+def with_maker(part: Part, request: Request) -> tuple[Part, RowMaker | None]:
+    """The records to make rows from, and what makes them. A part with no columns has only broken ones."""
+    maker = RowMaker(part, request) if part.columns else None
+    return maker.part if maker else part, maker

@@ -6,8 +6,9 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hfrecipes.data.records import Part, Request, as_text, listing
+from hfrecipes.data.records import Part, Request, as_text, first_fault, listing, text_cell
 from hfrecipes.data.spec import PROMPT_COLUMNS, Data
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 
@@ -29,6 +30,7 @@ _USUAL_NAMES = {
     "messages": "conversation conversations dialogue dialog chat turns",
     "prompt": "instruction question query",
 }
+_OF_WORDS, _OF_TAGS = {"word", "words", "token", "tokens"}, {"tag", "tags", "label", "labels", "nertags", "ner"}
 _PAIRS = (
     ("sentence1", "sentence2"),
     ("sentence_a", "sentence_b"),
@@ -40,7 +42,6 @@ _PAIRS = (
 )
 LABEL_HISTORY = ("label_round", "label_reason")
 """In which round `audit` asked for a row's label, and why. A table keeps them, with an underscore before."""
-_ADDED_BY_AUDIT = ("label_next", "suggested", "suspicion", "confidence", "label_group", *LABEL_HISTORY)
 _ROW_NUMBER = re.compile(r"(?:^|[\W_])(?i:id|idx|index|uuid)$|[a-z]I[dD]$|^(?:Unnamed: |column )\d+$")
 
 
@@ -51,13 +52,6 @@ def name_key(name: str) -> str:
 
 def is_row_number(column: str) -> bool:
     return bool(_ROW_NUMBER.search(column))
-
-
-def without_audit_columns(part: Part) -> Part:
-    """The user's own columns, of a sheet that `audit` wrote."""
-    if "label_next" not in part.columns and not {"suggested", "suspicion"} <= set(part.columns):
-        return part
-    return replace(part, columns=[column for column in part.columns if column not in _ADDED_BY_AUDIT])
 
 
 def header_key(column: str) -> str:
@@ -80,10 +74,12 @@ def usual_names(name: str, spec: Data) -> set[str]:
     return {name_key(usual) for usual in names}
 
 
-def known_columns(header: Sequence[str], spec: Data) -> set[str]:
+def known_columns(header: Sequence[str], request: Request) -> set[str]:
     """The recipe's columns that this row would name if it were the header."""
     keys = {name_key(cell) for cell in header if len(cell) < 200}
-    found = set()
+    spec, found = request.spec, set()
+    if "spans" in spec.annotations and request.has(Since.FIELD_LAYOUTS) and keys & _OF_WORDS and keys & _OF_TAGS:
+        return set(spec.columns)
     for name in spec.columns:
         theirs = spec.names.get(name, name)
         if keys & {name_key(name), *usual_names(name, spec), name_key(name if theirs.isdecimal() else theirs)}:
@@ -105,37 +101,62 @@ def find_column(wanted: str, columns: Sequence[str]) -> str | None:
     return named
 
 
-def choose_columns(part: Part, request: Request, filled: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Maps each of the recipe's columns to the user's name for it, but for those that a conversation has `filled`."""
+def named(part: Part, *names: str) -> list[str]:
+    """The columns that have one of these names, in the names' order."""
+    return [column for name in names for column in part.columns if header_key(column) == name_key(name)]
+
+
+def first_named(part: Part, *names: str) -> str:
+    """The name is empty where there is none."""
+    return next(iter(named(part, *names)), "")
+
+
+def matched_columns(part: Part, request: Request, but: str = "") -> dict[str, str]:
+    """The user's name for each of the recipe's columns that the file has, and that no layout has filled."""
     spec = request.spec
+    wanted, free = [name for name in spec.columns if name not in part.uses], part.free
     if part.plain:
-        return {name: name for name in spec.columns if name in part.columns}
-    wanted, taken = [name for name in spec.columns if name not in filled], set(itertools.chain(*filled.values()))
-    free = replace(
-        part, columns=[column for column in part.columns if column not in taken or name_key(column) in wanted]
-    )
-    chosen = stated_columns(part, request)
-    _add_matches(chosen, {name: {name_key(name)} for name in wanted}, free, request)
+        return {name: name for name in wanted if name in part.columns}
+    unused = replace(part, columns=[column for column in part.columns if column in free or name_key(column) in wanted])
+    guessed, chosen = [name for name in wanted if name != but], stated_columns(part, request)
+    _add_matches(chosen, {name: {name_key(name)} for name in guessed}, unused, request)
     pair = [find_column(name, part.columns) for name in ("question", "sentence")]  # QNLI
-    if "text_pair" in spec.columns and not chosen.keys() & {"text", "text_pair"} and pair[0] and pair[1]:
+    if "text_pair" in spec.columns and not {*chosen, *part.uses} & {"text", "text_pair"} and pair[0] and pair[1]:
         chosen.update(text=pair[0], text_pair=pair[1])
     # An input that lacks the column which the user named for training may hold anything under a usual name.
-    named = {name: theirs for name, theirs in spec.names.items() if not theirs.isdecimal()}
-    _add_matches(chosen, {name: usual_names(name, spec) for name in wanted if name not in named}, free, request)
+    unnamed = [name for name in guessed if spec.names.get(name, "1").isdecimal()]
+    _add_matches(chosen, {name: usual_names(name, spec) for name in unnamed}, unused, request)
     if spec.prompt:
         chosen = {name: theirs for name, theirs in chosen.items() if name not in PROMPT_COLUMNS or name in spec.names}
-    if spec.declared_labels and "label" in wanted and "label" not in chosen and not request.for_inputs:
-        chosen |= _column_of_labels(free, request, chosen)
-    if _takes_lone_column(part, request) and not (chosen or filled):
+    if spec.declared_labels and "label" in guessed and "label" not in chosen:
+        chosen |= _column_of_labels(unused, request, chosen)
+    if _takes_lone_column(part, request) and not (chosen or part.uses):
         chosen[request.needed[0]] = part.columns[0]
-    if missing := [name for name in request.needed if name in wanted and name not in (*chosen, spec.facts)]:
-        other = ", or give a prompt column and a completion column" if spec.columns[missing[0]] == list[dict] else ""
-        lacked = " or ".join(f'{name} ("{named[name]}" in training)' if name in named else name for name in missing)
-        raise UserError(
-            f"{part.name} has no column for {lacked}. Its columns are: {listing(part.columns)}.\n"
-            f"Say which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}{other}"
-        )
+        if "label" in spec.columns and request.needed == ("text",):  # `audit` will put more columns beside it.
+            request.chosen["data.columns.text"] = part.columns[0]
     return {name: chosen[name] for name in wanted if name in chosen}
+
+
+def missing_columns(part: Part, request: Request, chosen: Mapping[str, str]) -> str | None:
+    """The refusal of a file that lacks some. It advises a setting only where other columns could stand in."""
+    spec = request.spec
+    missing = [name for name in request.needed if name not in (*chosen, *part.uses, spec.facts)]
+    if not missing or part.plain:
+        return None
+    stated = {name: theirs for name, theirs in spec.names.items() if not theirs.isdecimal()}
+    lacked = " or ".join(f'{name} ("{stated[name]}" in training)' if name in stated else name for name in missing)
+    message = f"{part.name} has no column for {lacked}. Its columns are: {listing(part.columns)}."
+    spare = [column for column in part.free if column not in chosen.values()]
+    if all(spec.columns[name] is str for name in missing) and missing != ["label"]:
+        spare = [
+            name for name in spare if not first_fault(text_cell(name, cell, request) for cell in part.filled(name))
+        ]
+    if len(spare) >= len(missing) or request.for_inputs:
+        message += f"\nSay which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}"
+        message += ", or give a prompt column and a completion column" if spec.is_conversation else ""
+    if missing == ["label"] and request.reading.keeps_unlabelled:
+        message += "\nIf no row has a label yet, name the labels, as in --labels a,b,c"
+    return message
 
 
 def _column_of_labels(part: Part, request: Request, chosen: Mapping[str, str]) -> dict[str, str]:
@@ -164,19 +185,21 @@ def account_for_columns(part: Part, request: Request, uses: Mapping[str, Sequenc
     if tuple(part.columns) in request.described:
         return
     request.described.add(tuple(part.columns))
+    used = set(itertools.chain(*uses.values()))
+    uses = {name: uses[name] for name in (*request.spec.columns, *uses) if name in uses and not name.startswith("_")}
     renamed = {name: columns for name, columns in uses.items() if list(map(name_key, columns)) != [name_key(name)]}
     sources = {name: " and ".join(f'"{listing([column])}"' for column in columns) for name, columns in renamed.items()}
     read = ", ".join(f"{name} from {sources[name]}" if name in renamed else name for name in uses)
-    used = set(itertools.chain(*uses.values()))
+    said = f"{part.name} ({'; '.join(part.layouts)})" if part.layouts else part.name
     unused = [] if request.for_inputs else [column for column in part.columns if column not in used]
     if unused:
-        request.tell(f"{part.name}: reading {read}. Not used: {listing(unused, 50)}.")
-    elif renamed or not (part.plain or request.for_inputs):
-        request.tell(f"{part.name}: reading {read}.")
+        request.tell(f"{said}: reading {read}. Not used: {listing(unused, 50)}.")
+    elif renamed or not (request.for_inputs or (part.plain and not part.layouts)):
+        request.tell(f"{said}: reading {read}.")
     for name in request.spec.optional:
         candidates = [column for column in unused if not is_row_number(column)]
         if name == "text_pair":
-            candidates = _with_sentences(part, candidates)
+            candidates = with_sentences(part, candidates)
         if name not in uses and candidates and not (part.plain or request.spec.annotations):
             request.warn(
                 f"{part.name} has no {name} column, so none is used. "
@@ -184,16 +207,17 @@ def account_for_columns(part: Part, request: Request, uses: Mapping[str, Sequenc
             )
 
 
-def _with_sentences(part: Part, columns: list[str]) -> list[str]:
-    first = list(itertools.islice(part.records(), 20)) if columns else []
+def with_sentences(part: Part, columns: list[str]) -> list[str]:
     return [
-        column for column in columns if any(len(as_text(each.cells.get(column))[:200].split()) > 3 for each in first)
+        name for name in columns if any(len(as_text(cells.get(name))[:200].split()) > 3 for cells in part.head[:20])
     ]
 
 
 def stated_columns(part: Part, request: Request) -> dict[str, str]:
     chosen = {}
     for name, theirs in request.spec.names.items():
+        if name in part.uses and not find_column(theirs, part.columns):
+            continue  # It names several.
         if request.for_inputs and theirs.isdecimal() and find_column(name, part.columns):
             continue  # A position was set for the training file, and says nothing about this one.
         column = find_column(theirs, part.columns)

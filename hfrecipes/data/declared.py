@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from hfrecipes.data.columns import choose_columns
+from hfrecipes.data.columns import matched_columns, missing_columns
 from hfrecipes.data.labels import folded, label_text
-from hfrecipes.data.records import Part, Request, as_text, is_empty
-from hfrecipes.data.sources import file_errors, locate
+from hfrecipes.data.records import File, Part, Request, as_text, is_empty
+from hfrecipes.data.sources import file_errors, read_file
 from hfrecipes.data.spec import Data, Label
 from hfrecipes.errors import UserError
 
@@ -73,5 +73,8 @@ def _read_file(path: str) -> Iterator[tuple[str, str]]:
 
 def _open(path: str, spec: Data) -> tuple[Part, dict[str, str]]:
     request = Request(spec, for_inputs=True, quiet=True)
-    [part] = locate(path, request).parts()
-    return part, choose_columns(part, request, {}) if part.columns else {}
+    part = read_file(File(Path(path).expanduser(), Path(path).name), request)
+    columns = matched_columns(part, request)
+    if part.columns and missing_columns(part, request, columns):
+        raise UserError(f"{part.name} has no column of labels. Give it the headers label and description.")
+    return part, columns

@@ -11,6 +11,7 @@ from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.grid import SAMPLE_ROWS, GridRow, grid_part, named_header, sample_rows, width
 from hfrecipes.data.records import Part, Request, is_formula
+from hfrecipes.data.versions import Since
 from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 _ONE_COLUMN = "\x1f"  # A separator that text does not contain.
@@ -37,7 +38,7 @@ def read_delimited(text: TextFile, request: Request) -> Part:
 
     def rows() -> Iterator[GridRow]:
         parsed = _every_line(text, dialect) if request.for_inputs else _rows(text, dialect)
-        return map(_unescaped, parsed) if request.reading.version > 4 else parsed
+        return map(_unescaped, parsed) if request.has(Since.SHEET_SIGNS) else parsed
 
     part = grid_part(text.name, rows, request, dialect.separator)
     return replace(part, has_semicolons=dialect.separator == ";")

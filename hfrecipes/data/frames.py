@@ -64,11 +64,6 @@ def read_parquet(file: File) -> Part:
     return Part(file.name, schema.names, lambda: _numbered(file.name, labelled(rows(), features)))
 
 
-def is_saved_dataset(folder: Path) -> bool:
-    is_dataset = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return is_dataset or (folder / "dataset_dict.json").is_file()
-
-
 def read_saved_dataset(folder: Path, name: str, request: Request) -> Part:
     try:
         saved = datasets.load_from_disk(str(folder))

@@ -46,7 +46,7 @@ def named_header(sample: list[GridRow], request: Request) -> tuple[int, GridRow 
     full = _usual_filling(sample)
     full_rows_above = 0
     for row in sample[:_MOST_TITLE_ROWS]:
-        known = len(known_columns(row.cells, request.spec))
+        known = len(known_columns(row.cells, request))
         is_full = _filling(row) >= full
         # A title such as "Reviews" must not win over the wider header below it.
         if known > best[0] or (known and known == best[0] and is_full and best[1] and _filling(best[1]) == 1 < full):
@@ -120,8 +120,7 @@ def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridR
     if first.broken:
         raise UserError(f"{name}, line {first.number} does not parse: {first.broken}.")
     if _looks_like_data(first, sample):
-        names = request.needed if width(first.cells) < len(request.spec.columns) else request.spec.columns
-        settings = " ".join(f"data.columns.{column}={position}" for position, column in enumerate(names, 1))
+        settings = " ".join(f"data.columns.{column}={at + 1}" for column, at in _likely_positions(sample, request))
         if _usual_width(sample) == len(request.needed) == 1 and len(first.cells[0]) < 30:
             settings += f" (or data.columns.{request.main_column}={quoted(first.cells[0])} if that is its name)"
         raise UserError(
@@ -129,6 +128,17 @@ def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridR
             f"Add one, or give each column's position, as in {settings}"
         )
     return first
+
+
+def _likely_positions(sample: list[GridRow], request: Request) -> list[tuple[str, int]]:
+    """The recipe's columns in their order, but a label is what varies least, and its text the longest other."""
+    columns = list(zip_longest(*(row.cells for row in sample), fillvalue=""))
+    if {"text", "label"} <= request.spec.columns.keys() and len(columns) > 1 and not request.for_inputs:
+        label = min(range(len(columns)), key=lambda at: (len(set(columns[at])), len("".join(columns[at]))))
+        text = max(set(range(len(columns))) - {label}, key=lambda at: len("".join(columns[at])))
+        return [("text", text), ("label", label)]
+    names = request.needed if len(columns) < len(request.spec.columns) else request.spec.columns
+    return [(name, at) for at, name in enumerate(names)]
 
 
 def _looks_like_data(first: GridRow, sample: list[GridRow]) -> bool:

@@ -47,7 +47,10 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
             for number, cells in enumerate(rows, 1):
                 yield Record(cells, f"{name}, row {number}")
 
-    return Part(name, columns, records)
+    if max_rows is None:
+        return Part(name, columns, records)
+    kept = list(records())  # Finding their layout takes several looks.
+    return Part(name, columns, lambda: iter(kept))
 
 
 def _choose_split(address: str, splits: list[str], named: str, request: Request) -> str:

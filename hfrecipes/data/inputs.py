@@ -1,16 +1,19 @@
 """Reads the inputs of `generate`, where every row must come back beside its output and none may be dropped."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.cells import RowMaker, with_maker
 from hfrecipes.data.conversations import is_stored_turns, with_weights
-from hfrecipes.data.frames import python_cells
-from hfrecipes.data.records import Part, Record, Request, TrainedColumns, Unusable, is_encodable
+from hfrecipes.data.declared import with_declared_labels
+from hfrecipes.data.records import Part, Reading, Record, Request, TrainedColumns, Unusable, is_encodable
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
+
+_QUICK_BYTES = 100_000_000
+"""A larger file takes longer to look through than torch takes to import."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,18 @@ class InputRow:
     place: str
     problem: str | None
     """Why nothing can be generated for this row."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The user's name for each of the recipe's columns that the file has as it is, outputs included."""
+
+
+def check_source(source: str, spec: Data, split: str) -> None:
+    """Refuses a missing file or column, without reading the rows."""
+    reading = Reading(splits=(split,), keeps_unlabelled=split == "train" and "label" in spec.required)
+    request = Request(with_declared_labels(spec), quiet=True, reading=reading)
+    with file_errors():
+        origin = locate(source, request)
+        if origin.files and origin.files[0].path.stat().st_size < _QUICK_BYTES:
+            with_maker(origin.parts[0](), request)
 
 
 def read_inputs(source: Source, spec: Data, trained: TrainedColumns | None = None) -> Iterator[InputRow]:
@@ -30,8 +45,8 @@ def read_inputs(source: Source, spec: Data, trained: TrainedColumns | None = Non
     count = 0
     with file_errors():
         origin = locate(source, request)
-        for part in origin.parts():
-            maker = RowMaker(part, request) if part.columns else None
+        for open_part in origin.parts:
+            part, maker = with_maker(open_part(), request)
             for record in part.records():
                 if record.broken or maker:
                     count += 1
@@ -42,16 +57,15 @@ def read_inputs(source: Source, spec: Data, trained: TrainedColumns | None = Non
 
 def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
     cells = dict.fromkeys(part.columns) | record.cells
+    columns = maker.columns if maker else {}
     if record.broken or maker is None:
-        return InputRow(
-            cells, dict.fromkeys(maker.columns) if maker else {}, record.place, f"does not parse: {record.broken}"
-        )
+        return InputRow(cells, dict.fromkeys(columns), record.place, f"does not parse: {record.broken}", columns)
     row = maker.row(cells)
     problem = record.unwanted or maker.problem(row)
     if not is_encodable(row):
         problem = "it holds a broken character"
     usable = {name: value for name, value in row.items() if not isinstance(value, Unusable)}
-    return InputRow(cells, _with_whole_turns(usable), record.place, problem)
+    return InputRow(cells, _with_whole_turns(usable), record.place, problem, columns)
 
 
 def parse_input(text: str, spec: Data, trained: TrainedColumns | None = None) -> Row:
@@ -64,6 +78,8 @@ def parse_input(text: str, spec: Data, trained: TrainedColumns | None = None) ->
 
 def row_from_cells(cells: Mapping[str, Any], spec: Data, trained: TrainedColumns | None = None) -> Row:
     """A dict given through the Python API, under the recipe's names or the user's."""
+    from hfrecipes.data.frames import python_cells
+
     return _single_row(python_cells(cells), spec, trained, plain=False)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from hfrecipes.data.columns import known_columns, name_key
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import Part, Record, Request, WrittenNumber, check_columns, listing
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_JSON_CHARACTERS, MAX_NESTING
 
@@ -86,9 +87,17 @@ def _record(value: Any, place: str, request: Request, *, shallow: bool = False) 
         return Record(value, place)
     if value is None:
         return Record({}, place)
+    if _is_pair(value, request):
+        return Record({"1": value[0], "2": value[1]}, place)
     if isinstance(value, str) and len(request.needed) == 1:
         return Record({request.main_column: value}, place)
     return Record({}, place, f'it is not an object such as {{"{request.main_column}": …}}')
+
+
+def _is_pair(value: Any, request: Request) -> bool:
+    """A row with no names: a text and what is said of it."""
+    is_pair = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+    return is_pair and len(request.spec.required) > 1 and request.has(Since.FIELD_LAYOUTS)
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -124,7 +133,7 @@ def _parse_whole(text: TextFile) -> Any:
 
 
 def _is_row(value: dict[str, Any], request: Request) -> bool:
-    return known_columns(list(value), request.spec).issuperset(request.needed)
+    return known_columns(list(value), request).issuperset(request.needed)
 
 
 def _items(value: Any, name: str, request: Request) -> list[Any]:
@@ -132,6 +141,10 @@ def _items(value: Any, name: str, request: Request) -> list[Any]:
         return value if isinstance(value, list) else [value]
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
     tables = [key for key, items in lists.items() if isinstance(items[0], dict)]
+    tables = (
+        tables
+        or [key for key, items in lists.items() if _is_pair(items[0], request) and isinstance(items[0][1], dict)][:1]
+    )
     if len(tables) > 1:
         tables = [key for key in tables if _is_row(lists[key][0], request)] or tables
     if len(tables) > 1 and "train" not in tables:

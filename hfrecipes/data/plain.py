@@ -7,12 +7,12 @@ from itertools import groupby, islice, pairwise
 
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_ROW_CHARACTERS
 
 LONG_TEXT_CHARACTERS = 4_000_000
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)」]*\s*$""")
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 WIDE = re.compile("[\u2e80-\u9fff\uff00-\uffef]")
 
 PASSAGE_BYTES = 2000
@@ -35,7 +35,7 @@ class LongText:
 
 
 def read_document(text: TextFile, request: Request) -> Part:
-    cut_at = None if request.is_version_1 else request.spec.cut_at
+    cut_at = request.spec.cut_at if request.has(Since.CUT_DOCUMENTS) else None
     if cut_at in ("lines", "blank_lines"):
         return read_texts(text, request)
     if not text.file.in_folder and _is_a_text_a_line(text):
@@ -65,21 +65,6 @@ def read_lines(text: TextFile, request: Request) -> Part:
                 yield Record({column: line.removesuffix("\n")}, f"{text.name}, line {number}")
 
     return Part(text.name, [column], records, plain=True)
-
-
-def is_fasttext(text: TextFile) -> bool:
-    return _FASTTEXT_LABEL.search(text.head(10_000).lstrip().partition("\n")[0]) is not None
-
-
-def read_fasttext(text: TextFile) -> Part:
-    """A text a line, with its labels anywhere in it as `__label__NAME`."""
-
-    def records() -> Iterator[Record]:
-        for number, line in enumerate(text.lines(), 1):
-            cells = {"label": _FASTTEXT_LABEL.findall(line), "text": _FASTTEXT_LABEL.sub("", line).strip()}
-            yield Record(cells, f"{text.name}, line {number}")
-
-    return Part(text.name, ["label", "text"], records, plain=True)
 
 
 def read_texts(text: TextFile, request: Request) -> Part:

@@ -1,6 +1,7 @@
 """What every reader is given and what it hands back: records under the user's own column names."""
 
 import ast
+import itertools
 import json
 import logging
 import math
@@ -9,11 +10,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfrecipes.data.spec import Data, Row
+from hfrecipes.data.versions import READING_VERSION, Since
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_COLUMNS
 
@@ -25,7 +28,15 @@ _NUMPY_LIST = re.compile(rf"\[({_QUOTED})(\s+({_QUOTED}))+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_PARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
+TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_HEAD_ROWS = 1000
 _SHEET_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+
+
+TEXT = {".txt", ".text", ".md", ".markdown", ".rst", ".raw"}
+JSON = {".json", ".jsonl", ".ndjson"}
+DELIMITED = {".csv", ".tsv", ".tab"}
+CONLL = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes"}
 
 
 class Record(NamedTuple):
@@ -51,9 +62,35 @@ class Part:
     """The reader named the columns itself, so `data.columns` does not apply."""
     has_semicolons: bool = False
     """Spreadsheets put them between cells where the comma is the decimal mark."""
+    layouts: Sequence[str] = ()
+    """The names of those that it was found to be in."""
+    uses: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The user's columns from which they make each of the recipe's."""
+    makers: Sequence[Callable[[Row], Row]] = ()
+    """Each makes some of the recipe's columns from a record's cells."""
 
     def __post_init__(self) -> None:
         check_columns(self.name, len(self.columns))
+
+    @cached_property
+    def head(self) -> list[Row]:
+        """The cells of the first records, by which a layout is known."""
+        return [record.cells for record in itertools.islice(self.records(), _HEAD_ROWS)]
+
+    @property
+    def free(self) -> list[str]:
+        """The columns that no layout uses."""
+        taken = set(itertools.chain(*self.uses.values()))
+        return [column for column in self.columns if column not in taken]
+
+    def filled(self, column: str) -> list[Any]:
+        """The column's first cells that are not empty."""
+        return (
+            [cells[column] for cells in self.head if not is_empty(cells.get(column))] if column in self.columns else []
+        )
+
+    def making(self, make: Callable[[Row], Row], /, **uses: Sequence[str]) -> "Part":
+        return replace(self, makers=(*self.makers, make), uses={**self.uses, **uses})
 
 
 def check_columns(name: str, count: int) -> None:
@@ -61,6 +98,10 @@ def check_columns(name: str, count: int) -> None:
         raise UserError(
             f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Save only those that you need."
         )
+
+
+class RowError(UserError):
+    """Stops the reading. Its message goes on from the row's place."""
 
 
 @dataclass(frozen=True)
@@ -89,19 +130,15 @@ class File:
     def suffix(self) -> str:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
-
-READING_VERSION = 5
+    @property
+    def is_plain_text(self) -> bool:
+        return self.suffix not in {*JSON, *DELIMITED, ".xlsx", ".xlsm", ".parquet"}
 
 
 @dataclass(frozen=True)
 class Reading:
     version: int = READING_VERSION
-    """A resumed run reads as it did when it started, so as to get the same rows.
-
-    Version 1 takes one column for each of the recipe's, each cell by itself, with no marks, reasoning or formats.
-    Versions 1 and 2 hold rows out with no regard to their labels. Versions 1 to 3 drop rows with tool calls.
-    Versions 1 to 4 take `(5)` for a word and `'=` for a cell's own start, and read run folders among the data.
-    """
+    """A resumed run reads as it did when it started."""
     splits: tuple[str, ...] = ("train",)
     """The first of these that a Hub data set has is read, unless its name gives one."""
     sample: bool = False
@@ -132,18 +169,21 @@ class Request:
     trained: TrainedColumns = field(default_factory=TrainedColumns)
     notices: dict[str, int] = field(default_factory=dict)
     """Each message with its level, kept so that rows reused from the cache come with the same notices."""
-    turns: Counter[str] = field(default_factory=Counter)
-    """Those that are not learned, by the reason."""
+    unlearned: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The parts of rows that are not learned, such as turns: by what they are, and the reason."""
+    spellings: dict[str, str] = field(default_factory=dict)
+    """The first of each label, across a folder's files."""
+    chosen: dict[str, str] = field(default_factory=dict)
+    """Settings that say what was guessed, so that a run reads its inputs in the same way."""
     described: set[tuple[str, ...]] = field(default_factory=set)
     """The sets of columns that have been accounted for, since a folder's files share theirs."""
 
-    @property
-    def is_version_1(self) -> bool:
-        return self.reading.version == 1
+    def has(self, rule: int) -> bool:
+        return self.reading.version >= rule
 
     @property
     def takes_tools(self) -> bool:
-        return self.spec.is_conversation and self.reading.version > 3
+        return self.spec.is_conversation and self.has(Since.TOOL_CALLS)
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -167,11 +207,11 @@ class Request:
         self.tell(message, logging.WARNING)
 
 
-def listing(items: Iterable[object], most: int = 12) -> str:
+def listing(items: Iterable[object], most: int = 12, width: int = 48) -> str:
     """The first few items, short enough for a one-line message."""
     items = list(items)
     texts = (" ".join(str(item)[:1000].split()) for item in items[:most])
-    shown = ", ".join(text if len(text) <= 48 else text[:47] + "…" for text in texts)
+    shown = ", ".join(text if len(text) <= width else text[: width - 1] + "…" for text in texts)
     return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
@@ -220,21 +260,43 @@ def as_text(value: Any, separator: str = ", ") -> str:
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)
 
 
+def parsed(value: Any) -> Any:
+    """What a cell spells as JSON, or in Python's way, as pandas saves it. Any other cell stays."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(*_NOT_PARSED), warnings.catch_warnings(action="ignore"):
+            return parse(value.strip())
+    return value
+
+
 def written_list(value: Any) -> Any:
-    """The list in a cell such as "['a', 'b']", which is how pandas saves one to CSV. Any other cell stays."""
+    """The list in a cell such as "['a', 'b']". Any other cell stays."""
     if not isinstance(value, str) or not _LIST.fullmatch(text := value.strip()):
         return value
     if _NUMPY_LIST.fullmatch(text):  # It has no commas, and Python would join its items into one string.
         return [item[1:-1] for item in re.findall(_QUOTED, text)]
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                items = parse(text)
-        except _NOT_PARSED:
-            continue
-        if isinstance(items, list):
-            return items
-    return value
+    items = parsed(text)
+    return items if isinstance(items, list) else value
+
+
+def text_cell(column: str, value: Any, request: Request, *, exact: bool = False) -> str | Unusable | None:
+    """A cell as one text. A list or an object is never trained on as its JSON, nor joined."""
+    if is_empty(value):
+        return None
+    is_list = isinstance(value, list | tuple) and (len(value) > 1 or not isinstance(value[0], str))
+    if (is_list or isinstance(value, Mapping)) and request.has(Since.FIELD_LAYOUTS) and not request.for_inputs:
+        return Unusable(f"{column} is {'a list' if is_list else 'an object'}, and not one text")
+    if exact:
+        return as_written(value)
+    return (request.has(Since.SHOWN_CELLS) and sheet_fault(column, value)) or as_text(value).strip()
+
+
+def as_written(value: Any) -> str:
+    """With its own line ends and spaces, since offsets point into it."""
+    return str(value) if isinstance(value, str) else as_text(value)
+
+
+def first_fault(values: Iterable[object]) -> Unusable | None:
+    return next((value for value in values if isinstance(value, Unusable)), None)
 
 
 def sheet_fault(column: str, value: Any) -> Unusable | None:
@@ -255,9 +317,9 @@ def is_formula(text: str) -> bool:
 def read_object(column: str, value: Any) -> str | Unusable:
     """A cell as JSON text. A table has it written out, by pandas in Python's way. An empty cell is null."""
     if isinstance(value, str) and not is_empty(value):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(*_NOT_PARSED), warnings.catch_warnings(action="ignore"):
-                return json.dumps(parse(value.strip()), ensure_ascii=False, allow_nan=False)
+        with suppress(*_NOT_PARSED):
+            if (found := parsed(value)) is not value:
+                return json.dumps(found, ensure_ascii=False, allow_nan=False)
         return Unusable(f"{column} is not JSON")
     try:
         return json.dumps(None if is_empty(value) else value, ensure_ascii=False, allow_nan=False, default=str)

@@ -7,12 +7,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from hfrecipes.data import delimited, frames, hub, json_files, plain, poems, spans, workbooks
+from hfrecipes.data import delimited, json_files, plain, poems
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.records import File, Part, Request, counted, listing
+from hfrecipes.data.layouts import laid_out
+from hfrecipes.data.records import CONLL, DELIMITED, JSON, TEXT, File, Part, Request, counted, listing
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError, fix_for
 
 if TYPE_CHECKING:
@@ -22,11 +25,7 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | Path | datasets.Dataset | pandas.DataFrame | Sequence[Mapping[str, Any]]"
 Kind = Literal["file", "hub", "memory"]
 
-_TEXT = {".txt", ".text", ".md", ".markdown", ".rst", ".raw"}
-_JSON = {".json", ".jsonl", ".ndjson"}
-_DELIMITED = {".csv", ".tsv", ".tab"}
-_CONLL = {".conll", ".iob", ".iob2", ".bio", ".bmes"}
-_READABLE = _TEXT | _CONLL | _JSON | _DELIMITED | {".xlsx", ".xlsm", ".parquet"}
+_READABLE = TEXT | CONLL | JSON | DELIMITED | {".xlsx", ".xlsm", ".parquet"}
 _UNREADABLE = {
     **dict.fromkeys((".doc", ".docx", ".odt", ".rtf", ".pdf", ".epub", ".pages"), "Save it as plain text"),
     **dict.fromkeys((".xls", ".ods", ".numbers"), "Save it as xlsx or CSV"),
@@ -41,22 +40,28 @@ _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORE
 class Origin:
     name: str
     kind: Kind
-    parts: Callable[[], Iterator[Part]]
+    parts: Sequence[Callable[[], Part]]
+    """Each opens one."""
     files: Sequence[File] = ()
     """The files whose bytes decide the rows. With none, nothing prepared earlier can be reused."""
 
 
 def locate(source: Source, request: Request, max_rows: int | None = None) -> Origin:
+    """`datasets` and openpyxl are imported where they are needed, so that a fault in a text file is told at once."""
     if not isinstance(source, str | os.PathLike):
-        return Origin(frames.MEMORY_NAME, "memory", lambda: iter([frames.read_memory(source, request)]))
+        from hfrecipes.data import frames
+
+        return Origin(frames.MEMORY_NAME, "memory", [partial(frames.read_memory, source, request)])
     given = os.fspath(source)
     if not given.strip():
         raise UserError("The data's path is empty. Give a file, a folder, a glob or a Hub data set.")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
     name = Path(os.path.normpath(path.absolute())).name
     if path.is_dir():
-        if frames.is_saved_dataset(path):
-            return Origin(name, "file", lambda: iter([frames.read_saved_dataset(path, name, request)]))
+        if _is_saved_dataset(path):
+            from hfrecipes.data import frames
+
+            return Origin(name, "file", [partial(frames.read_saved_dataset, path, name, request)])
         files = _readable_files(list(_walk(path)), path, name, request)
     elif path.is_file():
         files = [File(path, name)]
@@ -69,10 +74,20 @@ def locate(source: Source, request: Request, max_rows: int | None = None) -> Ori
             raise UserError(f"No file matches {given}.")
         files = _readable_files([match for match in matches if match.is_file()], root, name, request)
     elif isinstance(source, str) and _is_hub_id(given):
-        return Origin(given, "hub", lambda: iter([hub.read_hub(given, request, max_rows)]))
+        from hfrecipes.data import hub
+
+        return Origin(given, "hub", [partial(hub.read_hub, given, request, max_rows)])
     else:
         raise _no_such_file(path, given)
-    return Origin(name, "file", lambda: (read_file(file, request) for file in files), files)
+    whole = laid_out(files, request)
+    if isinstance(whole, Part):
+        return Origin(name, "file", [lambda: whole], files)
+    return Origin(name, "file", [partial(read_file, file, request) for file in files], files)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    is_dataset = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_dataset or (folder / "dataset_dict.json").is_file()
 
 
 @contextmanager
@@ -129,7 +144,7 @@ def _is_in_a_run(folder: Path, root: Path) -> bool:
 
 
 def _readable_files(paths: list[Path], root: Path, name: str, request: Request) -> list[File]:
-    if request.reading.version > 4:  # A run may be written into the folder of its own data.
+    if request.has(Since.FOLDER_SPLITS):  # A run may be written into the folder of its own data.
         folders = {path.parent for path in paths}
         ours = {folder for folder in folders if _is_in_a_run(folder, root)}
         paths = [path for path in paths if path.parent not in ours]
@@ -137,8 +152,11 @@ def _readable_files(paths: list[Path], root: Path, name: str, request: Request) 
     # Numbers sort by value, so that chapter 10 follows chapter 9.
     found.sort(key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name))
     files, skipped = [], []
+    readable = _READABLE if request.has(Since.FIELD_LAYOUTS) else _READABLE - {".conllu"}
     for file in found:
-        if file.suffix in _READABLE and file.path.is_file() and not _ABOUT_THE_FOLDER.fullmatch(file.name):
+        is_numbered_text = file.path.name.isdecimal() and "label" in request.spec.columns  # As in 20 Newsgroups.
+        is_readable = file.suffix in readable or (is_numbered_text and request.has(Since.FIELD_LAYOUTS))
+        if is_readable and file.path.is_file() and not _ABOUT_THE_FOLDER.fullmatch(file.name):
             files.append(file)
         else:
             skipped.append(file.name)
@@ -147,7 +165,7 @@ def _readable_files(paths: list[Path], root: Path, name: str, request: Request) 
         raise UserError(f"{name} has no text, CSV, TSV, JSON, xlsx or Parquet file to read.{holds}")
     if skipped:
         request.warn(f"{name}: skipped {counted(len(skipped), 'file')}: {listing(skipped, 5)}.")
-    return files if request.for_inputs or request.reading.version <= 4 else _of_one_split(files, name, request)
+    return _of_one_split(files, name, request) if request.has(Since.FOLDER_SPLITS) and not request.for_inputs else files
 
 
 def _of_one_split(files: list[File], name: str, request: Request) -> list[File]:
@@ -170,19 +188,23 @@ def read_file(file: File, request: Request) -> Part:
     with file.path.open("rb") as stream:
         magic = stream.read(5)
     if magic.startswith(b"PK\x03\x04") or file.suffix in (".xlsx", ".xlsm"):
+        from hfrecipes.data import workbooks
+
         return workbooks.read_workbook(file, request)
     if file.suffix == ".parquet" or magic == b"PAR1\x15":
+        from hfrecipes.data import frames
+
         return frames.read_parquet(file)
     if magic == b"{\\rtf":
         raise UserError(f"{file.name} is rich text (RTF). Save it as plain text.")
-    text = TextFile(file, request, unfence=file.suffix in _JSON | _DELIMITED)
+    text = TextFile(file, request, unfence=file.suffix in JSON | DELIMITED)
     if text.head(50).startswith("version https://git-lfs"):
         raise UserError(f"{file.name} is a Git LFS pointer and not the data. Run `git lfs pull`.")
-    if file.suffix in _JSON:
+    if file.suffix in JSON:
         return json_files.read_json(text, request)
-    if "spans" in request.spec.annotations and (file.suffix in _CONLL or spans.is_conll(text)):
-        return spans.read_conll(text)
-    if file.suffix in _DELIMITED:
+    if isinstance(part := laid_out(text, request), Part):
+        return part
+    if file.suffix in DELIMITED:
         return delimited.read_delimited(text, request)
     return _read_plain(text, request)
 
@@ -191,8 +213,6 @@ def _read_plain(text: TextFile, request: Request) -> Part:
     spec = request.spec
     if spec.unit == "poem" and poems.has_records(text):
         return poems.read_poems(text, request)
-    if {"text", "label"} <= spec.columns.keys() and plain.is_fasttext(text):
-        return plain.read_fasttext(text)
     if len(spec.columns) > 1 or spec.unit == "line" or list[dict] in spec.columns.values():
         if json_files.looks_like_json(text):
             return json_files.read_json(text, request)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hfrecipes.data import plain, store
-from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.cells import with_maker
+from hfrecipes.data.checks import CHECKED_ROWS
 from hfrecipes.data.declared import with_declared_labels
 from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Reading, Record, Request, as_text
-from hfrecipes.data.sources import Source, file_errors, locate, read_file
+from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.data.table import (
     RowCounts,
@@ -61,22 +62,21 @@ class RowStream:
     def blocks(self, shuffle: str | None = None) -> Iterator[Block]:
         """`shuffle` seeds the order of the files."""
         counts, block, size = RowCounts(), Block(), 0
+        parts = list(self._origin.parts)
+        if shuffle is not None:
+            random.Random(shuffle).shuffle(parts)
         with file_errors():
-            for part in self._parts(shuffle):
-                maker = RowMaker(part, self._request, counts.labels) if part.columns else None
-                for row in usable_rows(replace(part, records=partial(self._records, part)), maker, self.spec, counts):
+            for open_part in parts:
+                part, maker = with_maker(open_part(), self._request)
+                for row in usable_rows(
+                    replace(part, records=partial(self._records, part)), maker, self._request, counts
+                ):
                     block.rows.append(row)
                     size += sum(len(as_text(value)) for value in row.values())
                     if size >= BLOCK_CHARACTERS or len(block.rows) >= BLOCK_ROWS:
                         yield Block(self._unseen(block.rows), counts.read, counts.dropped.copy())
                         block, size = Block(), 0
         yield Block(self._unseen(block.rows), counts.read, counts.dropped)
-
-    def _parts(self, shuffle: str | None) -> Iterator[Part]:
-        if shuffle is None or not (files := list(self._origin.files)):
-            return self._origin.parts()
-        random.Random(shuffle).shuffle(files)
-        return (read_file(file, self._request) for file in files)
 
     def _records(self, part: Part) -> Iterator[Record]:
         for record in part.records():
@@ -101,7 +101,7 @@ class RowStream:
                 writer.add(row)
             sizes = [(file.name, file.path.stat().st_size) for file in origin.files]
             fingerprint, rows = store.digest(writer.content_digest, sizes), writer.keep(None, {})
-        RowCounts(block.read, block.dropped).report(origin.name, self._request)
+        RowCounts(block.read, block.dropped, first=block.rows[:CHECKED_ROWS]).report(origin.name, self._request)
         absent = [name for name in self.spec.columns if not any(name in row for row in block.rows)]
         rows = rows.remove_columns(absent, new_fingerprint=store.digest(rows._fingerprint, absent)) if absent else rows
         return Table(
@@ -113,4 +113,5 @@ class RowStream:
             fingerprint,
             True,
             self.spec.is_running_text,
+            self._request.chosen,
         )

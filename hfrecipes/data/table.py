@@ -11,13 +11,15 @@ import datasets
 import pyarrow as pa
 
 from hfrecipes.data import store
-from hfrecipes.data.cells import RowMaker
+from hfrecipes.data.cells import RowMaker, with_maker
+from hfrecipes.data.checks import CHECKED_ROWS, check_sense, shown_row
 from hfrecipes.data.columns import LABEL_HISTORY
 from hfrecipes.data.declared import with_declared_labels
-from hfrecipes.data.labels import UndeclaredLabel
-from hfrecipes.data.records import Part, Reading, Record, Request, counted, is_empty, is_encodable
+from hfrecipes.data.layouts import nearest_layout
+from hfrecipes.data.records import Part, Reading, Record, Request, RowError, counted, is_empty, is_encodable
 from hfrecipes.data.sources import Kind, Origin, Source, file_errors, locate
 from hfrecipes.data.spec import TEXT_OR_TURNS, Data, Row
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
@@ -48,6 +50,8 @@ class Table:
     """Reading stopped at `max_rows` before the stream's end."""
     running_text: bool = False
     """Each row is a document and nothing more, so a long one may be cut into passages."""
+    chosen: dict[str, str] = field(default_factory=dict)
+    """Settings that name the columns that were guessed, for reading other files in the same way."""
 
 
 def read_table(
@@ -73,6 +77,8 @@ def read_table(
         rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)
     for message, level in facts["notices"].items():
         request.tell(message, level)
+    if request.has(Since.FIELD_LAYOUTS):  # They may be guessed at first, and stated when the run resumes.
+        del settings["names"]
     if facts["absent"]:
         rows = rows.remove_columns(facts["absent"], new_fingerprint=store.digest(rows._fingerprint, facts["absent"]))
     return Table(
@@ -84,13 +90,14 @@ def read_table(
         fingerprint=store.digest(facts["content"], settings),
         capped=facts["capped"],
         running_text=spec.is_running_text,
+        chosen=facts["chosen"],
     )
 
 
 @cache
 def _code_digest() -> str:
     """Rows prepared by other reading code are never reused."""
-    return store.digest([store.file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
+    return store.digest([store.file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 @dataclass
@@ -99,7 +106,10 @@ class RowCounts:
     dropped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     present: set[str] = field(default_factory=set)
-    labels: dict[str, str] = field(default_factory=dict)
+    first: list[Row] = field(default_factory=list)
+    unwanted: int = 0
+    """Of the dropped rows, those that the file itself says are none to learn."""
+    advice: str = ""
     capped: bool = False
 
     def drop(self, reason: str, place: str) -> None:
@@ -116,16 +126,20 @@ class RowCounts:
         if not self.read:
             raise UserError(f"{name} has no rows.")
         dropped = self.dropped.total()
-        if dropped == self.read or dropped > self.read * request.spec.max_dropped:
+        if dropped == self.read or dropped - self.unwanted > self.read * request.spec.max_dropped:
             fix = "" if dropped == self.read else ", or go on without them with data.max_dropped=1"
             raise UserError(
                 f"{name}: {dropped:,} of {counted(self.read, 'row')} would be dropped, mostly because "
-                f"{self.describe(self.dropped.most_common(1)[0][0], name)}.\nCheck the file and data.columns{fix}."
+                f"{self.describe(self.dropped.most_common(1)[0][0], name)}.\nCheck the file and its columns{fix}."
+                + self.advice
             )
+        if self.first and not request.for_inputs:
+            check_sense(self.first, request)
+            request.tell(f"As read, {shown_row(self.first[0], request.spec)}")
         for reason, count in self.dropped.items():
             request.warn(f"{name}: dropped {counted(count, 'row')}: {self.describe(reason, name)}.")
-        for reason, count in request.turns.items():
-            request.tell(f"{name}: {counted(count, 'turn')} not learned: {reason}.")
+        for (noun, reason), count in (+request.unlearned).items():
+            request.tell(f"{name}: {counted(count, noun)} not learned: {reason}.")
 
 
 def schema_of(spec: Data, *more: str) -> pa.Schema:
@@ -141,14 +155,18 @@ def _prepare(
     counts = RowCounts(present={"prompt"} if spec.prompt else set())
     history = [f"_{name}" for name in LABEL_HISTORY] if request.reading.keeps_unlabelled else []
     with store.writing(schema_of(spec, *history)) as writer:
-        for part in origin.parts():
+        for open_part in origin.parts:
             before = counts.read
-            maker = RowMaker(part, request, counts.labels) if part.columns else None
+            part, maker = with_maker(open_part(), request)
             counts.present.update(maker.present if maker else ())
-            for row in usable_rows(part, maker, spec, counts, max_rows):
+            for row in usable_rows(part, maker, request, counts, max_rows):
                 writer.add(row)
-            if counts.read == before and len(origin.files) > 1:
+                if len(counts.first) < CHECKED_ROWS:
+                    counts.first.append(row)
+            if counts.read == before and len(origin.parts) > 1:
                 request.warn(f"{part.name} is empty.")
+            if counts.dropped.total() > counts.read / 2:
+                counts.advice = counts.advice or nearest_layout(part, request)
         counts.report(origin.name, request)
         facts = {
             "read": counts.read,
@@ -157,14 +175,16 @@ def _prepare(
             "absent": [name for name in (*spec.columns, *history) if name not in counts.present],
             "content": writer.content_digest,
             "notices": request.notices,
+            "chosen": request.chosen,
         }
         return writer.keep(key, facts), facts
 
 
 def usable_rows(
-    part: Part, maker: RowMaker | None, spec: Data, counts: RowCounts, max_rows: int | None = None
+    part: Part, maker: RowMaker | None, request: Request, counts: RowCounts, max_rows: int | None = None
 ) -> Iterator[Row]:
     """The part's rows, each with its place and its group. The others are counted in `counts`."""
+    spec = request.spec
     for index, record in enumerate(part.records()):
         if index == max_rows:
             counts.capped = True
@@ -173,13 +193,15 @@ def usable_rows(
             continue
         counts.read += 1
         reason = record.unwanted
+        counts.unwanted += bool(reason and not record.broken)
         if record.broken or maker is None:
             reason = _skip_or_stop(record, spec)
         elif not reason:
             try:
                 row = maker.row(record.cells)
-            except UndeclaredLabel as error:
-                raise UserError(f"{record.place} {error}") from None
+            except RowError as error:
+                advice = "" if spec.declared_labels else nearest_layout(part, request)
+                raise UserError(f"{record.place} {error}{advice}") from None
             reason = maker.problem(row)
             if not reason and not is_encodable(row):
                 reason = _skip_or_stop(record._replace(broken="it holds a broken character"), spec)

@@ -9,23 +9,28 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import zip_longest
 from typing import Any
 
 import openpyxl
+from openpyxl.cell import Cell
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.worksheet.datavalidation import DataValidation
 
 from hfrecipes.data.columns import find_column
 from hfrecipes.data.decoding import check_expansion
 from hfrecipes.data.grid import GridRow, grid_part, named_header, sample_rows
 from hfrecipes.data.records import File, Part, Request, SheetCell, check_columns, listing
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
-from hfrecipes.limits import MAX_SHEET_CELL_CHARACTERS
+from hfrecipes.limits import MAX_SHEET_CELL_CHARACTERS, MAX_SHEET_ROWS
 
 # Quoted and escaped text, a currency, what only pads or colours, the digits, and any other character.
 _PIECE = re.compile(
@@ -60,10 +65,10 @@ def formatted(value: float, number_format: str) -> str:
 def read_workbook(file: File, request: Request) -> Part:
     with _open(file) as book:
         title = _choose_sheet(book, file, request)
-        name = file.name if len(book.worksheets) == 1 else f"{file.name}, sheet {title}"
+        name = file.name if len(book.worksheets) == 1 or _visible(book) == [title] else f"{file.name}, sheet {title}"
         parser = _Parser(book[title], request.reading.version)
         rows = list(parser.rows())
-    if not request.is_version_1:
+    if request.has(Since.SHOWN_CELLS):
         _fill_merged(rows, parser)
     return grid_part(name, lambda: _without_gaps(rows) if request.for_inputs else iter(rows), request)
 
@@ -96,6 +101,10 @@ def _open(file: File) -> Iterator[Any]:
         ) from None
 
 
+def _visible(book: Any) -> list[str]:
+    return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+
+
 def _choose_sheet(book: Any, file: File, request: Request) -> str:
     titles = [sheet.title for sheet in book.worksheets]
     if request.spec.sheet is not None:
@@ -115,7 +124,7 @@ def _choose_sheet(book: Any, file: File, request: Request) -> str:
             f"{file.name} has several sheets that could hold the data: {listing(best)}. "
             f"Say which, as in data.sheet={quoted(best[0])}"
         )
-    if len(titles) > 1:
+    if len(_visible(book)) > 1:
         request.tell(f'{file.name}: reading the sheet "{best[0]}". For another, set data.sheet.')
     return best[0]
 
@@ -125,7 +134,7 @@ class _Parser(WorkSheetParser):
 
     def __init__(self, sheet: Any, version: int) -> None:
         book, self.sheet, self.version = sheet.parent, sheet, version
-        self.as_shown = version > 1
+        self.as_shown = version >= Since.SHOWN_CELLS
         super().__init__(
             sheet._get_source(), sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
         )
@@ -141,7 +150,12 @@ class _Parser(WorkSheetParser):
         number_format = cell.number_format or "General"
         text = _shown(cell.value, number_format if self.as_shown or not number_format.strip("0") else "")
         is_negative = isinstance(cell.value, int | float) and cell.value < 0
-        if is_negative and self.version > 4 and not re.search("[-−–(]", text) and re.search("[1-9]", text):
+        if (
+            is_negative
+            and self.version >= Since.SHEET_SIGNS
+            and not re.search("[-−–(]", text)
+            and re.search("[1-9]", text)
+        ):
             text = f"-{text}"  # The format tells it only by its colour, or by a word.
         shown = SheetCell(text)
         shown.value, shown.number_format = cell.value, number_format
@@ -183,14 +197,27 @@ def check_fits_sheet(values: Iterable[Any], place: str) -> None:
         )
 
 
-def as_workbook(rows: Iterable[Sequence[Any]]) -> bytes:
-    """A cell from another sheet keeps its value and its format."""
-    from openpyxl import Workbook
-    from openpyxl.cell import Cell
-
-    book = Workbook(write_only=True)
+def as_workbook(rows: Iterable[Sequence[Any]], choices: Mapping[int, Sequence[str]] | None = None) -> bytes:
+    """A column that has `choices`, by its position from 0, offers them in a drop-down and takes anything else too."""
+    book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Results")
     sheet.freeze_panes = "A2"
+    for number, (position, options) in enumerate((choices or {}).items(), 1):
+        column, listed = get_column_letter(position + 1), get_column_letter(number)
+        cells, source = f"{column}2:{column}{MAX_SHEET_ROWS}", f"Labels!${listed}$1:${listed}${len(options)}"
+        sheet.data_validations.append(DataValidation("list", source, sqref=cells, allow_blank=True))
+    _fill(sheet, rows)
+    if choices:
+        hidden = book.create_sheet("Labels")
+        hidden.sheet_state = "hidden"
+        _fill(hidden, zip_longest(*choices.values()))
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
+
+
+def _fill(sheet: Any, rows: Iterable[Sequence[Any]]) -> None:
+    """A cell from another sheet keeps its value and its format."""
     try:
         for row in rows:
             cells = [Cell(sheet, row=1, column=1, value=_storable(value)) for value in row]
@@ -202,9 +229,6 @@ def as_workbook(rows: Iterable[Sequence[Any]]) -> bytes:
             sheet.append(cells)
     finally:
         sheet.close()  # Left open, it prints tracebacks when it is collected.
-    content = io.BytesIO()
-    book.save(content)
-    return content.getvalue()
 
 
 def _storable(value: Any) -> Any:

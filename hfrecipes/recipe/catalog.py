@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.resources import files
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hfrecipes.data.spec import Data
 from hfrecipes.errors import UserError
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.runs.writing import write_atomically
@@ -88,16 +90,20 @@ def find_recipe(name: str | Path) -> Path:
 
 def describe(name: str) -> Summary:
     """Read a bundled recipe's purpose and columns without running it, which would import torch."""
-    tree = ast.parse(find_recipe(name).read_text(encoding="utf-8"))
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "Data")
-    given = {keyword.arg: keyword.value for keyword in next(calls).keywords}
-    columns = given["columns"].keys if isinstance(given["columns"], ast.Dict) else []
-    return Summary(
-        name,
-        (ast.get_docstring(tree) or "").partition("\n")[0],
-        tuple(ast.literal_eval(key) for key in columns if key),
-        ast.literal_eval(given["optional"]) if "optional" in given else (),
-    )
+    purpose = ast.get_docstring(ast.parse(find_recipe(name).read_bytes())) or ""
+    data = written_data(name)
+    assert data is not None
+    return Summary(name, purpose.partition("\n")[0], tuple(data.columns), data.optional)
+
+
+def written_data(name: str) -> Data | None:
+    """The `Data` of a file that ends in `RECIPE = Recipe(data=Data(…), …)`, where it holds only plain values."""
+    with suppress(Exception):  # Running the file tells what is wrong with it, if anything.
+        last: Any = ast.parse(find_recipe(name).read_bytes()).body[-1]
+        [call] = [keyword.value for keyword in last.value.keywords if keyword.arg == "data"]
+        names = {kind.__name__: kind for kind in (Data, str, list, dict, object)}
+        return eval(compile(ast.Expression(call), name, "eval"), {"__builtins__": names})
+    return None
 
 
 def copy_recipe(name: str, destination: Path | None) -> Path:

@@ -9,7 +9,9 @@ from hfrecipes import UserError
 from hfrecipes.api.request import resolve
 from hfrecipes.api.sources import read_source, read_unlabelled
 from hfrecipes.data.declared import declared_labels, with_declared_labels
+from hfrecipes.data.inputs import read_inputs
 from hfrecipes.data.spec import Label
+from hfrecipes.data.workbooks import as_workbook
 from hfrecipes.recipe.settings import flatten
 
 NAMES = (Label("billing"), Label("late parcel"))
@@ -95,6 +97,17 @@ def test_a_file_needs_no_label_column_where_labels_are_declared(save, name, cont
     assert list(source.table.rows["label"]) == [] and list(source.unlabelled.rows["text"]) == ["Hi", "Yo"]
     with pytest.raises(UserError):
         read_source(save(name, content), classify())
+
+
+def test_a_workbook_offers_the_labels_and_is_read_as_one_sheet(save, caplog):
+    path = save("a.xlsx", as_workbook([["text", "intent"], ["Hi", "=a"], ["Yo", ""]], {1: ["=a", "text", "label"]}))
+    book = openpyxl.load_workbook(path)
+    [offer] = book["Results"].data_validations.dataValidation
+    assert "B2" in offer.sqref and "B1" not in offer.sqref and not offer.showErrorMessage
+    assert offer.formula1 == "Labels!$A$1:$A$3" and book["Labels"]["A1"].data_type == "s"
+    spec = with_declared_labels(classify(labels=["=a", "text", "label"]).recipe.data)
+    assert [each.columns for each in read_inputs(path, spec)] == [{"text": "text", "label": "intent"}] * 2
+    assert "sheet" not in caplog.text
 
 
 def test_an_empty_label_column_is_like_none(save):

@@ -87,8 +87,9 @@ def test_columns_are_accounted_for_once(tmp_path, caplog):
         tiny.write_rows(tmp_path / f"{name}.jsonl", [LAYOUTS["dolly"]])
     read(tmp_path, PAIRS)
     assert caplog.messages == [
-        'a.jsonl: reading source from "system_prompt" and "instruction" and "context", target from "response". '
-        "Not used: category."
+        'a.jsonl (a prompt and its reply): reading source from "system_prompt" and "instruction" and "context", '
+        'target from "response". Not used: category.',
+        "As read, a.jsonl, line 1 is source: Be brief. Name the animal. It barks. | target: A dog.",
     ]
     assert read(tmp_path / "a.jsonl", PAIRS, names={"source": "context"}) == [(INPUT, REPLY)]
     assert "Not used: instruction, category, system_prompt." in caplog.text
@@ -98,7 +99,7 @@ def test_an_id_column_is_named_and_not_asked_about(caplog):
     from tests.data.specs import LABELS
 
     read([{"ticket_id": "T-1", "agent": "Ada", "text": "Hello", "label": "a"}], LABELS)
-    assert caplog.messages == ["in-memory rows: reading text, label. Not used: ticket_id, agent."]
+    assert caplog.messages[:-1] == ["in-memory rows: reading text, label. Not used: ticket_id, agent."]
     read([{"text": "Hello", "other": "Here is a second sentence.", "label": "a"}], LABELS)
     assert "data.columns.text_pair" in caplog.text
 

@@ -152,7 +152,7 @@ def test_texts_that_look_like_numbers_or_nothing_stay_texts(save):
 def test_a_field_may_change_type_from_row_to_row(save):
     values = ["1e5", '"a"', '["b", 2]', "2.50", "7", "true"]
     path = save("t.jsonl", "".join(f'{{"source": "s", "target": {value}}}\n' for value in values))
-    assert [target for _, target in read(path, PAIRS)] == ["1e5", "a", "b, 2", "2.50", "7", "true"]
+    assert [target for _, target in read(path, PAIRS)] == ["1e5", "a", "2.50", "7", "true"]
 
 
 def test_one_column_keeps_its_commas(save):

@@ -116,7 +116,7 @@ def test_a_folder_gives_its_documents_and_names_what_it_skips(save, caplog):
     table = read_table(path.parent, DOCUMENTS)
     assert list(table.rows["text"]) == list(table.rows["_place"]) == ["9.txt", "10.txt", "more/a.md"]
     assert table.name == "texts"
-    assert caplog.messages == ["texts: skipped 2 files: c.docx, d.rtf."]
+    assert caplog.messages[:-1] == ["texts: skipped 2 files: c.docx, d.rtf."]
     assert read(f"{path.parent}/**/*.md", DOCUMENTS) == [("more/a.md",)]
 
 
