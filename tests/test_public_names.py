@@ -6,6 +6,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import hfrecipes
 from hfrecipes import constraints, models, objectives
 from hfrecipes.cli.commands import COMMANDS
@@ -29,10 +31,29 @@ def public_names(cli, metrics):
     return names | {f"metrics.json {name}": list(section) for name, section in metrics.items() if name != "advice"}
 
 
-def test_the_public_names_are_those_on_the_list(cli, tiny_model):
+@pytest.fixture(scope="module")
+def fresh_run(tiny_model, tmp_path_factory):
     settings = {"max_steps": 1, "data.limit": 8, "data.eval_limit": 2, "objective.generation.max_new_tokens": 2}
-    metrics = hfrecipes.run("causal_lm", model=tiny_model("gpt2"), **settings).metrics
+    return hfrecipes.run(
+        "causal_lm", model=tiny_model("gpt2"), output=tmp_path_factory.mktemp("fresh") / "run", **settings
+    )
+
+
+def test_the_public_names_are_those_on_the_list(cli, fresh_run):
+    metrics = fresh_run.metrics
     assert public_names(cli, metrics) == json.loads(Path(__file__).with_name("public_names.json").read_text())
+
+
+def test_a_fresh_run_has_the_files_sections_and_attributes_that_the_manual_shows(fresh_run):
+    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text(encoding="utf-8")
+    listing = manual.partition("runs/keywords2text/\n")[2].partition("```")[0]
+    files = set(re.findall(r"\w+\.(?:jsonl|json|py|html)\b", listing)) - {"training_values.json"}  # Only some have it.
+    assert len(files) > 10 and files <= {path.name for path in fresh_run.path.iterdir()}
+    always, optional = re.search(r"metrics.json +(.*), and where they apply (.*?)\n  \w", listing, re.DOTALL).groups()
+    assert set(always.split(", ")) <= fresh_run.metrics.keys() <= set(re.findall(r"\w+", f"{always} {optional}"))
+    attributes = re.findall(r"`(\w+)`", re.search(r"`Run` has (.*?)\.", manual, re.DOTALL)[1])
+    assert attributes and all(hasattr(fresh_run, name) for name in attributes)
+    assert set(re.findall(r"\beach\.(\w+)", manual)) <= vars(fresh_run.generate("The")[0]).keys()
 
 
 def test_a_recipe_fits_on_one_screen():

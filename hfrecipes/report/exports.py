@@ -35,15 +35,15 @@ def _quality(export: Export) -> str:
     name = export.metric
     change = f"{title(name)} {format_change(name, export.metrics[name] - export.reference[name])}"
     interval = f" (95% interval {format_interval(name, export.interval)})" if export.interval else ""
-    figures = f"{change}{interval}, on {export.method}."
+    evidence = f"{change}{interval}, on {export.method}."
     if export.problems:
-        return f"Do not ship {export.name}. {' '.join(export.problems)} {figures}"
+        return f"Do not ship {export.name}. {' '.join(export.problems)} {evidence}"
     if not export.lost_quality:
-        return f"{export.name} has lost no more than a point. {figures}"
+        return f"{export.name} has lost no more than a point. {evidence}"
     larger = f"The next size up is {export.larger}." if export.larger else "Its format has no larger size."
     if export.interval and export.interval[0] <= 0 <= export.interval[1]:
-        return f"{export.name} may have lost quality. {figures} {larger}"
-    return f"{export.name} has lost quality. {figures} {larger}"
+        return f"{export.name} may have lost quality. {evidence} {larger}"
+    return f"{export.name} has lost quality. {evidence} {larger}"
 
 
 def add_to_card(run: RunFolder) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import hfrecipes
+from hfrecipes.modeling.opening import open_model
+from hfrecipes.objectives import Objective
 from hfrecipes.recipe.catalog import find_recipe
 from hfrecipes.runs.exports import weights_of
 from hfrecipes.runs.folder import RunFolder
@@ -120,3 +122,11 @@ def test_an_objectives_own_collate_makes_its_batches(tiny_model, tmp_path):
         tmp_path / "mine.py", rows, eval_data=rows, model=tiny_model("bert"), output=tmp_path / "run", **settings
     )
     assert (run.metrics["scoring"]["scored"], run.generate("a dog")[0].output) == (4, "[True, False]")
+
+
+def test_an_objective_that_lacks_a_method_is_told_which(tiny_model):
+    class Half(Objective):
+        model_class = encode = print
+
+    with pytest.raises(hfrecipes.UserError, match="Half has no method `predict`"):
+        Half().build_task(open_model(hfrecipes.Pretrained(tiny_model("bert"))))
