@@ -62,7 +62,7 @@ def record(folder, cases):
 def differences(first, second, place):
     """Each place where two JSON values differ by more than rounding."""
     if isinstance(first, dict) and isinstance(second, dict):
-        for key in sorted((first.keys() | second.keys()) - {"seconds", "peak_memory_mb"}):
+        for key in sorted((first.keys() | second.keys()) - {"seconds", "peak_memory_mb", "command"}):
             yield from differences(first.get(key), second.get(key), f"{place}.{key}")
     elif isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         for at, pair in enumerate(zip(first, second, strict=True)):

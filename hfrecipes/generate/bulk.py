@@ -245,6 +245,8 @@ def _has_content(path: Path) -> bool:
 
 
 def _check_same(path: Path, before: Mapping[str, object], now: Mapping[str, object]) -> None:
-    for name in [name for name in before if before[name] != now.get(name)] + sorted(now.keys() - before.keys()):
+    changed = [name for name in before if before[name] != now.get(name)] + sorted(now.keys() - before.keys())
+    if changed:
+        name = changed[0]
         was = f"another {name}" if name in ("model", "recipe") else f"{name}={before.get(name)}, not {now.get(name)}"
         raise UserError(f"{path} was begun with {was}. Give the same to resume it, or choose another --output.")

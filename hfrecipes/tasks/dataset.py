@@ -196,16 +196,15 @@ class Examples(torch.utils.data.Dataset[Example]):
         stored = self._encoded[index]
         example = pickle.loads(stored["example"])
         if self.stats.varies and self.epoch:
-            again = self.task.encoder.encode(
-                self._mapped(self.table.rows[stored["row"]]), scoring=self.scoring
-            ).examples
+            row = self._mapped(self.table.rows[stored["row"]])
+            again = self.task.encoder.encode(row, scoring=self.scoring).examples
             example = again[0] if len(again) == 1 else example
         # A scored example is known by its content, so that its masks do not depend on the rows around it.
         identity = zlib.crc32(repr(example.input_ids).encode()) if self.scoring else index
         example = self.draw(example, self._rng("example", identity))
-        return (
-            example if self._reference is None else replace(example, reference=tuple(self._reference[index].tolist()))
-        )
+        if self._reference is None:
+            return example
+        return replace(example, reference=tuple(self._reference[index].tolist()))
 
     def batch(self, numbers: Iterable[int], device: torch.device) -> Batch:
         return to_device(self.task.encoder.collate([self[at] for at in numbers]), device)

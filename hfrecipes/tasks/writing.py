@@ -32,9 +32,8 @@ class WritingEvaluator(Evaluator[str]):
 
     def default_primary(self, cases: Sequence[Case]) -> str | None:
         words = median(len(plain_words(case.references[0])) for case in cases)
-        return next(
-            (name for name in OF_REFERENCES if name in self.wanted and words >= describe(name).fewest_words), None
-        )
+        suited = [name for name in OF_REFERENCES if name in self.wanted and words >= describe(name).fewest_words]
+        return suited[0] if suited else None
 
     def countable(self) -> list[str]:
         return list(OF_REFERENCES)

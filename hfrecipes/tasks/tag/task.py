@@ -312,7 +312,7 @@ class _SpanEvaluator(MatchEvaluator):
     kind = "label"
 
     def cases(self, rows: Iterable[Row]) -> list[Case]:
-        return [Case(row, row["text"], [as_output(row["text"], set(self.encoder.spans(row)))]) for row in rows]
+        return [Case(row, row["text"], [as_output(row["text"], sorted(set(self.encoder.spans(row))))]) for row in rows]
 
     def items(self, output: str) -> Items:
         spans = json.loads(output or "[]")
