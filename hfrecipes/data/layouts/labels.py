@@ -33,7 +33,9 @@ from hfrecipes.invocation import quoted
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 _HEADINGS = ("subject", "title", "headline", "summary", "标题")
 _ZEROS_AND_ONES = re.compile(r"[\[(]?\s*[01](\.0*)?([\s,]+[01](\.0*)?)+\s*[\])]?")
-_CLEAR_MARKS, _DOUBTFUL_MARKS = "#\n\t、", "/+& "
+_OTHER_MARKS = "#、\n\t/+& "
+_DOUBTFUL_MARKS = {*"/+& "}
+"""One class may have them in its name."""
 _FLAGS = TRUTH | dict.fromkeys(["yes", "y", "x", "✓", "✔", "是"], True)
 _FLAGS |= dict.fromkeys(["", "no", "n", "-", "否"], False)
 _STRAY = 0.1
@@ -238,17 +240,17 @@ def _joining_mark(reader: LabelReader, name: str, request: Request) -> re.Patter
     cells = sorted(cell for cell in reader.cells if not reader.is_declared(cell) and not readings(reader.signed(cell)))
     if stated and is_current:
         return re.compile(re.escape(stated)) if any(stated in cell for cell in cells) else None
-    for sign in ("", *_CLEAR_MARKS, *_DOUBTFUL_MARKS) if is_current else ("",):
-        mark, orders = re.compile(rf"\s*{re.escape(sign)}\s*") if sign else SEPARATOR, dict[frozenset[str], list[str]]()
+    for sign in ["", *_OTHER_MARKS] if is_current else [""]:
+        mark = re.compile(rf"\s*{re.escape(sign)}\s*") if sign else SEPARATOR
+        orders: dict[frozenset[str], list[str]] = {}
         for cell in cells:
             order = mark.split(cell.casefold())
             pieces = frozenset(order) - {""}
-            is_doubtful = sign != "" and sign in _DOUBTFUL_MARKS
-            occur_alone = pieces <= alone if is_doubtful else bool(pieces & alone)
+            occur_alone = bool(pieces & alone) if sign in ("", "#") else pieces <= alone
             if len(pieces) < 2 or not (occur_alone or orders.setdefault(pieces, order) != order):
                 continue
             several = f"several labels, {' and '.join(mark.split(cell))}"
-            if is_doubtful and not reader.declared:
+            if sign in _DOUBTFUL_MARKS and not reader.declared:
                 raise UserError(
                     f'{name}: the label "{cell}" may be one class (data.labels=as_written), or {several} '
                     f"(data.list_separator={quoted(sign.strip() or 'space')}). Set one of the two."

@@ -9,15 +9,17 @@ from pathlib import PurePosixPath
 
 from hfrecipes.data.columns import first_named, header_key, matched_columns, named, stated_columns
 from hfrecipes.data.decoding import TextFile
+from hfrecipes.data.delimited import read_delimited
 from hfrecipes.data.json_files import read_json
-from hfrecipes.data.records import TRUTH, File, Part, Record, Request, as_text, listing, text_cell, written_list
-from hfrecipes.data.spec import Row
+from hfrecipes.data.layouts.tools import holds_verdicts, verdict
+from hfrecipes.data.records import File, Part, Record, Request, as_text, listing, text_cell, written_list
+from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
 
 _POSITIVES = ("pos", "positives", "positive_ctxs", "positive_passages")
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?(ctxs|passages)?\d*|nonmatches")
 _VERDICTS = ("label", "is_selected", "is_duplicate", "match", "relevant", "relevance", "score")
-_MATCHES = TRUTH | {"yes": True, "no": False, "-1": False, "entailment": True, "contradiction": False, "neutral": False}
+_QRELS = Data(columns={"query-id": str, "corpus-id": str, "score": str})
 _GRADE = re.compile(r"-?[0-5](\.\d*)?")
 
 
@@ -27,12 +29,15 @@ def beir(files: list[File], request: Request) -> Part | None:
     judged = [stem for stem, file in by_stem.items() if "qrels" in file.name]
     if request.for_inputs or not (judged and {"corpus", "queries"} <= by_stem.keys()):
         return None
-    qrels = TextFile(by_stem[next((split for split in request.reading.splits if split in judged), judged[0])], request)
-    lines = {number: line.split() for number, line in enumerate(qrels.lines(), 1) if line.strip()}
-    lines = {number: cells for number, cells in lines.items() if cells[-1].lower() != "score"}
+    file = by_stem[next((split for split in request.reading.splits if split in judged), judged[0])]
+    text = TextFile(file, request, unfence=True)
+    if not re.search("(?i)corpus.?id", text.head(4096)):
+        raise UserError(f"{file.name} needs a header with the columns {', '.join(_QRELS.columns)}.")
+    qrels = read_delimited(text, replace(request, spec=_QRELS))
+    query, passage, score = (first_named(qrels, name) for name in _QRELS.columns)
 
-    def texts(stem: str, ids: set[str]) -> dict[str, str]:
-        found = {}
+    def texts(stem: str, column: str) -> dict[str, str]:
+        ids, found = {as_text(record.cells.get(column)).strip() for record in qrels.records()}, {}
         for record in read_json(TextFile(by_stem[stem], request), request).records():
             if record.broken:
                 raise UserError(f"{record.place} does not parse: {record.broken}.")
@@ -40,20 +45,16 @@ def beir(files: list[File], request: Request) -> Part | None:
                 found[key] = _text_of(record.cells)
         return found
 
-    queries = texts("queries", {cells[0] for cells in lines.values()})
-    corpus = texts("corpus", {cells[-2] for cells in lines.values() if len(cells) > 2})
+    queries, corpus = texts("queries", query), texts("corpus", passage)
 
-    def records() -> Iterator[Record]:
-        for number, cells in lines.items():
-            place = f"{qrels.name}, line {number}"
-            if len(cells) < 3 or not re.fullmatch(r"-?\d+(\.\d+)?", cells[-1]):
-                yield Record({}, place, "it is not a query's id, a passage's id and a score")
-            else:
-                pair = {"query": queries.get(cells[0]), "passage": corpus.get(cells[-2]), "label": float(cells[-1]) > 0}
-                unwanted = None if pair["query"] and pair["passage"] else "an id is not in queries or corpus"
-                yield Record(pair, place, unwanted=unwanted)
+    def read(record: Record) -> Record:
+        asked, found, mark = (as_text(record.cells.get(column)).strip() for column in (query, passage, score))
+        cells = {"query": queries.get(asked), "passage": corpus.get(found), "label": mark}
+        if not (cells["query"] and cells["passage"]):
+            return record._replace(unwanted=record.unwanted or "an id is not in queries or corpus")
+        return record._replace(cells=cells | {"label": "1"} if re.fullmatch(r"[1-9]\d*(\.0)?", mark) else cells)
 
-    return Part(qrels.name, ["query", "passage", "label"], records)
+    return Part(file.name, ["query", "passage", "label"], lambda: map(read, qrels.records()))
 
 
 def _pair_columns(part: Part, request: Request) -> tuple[str, str]:
@@ -74,14 +75,14 @@ def marked_pairs(part: Part, request: Request) -> Part | None:
     """A pair that does not match is a negative of each pair of its query that does."""
     query, passage = _pair_columns(part, request)
     verdicts = named(part, *_VERDICTS) if query and passage else []
-    verdict = next((name for name in verdicts if name not in (query, passage) and _is_verdict(part, name)), None)
-    if verdict is None:
+    column = next((name for name in verdicts if name not in (query, passage) and _is_verdict(part, name)), None)
+    if column is None:
         return None
 
     def judged() -> Iterator[tuple[Record, str, bool | None]]:
         for record in part.records():
-            said = "" if record.broken or record.unwanted else as_text(record.cells.get(verdict)).strip().lower()
-            yield record, as_text(record.cells.get(query)).strip(), _MATCHES.get(said)
+            matches = None if record.broken or record.unwanted else verdict(record.cells.get(column))
+            yield record, as_text(record.cells.get(query)).strip(), matches
 
     answered, negatives = set(), defaultdict[str, list[str]](list)
     for record, asked, matches in judged():
@@ -95,17 +96,17 @@ def marked_pairs(part: Part, request: Request) -> Part | None:
             if matches:
                 yield record._replace(cells=record.cells | {"non-matches": negatives[asked]})
             elif matches is None:
-                yield record._replace(unwanted=record.unwanted or f"{verdict} is neither 1 nor 0")
+                yield record._replace(unwanted=record.unwanted or f"{column} is neither 1 nor 0")
             elif asked not in answered:
                 yield record._replace(unwanted="it is no match, and its query has none")
 
-    return replace(part, columns=[*part.columns, "non-matches"], records=records, uses={"matches": [verdict]})
+    return replace(part, columns=[*part.columns, "non-matches"], records=records, uses={"matches": [column]})
 
 
 def _is_verdict(part: Part, column: str) -> bool:
-    cells = [as_text(cell).strip().lower() for cell in part.filled(column)]
-    if sum(cell in _MATCHES for cell in cells) > 0.9 * len(cells):
+    if holds_verdicts(part, column):
         return True
+    cells = [as_text(cell).strip() for cell in part.filled(column)]
     if cells and all(map(_GRADE.fullmatch, cells)):
         raise UserError(
             f"{part.name}: {column} grades each pair ({listing(sorted(set(cells)), 5)}), and nothing says which "

@@ -22,6 +22,7 @@ from hfrecipes.data.records import (
 from hfrecipes.data.spans import as_list, from_fields, from_offsets, from_tags, is_tag, joined_tokens
 from hfrecipes.data.spec import Row
 from hfrecipes.data.versions import Since
+from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 
 _NAMES = {
@@ -93,6 +94,8 @@ def _tagged(part: Part, request: Request, tokens: str, tags: str) -> Part:
 
     def make(cells: Row) -> Row:
         words = as_list(cells.get(tokens))
+        if request.has(Since.FIELD_LAYOUTS):
+            words = [word.strip() or word for word in words]
         text, places = joined_tokens(words)
         row: Row = {"text": text if words else None, "tokens": words}
         if words and not request.for_inputs:
@@ -127,12 +130,14 @@ def _mostly(flags: Sequence[bool]) -> bool:
 def word_rows(part: Part, request: Request) -> Part | None:
     """Rows with one id are a sentence. An empty id goes on with the one above, as in Kaggle's files."""
     ids = named(part, *_SENTENCE_IDS)
-    key = next((column for column in ids if len(set(map(as_text, part.filled(column)))) < len(part.head) / 1.5), "")
+    key = next((name for name in ids if 0 < len(set(map(as_text, part.filled(name)))) < len(part.head) / 1.5), "")
     text, _, tokens, _ = _columns(part, request)
     words = part.filled(tokens or text) if key and key != (tokens or text) else []
     if not _mostly([not isinstance(word, list) and " " not in as_text(word).strip() for word in words]):
         return None
     columns = [column for column in part.columns if column != key]
+    if len(columns) < 2 and not request.for_inputs:
+        raise UserError(f"{part.name} has a word a row, and no column of tags. Add one.")
 
     def records() -> Iterator[Record]:
         sentence = None
@@ -161,8 +166,9 @@ def conll(text: TextFile, request: Request) -> Part | None:
     columns = _conll_columns(sample, text) if reads_columns and sample else ["tokens", "tags"]
     tagged = sum(any(map(is_tag, cells if reads_columns else cells[-1:])) for cells in sample if len(cells) > 1)
     is_conll = text.file.suffix in CONLL or columns == _CONLL_U or tagged > 0.8 * len(sample)
-    is_table = reads_columns and sample[:1] == [columns] and all(line.strip() for line in head[:-1])
-    if "spans" not in request.spec.annotations or is_table or not is_conll:
+    is_table = sample[:1] == [columns] and all(line.strip() for line in head[:-1])
+    is_table = is_table or _mostly([cells[0].endswith((",", ";")) for cells in sample])
+    if "spans" not in request.spec.annotations or (reads_columns and is_table) or not is_conll:
         return None
 
     def is_word(line: str) -> bool:

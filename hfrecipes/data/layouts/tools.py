@@ -1,17 +1,19 @@
 """The layouts of annotation tools: spaCy, Label Studio, Prodigy, and our own `audit`."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from hfrecipes.data.columns import LABEL_HISTORY, first_named, matched_columns, named
+from hfrecipes.data.columns import LABEL_HISTORY, first_named, header_key, matched_columns, named
 from hfrecipes.data.json_files import keyed_part
-from hfrecipes.data.labels import label_items, spelled
-from hfrecipes.data.records import TRUTH, Part, Record, Request, as_text
+from hfrecipes.data.labels import folded, label_items, label_text, readings, spelled
+from hfrecipes.data.records import TRUTH, Part, Record, Request, as_text, listing
 from hfrecipes.data.spec import Row
 from hfrecipes.data.versions import Since
 
 _ADDED_BY_AUDIT = ("label_next", "suggested", "suspicion", "confidence", "label_group", *LABEL_HISTORY)
-_VERDICTS = {"accept": True, "reject": False, "ignore": False}
+_VERDICTS = dict.fromkeys(["true", "yes", "accept", "entailment"], True)
+_VERDICTS |= dict.fromkeys(["false", "no", "reject", "ignore", "contradiction", "neutral"], False)
 
 
 def audit_sheet(part: Part, request: Request) -> Part | None:
@@ -80,32 +82,45 @@ def prodigy_choices(part: Part, request: Request) -> Part | None:
     )
 
 
+def verdict(cell: object) -> bool | None:
+    """Whether a cell says that its row is right. None where it says something else."""
+    said = folded(label_text(cell))
+    with suppress(ValueError):
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(said))
+    return _VERDICTS.get(said)
+
+
+def holds_verdicts(part: Part, column: str) -> bool:
+    """A few other words are slips, but another number makes it a column of grades or weights."""
+    cells = part.filled(column)
+    others = [label_text(cell) for cell in cells if verdict(cell) is None]
+    return "reject" in cells or (len(others) < 0.1 * len(cells) and not any(map(readings, others)))
+
+
 def marked_rows(part: Part, request: Request) -> Part | None:
     """Leaves out the rows that a column calls wrong. Its first rows tell whether it does, or means something else."""
-    marks = {}
-    if part.uses.keys() & {"messages", "source", "prompt"}:
-        marks = {"label": {"true": True, "false": False}, "weight": TRUTH}
+    is_conversation = bool(part.uses.keys() & {"messages", "source", "prompt"})
     if request.has(Since.FIELD_LAYOUTS):
-        names = [] if request.spec.facts else ["correct", "is_correct", "accepted"]
-        if request.spec.columns.keys() & {"messages", "source"}:
-            names += ["label", "is_duplicate"]
-        marks |= dict.fromkeys(names, TRUTH | {"yes": True, "no": False}) | {"answer": _VERDICTS}
-
-    def mark(cell: object) -> str:
-        return as_text(cell).strip().lower()
-
-    candidates = [(column, words) for name, words in marks.items() for column in named(part, name)]
-    for column, words in [] if request.for_inputs else candidates:
-        is_read = column not in part.free or column in matched_columns(part, request).values()
-        if not is_read and all(mark(cell) in words for cell in part.filled(column)):
-            break
+        names = ["label", "weight", "is_duplicate"] if is_conversation or "source" in request.spec.columns else []
+        names += [] if request.spec.facts else ["correct", "is_correct", "accepted"]
+        names += ["answer"] if {"accept", "reject"} & set(map(label_text, part.filled("answer"))) else []
+        columns = [column for column in named(part, *names) if holds_verdicts(part, column)]
     else:
+        marks = {"label": {"true", "false"}, "weight": set(TRUTH)} if is_conversation else {}
+        said = {column: {label_text(cell).lower() for cell in part.filled(column)} for column in named(part, *marks)}
+        columns = [column for column in said if said[column] <= marks[header_key(column)]]
+    column = next((name for name in columns if name in part.free), None)
+    if request.for_inputs or column is None or column in matched_columns(part, request).values():
         return None
 
     def records() -> Iterator[Record]:
         for record in part.records():
-            said = mark(record.cells.get(column))
-            reason = f"it is marked as not to be learned ({column} is {said})"
-            yield record if words.get(said, True) else record._replace(unwanted=reason)
+            mark = label_text(record.cells.get(column)).lower()
+            if request.has(Since.FIELD_LAYOUTS):
+                is_wrong = bool(mark) and not verdict(mark)
+            else:
+                is_wrong = mark in marks[header_key(column)] and not TRUTH[mark]
+            reason = f"it is marked as not to be learned ({column} is {listing([mark])})"
+            yield record._replace(unwanted=reason) if is_wrong else record
 
     return replace(part, records=records, uses={**part.uses, "which rows to learn": [column]})
