@@ -138,7 +138,7 @@ def on_a_free_port(code):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-@pytest.mark.slow_except("^(?!serving|tickets|scaling|judging|recipes|spreadsheet|exports|smaller)")
+@pytest.mark.slow_except("^(?!serving|tickets)")  # These start a server in a new process.
 def test_a_pages_commands_and_snippets_run(page, shell):
     found = blocks(page)
     if missing := [each for each in ("llama-server", "curl") if f"{each} " in str(found) and not shutil.which(each)]:

@@ -60,14 +60,16 @@ class Head:
         top_k: int | None,
         *,
         summed: bool,
+        weight: Tensor | None = None,
         soft: "SoftTargets | None" = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss at each of (positions, width) states, or its sum, and each position's metrics.
 
-        `soft` is mixed into the loss, and not into the metrics.
+        `weight` stands in for the layer's own. `soft` is mixed into the loss, and not into the metrics.
         """
+        weight = self.linear.weight if weight is None else weight
         job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled(), soft)
-        return _ChunkedLoss.apply(hidden, self.linear.weight, self.plain.bias, job), job.metrics
+        return _ChunkedLoss.apply(hidden, weight, self.plain.bias, job), job.metrics
 
 
 @dataclass(frozen=True)

@@ -30,16 +30,39 @@ def tiles_attention(model: PreTrainedModel) -> bool:
     return applies(model) and model.dtype in _TILED_DTYPES and compat.attention_implementation(model.config) == "sdpa"
 
 
+class Tied:
+    """A tied embedding, for one pass. Its lookups add their rows to the head's gradient, and need no whole one."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.for_head, self.for_lookups = _TwoUses.apply(parameter)
+
+
+class _TwoUses(torch.autograd.Function):
+    """torch itself would make a new matrix to add a sparse gradient to a dense one."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> tuple[Tensor, Tensor]:
+        return parameter.view_as(parameter), parameter.view_as(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Tensor:
+        of_head, of_lookups = grad_outputs
+        return of_head.add_(of_lookups)
+
+
 class Kernels(TorchFunctionMode):
     """With `needed`, a (rows, length) mask, linear layers past the last attention give `filler` at other positions."""
 
-    def __init__(self, model: PreTrainedModel, needed: Tensor | None = None, filler: float = 0.0) -> None:
+    def __init__(
+        self, model: PreTrainedModel, needed: Tensor | None = None, tied: Tied | None = None, filler: float = 0.0
+    ) -> None:
         super().__init__()
         self._needed, self.attentions_left = None, 0
         if needed is not None and needed.float().mean() <= _MOST_NEEDED:
             self._needed = needed.flatten().nonzero()[:, 0]
             self.attentions_left = model.config.get_text_config().num_hidden_layers
-        self._positions, self._filler = 0, filler
+        self._positions, self._tied, self._filler = 0, tied, filler
         self._planned: dict[int, tuple[Tensor, Tensor, list[Tile]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,6 +82,13 @@ class Kernels(TorchFunctionMode):
     def _addmm(self, bias: Tensor, states: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
         """GPT-2's spelling of a linear layer."""
         return None if options or bias.ndim != 1 else self._linear(states, weight.T, bias)
+
+    def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        if not self._tied or weight is not self._tied.parameter:
+            return None
+        if options.get("scale_grad_by_freq") or options.get("max_norm"):
+            return None
+        return functional.embedding(input, self._tied.for_lookups, options.get("padding_idx"), sparse=True)
 
     def _attention(
         self,
@@ -112,6 +142,7 @@ class Kernels(TorchFunctionMode):
 _SWAPS: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: Kernels._linear,
     torch.addmm: Kernels._addmm,
+    functional.embedding: Kernels._embedding,
     functional.dropout: Kernels._dropout,
     functional.scaled_dot_product_attention: Kernels._attention,
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch, right_padded_lengths, to_device
-from hfrecipes.compute.kernels import Kernels, applies, tiles_attention
+from hfrecipes.compute.kernels import Kernels, Tied, applies, tiles_attention
 from hfrecipes.compute.packing import Layout, padding_allowance, plan_passes, plan_rows
 from hfrecipes.compute.probes import LENGTHS, findings, found_once, is_mixture, logits_agree, probe_batch
 from hfrecipes.modeling.spec import first_position
@@ -218,10 +218,10 @@ class Batching:
             return None
         return rows
 
-    def kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+    def kernels(self, needed: Tensor | None = None, tied: Tied | None = None) -> AbstractContextManager[Any]:
         """The CPU's kernels, if they give the model's own outputs. Ask `may_skip_positions` before giving `needed`."""
         if applies(self.model) and self._found("kernels", self._kernels_match):
-            return Kernels(self.model, needed)
+            return Kernels(self.model, needed, tied)
         return nullcontext()
 
     def may_skip_positions(self, needed: Callable[[Batch], Tensor]) -> bool:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hfrecipes.compute.attention import PackedRow, half_precision
 from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import Head, SoftTargets, position_metrics
-from hfrecipes.compute.kernels import Kernels, applies
+from hfrecipes.compute.kernels import Kernels, Tied, applies
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.shapes import Arranged, Batching, CausalShape, Rows, Shape
@@ -107,11 +107,14 @@ class TokenModel:
         soft: SoftTargets | None = None,
     ) -> TokenLogprobs:
         """`summed` saves the backward pass a second run of the head, where that is trained."""
-        output, targets, row = self._at_labels(batch)
+        tied = self._tied()
+        output, targets, row = self._at_labels(batch, tied)
         if soft:
             soft = replace(soft, output=in_packed_order(soft.output, row))
         if self.head:
-            loss, metrics = self.head.cross_entropy(output, targets, smoothing, top_k, summed=summed, soft=soft)
+            loss, metrics = self.head.cross_entropy(
+                output, targets, smoothing, top_k, summed=summed, weight=tied.for_head if tied else None, soft=soft
+            )
         else:
             metrics = position_metrics(output.float().log_softmax(1), targets, smoothing, top_k)
             loss = (
@@ -127,15 +130,15 @@ class TokenModel:
         output, _, row = self._at_labels(batch)
         return SoftTargets(output[send(row.argsort(stable=True), output.device)], self.head, weight, temperature)
 
-    def _at_labels(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _at_labels(self, batch: Batch, tied: Tied | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The `_output` at each labelled position, its label, and its row of the batch."""
         lengths = None if self._plain else self.shape.lengths(batch)
         by_length = bool(lengths and self._attends_by_length(max(lengths[0])))
         rows = self.batching.rows(lengths, in_one=by_length) if lengths else None
-        with self._kernels():  # Packing runs an encoder-decoder's encoder.
+        with self._kernels(tied):  # Packing runs an encoder-decoder's encoder.
             arranged = self._arranged(batch, rows, by_length=by_length)
         scored = arranged.targets != UNSCORED
-        with self._kernels(scored):
+        with self._kernels(tied, scored):
             output = self._output(arranged)
         # By their places, since the device would have to be asked how many a mask picks.
         output = output.flatten(0, 1).index_select(0, send(scored.flatten().nonzero()[:, 0], output.device))
@@ -176,11 +179,17 @@ class TokenModel:
             logger.info("This model's attention needs a mask over packed rows here, which is slower.")
         return works
 
-    def _kernels(self, needed: Tensor | None = None) -> AbstractContextManager[Any]:
+    def _tied(self) -> Tied | None:
+        if not (self.head and applies(self.shape.model) and torch.is_grad_enabled()):
+            return None
+        weight = self.shape.model.get_input_embeddings().weight
+        return Tied(weight) if weight.requires_grad and weight is self.head.linear.weight else None
+
+    def _kernels(self, tied: Tied | None, needed: Tensor | None = None) -> AbstractContextManager[Any]:
         if self._plain:
             return Kernels(self.shape.model) if applies(self.shape.model) else nullcontext()
         skips = self.head and self.batching.may_skip_positions(lambda batch: self.shape.targets(batch) != UNSCORED)
-        return self.batching.kernels(needed if skips else None)
+        return self.batching.kernels(needed if skips else None, tied)
 
     def _logits(self, arranged: Arranged) -> Tensor:
         # Prompt tuning puts virtual tokens in front.
