@@ -1,5 +1,6 @@
 """A constraint on decoding: a state for each output, which every token advances, and the tokens that a state allows."""
 
+import codecs
 import json
 import re
 from abc import ABC, abstractmethod
@@ -19,6 +20,8 @@ State = TypeVar("State")
 # For tokens that the form needs and an earlier processor banned: possible, but no bargain for a beam.
 _OVERRULED_SCORE = -20.0
 
+MOST_OWED = 3
+"""The bytes that an unfinished character can lack."""
 _LONGEST_PIECE = 32
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -126,6 +129,17 @@ def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:
 def _vocabulary(tokenizer: PreTrainedTokenizerBase, *version: int) -> Vocabulary:
     pieces = _read(tokenizer)
     return Vocabulary(hash((tokenizer.clean_up_tokenization_spaces, *pieces)), tokenizer, pieces)
+
+
+def bytes_owed(data: bytes) -> int:
+    """How many its last character lacks. More than `MOST_OWED` where no further bytes could make it UTF-8."""
+    try:
+        rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
+    except UnicodeDecodeError:
+        return MOST_OWED + 1
+    if rest[:1] == b"\xed" and rest[1:] >= b"\xa0":  # Python reports a surrogate only once it is complete.
+        return MOST_OWED + 1
+    return (2 if rest[0] < 0xE0 else 3 if rest[0] < 0xF0 else 4) - len(rest) if rest else 0
 
 
 def _read(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:

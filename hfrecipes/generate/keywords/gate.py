@@ -1,6 +1,5 @@
 """Bans every token after which the keywords could no longer all be written in time."""
 
-import codecs
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -9,12 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from hfrecipes.generate.constraint import Vocabulary
+from hfrecipes.generate.constraint import MOST_OWED, Vocabulary, bytes_owed
 from hfrecipes.generate.keywords.tracker import Coverage, Move, Tracker
 from hfrecipes.language.keywords import is_word_character
 
-_MOST_OWED = 3  # Bytes that an unfinished character can lack.
-_NEVER = _MOST_OWED + 1
 BANNED_BELOW = -1e30  # `remove_invalid_values` writes the lowest float in place of minus infinity.
 # A keyword that another processor has banned comes back this far below the best token. Half-written, it leads.
 _BANNED_START_GAP = 8.0
@@ -35,33 +32,23 @@ class TokenKinds:
             [bool(text) and (is_word_character(text[0]) or bool(_JOINS.match(text))) for text in texts]
         )
         self._continuations = [token for token, piece in enumerate(pieces) if piece and 0x80 <= piece[0] < 0xC0]
-        self._owed = {b"": torch.tensor([_owed(piece or b"") for piece in pieces], dtype=torch.int8)}
+        self._owed = {b"": torch.tensor([bytes_owed(piece or b"") for piece in pieces], dtype=torch.int8)}
 
     def owed(self, unfinished: bytes) -> torch.Tensor:
         """For each token, the bytes that its last character lacks; more than any can, where the text would break."""
         if unfinished not in self._owed:
-            owed = torch.full((len(self.pieces),), _NEVER, dtype=torch.int8)
-            values = [_owed(unfinished + (self.pieces[token] or b"")) for token in self._continuations]
+            owed = torch.full((len(self.pieces),), MOST_OWED + 1, dtype=torch.int8)
+            values = [bytes_owed(unfinished + (self.pieces[token] or b"")) for token in self._continuations]
             owed[self._continuations] = torch.tensor(values, dtype=torch.int8)
             self._owed[unfinished] = owed
         return self._owed[unfinished]
-
-
-def _owed(data: bytes) -> int:
-    try:
-        rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
-    except UnicodeDecodeError:
-        return _NEVER
-    if rest[:1] == b"\xed" and rest[1:] >= b"\xa0":  # Python reports a surrogate only once it is complete.
-        return _NEVER
-    return (2 if rest[0] < 0xE0 else 3 if rest[0] < 0xF0 else 4) - len(rest) if rest else 0
 
 
 def _alike(unfinished: bytes) -> bytes:
     """One stand-in for all unfinished characters that take the same next bytes, to keep the masks few."""
     if not unfinished or unfinished in (b"\xe0", b"\xed", b"\xf0", b"\xf4"):
         return unfinished
-    return (b"\xc2", b"\xe1", b"\xf1")[_owed(unfinished) - 1]
+    return (b"\xc2", b"\xe1", b"\xf1")[bytes_owed(unfinished) - 1]
 
 
 _kinds = lru_cache(maxsize=4)(TokenKinds)
@@ -106,7 +93,7 @@ class Gate:
             groups[rule].append(row)
         for rule, members in groups.items():
             banned = self._banned(rule, scores)
-            if rule.spare == _MOST_OWED and not rule.unfinished:  # The usual case, with few bans.
+            if rule.spare == MOST_OWED and not rule.unfinished:  # The usual case, with few bans.
                 scores[torch.tensor(members, device=scores.device)[:, None], banned.nonzero()[:, 0]] = -torch.inf
             else:
                 for row in members:  # Indexing several rows at once would copy them twice.
@@ -128,7 +115,7 @@ class Gate:
         return [[(move, value) for move, value in own if value > BANNED_BELOW] for own in scored]
 
     def _rule(self, tracker: Tracker, coverage: Coverage, left: int, step: int) -> _Rule:
-        spare = max(-1, min(left - tracker.cost(coverage.missing | coverage.pending), _MOST_OWED))
+        spare = max(-1, min(left - tracker.cost(coverage.missing | coverage.pending), MOST_OWED))
         settled = not coverage.unfinished
         seal = spare < 0 and settled and left >= tracker.cost(coverage.missing)
         return _Rule(_alike(coverage.unfinished), spare, seal, settled and not coverage.missing, step == 0)

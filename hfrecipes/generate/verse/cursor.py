@@ -7,7 +7,6 @@ taste (no repeats, common rhymes) narrow the options further, and give way whene
 import codecs
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from math import inf
@@ -15,7 +14,7 @@ from math import inf
 import numpy as np
 
 from hfrecipes.errors import UserError
-from hfrecipes.generate.constraint import Vocabulary
+from hfrecipes.generate.constraint import MOST_OWED, Vocabulary, bytes_owed
 from hfrecipes.generate.verse.line import END, START, Ending, Gap, Text, WordChoice, word_numbers
 from hfrecipes.generate.verse.plan import Outline, PoemPlan
 from hfrecipes.generate.verse.spelling import Spelling, VerseSpeller, diction
@@ -247,13 +246,9 @@ class _LineTokens:
         if pending not in self._fitting:
             found = []
             for token, piece in self._fragments.items():
-                decoder = codecs.getincrementaldecoder("utf-8")()
-                with suppress(UnicodeDecodeError):
-                    text = decoder.decode(pending + piece)
-                    surrogate = re.search(b"\xed[\xa0-\xbf]", pending + piece)
-                    overruns = pending and max(piece) >= 0xC0
-                    if not (surrogate or overruns or "\n" in text or _CONTROL.search(text)):
-                        found.append(token)
+                text, overruns = (pending + piece).decode(errors="ignore"), pending and max(piece) >= 0xC0
+                if bytes_owed(pending + piece) <= MOST_OWED and not (overruns or "\n" in text or _CONTROL.search(text)):
+                    found.append(token)
             self._fitting[pending] = np.array(found, dtype=int)
         return self._fitting[pending]
 

@@ -35,9 +35,7 @@ class Diction:
         self.syllables = np.array([word.way.syllables for word in found])
 
 
-@cache
-def diction() -> Diction:
-    return Diction()
+diction = cache(Diction)
 
 
 @cache
