@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,12 +18,19 @@ MEMORY_NAME = "in-memory rows"
 _BATCH_ROWS = 256
 
 
-def labelled(rows: Iterable[Row], features: Any) -> Iterator[Row]:
-    """Rows with each class number replaced by its name. The number -1 means that the label is withheld."""
-    kinds = {key: getattr(kind, "feature", kind) for key, kind in (features or {}).items()}  # A list's is its items'.
-    classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
+def labelled(rows: Iterable[Row], features: Mapping[str, Any]) -> Iterator[Row]:
+    """Rows with each class number replaced by its name. The number -1 means that the label is withheld.
+
+    `features` are as `datasets` saves them. A list's kind is that of its items.
+    """
+    kinds = {key: kind.get("feature", kind) for key, kind in features.items() if isinstance(kind, dict)}
+    classes = {key: kind["names"] for key, kind in kinds.items() if _is_class_label(kind)}
     for row in rows:
         yield row | {key: _class_name(row[key], names) for key, names in classes.items() if key in row}
+
+
+def _is_class_label(kind: object) -> bool:
+    return isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
 
 
 def _class_name(value: Any, names: list[str]) -> Any:
@@ -45,13 +51,7 @@ def read_parquet(file: File) -> Part:
         schema = pq.read_schema(file.path)
     except (pa.ArrowException, OSError):
         raise damaged from None
-    saved = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-    kinds = {key: kind.get("feature", kind) for key, kind in saved.items() if isinstance(kind, dict)}
-    features = {
-        key: datasets.ClassLabel(names=kind["names"])
-        for key, kind in kinds.items()
-        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
-    }
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
 
     def rows() -> Iterator[Row]:
         try:
@@ -65,6 +65,8 @@ def read_parquet(file: File) -> Part:
 
 
 def read_saved_dataset(folder: Path, name: str, request: Request) -> Part:
+    import datasets
+
     try:
         saved = datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError, pa.ArrowException):
@@ -73,7 +75,7 @@ def read_saved_dataset(folder: Path, name: str, request: Request) -> Part:
 
 
 def read_dataset(dataset: Any, name: str, request: Request) -> Part:
-    if isinstance(dataset, datasets.DatasetDict):
+    if isinstance(dataset, dict):
         if "train" not in dataset and len(dataset) != 1:
             raise UserError(f"{name} has no train split, only {listing(dataset)}. Give one of those on its own.")
         split = "train" if "train" in dataset else next(iter(dataset))
@@ -84,10 +86,12 @@ def read_dataset(dataset: Any, name: str, request: Request) -> Part:
         for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
             yield from batch.to_pylist()
 
-    return Part(name, dataset.column_names, lambda: _numbered(name, labelled(rows(), dataset.features)))
+    return Part(name, dataset.column_names, lambda: _numbered(name, labelled(rows(), dataset.features.to_dict())))
 
 
 def read_memory(source: Any, request: Request) -> Part:
+    import datasets
+
     if isinstance(source, datasets.Dataset | datasets.DatasetDict):
         return read_dataset(source, MEMORY_NAME, request)
     if hasattr(source, "itertuples"):

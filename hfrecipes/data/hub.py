@@ -43,7 +43,7 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
             if max_rows is not None and request.reading.sample:
                 yield from _sample(stream, name, max_rows, request)
                 return
-            rows = islice(labelled(stream, stream.features), None if max_rows is None else max_rows + 1)
+            rows = islice(labelled(stream, _features(stream)), None if max_rows is None else max_rows + 1)
             for number, cells in enumerate(rows, 1):
                 yield Record(cells, f"{name}, row {number}")
 
@@ -51,6 +51,10 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
         return Part(name, columns, records)
     kept = list(records())  # Finding their layout takes several looks.
     return Part(name, columns, lambda: iter(kept))
+
+
+def _features(stream: Any) -> dict[str, Any]:
+    return stream.features.to_dict() if stream.features else {}
 
 
 def _choose_split(address: str, splits: list[str], named: str, request: Request) -> str:
@@ -76,7 +80,7 @@ def _sample(stream: Any, name: str, count: int, request: Request) -> Iterator[Re
     seen, characters, whole = 0, 0, True
     for index in range(shards):
         shard, share = stream.shard(shards, index, contiguous=True), (index + 1) / shards
-        for number, cells in enumerate(labelled(shard, stream.features), 1):
+        for number, cells in enumerate(labelled(shard, _features(stream)), 1):
             if seen > share * count and (seen >= share * SCANNED_ROWS or characters >= share * SCANNED_CHARACTERS):
                 whole = False
                 break
