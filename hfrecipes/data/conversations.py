@@ -156,10 +156,10 @@ def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Un
         content = with_reasoning(
             content, reasoning or next((as_text(turn[key]) for key in _REASONING if turn.get(key)), None)
         )
-        marks = [truth(turn[key]) for key in _WEIGHTS if turn.get(key) is not None]
+        marks = [_truth(turn[key]) for key in _WEIGHTS if turn.get(key) is not None]
         if None in marks:
             return Unusable("a turn's weight is neither 0 nor 1")
-        if (False in marks or truth(turn.get("masked")) or given == UNLEARNED) and not request.for_inputs:
+        if (False in marks or _truth(turn.get("masked")) or given == UNLEARNED) and not request.for_inputs:
             role = UNLEARNED
     return stored_turn(role, content.replace("\r\n", "\n"), tool_calls=calls, tools=tools)
 
@@ -194,7 +194,7 @@ def _read_parts(content: Any, request: Request) -> tuple[str, str] | Unusable:
     return text, reasoning
 
 
-def truth(value: Any) -> bool | None:
+def _truth(value: Any) -> bool | None:
     return TRUTH.get(str(value).strip().lower())
 
 

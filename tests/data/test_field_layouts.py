@@ -237,6 +237,11 @@ def test_a_subject_that_is_a_category_is_not_joined():
     assert rows_of(rows, "classify")[0]["text"] == "Day 0"
 
 
+def test_a_verdict_may_be_the_label():
+    rows = [ONE[0] | {"answer": "accept"}, ONE[1] | {"answer": "reject"}]
+    assert [row["label"] for row in rows_of(rows, "classify", {"data.columns.label": "answer"})] == ["accept", "reject"]
+
+
 def test_a_stored_run_keeps_the_rows_that_it_had(save):
     mail = {"subject": "Wet again", "body": "Very", "labels": [0, 1, 0], "answer": "reject"}
     assert rows_of([mail], "classify", version=4) == [{"text": "Very", "label": '["0", "1"]', "_group": "very"}]
