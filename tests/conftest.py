@@ -91,7 +91,7 @@ def speed_follows_size(monkeypatch):
         own, its = (each.num_parameters(exclude_embeddings=True) for each in (model, other))
         return Speedup(its / own, its / own)
 
-    for module in ("hfrecipes.train.pruning", "hfrecipes.api.dense"):
+    for module in ("hfrecipes.train.pruning", "hfrecipes.stages.prune"):
         monkeypatch.setattr(f"{module}.speedup", by_size)
 
 

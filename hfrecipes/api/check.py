@@ -18,9 +18,10 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes.api.lifecycle import choose_folder
 from hfrecipes.api.plan import Plan, make_plan
-from hfrecipes.api.request import RunRequest, load_for_use
+from hfrecipes.api.request import RunRequest
 from hfrecipes.data.overlap import row_keys
 from hfrecipes.data.spec import Row
+from hfrecipes.data.split import limit_rows
 from hfrecipes.errors import writing_to
 from hfrecipes.evaluate.baselines import SHOTS
 from hfrecipes.evaluate.scores import Measurement, measure, output_metric, score_from
@@ -31,13 +32,15 @@ from hfrecipes.generate.predictor import Prediction
 from hfrecipes.modeling.hardware import peak_memory_mb, precision_name, total_memory
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.memory import least_memory
-from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import Settings
-from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
+from hfrecipes.stages.graph import MOST_TEXTS
+from hfrecipes.stages.pipeline import run_stages
+from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import preview_rows
-from hfrecipes.tasks.objective import open_task
+from hfrecipes.tasks.label_texts import input_examples
+from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.arguments import global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
 from hfrecipes.train.distillation import TeacherModel
@@ -51,6 +54,7 @@ CUTS = 10
 logger = logging.getLogger("hfrecipes")
 
 TRAINING_SECONDS = 8.0
+TRIED_ROWS = 128
 SCORED_TOKENS = 1500
 WRITTEN_TOKENS = 6
 CONSTRAINED_COST = 1.6
@@ -79,14 +83,16 @@ class Inspection:
 
 def inspect_data(plan: Plan) -> Inspection:
     train, recipe, table = plan.train, plan.recipe, plan.source.table
-    keys, lengths = row_keys([train.table], recipe.data), np.array(train.stats.lengths)
+    keys = row_keys([train.table], recipe.data) if len(train) else np.empty(0)
+    inputs = input_examples(plan.unlabelled, recipe, plan.task, train.seed) if plan.unlabelled else {}
+    lengths = np.array([*train.stats.lengths, *(len(example.input_ids) for example in inputs.values())])
     tokens = {
         "total": train.stats.tokens,
         "median": int(np.median(lengths)),
         "p95": int(np.percentile(lengths, 95, method="higher")),
         "longest": int(lengths.max()),
         "max_length": plan.task.encoder.window,
-        "unknown_share": train.stats.unknown / train.stats.tokens,
+        "unknown_share": train.stats.unknown / (train.stats.tokens or 1),
     }
     first = list(itertools.islice(preview_rows(table, recipe, train.seed), CUTS))
     return Inspection(
@@ -174,7 +180,8 @@ def check(request: RunRequest) -> Check:
     planning = time.time() - psutil.Process().create_time()
     found = inspect_data(plan)
     with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
-        estimate, loss, sample = _dry_run(plan, RunFolder(Path(folder)), min(planning, 600))
+        dry_run = _dry_run if objective_of(plan.recipe).tunes else _dry_run_without_tuning
+        estimate, loss, sample = dry_run(plan, RunFolder(Path(folder)), min(planning, 600))
     free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
     if estimate.disk_mb > free:
         logger.warning(f"The disk of {target} has only {free:,.0f} MB free. Make room, or choose another --output.")
@@ -188,20 +195,18 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     quiet |= {"early_stopping_patience": None}
     settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
-    train = with_any_reference(train)
     # The base costs as much to learn from as the dense model will.
-    teaching = plan.teaching or (TeacherModel(plan.task) if plan.prunes_dense else None)
-    job = Job(train, plan.splits.validation, settings, is_dry_run=True, teaching=teaching)
+    teacher = plan.teacher or (TeacherModel(plan.task) if plan.prunes_dense else None)
+    job = Job(with_any_reference(train), plan.splits.validation, settings, teacher=teacher)
     train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
-    spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
-    task, few = open_task(plan.recipe, spec), _first_few(plan)
+    task, few = plan.task_of(folder.model), _first_few(plan)
     model = load_for_use(task, plan.device, announce=False, lean=plan.is_quantized)
     loaded = time.perf_counter()
     measured = measure(model, plan.scored, "", only=few)
     by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])
-    writing, sample = _writing_seconds(plan, TorchEngine(model, spec), measured)
+    writing, sample = _writing_seconds(plan, TorchEngine(model, task.spec), measured)
 
     epochs = steps / math.ceil(len(plan.train) / global_batch(training))
     stepping = watch.seconds(steps, epochs * plan.train.stats.tokens)
@@ -232,6 +237,27 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
         disk_mb=math.ceil((exported + min(saves, (training["save_total_limit"] or saves) + 1) * checkpoint) / 2**20),
     )
     return estimate, measured.metrics["loss"], sample
+
+
+def _dry_run_without_tuning(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
+    """All its stages, with only a few of the unlabelled rows. Reading the others is what takes the time."""
+    began, few = time.perf_counter(), plan.unlabelled and limit_rows(plan.unlabelled, TRIED_ROWS, 0, whole_groups=False)
+    run_stages(replace(plan, unlabelled=few), folder)
+    task, rows = plan.task_of(folder.model), list(preview_rows(few or plan.train.table, plan.recipe, 0))[:TRIED_ROWS]
+    engine, loaded = TorchEngine(load_for_use(task, plan.device), task.spec), time.perf_counter()
+    sample = predict_batch(task.predictor, engine, rows, GenerationOptions())[0][0]
+    to_read = len(plan.train) + min(len(plan.unlabelled.rows) if plan.unlabelled else 0, MOST_TEXTS)
+    seconds = loaded - began + (time.perf_counter() - loaded) / len(rows) * to_read
+    estimate = Estimate(
+        steps=0,
+        seconds=round(planning + seconds),
+        training_seconds=round(seconds),
+        memory_mb=peak_memory_mb(plan.device),
+        device_mb=total_memory(plan.device) // 2**20,
+        least_mb={},
+        disk_mb=math.ceil(sum(path.stat().st_size for path in folder.model.iterdir()) / 2**20),
+    )
+    return estimate, math.nan, sample
 
 
 def _first_few(plan: Plan) -> int:

@@ -22,7 +22,9 @@ def compare_runs(first: RunFolder, second: RunFolder) -> Json:
     scores = [folder.read_optional("scores.json") for folder in folders]
     for folder, stored, tuned in zip(folders, scores, found["tuned"], strict=True):
         if not (stored and tuned):
-            return found | {"refused": f"{folder.path} has no final score: its status is '{folder.status()}'."}
+            status = folder.status()
+            why = "it had no labelled row to score" if status == "done" else f"its status is '{status}'"
+            return found | {"refused": f"{folder.path} has no final score: {why}."}
     try:
         return found | {
             "verdict": dataclasses.asdict(paired_verdict(ExampleScores(**scores[0]), ExampleScores(**scores[1])))

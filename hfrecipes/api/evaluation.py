@@ -12,9 +12,10 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
-from hfrecipes.api.request import ResolvedRecipe, check_window, load_for_use
+from hfrecipes.api.division import split_source
+from hfrecipes.api.request import ResolvedRecipe, check_window
 from hfrecipes.api.sheets import check_new_sheet, check_not_input, write_sheet
-from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, split_source, within_eval_limit
+from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, within_eval_limit
 from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
@@ -28,7 +29,7 @@ from hfrecipes.report.page import write_report
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
-from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.train.arguments import check_ranges
@@ -50,6 +51,11 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
             raise UserError(f"{key} is about a run's training rows, and this command does not train. Leave it out.")
     check_ranges(resolved.recipe.training)
     ranks.join(cpu=resolved.device.type == "cpu")
+    if data is None and resolved.folder and is_cross_validated(resolved.folder):
+        raise UserError(
+            f"{resolved.folder.path} has learned every labelled row, and its report has the cross-validated figure. "
+            "Give other rows to score with --data."
+        )
     table = _table_to_score(resolved, data)
     task = open_task(resolved.recipe, open_model(resolved.recipe.model))
     check_window(resolved, task.spec)
@@ -68,7 +74,16 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
 def held_out_examples(resolved: ResolvedRecipe) -> Examples:
     """To write for. They lack what a loss may need of the base model."""
     task = open_task(resolved.recipe, open_model(resolved.recipe.model))
-    return Examples(_table_to_score(resolved, None), resolved.recipe, task, seed=resolved.seed, scoring=True)
+    table = _table_to_score(resolved, None)
+    if task.evaluator.has_labels and "label" not in table.rows.column_names:  # Only its inputs will be compared.
+        stand_ins = [task.spec.config.id2label[0]] * len(table.rows)
+        table = dataclasses.replace(table, rows=table.rows.add_column("label", stand_ins))
+    return Examples(table, resolved.recipe, task, seed=resolved.seed, scoring=True)
+
+
+def is_cross_validated(folder: RunFolder) -> bool:
+    """Then `held_out.jsonl` has rows that the model has learned from."""
+    return bool(folder.read_metrics().get("verdict", {}).get("scored_on") == "cross_validation")
 
 
 def score_model(resolved: ResolvedRecipe, data: Any) -> tuple[Examples, Score]:

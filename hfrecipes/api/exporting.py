@@ -4,14 +4,15 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from hfrecipes.api.evaluation import held_out_examples
-from hfrecipes.api.request import ResolvedRecipe, load_for_use
+from hfrecipes.api.evaluation import held_out_examples, is_cross_validated
+from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.export.base import ExportEngine, Format
 from hfrecipes.export.catalog import choose_format
-from hfrecipes.export.scoring import score_export
+from hfrecipes.export.scoring import EngineScore, score_export
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.engine import Engine, TorchEngine, end_ids
 from hfrecipes.metrics.terms import describe
@@ -23,7 +24,7 @@ from hfrecipes.report.page import write_report
 from hfrecipes.runs.exports import Export, weights_of
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import folder_written_aside
-from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
 
 logger = logging.getLogger("hfrecipes")
@@ -54,6 +55,8 @@ def _judge(
     with closing(chosen.engine(folder, examples.spec)) as engine:
         problems = list(_problems(engine, plain, examples))
         found, reference = score_export(engine, plain, examples)
+    if is_cross_validated(run):
+        found, reference = _by_agreement(found, reference), _by_agreement(reference, reference)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
     point = 1.0 if describe(metric).format == "large" else 0.01
     change = found.metrics[metric] - reference.metrics[metric]
@@ -77,6 +80,12 @@ def _judge(
         notes=chosen.notes(examples.spec, chat=_is_chat(examples.task)),
         weights=weights_of(run),
     )
+
+
+def _by_agreement(score: EngineScore, reference: EngineScore) -> EngineScore:
+    """Where no row is held out, an export can only be compared with the model's own answers."""
+    method = f"{len(score.answers):,} of the run's inputs"
+    return replace(score, metrics={"agreement": reference.agreement(score)}, stats=None, method=method)
 
 
 def _is_chat(task: Task) -> bool:

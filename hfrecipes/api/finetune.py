@@ -1,6 +1,7 @@
 """One run from start to end: score the base model, train, export, and score again."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -12,35 +13,40 @@ from typing import Any
 from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes import ranks
-from hfrecipes.api.dense import beside_dense, pruning_job
 from hfrecipes.api.lifecycle import choose_folder, claimed, has_work_left, resumed
 from hfrecipes.api.plan import Plan, make_plan
-from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request, load_for_use
+from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request
 from hfrecipes.api.runs import Run
 from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
-from hfrecipes.evaluate.classes import calibrate_export, confidence_figures, with_fold_thresholds
+from hfrecipes.evaluate.classes import calibrate_export, confidence_metrics, with_fold_thresholds
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.scores import Score, score
+from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits
+from hfrecipes.evaluate.scores import NO_SCORE, Score, score
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import describe_hardware, precision_name
-from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import Settings, settings_of
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.report.card import write_card
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder, RunRecord
-from hfrecipes.tasks.objective import objective_of, open_task
+from hfrecipes.runs.writing import Json
+from hfrecipes.stages.pipeline import run_stages
+from hfrecipes.stages.prune import beside_dense
+from hfrecipes.stages.state import StageResult
+from hfrecipes.tasks.base import Task, load_for_use
+from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.pruning import check_reachable
-from hfrecipes.train.runner import Job, train_and_export
 
 logger = logging.getLogger("hfrecipes")
 
+INPUTS_KEPT = 200
+"""For an export to be compared on, where no row is scored."""
 _PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
 
 
@@ -50,6 +56,8 @@ def run(
     *,
     eval_data: Any = None,
     test_data: Any = None,
+    labels: PathLike | Sequence[str] | Mapping[str, str] | None = None,
+    unlabelled: PathLike | None = None,
     model: PathLike | Mapping[str, Any] | None = None,
     output: PathLike | None = None,
     config: PathLike | None = None,
@@ -71,6 +79,8 @@ def run(
     """
     places = {"data": data, "eval_data": eval_data, "test_data": test_data, "output": output}
     flags: Settings = {
+        "labels": labels,
+        "unlabelled": unlabelled,
         "lora": lora,
         "qlora": qlora,
         "teacher": teacher,
@@ -86,7 +96,9 @@ def run(
     if earlier:
         resolved = dataclasses.replace(resolved.pinned(earlier), reading=earlier.reading)
         resolved = with_stored_encodings(resolved, request, earlier)
-    plan = make_plan(resolved, request.data, request.eval_data, request.test_data, resuming=resume)
+    plan = make_plan(
+        resolved, request.data, request.eval_data, request.test_data, resuming=resume, has_callbacks=bool(callbacks)
+    )
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
@@ -114,10 +126,11 @@ def _announce(plan: Plan) -> None:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
     examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)"
     data = f"the sample {plan.source.table.name}" if plan.source.is_sample else plan.source.table.name
+    how = "score by cross-validation" if plan.splits.scored_on == "cross_validation" else "score"
     logger.info(
         f"{plan.spec.name} on {data}: "
         f"{'a stream' if plan.stream else examples} to train on and {len(plan.scored):,} to "
-        f"score, on the {plan.device.type.upper()} in {precision_name(plan.training)}."
+        f"{how}, on the {plan.device.type.upper()} in {precision_name(plan.training)}."
     )
 
 
@@ -135,16 +148,19 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 
 
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
+    if not len(plan.scored):
+        return NO_SCORE
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
     base = with_output_baselines(base, model, plan.splits)
-    if plan.teaching and not plan.base_is_teacher:
-        base = with_teacher(base, plan.teaching.load(plan.spec, model.dtype, model.device), plan.scored)
-    return with_linear_baselines(base, model, plan.train, plan.scored)
+    if plan.teacher and not plan.base_is_teacher:
+        base = with_teacher(base, plan.teacher.load(plan.spec, model.dtype, model.device), plan.scored)
+    return with_linear_baselines(base, model, plan.splits)
 
 
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
     """Write the held-out rows, and drop log entries after the checkpoint."""
-    folder.write_lines(folder.held_out.name, plan.scored.table.rows)
+    inputs = itertools.islice((plan.rows.unlabelled or plan.train.table).rows, INPUTS_KEPT)
+    folder.write_lines(folder.held_out.name, plan.scored.table.rows if len(plan.scored) else inputs)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
     folder.cut_log(checkpoint.step if checkpoint else 0)
     if checkpoint:
@@ -162,31 +178,56 @@ def _train_and_judge(
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
-    job = Job(plan.train, plan.splits.validation, plan.training, plan.stream, teaching=plan.teaching)
-    stats = train_and_export(
-        pruning_job(plan, folder) if plan.prunes_dense else job, folder, checkpoint, callbacks=callbacks
-    )
+    state = run_stages(dataclasses.replace(plan, checkpoint=checkpoint, callbacks=callbacks), folder)
+    assert state.stats
     if ranks.is_main():
-        folder.update_metrics(train=dataclasses.asdict(stats), data=plan.data_counts())
-
-    # The export is what gets scored, so the metrics are those of the file that the user has.
-    spec = open_model(Pretrained(str(folder.model), trust_remote_code=plan.spec.trust_remote_code))
-    exported = open_task(plan.recipe, spec)
-    scored = plan.scored.with_reference(base.details["reference"]) if exported.needs_reference else plan.scored
-    model = load_for_use(exported, plan.device, lean=plan.is_quantized)
-    fitted = calibrate_export(model, plan.splits, folder.model)
-    scored = with_fold_thresholds(scored, fitted)
-    tuned = with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported)
-    base, size = beside_dense(plan, folder, base, exported) if plan.prunes_dense else (base, None)
+        folder.update_metrics(train=dataclasses.asdict(state.stats), data=plan.data_counts(), **state.sections)
+    exported = plan.task_of(folder.model)
+    tuned, sections = _score_export(plan, state.logits, exported, base, folder)
+    if plan.prunes_dense:
+        base, sections["size"] = beside_dense(plan, folder, base, exported)
     if ranks.is_main():
-        if size:
-            folder.update_metrics(size=size)
-        folder.write_lines(folder.held_out.name, scored.table.rows)
-        if fitted and "confidence" in tuned.details:
-            folder.update_metrics(confidence=confidence_figures(fitted, tuned))
-        write_findings(folder, plan.splits, base, tuned, stats.steps, stats.best_step, request.command)
-        teacher = plan.teaching.task.spec if plan.teaching else None
+        folder.update_metrics(**sections)
+        write_findings(folder, plan.splits, base, tuned, state.stats.steps, state.stats.best_step, request.command)
+        folder.update_metrics(stages=_stage_entries(state.stages, folder.read_metrics()))
+        teacher = plan.teacher.task.spec if plan.teacher else None
         write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, teacher)
+
+
+def _score_export(
+    plan: Plan, logits: HeldOutLogits | None, exported: Task, base: Score, folder: RunFolder
+) -> tuple[Score, Json]:
+    """The export is what gets scored, so the metrics are those of the file that the user has."""
+    validation, scored = plan.splits.validation, plan.scored
+    model = load_for_use(exported, plan.device, lean=plan.is_quantized)
+    if not exported.evaluator.has_labels:
+        scored = scored.with_reference(base.details["reference"]) if exported.needs_reference else scored
+        return with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported), {}
+    logits = logits or HeldOutLogits(model_logits(model, validation), None)
+    calibrate_export(model, validation, logits.validation, folder.model)
+    if not len(scored):
+        return NO_SCORE, {}
+    fitted = cross_fit(validation, logits.validation, scored)
+    if logits.scored is None:
+        scored = with_fold_thresholds(scored, fitted)
+        ranks.on_main(partial(folder.write_lines, folder.held_out.name, scored.table.rows))
+        tuned = score(model, scored, "Tuned model", samples=True)
+    else:
+        tuned = LogitScorer(model, exported).score(scored, logits.scored, fitted, samples=True)
+    if "confidence" not in tuned.details:
+        return tuned, {}
+    of_scored = logits.validation if validation is plan.scored else model_logits(model, scored)
+    return tuned, {"confidence": confidence_metrics(fitted, of_scored, tuned)}
+
+
+def _stage_entries(stages: Sequence[StageResult], metrics: Json) -> list[Json]:
+    """The models that were tuned have only now been scored."""
+    metric = metrics["verdict"]["metric"]
+    scores = {"tuning": metrics["tuned"].get(metric), "dense": metrics["base"].get(f"dense_{metric}")}
+    return [
+        dataclasses.asdict(stage) | ({"score": scores.get(stage.name)} if stage.score is None else {})
+        for stage in stages
+    ]
 
 
 def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRecord:
@@ -208,6 +249,7 @@ def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRe
         eval_data=plan.rows.eval_source.record if plan.rows.eval_source else None,
         test_data=plan.rows.test_source.record if plan.rows.test_source else None,
         mix_data=plan.rows.mix_source.record if plan.rows.mix_source else None,
+        unlabelled_data=plan.rows.unlabelled_source.record if plan.rows.unlabelled_source else None,
         versions={name: version(name) for name in _PACKAGES},
         hardware=describe_hardware(plan.device),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hfrecipes.api.request import ResolvedRecipe, load_for_use
+from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.api.sheets import check_not_input
 from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.inputs import InputRow, read_inputs
@@ -27,6 +27,7 @@ from hfrecipes.recipe.catalog import find_sample, is_sample
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.report.exports import export_verdict
 from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.objective import open_task
 from hfrecipes.terminal import progress_bar
 

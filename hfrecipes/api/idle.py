@@ -5,7 +5,8 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from hfrecipes.api.sources import Division, LoadedData
+from hfrecipes.api.division import Division
+from hfrecipes.api.sources import LoadedData
 from hfrecipes.data.records import File
 from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.errors import UserError
@@ -23,6 +24,7 @@ _READERS = {
     "data.encoding": ({"delimited", "plain", "json"}, "a file of text"),
 }
 _FORMATS = {".csv": "delimited", ".tsv": "delimited", ".json": "json", ".jsonl": "json", ".parquet": "rows"}
+_WITHOUT_TUNING = ("seed", "use_cpu", "disable_tqdm", "per_device_eval_batch_size")
 _CHOOSE_A_MODEL = ("sentence_encoder", "multilingual_encoder", "pair_encoder", "small_model")
 
 
@@ -62,12 +64,24 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
             _refuse(given, f"objective.generation.{name}", "do_sample and num_beams ask for another kind of search")
 
 
+def asks_for_tuning(key: str) -> bool:
+    return key in ("data.eval_size", "data.mix") or ("." not in key and key not in _WITHOUT_TUNING)
+
+
+def refuse_idle_without_tuning(given: Settings, recipe: Recipe) -> None:
+    reason = "objective.tune=false only fits a head on the frozen model"
+    for key in filter(asks_for_tuning, given):
+        _refuse(given, key, reason)
+    if recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or recipe.objective.loss:
+        raise UserError(f"LoRA, pruning, a teacher, a stream and a loss are for tuning, and {reason}. Leave one out.")
+
+
 def refuse_idle_for_data(given: Settings, rows: Division, *, is_own: bool) -> None:
     """The training data `is_own` if the user named it."""
     sources = [each for each in (rows.source, rows.eval_source, rows.test_source) if each]
     if rows.eval_source or not rows.held_out:
         _refuse(given, "data.eval_size", "you gave the rows to score, which only data.eval_limit caps")
-    if not rows.held_out:
+    if not rows.held_out and rows.sampled is None:
         _refuse(given, "data.group_by", "you gave the rows to score, so none are held out")
     if is_own:
         for key in ("data.sample", "data.hub", "data.public"):

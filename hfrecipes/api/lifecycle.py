@@ -104,7 +104,7 @@ def has_work_left(folder: RunFolder, record: RunRecord, checkpoint: Checkpoint |
             raise UserError(
                 f"{folder.path} has finished and kept no checkpoint. Start a new run with --model {quoted(folder.path)}"
             )
-        if not folder.dense.path.exists():
+        if stored.settings.get("objective.tune", True) and not folder.dense.path.exists():
             logger.warning(f"{folder.path} has no whole checkpoint, so it starts again from its first step.")
     elif stored.hardware.get("processes") != record.hardware["processes"]:
         processes = stored.hardware.get("processes")
@@ -118,6 +118,7 @@ def _check_same_data(folder: RunFolder, stored: RunRecord, record: RunRecord) ->
         ("--eval-data", stored.eval_data, record.eval_data),
         ("--test-data", stored.test_data, record.test_data),
         ("data.mix", stored.mix_data, record.mix_data),
+        ("--unlabelled", stored.unlabelled_data, record.unlabelled_data),
     ):
         if (before and before.fingerprint) != (now and now.fingerprint):
             was = f"{flag} {before.name}" if before else f"no {flag}"

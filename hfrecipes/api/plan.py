@@ -9,16 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel, TrainingArguments
 
-from hfrecipes.api.idle import refuse_idle_for_data, refuse_idle_for_model, refuse_idle_for_recipe
+from hfrecipes.api.division import Division, all_to_train, divide
+from hfrecipes.api.idle import (
+    asks_for_tuning,
+    refuse_idle_for_data,
+    refuse_idle_for_model,
+    refuse_idle_for_recipe,
+    refuse_idle_without_tuning,
+)
 from hfrecipes.api.request import ResolvedRecipe, check_window
-from hfrecipes.api.sources import Division, LoadedData, divide
+from hfrecipes.api.sources import LoadedData, read_sources, rows_and_labels
 from hfrecipes.api.window import wider_window
 from hfrecipes.data.table import Table
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.scores import ScoredOn, Splits, output_metric
+from hfrecipes.evaluate.scores import Splits, output_metric
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora import candidates
 from hfrecipes.modeling.opening import open_model
@@ -26,14 +33,14 @@ from hfrecipes.modeling.parts import prunable_weights
 from hfrecipes.modeling.quantizing import check_installed
 from hfrecipes.modeling.scratch import build_scratch
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.settings import Settings, apply_settings
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.runs.writing import Json
+from hfrecipes.stages.state import RunState
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
-from hfrecipes.tasks.objective import objective_of, open_task
+from hfrecipes.tasks.objective import Suggestion, objective_of, open_task
 from hfrecipes.train.arguments import (
-    TRAINING_TYPES,
     best_model_settings,
     build_arguments,
     global_batch,
@@ -44,7 +51,7 @@ from hfrecipes.train.arguments import (
     suited_rate,
     warmup_count,
 )
-from hfrecipes.train.distillation import TeacherModel, open_teacher
+from hfrecipes.train.distillation import open_teacher
 from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.streaming import StreamedExamples
 
@@ -54,45 +61,13 @@ REVIEWED_ROWS = 1000
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    """With the defaults that follow the model and the data."""
-    spec: ModelSpec
+@dataclass(frozen=True, kw_only=True)
+class Plan(RunState):
+    """The state that a run starts in."""
+
     rows: Division
-    splits: Splits
-    training: Settings
-    device: torch.device
-    stream: StreamedExamples | None
     chosen: Settings
     """The defaults that followed the data. A run keeps them with the user's own settings."""
-    teaching: TeacherModel | None
-    """Of the teacher that the user named."""
-
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self.recipe.lora and self.recipe.lora.quantized)
-
-    @property
-    def prunes_dense(self) -> bool:
-        return bool(self.recipe.pruning and self.recipe.pruning.from_dense)
-
-    @property
-    def base_is_teacher(self) -> bool:
-        """Then it is tuned already, and is the dense model of any pruning."""
-        return bool(self.teaching and self.teaching.task.spec.location == self.spec.location)
-
-    @property
-    def train(self) -> Examples:
-        return self.splits.train
-
-    @property
-    def scored(self) -> Examples:
-        return self.splits.scored
-
-    @property
-    def task(self) -> Task:
-        return self.train.task
 
     @property
     def source(self) -> LoadedData:
@@ -106,6 +81,9 @@ class Plan:
         used = len(rows.train.rows) - rows.mixed + sum(len(each.rows) for each in rows.held_out)
         if len(source.rows) > used:
             dropped["beyond data.limit"] = len(source.rows) - used
+        unlabelled = len(self.unlabelled.rows) if self.unlabelled else 0
+        if self.source.unlabelled and not unlabelled:
+            dropped["the label is empty"] = len(self.source.unlabelled.rows)
         if given := rows.test_source or rows.eval_source:
             dropped.update(given.table.dropped)
         return {
@@ -115,11 +93,20 @@ class Plan:
             "dropped": dict(dropped),
             "truncated": self.train.stats.truncated + self.scored.stats.truncated,
             **rows.leaks,
+            **({"unlabelled_rows": unlabelled} if unlabelled else {}),
             **({"mixed_rows": len(self.train.stats.kept) - self.splits.own_count} if rows.mix_source else {}),
         } | (self.stream.data_counts() if self.stream else {})
 
 
-def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: Any, *, resuming: bool = False) -> Plan:
+def make_plan(
+    resolved: ResolvedRecipe,
+    data: Any,
+    eval_data: Any,
+    test_data: Any,
+    *,
+    resuming: bool = False,
+    has_callbacks: bool = False,
+) -> Plan:
     recipe, seed, device = resolved.recipe, resolved.seed, resolved.device
     objective, training = objective_of(recipe), resolve_training(recipe.training, device)
     arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
@@ -130,22 +117,36 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     refuse_idle_for_recipe(given, recipe)
     if "data.eval_size" in given and "data.eval_limit" not in given:
         chosen["data.eval_limit"] = None  # The preset's would overrule the user's size.
-        resolved = _with_settings(resolved, chosen)
+        resolved = resolved.with_settings(chosen)
 
-    rows = divide(resolved, training, data, eval_data, test_data, resuming=resuming)
+    sources = read_sources(resolved, data, eval_data, test_data)
+    chosen |= sources.chosen
+    resolved = resolved.with_settings(chosen)
+    names_model = any(key.startswith("model.") for key in resolved.settings)
+    named = open_model(recipe.model) if names_model and not isinstance(recipe.model, Scratch) else None
+    if not resuming:
+        asked = has_callbacks or any(map(asks_for_tuning, given))
+        all_rows = rows_and_labels(sources.source.table, sources.unlabelled, resolved)
+        chosen |= _taken(objective.untuned_defaults(recipe, all_rows, named, asked=asked), given)
+        resolved = resolved.with_settings(chosen)
+    tunes = objective_of(resolved.recipe).tunes
+    if not tunes:
+        refuse_idle_without_tuning(given, resolved.recipe)
+    rows = divide(sources, resolved, training, resuming=resuming) if tunes else all_to_train(sources, resolved)
     refuse_idle_for_data(given, rows, is_own=data is not None)
     source, train_table = rows.source, rows.train
     chosen |= rows.chosen
 
-    named = _open_base(resolved, train_table) if any(key.startswith("model.") for key in resolved.settings) else None
-    if not resuming:
-        chosen |= _follow_data(resolved, train_table, named)
-    resolved = _with_settings(resolved, chosen)
+    if names_model:
+        named = named or _open_base(resolved, train_table)
+    if tunes and not resuming:
+        chosen |= _taken(objective.data_defaults(recipe, rows_and_labels(train_table, None, resolved), named), given)
+    resolved = resolved.with_settings(chosen)
     recipe, objective = resolved.recipe, objective_of(resolved.recipe)
     spec = named or _open_base(resolved, train_table)
     objective.model_class(spec)
-    spec = dataclasses.replace(spec, cuts_texts=resolved.reading <= 4)
-    spec = objective.update_config(spec, preview_rows(train_table, recipe, seed))
+    spec = dataclasses.replace(spec, cuts_texts=resolved.reading < Since.WHOLE_TEXTS)
+    spec = objective.update_config(spec, rows_and_labels(train_table, None if tunes else rows.unlabelled, resolved))
     refuse_idle_for_model(given, spec)
     task = open_task(recipe, spec)
     model = skeleton(task.loader.auto_class, spec)
@@ -155,7 +156,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         )
     if recipe.pruning and not prunable_weights(model):
         raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
-    recipe = _with_teaching_settled(recipe, task, resolved.settings)
+    recipe = _with_teacher_settled(recipe, task, resolved.settings)
     if recipe.lora:
         candidates(model, spec.name, recipe.lora)
     check_window(resolved, spec)
@@ -171,7 +172,7 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
         logger.info(remark)
     train.recipe = recipe = dataclasses.replace(
         recipe,
-        objective=objective.fit(train.stats.longest_label, round(train.stats.labels / len(train))),
+        objective=objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
         training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
     )
     train.task = task = open_task(recipe, spec)
@@ -189,27 +190,40 @@ def make_plan(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: An
     for examples in (train, *scored):
         examples.recipe = recipe
 
-    device, training = settle_hardware(train, device)
+    if tunes:
+        device, training = settle_hardware(train, model, device)
+    else:
+        training |= {"bf16": False, "fp16": False}
     stream = None
     if source.stream:
         held_out = {group for table in rows.held_out for group in table.rows["_group"]}
         stream = StreamedExamples(source.stream, train, held_out)
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    scored_on: ScoredOn = "test_data" if rows.test_source else "eval_data" if rows.eval_source else "held_out"
-    splits = Splits(train, scored[0], scored[-1], scored_on, rows.mixed)
-    teaching = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
-    return Plan(recipe, spec, rows, splits, training, device, stream, chosen, teaching)
+    splits = Splits(train, scored[0], scored[-1], rows.scored_on, rows.mixed, rows.sampled)
+    teacher = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
+    return Plan(
+        splits=splits,
+        unlabelled=_usable(rows.unlabelled, task, given),
+        training=training,
+        device=device,
+        stream=stream,
+        teacher=teacher,
+        rows=rows,
+        chosen=chosen,
+    )
 
 
-def _with_settings(resolved: ResolvedRecipe, settings: Settings) -> ResolvedRecipe:
-    if not settings:
-        return resolved
-    recipe = apply_settings(resolved.recipe, settings, TRAINING_TYPES)
-    return dataclasses.replace(resolved, recipe=recipe, settings=resolved.settings | settings)
+def _usable(unlabelled: Table | None, task: Task, given: Settings) -> Table | None:
+    if not unlabelled or (task.loader.fits_head and task.evaluator.has_classes):
+        return unlabelled
+    if "data.unlabelled" in given and not task.evaluator.has_labels:
+        raise UserError("--unlabelled is for a classifier, and this recipe learns only from answers. Leave it out.")
+    logger.info("This run learns from the labelled rows alone. `audit` can say which of the others to label.")
+    return None
 
 
-def _with_teaching_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
+def _with_teacher_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
     """Pruning does without a dense model where it could not learn from one, or would have to read a stream twice."""
     pruning, named = recipe.pruning, recipe.teacher and recipe.teacher.name
     speedup = pruning and pruning.speedup
@@ -248,11 +262,9 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
 
 
-def _follow_data(resolved: ResolvedRecipe, train: Table, named: ModelSpec | None) -> Settings:
-    recipe, given = resolved.recipe, resolved.settings
-    if not (
-        suggestion := objective_of(recipe).data_defaults(recipe, preview_rows(train, recipe, resolved.seed), named)
-    ):
+def _taken(suggestion: Suggestion | None, given: Settings) -> Settings:
+    """Its settings, less those that the user gave."""
+    if not suggestion:
         return {}
     taken = {*given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in given)}
     chosen = {key: value for key, value in suggestion.settings.items() if key not in taken}

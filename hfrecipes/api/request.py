@@ -3,21 +3,17 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.data.records import READING_VERSION, Reading
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import best_device
-from hfrecipes.modeling.loading import skeleton
-from hfrecipes.modeling.memory import scoring_device, scoring_dtype
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_recipe, load_recipe
@@ -28,7 +24,6 @@ from hfrecipes.report.push import check_can_push
 from hfrecipes.runs.exports import Export, find_export
 from hfrecipes.runs.folder import RunFolder, RunRecord
 from hfrecipes.runs.writing import to_json
-from hfrecipes.tasks.base import Task
 from hfrecipes.train.arguments import TRAINING_TYPES, refuse_owned
 
 logger = logging.getLogger("hfrecipes")
@@ -71,6 +66,12 @@ class ResolvedRecipe:
     def device(self) -> torch.device:
         return best_device(bool(self.recipe.training.get("use_cpu")))
 
+    def with_settings(self, settings: Settings) -> "ResolvedRecipe":
+        if not settings:
+            return self
+        recipe = apply_settings(self.recipe, settings, TRAINING_TYPES)
+        return dataclasses.replace(self, recipe=recipe, settings=self.settings | settings)
+
     def with_model(self, name: str | os.PathLike[str]) -> "ResolvedRecipe":
         """Another model under the same recipe, prompted in the same way.
 
@@ -108,8 +109,9 @@ class ResolvedRecipe:
         if self.recipe.pruning and not self.recipe.pruning.speedup:  # A record without the setting had no dense model.
             from_dense = record.settings.get("pruning.from_dense", False)
             parts["pruning"] = dataclasses.replace(self.recipe.pruning, from_dense=from_dense)
-        if record.mix_data:
-            parts["data"] = dataclasses.replace(self.recipe.data, mix=record.mix_data.location)
+        others = {"mix": record.mix_data, "unlabelled": record.unlabelled_data}
+        locations: Settings = {name: source.location for name, source in others.items() if source}
+        parts["data"] = dataclasses.replace(self.recipe.data, **locations)
         self = dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, **parts))
         model = self.recipe.model
         if not isinstance(model, Pretrained):
@@ -176,15 +178,6 @@ def check_window(resolved: ResolvedRecipe, spec: ModelSpec) -> None:
         logger.info(f"{spec.name} takes {spec.positions} tokens, so that is the window.")
 
 
-def load_for_use(task: Task, device: torch.device, *, announce: bool = True, lean: bool = False) -> PreTrainedModel:
-    """The model on its device, to score or to generate with."""
-    parameters = skeleton(task.loader.auto_class, task.spec).num_parameters()
-    device = scoring_device(parameters, device)
-    model = task.loader.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
-    speed_up_inference(model.to(device), lean=lean)
-    return model
-
-
 @dataclass(frozen=True)
 class RunRequest:
     file: RecipeFile
@@ -201,6 +194,9 @@ class RunRequest:
         settings = self.settings | (changes or {})
         flags = {"data": self.data, "eval-data": self.eval_data, "test-data": self.test_data}
         flags |= {part: settings.pop(f"{part}.name", None) for part in ("model", "teacher")}
+        for name in ("labels", "unlabelled"):
+            if isinstance(settings.get(f"data.{name}"), str):
+                flags[name] = settings.pop(f"data.{name}")
         for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}", os.fspath(value) if isinstance(value, str | os.PathLike) else "ROWS_FROM_PYTHON"]
@@ -216,6 +212,8 @@ def gather_request(
     settings: Mapping[str, Any],
     *,
     model: PathLike | Mapping[str, Any] | None = None,
+    labels: PathLike | Sequence[str] | Mapping[str, str] | None = None,
+    unlabelled: PathLike | None = None,
     config: PathLike | None = None,
     lora: bool | Mapping[str, Any] = False,
     qlora: bool = False,
@@ -238,6 +236,9 @@ def gather_request(
     for part, value in {"model": model, "teacher": teacher}.items():
         if value is not None:
             given |= flatten({part: value}) if isinstance(value, Mapping) else {f"{part}.name": str(value)}
+    for name, source in {"labels": labels, "unlabelled": unlabelled}.items():
+        if source is not None:
+            given |= flatten({f"data.{name}": os.fspath(source) if isinstance(source, os.PathLike) else source})
     if trust_remote_code:
         given["model.trust_remote_code"] = True
     if qlora:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hfrecipes.api.audit import Suspect, audit
+from hfrecipes.api.audit import AuditRow, audit
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.exporting import export
 from hfrecipes.api.generating import open_generator
@@ -76,9 +76,11 @@ class Run:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
         return evaluate(resolve(self._folder.path, self._trust | flatten(settings), model), data)
 
-    def audit(self, data: Any = None) -> list[Suspect]:
-        """A classifier's labelled rows, by default those that it was given, with the most suspect label first."""
-        return audit(resolve(self._folder.path, self._trust), data)
+    def audit(
+        self, data: Any = None, *, next: int = 50, output: str | os.PathLike[str] | None = None
+    ) -> list[AuditRow]:
+        """A classifier's rows, by default those that it was given: the `next` to label, then the most suspect."""
+        return audit(resolve(self._folder.path, self._trust), data, next, Path(output) if output else None)
 
     def push(self, repo: str, *, public: bool = False, samples: bool = False, export: str | Iterable[str] = ()) -> str:
         """Upload `model/` with its card, and return the repository's address. `samples` adds the run's to the card."""

@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,10 @@ def check_new_sheet(path: Path) -> None:
         raise UserError(f"Cannot write {path}. --output takes a new .csv or .xlsx file in a folder that exists.")
 
 
-def write_sheet(path: Path, rows: Sequence[Sequence[object]], *, mark_utf8: bool = False) -> None:
+def write_sheet(
+    path: Path, rows: Sequence[Sequence[object]], *, mark_utf8: bool = False, choices: Mapping[int, Sequence[str]] = {}
+) -> None:
+    """In a workbook, each column that has `choices` offers them in a drop-down."""
     check_new_sheet(path)  # It may have appeared during the work.
     if path.suffix.lower() == ".csv":
         csv.writer(text := io.StringIO()).writerows(map(as_cell, row) for row in rows)
@@ -51,4 +54,4 @@ def write_sheet(path: Path, rows: Sequence[Sequence[object]], *, mark_utf8: bool
     for number, row in enumerate(rows, 1):
         check_fits_sheet(row, f"Row {number:,} of {path}")
     with writing_to(path):
-        write_atomically(path, as_workbook(rows))
+        write_atomically(path, as_workbook(rows, choices))

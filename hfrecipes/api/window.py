@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from hfrecipes.data.clipping import characters, clipped
 from hfrecipes.data.table import Table
 from hfrecipes.modeling.hardware import total_memory
-from hfrecipes.modeling.memory import least_memory, way_of
+from hfrecipes.modeling.memory import training_bytes, way_of
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import preview_rows
@@ -27,7 +27,7 @@ def wider_window(
     if recipe.objective.max_length or not task.encoder.cuts_rows:
         return None
     widest = min(task.spec.positions or window, WIDEST)
-    while widest > window and least_memory(model, widest, half=False)[way_of(recipe.lora)] > total_memory(device):
+    while widest > window and training_bytes(model, way_of(recipe.lora), widest, half=False) > total_memory(device):
         widest //= 2
 
     @cache

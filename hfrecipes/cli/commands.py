@@ -215,12 +215,15 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     catalog.find_recipe(arguments.recipe)
     in_file, configured = read_config(Path(arguments.config)) if arguments.config else ({}, {})
     names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
-    names += ("qlora", "teacher", "trust_remote_code")
+    names += ("labels", "unlabelled", "qlora", "teacher", "trust_remote_code")
     for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
     options = {name: getattr(arguments, name) for name in names}
     if not arguments.resume:  # A stored run is read by its own recipe and rules.
-        _check_files(arguments.recipe, configured | settings, in_file | {k: v for k, v in options.items() if v})
+        labels = {"data.labels": arguments.labels} if arguments.labels else {}
+        _check_files(
+            arguments.recipe, configured | settings | labels, in_file | {k: v for k, v in options.items() if v}
+        )
     quiet_libraries()
     return options, settings
 
@@ -337,21 +340,12 @@ def _print_generations(generations: Iterable["Generation"], for_scripts: bool, a
 def _audit(arguments: Namespace) -> None:
     record = RunFolder(arguments.run).read_record()
     quiet_libraries()
-    from hfrecipes.api.audit import audit, write_audit
+    from hfrecipes.api.audit import audit
     from hfrecipes.api.request import resolve
-    from hfrecipes.api.sheets import check_new_sheet, check_not_input
 
-    resolved = resolve(arguments.run, trust(arguments))
-    if arguments.output:
-        check_new_sheet(arguments.output)
-        check_not_input(arguments.output, arguments.data or record.data.location, resolved)
-    suspects = audit(resolved, arguments.data)
-    show(display.suspects(suspects))
-    if arguments.output:
-        write_audit(suspects, arguments.output)
-        show(f"Wrote all {len(suspects):,} rows to {arguments.output}. Correct the labels there, and train on it.")
-    else:
-        show("For all rows, as a sheet to correct and train on, add --output FILE.xlsx")
+    rows = audit(resolve(arguments.run, trust(arguments)), arguments.data, arguments.next, arguments.output)
+    again = re.sub(r""" --data ('[^']*'|"[^"]*"|\S+)""", "", record.command)
+    show(display.audit_summary(rows, arguments.output, f"{program()} {again} --data {quoted(str(arguments.output))}"))
 
 
 def _push(arguments: Namespace) -> None:

@@ -3,6 +3,7 @@
 import sys
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hfrecipes import ranks
@@ -21,6 +22,7 @@ from hfrecipes.report.summary import (
     paired_sentence,
     remark,
     run_table,
+    stage_table,
     table_notes,
 )
 from hfrecipes.runs.folder import RunFolder
@@ -28,12 +30,12 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.terminal import plain
 
 if TYPE_CHECKING:
-    from hfrecipes.api.audit import Suspect
-
-if TYPE_CHECKING:
+    from hfrecipes.api.audit import AuditRow
     from hfrecipes.api.check import Check
 
 LONGEST_EXAMPLE = 600
+SHOWN_TO_LABEL = 5
+SHOWN_SUSPECTS = 15
 
 
 def show(text: str) -> None:
@@ -81,13 +83,26 @@ def sample(given: str, output: str, status: str, note: str, confidence: float | 
     return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note, confidence)) else lines)
 
 
-def suspects(found: Sequence["Suspect"]) -> str:
-    rows = [
-        [f"{each.suspicion:.4f}", each.label, each.suggested, textwrap.shorten(each.text[:500], 70, placeholder="…")]
-        for each in found[:15]
-        if each.suspicion is not None
-    ]
-    return table([["suspicion", "label", "suggested", "text"], *rows], numbers=False)
+def audit_summary(rows: Sequence["AuditRow"], output: Path | None, next_run: str) -> str:
+    def short(row: "AuditRow") -> str:
+        return textwrap.shorten(row.text[:500], 70, placeholder="…") or row.text[:70]
+
+    asked, rated = [row for row in rows if row.label_next], [row for row in rows if row.suspicion is not None]
+    parts, to_do = [], "Correct the labels there, and train on it:"
+    if asked:
+        shown = [[str(row.label_next), row.suggested, short(row)] for row in asked[:SHOWN_TO_LABEL]]
+        parts.append(table([["label_next", "suggested", "text"], *shown], numbers=False))
+        to_do = f"Fill in the labels of the first {len(asked):,}, and leave empty any that no label fits. Then:"
+    if not asked or 2 * len(rated) > len(rows):  # A few labels are too few to vouch for each other.
+        shown = [[f"{row.suspicion:.4f}", row.label, row.suggested, short(row)] for row in rated[:SHOWN_SUSPECTS]]
+        parts.append(table([["suspicion", "label", "suggested", "text"], *shown], numbers=False))
+    for number in sorted({row.label_group for row in rows if row.label_group}):
+        group = [row for row in rows if row.label_group == number]
+        examples = [short(row) for row in group if not row.label_next][:3]
+        parts.append("\n  ".join([f"Group {number}, of {len(group):,} rows, may fit no label:", *examples]))
+    if output:
+        return "\n\n".join([*parts, f"Wrote all {len(rows):,} rows to {output}. {to_do}\n  {next_run}"])
+    return "\n\n".join([*parts, "For all rows, as a sheet to fill in and train on, add --output FILE.xlsx"])
 
 
 def ranking(models: Sequence[Json]) -> str:
@@ -115,13 +130,15 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     record, metrics = folder.read_record(), folder.read_metrics()
     stats, path = metrics["train"], quoted(str(folder.path))
     samples = folder.read_lines("samples.jsonl")[:3]
+    work = f"{stats['steps']:,} steps" if stats["steps"] else "a head on the frozen model,"
     parts = [
-        f"Trained on {data_phrase(record.data)}: {stats['steps']:,} steps in {duration(stats['seconds'])}.",
+        f"Trained on {data_phrase(record.data)}: {work} in {duration(stats['seconds'])}.",
         "\n".join(findings(metrics)),
-        table(run_table(metrics)),
-        table(change_table(metrics)),
-        "\n".join(table_notes(metrics)),
     ]
+    if stats["steps"]:
+        parts += [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
+    if metrics["tuned"] and len(metrics.get("stages", [])) > 1:
+        parts.append(table(stage_table(metrics)))
     parts += [
         sample(
             each["input"],
@@ -133,12 +150,14 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         for each in samples
     ]
     parts += [f"{each['text']}\n  {program} {each['command']}" for each in metrics.get("advice", [])]
-    text = samples[0]["input"]
+    text = samples[0]["input"] if samples else ""
     needs_columns = record.settings["data.prompt"] or (
         "data.columns.other_columns" in record.settings and " | " in text
     )
     example = quoted(text) if text and can_be_pasted(text) and not needs_columns else "--data FILE"
     commands = [f"generate {path} {example}"]
+    if metrics["data"].get("unlabelled_rows"):
+        commands.insert(0, f"audit {path} --output {quoted(folder.path / 'next.xlsx')}")
     if is_fit_to_ship(metrics) and not pushed:
         commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
     if record.data.kind == "sample":
@@ -164,6 +183,7 @@ def check_summary(check: "Check") -> str:
     facts = [
         f"{found.name}: {data['rows']:,} rows read, {data['train_rows']:,} to train on and "
         f"{data['eval_rows']:,} to score.",
+        *([f"Unlabelled: {data['unlabelled_rows']:,}."] if "unlabelled_rows" in data else []),
         *(f"Dropped {count:,}: {reason}." for reason, count in data["dropped"].items()),
         f"Tokens in an example: {tokens['median']:,} at the median, {tokens['p95']:,} at the 95th percentile and "
         f"{tokens['longest']:,} at most.",
@@ -178,8 +198,12 @@ def check_summary(check: "Check") -> str:
     parts = ["\n".join(facts)]
     if found.cuts:
         parts.append("The first poems:\n" + textwrap.indent("\n".join(found.cuts), "  "))
-    parts.append("As the model sees them, with what is scored between ⟦ and ⟧:")
+    if found.encoded:
+        parts.append("As the model sees them, with what is scored between ⟦ and ⟧:")
     parts += [textwrap.indent(_without_middle(text), "  ") for text in found.encoded]
+    if not estimate.steps:
+        worked = "Fitting a head, saving, reloading and answering all worked."
+        return "\n\n".join([*parts, f"{worked}\nThe run should take about {duration(estimate.seconds)}."])
     parts.append(
         "A few steps, an evaluation, saving, reloading and generating all worked.\n"
         f"The run should take about {duration(estimate.seconds)}, of which {duration(estimate.training_seconds)} "

@@ -45,9 +45,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _run_flags(command("check", "describe the data, rehearse the run, and estimate its time, memory and disk space"))
     _eval_flags(command("eval", "score a run, or any model under a recipe"))
     _generate_flags(command("generate", "use a model, on typed inputs or on a whole file", ["predict"]))
-    audit = command("audit", "list the rows of a classifier's data that are most likely mislabelled")
+    audit = command("audit", "say which of a classifier's rows to label next, and which may be mislabelled")
     audit.add_argument("run", metavar="RUN", type=Path)
-    audit.add_argument("--data", metavar="D", help="the labelled rows; by default those that the run was given")
+    audit.add_argument("--data", metavar="D", help="the rows; by default those that the run was given")
+    audit.add_argument("--next", metavar="N", type=int, default=50, help="how many unlabelled rows to ask for (50)")
     audit.add_argument("--output", metavar="FILE", type=Path, help="write every row to a .csv or .xlsx file")
     _trust_flag(audit)
     push = command("push", "upload a run's model and card to the Hub")
@@ -148,6 +149,8 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
     parser.add_argument(
         "--test-data", metavar="D", help="rows for the final scores, apart from those that training sees"
     )
+    parser.add_argument("--labels", metavar="a,b,c|FILE", help="a classifier's labels; a file may describe each")
+    parser.add_argument("--unlabelled", metavar="D", help="more texts for a classifier, which have no label")
     parser.add_argument("--model", metavar="M", help=_MODEL)
     parser.add_argument("--output", metavar="DIR", help="the run folder; by default a new one under runs/")
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, which the command line overrules")

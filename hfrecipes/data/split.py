@@ -16,6 +16,7 @@ from hfrecipes.data.plain import PASSAGE_BYTES
 from hfrecipes.data.records import READING_VERSION, counted, logger
 from hfrecipes.data.spec import Data
 from hfrecipes.data.table import Table
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 
 # A tokenizer needs about a hundred times a text's size in memory, so a cut document trains in pieces of this size.
@@ -42,7 +43,9 @@ def split(
         shared = f"the same {spec.group_by}" if spec.group_by else f"the same {table.rows.column_names[0]}"
         found = "only 1 row" if len(groups) == 1 else f"{len(groups):,} rows that all have {shared}"
         raise _too_small(table, f"has {found}")
-    if reading > 4 and (merged := _with_near_duplicates(table, spec, groups)).any():  # Two groups are left.
+    if (
+        reading >= Since.UNFLATTERED and (merged := _with_near_duplicates(table, spec, groups)).any()
+    ):  # Two groups are left.
         groups = merged
     wanted = max(1, round(len(groups) * spec.eval_size)) if spec.eval_size < 1 else int(spec.eval_size)
     if spec.eval_size >= 1 and wanted >= len(groups):

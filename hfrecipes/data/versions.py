@@ -14,6 +14,10 @@ class Since:
     """A sheet's formats, merged cells and errors count."""
     CUT_DOCUMENTS = 2
     """`data.cut_at` applies to a document."""
+    HUB_SPLITS = 2
+    """`data.limit` samples a Hub data set, and rows to score come from its own split for them."""
+    FAIR_LABELS = 3
+    """A rare label gets its share of the held-out rows."""
     TOOL_CALLS = 4
     """They are read, and do not drop their row."""
     SHEET_SIGNS = 5
@@ -26,6 +30,12 @@ class Since:
     """Any of a CoNLL file's columns may be the words or the tags, and not just the first and the last."""
     FIELD_LAYOUTS = 5
     """The files of annotation tools and search data sets are read, and a reading must make sense."""
+    UNFLATTERED = 5
+    """Near-duplicates stay on one side of the split, and the scored rows pick no checkpoint."""
+    WHOLE_TEXTS = 5
+    """A long text is read in pieces, and is not cut."""
+    UNLABELLED_ROWS = 5
+    """A classifier keeps the rows whose label is empty, and `data.sample` may be set."""
 
 
 def earlier_encodings(version: int) -> tuple[str, ...]:

@@ -58,6 +58,8 @@ class Evidence:
 
 
 def advise(evidence: Evidence) -> list[Advice]:
+    if not evidence.steps:  # Its next step is to label more rows.
+        return []
     checks: list[Callable[[Evidence], Advice | None]] = [_forgot, _overfitted, _rare_labels, _cut_off]
     found = [advice for check in checks if (advice := check(evidence))]
     if not {each.kind for each in found} & {"forgetting", "overfitted"} and (longer := _still_improving(evidence)):

@@ -5,18 +5,24 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedModel
+from scipy import sparse
+from sklearn.preprocessing import normalize
+from transformers import PreTrainedModel
 
+from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers, cross_fit
 from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
-from hfrecipes.tasks.linear import EXPLAINED, fit_texts, mean_vectors, row_weights, sparse_scores, tfidf_vectors
+from hfrecipes.tasks.label_texts import name_examples
+from hfrecipes.tasks.linear import EXPLAINED, fit_texts, sparse_scores, tfidf_vectors
+from hfrecipes.tasks.vectors import Matrix, mean_vectors
 
 SHOTS = 3
 SEARCHED_ROWS = 50_000
@@ -52,8 +58,12 @@ def with_outputs(base: Score, baselines: Sequence[Baseline], scored: Examples) -
             stats = evaluator.stats(each.judged_by, cases, each.outputs)
         if stats:
             tallies[each.kind] = dataclasses.asdict(stats)
+    return _explained(dataclasses.replace(base, metrics=metrics, tallies=tallies), baselines)
+
+
+def _explained(base: Score, baselines: Sequence[Baseline]) -> Score:
     explained = "; ".join(filter(None, [base.method.get("baseline"), *(each.explanation for each in baselines)]))
-    return dataclasses.replace(base, metrics=metrics, tallies=tallies, method=base.method | {"baseline": explained})
+    return dataclasses.replace(base, method=base.method | {"baseline": explained})
 
 
 def _from_shots(
@@ -92,46 +102,60 @@ def _fitting(shots: Sequence[Shot], scored: Examples) -> list[Shot]:
     return kept
 
 
-def with_linear_baselines(base: Score, model: PreTrainedModel, train: Examples, scored: Examples) -> Score:
-    """Both learn from the run's training rows, and are scored on its scored rows."""
-    if not train.task.evaluator.has_labels:
+def with_linear_baselines(base: Score, model: PreTrainedModel, splits: Splits) -> Score:
+    """They learn from the run's training rows, and are scored as the run's model is."""
+    task, scored, config = splits.train.task, splits.scored, splits.train.spec.config
+    if not task.evaluator.has_labels:
         return base
-    config, classes = train.spec.config, train.spec.config.num_labels
-    if len(train) * classes > MAX_ROWS_TIMES_LABELS:
+    if len(splits.train) * config.num_labels > MAX_ROWS_TIMES_LABELS:
         logger.info(f"The linear baselines are left out: they take up to {MAX_ROWS_TIMES_LABELS:,} rows times labels.")
         return base
-    examples = [each[at] for each in (train, scored) for at in range(len(each))]
-    labels, truth = np.split(np.array([example.label for example in examples]), [len(train)])
-    scores: dict[str, np.ndarray] = {}
-    rows = [*train.mapped_rows(), *scored.mapped_rows()]
-    if len(rows) == len(examples) and (counts := tfidf_vectors(rows, len(train))) is not None:
-        weights = row_weights(labels, config)
-        scores["tfidf"] = sparse_scores(counts[: len(train)], labels, counts[len(train) :], classes, weights)
+    rows, scorer, summed = AllExamples(splits), LogitScorer(model, task), task.evaluator.summed_metric
+    fit, baselines = "ridge" if config.num_labels == 1 else "logistic", []
+    for kind, logits in _linear_logits(model, splits, rows, scorer):
+        fitted = cross_fit(splits.validation, logits[rows.validation], scored) if task.evaluator.needs_outputs else []
+        its = scorer.score(scored, logits[rows.scored], fitted)
+        baselines.append(Baseline(kind, EXPLAINED[kind].format(fit=fit), its.outputs))
+        if rows.labels.ndim == 1:  # With several labels, only the outputs compare.
+            metrics, sums = {f"{kind}_{summed}": its.metrics[summed]}, {f"{kind}_{summed}": its.sums[summed]}
+            base = dataclasses.replace(base, metrics=base.metrics | metrics, sums=base.sums | sums)
+    if not task.evaluator.needs_outputs:
+        return _explained(base, baselines)
+    if hasattr(config, "usual_label"):
+        usual = f"{config.usual_label:.4f}" if config.num_labels == 1 else config.id2label[config.usual_label]
+        baselines.append(Baseline("baseline", "", [usual] * len(scored)))
+    return with_outputs(base, baselines, scored)
+
+
+def _linear_logits(
+    model: PreTrainedModel, splits: Splits, rows: AllExamples, scorer: LogitScorer
+) -> Iterator[tuple[str, Matrix]]:
+    train, config, labels = splits.train, splits.train.spec.config, rows.labels
+    wanted = np.union1d(rows.validation, rows.scored)
+
+    def tfidf(counts: sparse.csr_matrix, c: float, known: Numbers, asked: Numbers) -> np.ndarray:
+        return sparse_scores(counts[known], labels[known], counts[asked], config, c)
+
+    def frozen(known: Numbers, asked: Numbers) -> Matrix:
+        return fit_texts(vectors[known], labels[known], config).of_texts(vectors[asked], config)
+
+    if len(train) and len(rows.rows) == len(labels) and (counts := tfidf_vectors(rows.rows, len(train))) is not None:
+        penalties = (10,) if labels.ndim == 1 else (1, 10)
+        tried = [rows.logits(partial(tfidf, counts, c), wanted, config.num_labels) for c in penalties]
+        best = scorer.chooser(splits.validation, [each[rows.validation] for each in tried])
+        yield "tfidf", tried[best(np.ones(len(rows.validation), bool))]
+    names = name_examples(train.recipe, train.task) if train.task.loader.fits_head and labels.ndim == 1 else []
     title = "" if train.recipe.training.get("disable_tqdm") else "Baselines"
-    if (vectors := mean_vectors(model, examples, train.spec.pad_id, title)) is not None:
-        scores["frozen"] = fit_texts(vectors[: len(train)], labels, config).of_texts(vectors[len(train) :], config)
-    if train.task.evaluator.needs_outputs and len(rows) == len(examples):
-        base = with_outputs(base, _as_outputs(scores, config, len(scored)), scored)
-    metric = "loss" if classes == 1 else "accuracy"
-    sums = {
-        f"{name}_{metric}": (each[:, 0] - truth) ** 2 if classes == 1 else each.argmax(1) == truth
-        for name, each in scores.items()
-    }
-    explained = [EXPLAINED[name].format(fit="ridge" if classes == 1 else "logistic") for name in scores]
-    return dataclasses.replace(
-        base,
-        metrics=base.metrics | {name: float(values.mean()) for name, values in sums.items()},
-        sums=base.sums | {name: values.astype(float).tolist() for name, values in sums.items()},
-        method=base.method | {"baseline": "; ".join(filter(None, [base.method.get("baseline"), *explained]))},
-    )
-
-
-def _as_outputs(scores: Mapping[str, np.ndarray], config: PreTrainedConfig, rows: int) -> list[Baseline]:
-    """The answers as the model would write them, with the usual training label as the trivial baseline."""
-    answers = {kind: each[:, 0] if config.num_labels == 1 else each.argmax(1) for kind, each in scores.items()}
-    answers["baseline"] = np.full(rows, config.usual_label)
-    spell = "{:.4f}".format if config.num_labels == 1 else config.id2label.__getitem__
-    return [Baseline(kind, "", [spell(answer) for answer in each.tolist()]) for kind, each in answers.items()]
+    if (read := mean_vectors(model, [*rows.examples, *names], train.spec.pad_id, title)) is None:
+        return
+    vectors = read
+    if len(train):
+        yield "frozen", rows.logits(frozen, wanted, config.num_labels)
+    if names:
+        texts, of_names = np.split(normalize(vectors.means()), [len(labels)])
+        nearest = np.full((len(labels), config.num_labels), -1, np.float32)
+        np.maximum.at(nearest.T, np.array([name.label for name in names]), of_names @ texts.T)
+        yield "zero_shot", nearest
 
 
 def with_teacher(base: Score, teacher: PreTrainedModel, scored: Examples) -> Score:

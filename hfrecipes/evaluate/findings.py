@@ -8,12 +8,14 @@ import numpy as np
 
 from hfrecipes.evaluate.advice import Evidence, advise
 from hfrecipes.evaluate.baselines import unigram_sums
-from hfrecipes.evaluate.bootstrap import compare, compare_stats
+from hfrecipes.evaluate.bootstrap import Verdict, compare, compare_stats
 from hfrecipes.evaluate.classes import class_analysis
 from hfrecipes.evaluate.forgetting import forgetting
+from hfrecipes.evaluate.logits import primary_stats
 from hfrecipes.evaluate.scores import Score, Splits, example_scores
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
+from hfrecipes.metrics.classification import wilson_interval
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.metrics.terms import describe
 from hfrecipes.metrics.text import RUN, copied_share
@@ -39,6 +41,11 @@ def write_findings(
     command: Callable[[Settings], str],
 ) -> None:
     """`command` gives the words that repeat the run with other settings."""
+    if not len(splits.scored):
+        unknown = Verdict(splits.scored.task.evaluator.names[0], math.nan, None, "unclear", 0)
+        rest: Json = {"rivals": [], "scored_on": splits.scored_on, "warnings": []}
+        folder.update_metrics(tuned={}, verdict=dataclasses.asdict(unknown) | rest)
+        return
     predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
     evaluator, verdict, warnings = splits.scored.task.evaluator, _verdict(splits.scored, base, tuned), []
     if evaluator.own:  # A report is written without the recipe.
@@ -56,6 +63,8 @@ def write_findings(
         warnings.append(f"Few rows were scored, so the interval is rough. {MORE_ROWS[splits.scored_on]}")
     sections: Json = {"base": base.metrics, "tuned": tuned.metrics, "scoring": base.method}
     sections["advice"] = [dataclasses.asdict(each) | {"command": command(each.settings)} for each in advice]
+    if splits.scored_on == "cross_validation":
+        sections["estimate"] = _estimate(splits, tuned)
     if general:
         sections["forgetting"] = general
     if predictor.must_stop:
@@ -68,7 +77,8 @@ def write_findings(
         sections["copying"] = {"share": copied_share(tuned.outputs, texts), "run": RUN, "outputs": len(tuned.outputs)}
     folder.update_metrics(**sections)
     logged = {f"eval_{name}": value for name, value in tuned.metrics.items()}
-    folder.append_log({"step": best_step or steps, "export": True, **logged})
+    if steps:
+        folder.append_log({"step": best_step or steps, "export": True, **logged})
     pairs = zip(tuned.samples, base.samples, strict=True)
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
@@ -104,6 +114,17 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
     if evaluator.primary:  # The user may give up accuracy for it.
         baselines = []
     return of_outputs(before, own) | {"rivals": writers + baselines, "evidence": verdict}
+
+
+def _estimate(splits: Splits, tuned: Score) -> Json:
+    """The primary metric with its own 95% interval, for which near-duplicates count once."""
+    stats = tuned.stats() or primary_stats(tuned, splits.scored)
+    if tuned.stats() or stats.sign < 0:
+        interval = np.percentile(stats.resampled(splits.scored.seed), [2.5, 97.5]).tolist()
+    else:
+        units = len(set(stats.documents))
+        interval = list(wilson_interval(stats.value * units, units))
+    return {"metric": stats.metric, "value": stats.value, "interval": interval, "rows": len(splits.scored)}
 
 
 def _with_unigram_baseline(splits: Splits, base: Score) -> Score:

@@ -46,7 +46,7 @@ logger = logging.getLogger("hfrecipes")
 SAMPLES = 6
 _KEPT_DETAILS = ("label", "predicted", "confidence", "reference")
 
-ScoredOn = Literal["held_out", "eval_data", "test_data"]
+ScoredOn = Literal["held_out", "eval_data", "test_data", "cross_validation"]
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,10 @@ class Score:
 
     def stats(self, kind: str = "own") -> MetricStats | None:
         return MetricStats(**self.tallies[kind]) if kind in self.tallies else None
+
+
+NO_SCORE = Score({}, {}, {}, {}, [], [])
+"""Where no row has a label."""
 
 
 def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
@@ -273,6 +277,8 @@ class Splits:
     scored_on: ScoredOn
     mixed: int = 0
     """How many of the training table's last rows come from `data.mix`."""
+    sampled: Sequence[int] | None = None
+    """In cross-validation, the rows of the training table that `validation` has."""
 
     @property
     def own_count(self) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+from torch import Tensor
+
 from hfrecipes.data.records import TrainedColumns
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -58,6 +60,10 @@ class Predictor:
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
+        raise NotImplementedError
+
+    def of_logits(self, logits: Tensor, entries: Mapping[str, Any], options: GenerationOptions) -> list[Prediction]:
+        """A classifier's answers for one text. `entries` are those of its config that held-out rows fitted."""
         raise NotImplementedError
 
     @property

@@ -72,7 +72,7 @@ class ClassLoss(Loss):
         else:
             logits = logits.reshape(*scored.shape, -1)
             predicted = logits.argmax(-1)
-            if calibration := Calibration.of(self.config):
+            if calibration := Calibration.of(vars(self.config)):
                 confidence = {"confidence": (logits.detach() / calibration.temperature).softmax(-1).amax(-1)}
             logits = logits[scored]
             metrics = position_metrics(logits.log_softmax(1), targets.long(), label_smoothing, top_k=None)

@@ -2,7 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +12,13 @@ from scipy import stats
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn.metrics import f1_score, matthews_corrcoef, roc_auc_score
-from transformers import PreTrainedConfig
 
 Values = NDArray[np.float64]
 
 BINS = 10
+_ONE_SIDED_95 = 1.645
+_TOLERANCE = 0.02
+"""By how much the answers may fall short of the precision that was asked for."""
 
 _TRIED = np.arange(0.02, 0.981, 0.01)
 _ROWS_FOR_HALF = 50
@@ -49,8 +53,8 @@ class Calibration:
     """Pairs of a confidence and the precision of the answers that reach it, both rising."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "Calibration | None":
-        stored = getattr(config, "calibration", None)
+    def of(cls, entries: Mapping[str, Any]) -> "Calibration | None":
+        stored = entries.get("calibration")
         return cls(**stored) if isinstance(stored, dict) and stored.keys() == {"temperature", "precisions"} else None
 
     def entries(self) -> dict[str, object]:
@@ -77,14 +81,22 @@ def calibrate(logits: NDArray[np.floating], labels: NDArray[np.integer]) -> Cali
 
 
 def _precisions(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> list[list[float]]:
-    """Answers may be right by luck, so their precision counts for no more than their mean confidence."""
+    """Answers may be right by luck, so their precision counts for no more than their mean confidence, or than
+    their number can show."""
     found: list[list[float]] = []
     for least in np.unique(np.floor(confidence.astype(float) * 1000) / 1000).tolist():
         kept = confidence >= least
-        precision = math.floor(min(right[kept].mean(), confidence[kept].mean()) * 1000) / 1000
+        at_least = wilson_interval(int(right[kept].sum()), int(kept.sum()), _ONE_SIDED_95)[0]
+        precision = math.floor(min(right[kept].mean(), confidence[kept].mean(), at_least + _TOLERANCE) * 1000) / 1000
         if not found or precision > found[-1][1]:
             found.append([least, precision])
     return found
+
+
+def wilson_interval(right: float, rows: int, z: float = 1.96) -> tuple[float, float]:
+    """For a share. A bootstrap of a few rows that are all right would give an interval of no width."""
+    centre, width = right + z**2 / 2, z * math.sqrt(right * (rows - right) / rows + z**2 / 4)
+    return (centre - width) / (rows + z**2), (centre + width) / (rows + z**2)
 
 
 def calibration_error(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> float:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 FOLDS = 10
 
 
-def folds(groups: Sequence[str] | Sequence[int]) -> Iterator[NDArray[np.bool_]]:
+def folds(groups: Sequence[str] | Sequence[int], count: int = FOLDS) -> Iterator[NDArray[np.bool_]]:
     """A mask of each fold's rows. Rows of one group are in one fold."""
-    fold = np.unique(groups, return_inverse=True)[1] % FOLDS
+    fold = np.unique(groups, return_inverse=True)[1] % count
     return (fold == number for number in np.unique(fold))

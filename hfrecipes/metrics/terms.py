@@ -42,6 +42,7 @@ BUILT_IN = {
         ranked_as="loss",
     ),
     "accuracy": Description("how often its first choice is right", "share", is_summed=True),
+    "agreement": Description("answers that equal those of the model itself", "share"),
     "top5_accuracy": Description("how often one of its first five is", "share"),
     "bits_per_byte": _lower("its doubt for each byte of text; lower is better"),
     "word_perplexity": _lower("its doubt for each word; lower is better", "large"),

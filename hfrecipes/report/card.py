@@ -66,10 +66,11 @@ def write_card(
         or None,
         **base_licence(base),
     )
-    if plot := chart(loss_series(folder.read_lines("log.jsonl"), metrics)):
+    log = folder.read_lines("log.jsonl")
+    if plot := chart(loss_series(log, metrics) if log else []):
         write_atomically(folder.model / "loss.svg", plot)
     training = {
-        **{name: record.settings[name] for name in _SHOWN if name in record.settings},
+        **{name: record.settings[name] for name in _SHOWN if name in record.settings and log},
         **{name: metrics["train"][name] for name in ("steps", "tokens", "precision")},
         **({"base revision": revision} if (revision := record.settings.get("model.revision")) else {}),
         **({"teacher": teacher.hub_id or "a model that is not on the Hub"} if teacher else {}),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hfrecipes.errors import UserError
+from hfrecipes.metrics.terms import describe
 from hfrecipes.runs.folder import BASELINES, RunFolder, RunRecord
 from hfrecipes.runs.writing import Json
 
@@ -71,7 +72,7 @@ def flat_rows(runs: Sequence[Json], *, every_metric: bool) -> list[Json]:
         if not name.startswith(tuple(BASELINES))
     ]
     if not every_metric:
-        names = [name for name in names if name != "nll" and all(name in each for each in scored)][:6]
+        names = [name for name in names if describe(name).is_shown and all(name in each for each in scored)][:6]
     return [
         {name: run.get(name) for name in ("run", "recipe", "status")}
         | {key: run.get("settings", {}).get(key) for key in varied}

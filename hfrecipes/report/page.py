@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hfrecipes.errors import UserError
+from hfrecipes.metrics.terms import describe
 from hfrecipes.report import summary
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.rendering import render
@@ -151,7 +152,7 @@ def _replay_charts(log: Sequence[Json]) -> dict[str, str | None]:
     return {
         name: chart([Series(source, curve(log, f"eval_{name}", source), dots=True) for source in sources])
         for name in names
-        if not name.startswith(("nll", *BASELINES))
+        if describe(name).is_shown and not name.startswith(tuple(BASELINES))
     }
 
 
@@ -168,6 +169,7 @@ def _pieces(text: str, spans: list[list[int]]) -> Iterator[tuple[str, bool]]:
 def _count_table(counts: Json) -> list[list[str]]:
     rows = {"Read": counts["rows"], "Trained on": counts["train_rows"], "Scored": counts["eval_rows"]}
     rows |= {"Mixed in": counts["mixed_rows"]} if "mixed_rows" in counts else {}
+    rows |= {"Unlabelled": counts["unlabelled_rows"]} if "unlabelled_rows" in counts else {}
     rows |= {f"Left out: {reason}": count for reason, count in counts["dropped"].items()}
     leaked = "Not scored, being in training" if counts.get("leaked_left_out") else "Scored, and also in training"
     rows |= {"Cut to the window": counts["truncated"], leaked: counts["leaked"]}

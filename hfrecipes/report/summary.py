@@ -15,14 +15,17 @@ _OPENINGS = {
 }
 _GENERAL = {"better": "It has gained.", "worse": "It has lost some.", "unclear": "No clear change."}
 MOSTLY_COPIED = 0.5
+SETTLED = 0.02
+"""A round of labels that changes a smaller share of the answers has gained about a point at most."""
 
-_UNSHOWN = ("scoring", "nll")
-_HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25"}
+_HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25", "zero_shot": "name"}
 
 
 def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
+    if not metrics["tuned"]:
+        return ["Its accuracy is unknown: no row that stands for the others has a label. Label some to find out."]
     opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
     winners = _beaten_by(metrics)
     if all_leaked(metrics):
@@ -43,6 +46,7 @@ def findings(metrics: Json) -> list[str]:
             by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
     if by_result:
         lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
+    lines += _of_few_labels(metrics)
     if size := metrics.get("size"):
         fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
         own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
@@ -58,10 +62,41 @@ def findings(metrics: Json) -> list[str]:
     return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
 
 
+def _of_few_labels(metrics: Json) -> list[str]:
+    lines = []
+    if estimate := metrics.get("estimate"):
+        name, trained = estimate["metric"], metrics["data"]["train_rows"]
+        low, high = (format_value(name, end) for end in estimate["interval"])
+        rows = f"the {estimate['rows']:,} that were drawn at random" if estimate["rows"] < trained else "them"
+        lines.append(
+            f"On new rows, expect {low} to {high}. It has learned all {trained:,} labelled rows, and was "
+            f"cross-validated on {rows}."
+        )
+    if last := metrics.get("last_round"):
+        name = last["metric"]
+        gain = f"{format_change(name, last['difference'])} ({format_interval(name, last['interval'])})"
+        changed = f", and changed {last['changed']:.1%} of the answers" if "changed" in last else ""
+        lines.append(f"The last {counted(last['labels'], 'label')} moved {name} by {gain}{changed}.")
+        if last.get("changed", 1) < SETTLED:
+            lines[-1] += " More will gain little."
+    if any(stage["name"] == "tuning" and not stage["kept"] for stage in metrics.get("stages", [])):
+        lines.append("Tuning did not beat the frozen model with its fitted head, so that one was kept.")
+    return lines
+
+
+def stage_table(metrics: Json) -> list[list[str]]:
+    name = metrics["verdict"]["metric"]
+    rows = [
+        [each["name"], format_value(name, each["score"]), duration(each["seconds"]), "yes" if each["kept"] else "no"]
+        for each in metrics["stages"]
+    ]
+    return [["stage", name, "time", "kept"], *rows]
+
+
 def is_fit_to_ship(metrics: Json) -> bool:
     mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
     is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or _level_with(metrics["verdict"])
-    return not (is_behind or mostly_cut_off or all_leaked(metrics))
+    return bool(metrics["tuned"]) and not (is_behind or mostly_cut_off or all_leaked(metrics))
 
 
 def tone(metrics: Json) -> str:
@@ -152,7 +187,7 @@ def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:
     """A header, then a row for each metric. Each score has a column, and so has each baseline."""
     first = next(iter(scores.values()))
     prefixes = tuple(f"{kind}_" for kind in BASELINES)
-    names = [name for name in dict.fromkeys(name for each in scores.values() for name in each) if name not in _UNSHOWN]
+    names = list(dict.fromkeys(name for each in scores.values() for name in each if name != "scoring"))
     baselines = [kind for kind in BASELINES if any(name.startswith(f"{kind}_") for name in first)]
     rows = [
         [name]
@@ -164,7 +199,7 @@ def metric_table(scores: Mapping[str, Json]) -> list[list[str]]:
             for kind in baselines
         ]
         for name in names
-        if not name.startswith(prefixes)
+        if describe(name).is_shown and not name.startswith(prefixes)
     ]
     return [["", *scores, *(_HEADINGS.get(kind, kind) for kind in baselines)], *rows]
 
@@ -203,14 +238,16 @@ def change_table(metrics: Json) -> list[list[str]]:
     changes.append(metrics.get("forgetting") and metrics["forgetting"] | {"metric": "general_knowledge"})
     rows = [["", "change", "95% interval", "result"]]
     for each in filter(None, changes):
-        name, other = each["metric"].replace("nll", "loss"), BASELINES.get(each.get("against"), "the base")
+        name = each["metric"] if describe(each["metric"]).is_shown else "loss"
+        other = BASELINES.get(each.get("against"), "the base")
         figures = format_change(name, each["difference"]), format_interval(name, each["interval"])
         rows.append([f"{name} against {other}", *figures, each["result"]])
     return rows
 
 
 def method_note(record: RunRecord, metrics: Json) -> str:
-    return method_sentence(metrics["scoring"], record.scored_data.name if record.scored_data else "held-out data")
+    own = "the training data, by cross-validation" if "estimate" in metrics else "held-out data"
+    return method_sentence(metrics["scoring"], record.scored_data.name if record.scored_data else own)
 
 
 def table_notes(metrics: Json) -> list[str]:
@@ -267,6 +304,6 @@ def duration(seconds: float) -> str:
 
 
 def remark(status: str, note: str, confidence: float | None = None) -> str:
-    if confidence is not None:  # In place of the model's own probability, with which the note begins.
-        note = "; ".join([f"confidence {confidence:.1%}", *note.split("; ")[1:]])
+    if confidence is not None:
+        note = "; ".join(filter(None, [f"confidence {confidence:.1%}", note]))
     return ": ".join(filter(None, [{"ok": "", "cut_off": "cut off at --max-new-tokens"}.get(status, status), note]))

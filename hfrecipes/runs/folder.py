@@ -17,7 +17,8 @@ from hfrecipes.runs.writing import Json, to_json, write_atomically
 FORMAT_VERSION = 1
 
 UNTRAINED = {"tfidf": "TF-IDF", "frozen": "the frozen base", "few_shot": "few-shot", "nearest": "the nearest row"}
-UNTRAINED |= {"dictionary": "the dictionary", "bm25": "BM25", "empty": "the empty answer"}
+UNTRAINED |= {"zero_shot": "the nearest name", "dictionary": "the dictionary", "bm25": "BM25"}
+UNTRAINED |= {"empty": "the empty answer"}
 """What a user could do in place of fine-tuning."""
 BASELINES = {"baseline": "the baseline", "chance": "chance", **UNTRAINED}
 BASELINES |= {"dense": "the dense model", "teacher": "the teacher"}
@@ -28,6 +29,7 @@ MORE_ROWS = {
     "held_out": "Raise data.eval_size.",
     "eval_data": "Add rows to --eval-data.",
     "test_data": "Add rows to --test-data.",
+    "cross_validation": "Label more rows.",
 }
 """How to get more scored rows, by where they come from."""
 
@@ -35,7 +37,7 @@ MORE_ROWS = {
 def all_leaked(metrics: Json) -> bool:
     """Whether the run has no scored row that training lacks."""
     data = metrics["data"]
-    return bool(data["leaked"] >= data["eval_rows"] and not data.get("leaked_left_out"))
+    return bool(data["leaked"] >= data["eval_rows"] > 0 and not data.get("leaked_left_out"))
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class RunRecord:
     eval_data: DataRecord | None = None
     test_data: DataRecord | None = None
     mix_data: DataRecord | None = None
+    unlabelled_data: DataRecord | None = None
     reading: int = 1
     """The version of the rules by which its data was read, and is read again to resume it."""
     working_folder: str | None = None
@@ -119,7 +122,7 @@ class RunFolder:
                 f"{FORMAT_VERSION}. Upgrade hfrecipes."
             )
         try:
-            sources = ("data", "eval_data", "test_data", "mix_data")
+            sources = ("data", "eval_data", "test_data", "mix_data", "unlabelled_data")
             stored |= {key: DataRecord(**stored[key]) for key in sources if stored.get(key)}
             return RunRecord(**{each.name: stored[each.name] for each in fields(RunRecord) if each.name in stored})
         except (KeyError, TypeError) as error:

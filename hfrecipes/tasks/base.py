@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.generate.predictor import Predictor
 from hfrecipes.losses.base import Loss
-from hfrecipes.modeling.loading import load_model, without_dropout
+from hfrecipes.modeling.loading import load_model, skeleton, without_dropout
+from hfrecipes.modeling.memory import scoring_device, scoring_dtype
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.encoding import Encoder, Example
@@ -29,12 +31,17 @@ class Loader:
         """How the model is prompted, if it generates."""
         return None
 
+    @property
+    def fits_head(self) -> bool:
+        """Whether the model's last layer is new, and is fitted on the frozen layers before any tuning."""
+        return False
+
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         """The model on the CPU, set up for the task. With `announce`, say which of its weights start at random."""
         model = load_model(self.auto_class, self.spec, dtype, announce=announce)
         return model if self.has_dropout else without_dropout(model)
 
-    def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
+    def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
         """Sets whatever weights follow from the training examples, before the first step."""
 
     def write_beside(self, folder: Path) -> None:
@@ -82,3 +89,12 @@ class Task:
     @property
     def spec(self) -> ModelSpec:
         return self.loader.spec
+
+
+def load_for_use(task: Task, device: torch.device, *, announce: bool = True, lean: bool = False) -> PreTrainedModel:
+    """The model on its device, to score or to generate with."""
+    parameters = skeleton(task.loader.auto_class, task.spec).num_parameters()
+    device = scoring_device(parameters, device)
+    model = task.loader.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
+    speed_up_inference(model.to(device), lean=lean)
+    return model

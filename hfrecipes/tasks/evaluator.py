@@ -15,7 +15,6 @@ from hfrecipes.metrics.stats import Measured, MetricStats, metric_value
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.recipe.spec import Metric
-from hfrecipes.tasks.encoding import Example
 
 Output = TypeVar("Output")
 """What a task's metrics read of a prediction: its `value` if it has one, and else its text."""
@@ -115,7 +114,7 @@ class Evaluator(Generic[Output]):
 
     # What a task may override.
 
-    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
+    def fit(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         """Entries for the trained model's config, from its logits for the validation examples."""
         return {}
 

@@ -86,7 +86,7 @@ def fit_labels(config: PreTrainedConfig, labels: Counter[str], task: str) -> boo
     if task == "auto" and len(names) > max(MOST_CLASSES, labels.total() / 2):
         raise UserError(
             f"The {labels.total():,} training rows have {len(names):,} different labels, such as {listing(labels, 3)}. "
-            "Check data.columns.label, or set objective.task to regression or classification."
+            "Check data.columns.label, name them with --labels, or set objective.task to regression or classification."
         )
     if len(names) > MAX_LABELS:
         raise UserError(f"The rows have {len(names):,} different labels, and the limit is {MAX_LABELS:,}. Merge some.")

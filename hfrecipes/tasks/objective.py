@@ -154,6 +154,17 @@ class Objective(ObjectiveSettings, ABC):
         """Each mapped row's class, where rows have one, so that rare classes can be split fairly."""
         return None
 
+    @property
+    def tunes(self) -> bool:
+        """If not, only a head is fitted. It learns from every row, and is scored by cross-validation."""
+        return True
+
+    def untuned_defaults(
+        self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None, *, asked: bool
+    ) -> Suggestion | None:
+        """Defaults for a run that does without tuning, from all its rows. The user may have `asked` for tuning."""
+        return None
+
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         """Defaults that follow the mapped training rows, and the model if the user named one."""
         return None

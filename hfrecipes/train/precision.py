@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import release_memory, training_dtype
-from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.memory import check_training_fits, way_of
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.dataset import Examples
@@ -24,11 +23,11 @@ LARGEST_ACTIVATION = torch.finfo(torch.float16).max / 2
 """The other half is room for the examples that were not tried, and for what training changes."""
 
 
-def settle_hardware(train: Examples, device: torch.device) -> tuple[torch.device, Settings]:
+def settle_hardware(train: Examples, skeleton: nn.Module, device: torch.device) -> tuple[torch.device, Settings]:
     """The device, and the training settings for it. Refuses a run that cannot fit, before it loads any weight."""
     given = train.recipe.training
     training = resolve_training(given, device)
-    _check_fits(train, training, device)
+    _check_fits(train, skeleton, training, device)
     if device.type == "mps" and not _takes_a_step(train, device):
         device = torch.device("cpu")
         return device, resolve_training(given, device)
@@ -37,16 +36,16 @@ def settle_hardware(train: Examples, device: torch.device) -> tuple[torch.device
             raise UserError(f"{train.spec.name} overflows in fp16. Leave fp16=true out.")
         logger.info(f"{train.spec.name} overflows in fp16, and this GPU has no bf16, so it trains in fp32.")
         training["fp16"] = False
-        _check_fits(train, training, device)
+        _check_fits(train, skeleton, training, device)
     return device, training
 
 
-def _check_fits(train: Examples, training: Settings, device: torch.device) -> None:
+def _check_fits(train: Examples, skeleton: nn.Module, training: Settings, device: torch.device) -> None:
     if is_sharded(training):
         return
     check_training_fits(
         train.spec.name,
-        skeleton(train.task.loader.auto_class, train.spec),
+        skeleton,
         train.stats.longest,
         device,
         way=way_of(train.recipe.lora),

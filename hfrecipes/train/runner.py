@@ -35,6 +35,7 @@ from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.linear import Linear
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train import sharding
 from hfrecipes.train.arguments import build_arguments, global_batch, noam_schedule, warmup_count
@@ -102,9 +103,9 @@ class Job:
     training: Settings
     stream: StreamedExamples | None = None
     """Trained on in place of `train`, which is then its first block."""
-    is_dry_run: bool = False
-    """Then `train` has its reference already, which saves a pass over all examples."""
-    teaching: TeacherModel | None = None
+    teacher: TeacherModel | None = None
+    head: Linear | None = None
+    """What a classifier's last layer starts as."""
 
 
 @dataclass(frozen=True)
@@ -176,12 +177,12 @@ def train_and_export(
 ) -> TrainingStats:
     release_memory()
     models, stats = _train(job, folder, checkpoint, callbacks)
-    ranks.on_main(partial(_export, models, job.train, folder))
+    ranks.on_main(partial(export, models, job.train, folder))
     release_memory()
     return stats
 
 
-def _export(models: list[Any], train: Examples, folder: RunFolder) -> None:
+def export(models: list[Any], train: Examples, folder: RunFolder) -> None:
     """The model comes in a list so that it can be let go of before its base is loaded again."""
     recipe, spec, model = train.recipe, train.spec, models.pop()
     if recipe.lora:
@@ -207,19 +208,20 @@ def _train(
     is_sent = sharding.is_sent_from_main(arguments) and not (job.train.task.needs_reference or job.train.spec.new_head)
     meta_device = is_sent and not ranks.is_main()
     model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, meta_device=meta_device)
-    if job.train.task.needs_reference and not job.is_dry_run:
+    if job.train.task.needs_reference and not job.train[0].reference:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
     hidden = bool(training.get("disable_tqdm"))
     if not checkpoint:
-        examples = (train[at] for at in range(len(train)))
-        train.task.loader.start(model, examples, arguments.device, hidden=hidden)
+        train.task.loader.start(model, (train[at] for at in range(len(train))))
+        if job.head:
+            job.head.put_into(model)
     kept: Json = checkpoint.progress() if checkpoint else {"seconds": 0.0}
     if job.stream and checkpoint:
         job.stream.go_to(kept["stream"])
     with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
-        if job.teaching:
-            trainer._extend_loss = job.teaching.lesson(train, arguments).added_to
+        if job.teacher:
+            trainer._extend_loss = job.teacher.lesson(train, arguments).added_to
         if is_sent:
             sharding.send_from_main(trainer)
         compiled = compile_blocks(model) if training.get("torch_compile") else []
@@ -279,14 +281,14 @@ def with_any_reference(train: Examples) -> Examples:
 
 def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[TrainerCallback]:
     recipe = job.train.recipe
-    timetable = EvalSaveCallback(
+    eval_save = EvalSaveCallback(
         recovery=recipe.training.get("save_strategy") != "no",
         for_curve="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
         patience=job.training.get("early_stopping_patience"),
     )
     pruner = [Pruner(model, recipe.pruning)] if recipe.pruning and not recipe.pruning.speedup else []
     log = LogFile(folder, None if job.stream else len(job.train), global_batch(job.training))
-    return [StepSeeds(), EpochSetter(job.train), *pruner, log, timetable]
+    return [StepSeeds(), EpochSetter(job.train), *pruner, log, eval_save]
 
 
 def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:

@@ -13,11 +13,12 @@ from hfrecipes import UserError
 from hfrecipes.api.plan import make_plan
 from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
 from hfrecipes.data.spec import Data
-from hfrecipes.generate.engine import Engine
+from hfrecipes.evaluate.scores import Measurement, score_from
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.recipe.catalog import bundled_names
-from hfrecipes.tasks.evaluator import Evaluation
+from hfrecipes.stages.pipeline import stages_of
 from tests import tiny
 from tests.tasks.helpers import SCRATCH, model_for
 
@@ -30,7 +31,7 @@ POLISH = [
     | {"passage": text}
     for at, text in enumerate(f"Paczka numer{at} nie przyjechala" for at in range(20))
 ]
-TOTALS = {"nll": 10.0, "count": 5.0}
+MEASURED = Measurement({"loss": 2.0}, {"nll": torch.tensor([10.0]), "count": torch.tensor([5.0])}, {})
 ORDERS = [{"text": f"{at} teas for Ada", "count": at, "name": "Ada", "shop": "north"} for at in range(20)]
 
 
@@ -62,13 +63,15 @@ def observe(plan, what):
     if what == "guarantee":
         return plan.task.predictor.settings.constraint
     if what == "metrics":
-        return list(plan.task.evaluator.compute(Evaluation(plan.scored.mapped_rows, TOTALS, same_answer)))
+        return list(score_from(MEASURED, same_answer, plan.scored).metrics)
+    if what == "stages":
+        return stages_of(plan)
     if what == "inputs":
         return plan.recipe.data.input_columns, plan.recipe.data.required
     model = model_for(plan) if what != "weights" else plan.task.loader.load(torch.float32)
     torch.manual_seed(0)
     if what == "weights":
-        plan.task.loader.start(model, (plan.train[at] for at in range(len(plan.train))), plan.device, hidden=True)
+        plan.task.loader.start(model, (plan.train[at] for at in range(len(plan.train))))
         rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
         return rates, [(weight.requires_grad, bool(weight.any())) for weight in model.parameters()]
     if what == "loss":
@@ -78,7 +81,9 @@ def observe(plan, what):
     if what == "predictor":
         return repr({key: value for key, value in vars(plan.task.predictor).items() if key != "settings"})
     if what == "vector":
-        [[found]] = plan.task.predictor.predict(Engine(model.eval(), plan.spec), [{"query": "a"}], GenerationOptions())
+        [[found]] = plan.task.predictor.predict(
+            TorchEngine(model.eval(), plan.spec), [{"query": "a"}], GenerationOptions()
+        )
         return found
     raise AssertionError(what)
 
@@ -185,7 +190,8 @@ OBJECTIVES = {
         "task": [Case("classify", "regression", "config", {"data.columns.label": "shop"}, TICKETS)],
         "pooling": [Case("classify", "mean", "loss")],
         "class_weights": [Case("classify", "balanced", "config")],
-        "head": [Case("classify", "fitted", "weights")],
+        "head": [Case("classify", "fitted", "stages")],
+        "tune": [Case("classify", False, "stages")],
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [
             Case("classify", "tiny", "model", NO_MODEL, POLISH),

@@ -20,12 +20,13 @@ from peft import PeftModel
 import hfrecipes
 from hfrecipes import objectives
 from hfrecipes.api.evaluation import examples_to_score, replay
-from hfrecipes.api.request import load_for_use, resolve
+from hfrecipes.api.request import resolve
 from hfrecipes.evaluate.scores import score
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
 from hfrecipes.runs.folder import RunFolder
+from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from tests import tiny
 from tests.serve.test_serve import serving

@@ -58,7 +58,7 @@ def test_a_small_file_keeps_its_training_rows_and_its_last_checkpoint(plan, give
 @pytest.mark.parametrize("asked", [{"load_best_model_at_end": True}, {"early_stopping_patience": 1}, {}])
 def test_other_rows_pick_the_checkpoint_where_asked_or_where_the_file_is_large(plan, monkeypatch, given, asked):
     if not asked:
-        monkeypatch.setattr("hfrecipes.api.sources.ROWS_TO_SPARE", 100)
+        monkeypatch.setattr("hfrecipes.api.division.ROWS_TO_SPARE", 100)
     found = plan(**given, **asked)
     train, validation, scored = map(texts, (found.train, found.splits.validation, found.scored))
     assert found.training["load_best_model_at_end"]

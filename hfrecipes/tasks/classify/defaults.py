@@ -8,6 +8,7 @@ from statistics import median
 
 from transformers import AutoModelForSequenceClassification
 
+from hfrecipes.data.records import counted
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
 from hfrecipes.modeling.loading import last_layer, skeleton
@@ -15,13 +16,16 @@ from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.classify.inputs import labels_of
+from hfrecipes.tasks.classify.inputs import is_declared, labels_of
 from hfrecipes.tasks.objective import Suggestion, is_english
 
 # A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.
 FEW_ROWS_A_SUBJECT = 200
 FEW_ROWS_A_TONE = 50
 FEW_ROWS_OF_NUMBERS = 300
+FEWEST_TO_TUNE = 300
+MOST_WHILE_LABELLING = 2000
+FEWEST_TO_SPLIT = 10
 LONG_CHARACTERS = 2500
 """About 512 tokens of English."""
 _TEXTS_READ = 2000
@@ -36,6 +40,11 @@ class Survey:
     """What the training rows are like."""
 
     labels: frozenset[str]
+    labelled: int
+    unlabelled: int
+    are_numbers: bool
+    has_new_label: bool
+    """Whether a declared label has no row, so that only a head that is fitted on its name can give it."""
     pairs: bool
     english: bool
     few: str | None
@@ -47,25 +56,53 @@ class Survey:
     def of(cls, rows: Iterable[Row], task: str) -> "Survey":
         labels: Counter[str] = Counter()
         first: list[Row] = []
-        pairs, lengths = False, []
+        pairs, lengths, declared = False, [], set[str]()
+        labelled = unlabelled = 0
         for number, row in enumerate(rows):
-            labels.update(labels_of(row))
+            if is_declared(row):
+                declared.add(row["label"])
+                continue
+            if row.get("label") is None:
+                unlabelled += 1
+            else:
+                labelled += 1
+                labels.update(labels_of(row))
             pairs |= bool(row.get("text_pair"))
             if number < _TEXTS_READ:
                 first.append({"text": str(row.get("text"))[:500]})
                 lengths.append(len(str(row.get("text"))))
         english = is_english(first)
-        total = labels.total()
-        if not labels or label_map.means_regression(labels, task):
+        total, names = labels.total(), frozenset({*labels, *declared})
+        are_numbers = not declared and label_map.means_regression(labels, task)
+        if not labels or are_numbers:
             few = f"are only {total:,}" if total < FEW_ROWS_OF_NUMBERS else None
         else:
-            enough = (FEW_ROWS_A_SUBJECT if len(labels) > MOST_TONES else FEW_ROWS_A_TONE) * len(labels)
-            few = f"are about {math.ceil(total / len(labels)):,} to a label" if total < enough else None
+            enough = (FEW_ROWS_A_SUBJECT if len(names) > MOST_TONES else FEW_ROWS_A_TONE) * len(names)
+            few = f"are about {math.ceil(total / len(names)):,} to a label" if total < enough else None
         long = not pairs and median(lengths or [0]) > LONG_CHARACTERS
-        return cls(frozenset(labels), pairs, english, None if pairs else few, long)
+        is_new = len(names) > len(labels)
+        return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, None if pairs else few, long)
 
 
-def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
+def untuned_defaults(
+    rows: Survey, named: ModelSpec | None, sentences: str | None, multilingual: str | None, *, is_set: bool
+) -> Suggestion | None:
+    """Where too few rows could be held out to show that tuning helps, or the user is still labelling."""
+    is_labelling = rows.unlabelled >= rows.labelled
+    is_encoder = _is_sentence_encoder(named) if named else bool(sentences)
+    most = MOST_WHILE_LABELLING if is_labelling and rows.few else FEWEST_TO_TUNE
+    suits = is_encoder and rows.labelled < most and not (rows.pairs or rows.are_numbers)
+    if not (is_set or suits or (is_labelling and rows.labelled < FEWEST_TO_SPLIT)):
+        return None
+    settings: Settings = {"objective.tune": False}
+    if is_encoder and not rows.pairs:
+        settings["objective.pooling"] = "mean"
+        if not named:
+            settings["model.name"] = multilingual if multilingual and not rows.english else sentences
+    return Suggestion(settings, f"{counted(rows.labelled, 'row')} {'has' if rows.labelled == 1 else 'have'} a label")
+
+
+def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
     if multilingual and not rows.english:
         settings = {"model.name": multilingual} | ({} if rows.pairs else _FITTED) | (_FEW_ROWS if rows.few else {})
         return Suggestion(settings, " and ".join(filter(None, ["The rows are not English sentences", rows.few])))
@@ -73,10 +110,12 @@ def suggest_model(rows: Survey, sentences: str, multilingual: str | None, pairs:
         return Suggestion({"model.name": pairs}, "The rows are pairs")
     if rows.few:
         return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
-    return Suggestion({"objective.head": "fitted"}, "The texts are long") if rows.long else None
+    if rows.long or rows.has_new_label:
+        return Suggestion({"objective.head": "fitted"}, "The texts are long" if rows.long else "A label has no row")
+    return None
 
 
-def suggest_head(rows: Survey, spec: ModelSpec) -> Suggestion | None:
+def head_defaults(rows: Survey, spec: ModelSpec) -> Suggestion | None:
     """For a model that the user named: an earlier run, or a BERT sentence encoder, starts as the recipe's own would."""
     config = spec.config
     schedule = _FEW_ROWS if rows.few and config.get_text_config().hidden_size <= _WIDEST_AT_THAT_RATE else {}
@@ -88,8 +127,13 @@ def suggest_head(rows: Survey, spec: ModelSpec) -> Suggestion | None:
             return None
         # It pools as it learned to. Only its last layer is new.
         return Suggestion({"objective.head": "fitted"} | schedule, "The rows have labels that the model lacks")
-    if not (rows.few or rows.long) or config.model_type != "bert" or config.is_decoder or label_map.has_head(config):
-        return None
-    if not optional_file(spec.location, "modules.json", spec.revision):  # What sentence-transformers saves.
-        return None
+    if not ((rows.few or rows.long) and _is_sentence_encoder(spec)):
+        return Suggestion({"objective.head": "fitted"}, "A label has no row") if rows.has_new_label else None
     return Suggestion(_FITTED | schedule, f"The model is a sentence encoder and the rows {rows.few or 'are long'}")
+
+
+def _is_sentence_encoder(spec: ModelSpec) -> bool:
+    """A BERT that sentence-transformers saved."""
+    if spec.config.model_type != "bert" or spec.config.is_decoder or label_map.has_head(spec.config):
+        return False
+    return bool(optional_file(spec.location, "modules.json", spec.revision))

@@ -1,8 +1,9 @@
 """A classifier's input: one text or a pair, as tokens, in pieces if it is long."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +15,15 @@ from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, text_field
 from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces, sentences_of, text_windows
+
+OfLogits = Callable[[Tensor, Mapping[str, Any], GenerationOptions], list[Prediction]]
 
 NEEDS_PAIR = 'it was trained on two texts: give the column text_pair, or type "first | second"'
 PAIR_IS_CUT = "both texts are long, so only the start of the shorter one was read"
@@ -39,7 +44,7 @@ class PieceSizes:
     """What the sentences of a longer one are joined up to."""
 
 
-def remember_piece_sizes(spec: ModelSpec, rows: Sequence[Row], window: int) -> None:
+def set_piece_sizes(spec: ModelSpec, rows: Sequence[Row], window: int) -> None:
     """A model is at its best on texts as long as those that it learned from."""
     texts = [" ".join(str(row.get(name) or "") for name in ("text", "text_pair")) for row in rows]
     lengths = [len(spec.tokenize(clipped({"text": text}, window)["text"])) for text in texts]
@@ -56,7 +61,7 @@ def _is_mostly_boilerplate(rows: Sequence[Row]) -> bool:
     """A sentence that recurs in rows with no label in common says nothing of them. In a pair, it may."""
     labels: dict[str, list[set[str]]] = defaultdict(list)
     for row in rows:
-        for sentence in () if row.get("text_pair") else sentences_of(str(row.get("text"))):
+        for sentence in () if row.get("text_pair") or row.get("label") is None else sentences_of(str(row.get("text"))):
             labels[sentence.strip()].append(set(labels_of(row)))
     characters = {sentence: len(sentence) * len(sets) for sentence, sets in labels.items()}
     shared = [sentence for sentence, sets in labels.items() if any(sets) and not set.intersection(*sets)]
@@ -68,6 +73,11 @@ def labels_of(row: Row) -> list[str]:
     label = row.get("label")
     listed = stored_labels(label)
     return [str(label)] if listed is None else listed
+
+
+def is_declared(row: Row) -> bool:
+    """Whether it only stands for a label that the user has declared."""
+    return row.keys() == {"label"}
 
 
 class TextEncoder(Encoder):
@@ -123,16 +133,26 @@ class TextEncoder(Encoder):
     def spell(self, example: Example) -> str:
         return " ".join(self.spec.spell(each.input_ids) for each in example.sequences[1:] or example.sequences)
 
-    def logits(self, engine: Engine, rows: Sequence[Row]) -> dict[int, tuple[Tensor, bool]]:
-        """By the number of each row that has the texts it needs: its logits, and whether some text was left out."""
+    def answers(
+        self, engine: Engine, rows: Sequence[Row], options: GenerationOptions, of_logits: OfLogits
+    ) -> list[list[Prediction]]:
         inputs = {at: self.tokens(*texts) for at, row in enumerate(rows) if (texts := input_texts(row, self.spec))}
-        numbers, results = list(inputs), {}
+        numbers, results = list(inputs), [refused(NEEDS_PAIR, options)] * len(rows)
         sizes = [len(example.sequences) for example, _ in inputs.values()]
         for group in plan_passes(sizes, _PIECES_A_BATCH, _PIECES_A_BATCH):
-            batch = collate([inputs[numbers[at]][0] for at in group], self.spec.pad_id)
-            for at, logits in zip(group, text_logits(engine.class_logits, batch, self.spec.config), strict=True):
-                results[numbers[at]] = logits, inputs[numbers[at]][1]
+            chosen = [numbers[at] for at in group]
+            batch = collate([inputs[at][0] for at in chosen], self.spec.pad_id)
+            for at, logits in zip(chosen, text_logits(engine.class_logits, batch, self.spec.config), strict=True):
+                entries = vars(self.spec.config)
+                if thresholds := rows[at].get("_thresholds"):  # A scored row has those that the other folds chose.
+                    entries = {"thresholds": dict(zip(self.spec.config.id2label.values(), thresholds, strict=True))}
+                answers, is_cut = of_logits(logits, entries, options), inputs[at][1]
+                results[at] = list(map(_as_cut, answers)) if is_cut else answers
         return results
+
+
+def _as_cut(answer: Prediction) -> Prediction:
+    return replace(answer, status="unsure", note="; ".join(filter(None, [answer.note, PAIR_IS_CUT])))
 
 
 def input_texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
@@ -20,8 +21,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
-from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
@@ -33,18 +33,16 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.classify import multilabel
-from hfrecipes.tasks.classify.defaults import Survey, suggest_head, suggest_model
+from hfrecipes.tasks.classify.defaults import Survey, head_defaults, model_defaults, untuned_defaults
 from hfrecipes.tasks.classify.inputs import (
     MEASURED_ROWS,
-    NEEDS_PAIR,
-    PAIR_IS_CUT,
     TextEncoder,
-    remember_piece_sizes,
+    is_declared,
     require_head,
+    set_piece_sizes,
 )
 from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case, Evaluator
-from hfrecipes.tasks.linear import fit_head
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import Objective, Suggestion
 
@@ -69,6 +67,8 @@ class Classify(Objective):
     """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
     head: Literal["random", "fitted"] = "random"
     """How a new head starts. `fitted` is the logistic regression of the training labels on what it reads."""
+    tune: bool = True
+    """Without it only a head is fitted, on the frozen model and every labelled row, and cross-validation scores it."""
     class_weights: Literal["balanced"] | Mapping[str, float] | None = None
     """How much each label's rows count in training. `balanced` makes every label count alike, however rare."""
     sentence_encoder: str | None = None
@@ -90,6 +90,10 @@ class Classify(Objective):
             return "objective.pooling=mean and objective.head=fitted set weights that an adapter cannot hold"
         return None
 
+    @property
+    def tunes(self) -> bool:
+        return self.tune
+
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         encoders = ("sentence_encoder", "multilingual_encoder", "pair_encoder")
         if recipe.lora or recipe.pruning or recipe.data.streaming:
@@ -104,13 +108,22 @@ class Classify(Objective):
             return None
         return None if label_map.means_regression(Counter(labels), self.task) else labels
 
+    def untuned_defaults(
+        self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None, *, asked: bool
+    ) -> Suggestion | None:
+        needs_tuning = recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or self.loss
+        if self.tune and (asked or needs_tuning):
+            return None
+        encoders = (self.sentence_encoder, self.multilingual_encoder)
+        return untuned_defaults(Survey.of(rows, self.task), named, *encoders, is_set=not self.tune)
+
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
             return None
         survey = Survey.of(rows, self.task)
         if named:
-            return suggest_head(survey, named)
-        return suggest_model(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+            return head_defaults(survey, named)
+        return model_defaults(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type
@@ -123,29 +136,33 @@ class Classify(Objective):
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels: Counter[str] = Counter()
         pairs = lists = False
+        task = self.task
         rows = iter(rows)
         first = list(itertools.islice(rows, MEASURED_ROWS))
         if not spec.cuts_texts:
-            remember_piece_sizes(spec, first, self.window(spec))
+            set_piece_sizes(spec, [row for row in first if "text" in row], self.window(spec))
         for row in itertools.chain(first, rows):
             listed = stored_labels(row.get("label"))
-            labels.update([_label(row)] if listed is None else listed)
+            if row.get("label", "") is not None:
+                labels.update([_label(row)] if listed is None else listed)
+            if is_declared(row) and task == "auto":
+                task = "classification"
             pairs, lists = pairs or bool(row.get("text_pair")), lists or listed is not None
         del labels[NO_LABEL]
         spec.config.takes_pairs = pairs
         for fitted in ("calibration", "thresholds", "class_weights"):  # They belong to an earlier run.
             vars(spec.config).pop(fitted, None)
-        if self.class_weights and (lists or label_map.means_regression(labels, self.task)):
+        if self.class_weights and (lists or label_map.means_regression(labels, task)):
             raise UserError("objective.class_weights is for rows that have one label each. Leave it out.")
         if not lists:
-            new_head = label_map.fit_labels(spec.config, labels, self.task)
+            new_head = label_map.fit_labels(spec.config, labels, task) or not self.tune
             if self.class_weights:
                 spec.config.class_weights = _class_weights(self.class_weights, spec.config, labels)
             return dataclasses.replace(spec, new_head=new_head)
         if self.task == "regression":
             raise UserError("objective.task=regression takes one number for each row, and these have lists.")
         multilabel.check_names(labels)
-        return dataclasses.replace(spec, new_head=label_map.fit_multilabel(spec.config, labels))
+        return dataclasses.replace(spec, new_head=label_map.fit_multilabel(spec.config, labels) or not self.tune)
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
         if label_map.is_multilabel(model.config):
@@ -212,18 +229,22 @@ class _LabelEvaluator(MatchEvaluator):
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> None:
         """The report has each class's figures and their confusions."""
 
-    def fit(self, logits: Callable[[], np.ndarray], examples: Iterable[Example]) -> dict[str, Any]:
-        if not np.isfinite(found := logits()).all():
-            return {}
-        return calibrate(found, np.array([example.label for example in examples])).entries()
+    def fit(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+        return calibrate(logits, labels).entries() if np.isfinite(logits).all() else {}
 
 
 @dataclass(frozen=True)
 class _ClassifierLoader(Loader):
     settings: Classify
 
+    @property
+    def fits_head(self) -> bool:
+        return self.spec.new_head and (self.settings.head == "fitted" or not self.settings.tune)
+
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model, spec = super().load(dtype, announce=announce and self.settings.head == "random"), self.spec
+        model, spec = super().load(dtype, announce=announce and not self.fits_head), self.spec
+        if self.fits_head and last_layer(model).bias is None:
+            raise UserError(f"A fitted head needs a bias, which that of {spec.name} lacks. Choose another --model.")
         if spec.new_head and self.settings.pooling == "mean":
             add_mean_pooling(model)
         if spec.new_head and label_map.is_regression(spec.config):  # Start at the mean, which may be far from 0.
@@ -236,25 +257,12 @@ class _ClassifierLoader(Loader):
             spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
         return model
 
-    def start(self, model: PreTrainedModel, examples: Iterable[Example], device: torch.device, *, hidden: bool) -> None:
-        if not (self.spec.new_head and self.settings.head == "fitted"):
-            if self.spec.new_head and label_map.is_multilabel(self.spec.config):
-                _start_at_shares(model, examples)
-            return
-        if last_layer(model).bias is None:
-            raise UserError(
-                f"objective.head=fitted needs a head with a bias, which {self.spec.name} lacks. Leave it out."
-            )
-        rows = list(examples)
-        rows = rows[:: math.ceil(len(rows) * model.config.num_labels / MAX_ROWS_TIMES_LABELS)]
-        fit_head(model.to(device), rows, self.spec.pad_id, "" if hidden else "Fitting the head")
-
-
-def _start_at_shares(model: PreTrainedModel, examples: Iterable[Example]) -> None:
-    """Most labels are rare, and a head that starts at even odds spends its first steps on learning only that."""
-    shares = torch.tensor([example.label for example in itertools.islice(examples, 10_000)]).mean(0)
-    if (bias := last_layer(model).bias) is not None:
-        bias.data.copy_(shares.logit(1e-3))
+    def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
+        """Of several labels most are rare, and a head at even odds would spend its first steps on learning that."""
+        bias = last_layer(model).bias
+        if self.spec.new_head and label_map.is_multilabel(self.spec.config) and bias is not None:
+            shares = torch.tensor([example.label for example in itertools.islice(examples, 10_000)]).mean(0)
+            bias.data.copy_(shares.logit(1e-3))
 
 
 class _LabelEncoder(TextEncoder):
@@ -313,26 +321,20 @@ class _Labeller(Predictor):
         options.refuse_search("A classifier")
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
-        calibration = Calibration.of(spec.config)
+        _least_confidence(options, Calibration.of(vars(spec.config)), spec.name)  # It may be refused.
+        return self.encoder.answers(engine, rows, options, self.of_logits)
+
+    def of_logits(self, logits: Tensor, entries: Mapping[str, Any], options: GenerationOptions) -> list[Prediction]:
+        spec = self.encoder.spec
+        if label_map.is_regression(spec.config):
+            return [Prediction(f"{float(logits):.4f}")]
+        calibration = Calibration.of(entries)
         least = _least_confidence(options, calibration, spec.name)
-        results = [refused(NEEDS_PAIR, options)] * len(rows)
-        for at, (scores, cut) in self.encoder.logits(engine, rows).items():
-            remarks = [PAIR_IS_CUT] if cut else []
-            if label_map.is_regression(spec.config):
-                results[at] = [Prediction(f"{float(scores):.4f}", "unsure" if cut else "ok", "".join(remarks))]
-                continue
-            best = scores.softmax(0).topk(options.samples)
-            confidence = (scores / (calibration.temperature if calibration else 1)).softmax(0).tolist()
-            results[at] = [
-                Prediction(
-                    spec.config.id2label[index],
-                    "ok" if confidence[index] >= least and not cut else "unsure",
-                    "; ".join([f"probability {share:.3f}", *remarks]),
-                    confidence=round(confidence[index], 4),
-                )
-                for share, index in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-            ]
-        return results
+        best = (logits / (calibration.temperature if calibration else 1)).softmax(0).topk(options.samples)
+        return [
+            Prediction(spec.config.id2label[at], "ok" if share >= least else "unsure", confidence=round(share, 4))
+            for share, at in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        ]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         config = self.encoder.spec.config
@@ -350,11 +352,14 @@ def _least_confidence(options: GenerationOptions, calibration: Calibration | Non
         return options.min_confidence or 0.0
     if calibration is None:
         raise UserError(
-            f"--precision needs a model that `hfrecipes run` calibrated, and {name} is none. Use --min-confidence."
+            f"--precision needs a model that `hfrecipes run` calibrated on labelled rows, and {name} is none. "
+            "Use --min-confidence."
         )
     if math.isinf(least := calibration.least_confidence(options.precision)):
-        best = calibration.precisions[-1][1]
-        raise UserError(f"No held-out answers reached --precision {options.precision:g}. Ask for at most {best:g}.")
+        raise UserError(
+            f"{name} has too few labelled rows, or too many mistakes, to know which answers reach --precision "
+            f"{options.precision:g}. Label more, or ask for at most {calibration.precisions[-1][1]:g}."
+        )
     return least
 
 

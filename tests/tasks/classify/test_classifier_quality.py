@@ -16,7 +16,7 @@ from hfrecipes import UserError
 from hfrecipes.api.request import open_recipe
 from hfrecipes.metrics.classification import calibrate, calibration_error
 from hfrecipes.modeling.pooling import add_mean_pooling
-from hfrecipes.tasks.classify.defaults import Survey, suggest_model
+from hfrecipes.tasks.classify.defaults import Survey, model_defaults
 from hfrecipes.tasks.linear import fit_linear
 from tests import tiny
 
@@ -92,7 +92,7 @@ def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
 )
 def test_the_start_follows_the_rows(text, rows, more, model, head):
     survey = Survey.of([{"text": text, "label": "ab"[at % 2], **more} for at in range(rows)], "auto")
-    found = suggest_model(survey, "english", "any", "pairs")
+    found = model_defaults(survey, "english", "any", "pairs")
     settings = found.settings if found else {}
     assert (settings.get("model.name"), settings.get("objective.head")) == (model, head)
 
@@ -212,7 +212,7 @@ def test_the_reports_precision_is_what_generate_does(fitted):
     answers = fitted.generate([row["text"] for row in NOISY], precision=figures["asked"])
     right = [each.output == row["label"] for each, row in zip(answers, NOISY, strict=True) if each.status == "ok"]
     assert (len(right) / len(NOISY), np.mean(right)) == pytest.approx((figures["answered"], figures["right"]))
-    with pytest.raises(UserError, match="Ask for at most"):
+    with pytest.raises(UserError, match="ask for at most"):
         fitted.generate("dog", precision=1)
 
 
@@ -242,12 +242,15 @@ def test_audit_puts_flipped_labels_first_and_its_sheet_keeps_every_row_and_train
     assert cli("audit", fitted.path, "--data", "rows.jsonl", "--output", "sheet.csv").code == 0
     with (tmp_path / "sheet.csv").open(encoding="utf-8-sig") as file:
         sheet = list(csv.DictReader(file))
-    assert list(sheet[0]) == ["id", "text", "label", "suggested", "suspicion"]
-    assert {(row["id"], row["suggested"]) for row in sheet[:3]} == {(name, "water") for name in flipped}
-    assert (len(sheet), sheet[-1]["id"], sheet[-1]["suspicion"]) == (151, "blank", "")
+    assert list(sheet[0])[:3] == ["id", "text", "label"]
+    assert {(row["id"], row["suggested"]) for row in sheet[1:4]} == {(name, "water") for name in flipped}
+    assert (len(sheet), sheet[0]["id"], sheet[0]["suspicion"], sheet[0]["label_next"]) == (151, "blank", "", "1")
     assert cli("run", "classify", "--data", "sheet.csv", "--model", tiny_model("bert"), "max_steps=1").code == 0
     assert "takes a new" in cli("audit", fitted.path, "--output", "sheet.csv").err
 
 
-def test_audit_reads_the_runs_own_data_by_default(fitted):
-    assert sorted(each.columns["id"] for each in fitted.audit()) == sorted(row["id"] for row in TRAIN)
+def test_audit_reads_the_runs_own_data_by_default_and_adds_two_columns_once(fitted, tmp_path):
+    rows = fitted.audit(output=tmp_path / "one.csv")
+    assert sorted(each.columns["id"] for each in rows) == sorted(row["id"] for row in TRAIN)
+    fitted.audit(tmp_path / "one.csv", output=tmp_path / "two.csv")
+    assert (tmp_path / "two.csv").read_text("utf-8-sig").startswith("id,text,label,suggested,suspicion\n")

@@ -1,0 +1,158 @@
+"""Scores and compares classifiers by their logits, which come from held-out rows or from cross-validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from hfrecipes.data.spec import Row
+from hfrecipes.evaluate.scores import Measurement, Score, Splits, batch_size, in_batches, score_from
+from hfrecipes.generate.engine import TorchEngine
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction
+from hfrecipes.losses.classes import ClassLoss
+from hfrecipes.metrics.folds import folds
+from hfrecipes.metrics.stats import MetricStats, aggregate
+from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.vectors import Matrix
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.intp]
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class HeldOutLogits:
+    validation: Matrix
+    """Of the model that ships, or in cross-validation of its folds' models."""
+    scored: Matrix | None
+    """Where that model cannot be scored itself: it has trained on the scored rows, or they chose it."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The config entries for some examples, which had no part in fitting them."""
+
+    examples: Mask
+    entries: Json
+
+
+class AllExamples:
+    """The examples of a run's splits in one list, with the training ones first."""
+
+    def __init__(self, splits: Splits) -> None:
+        self.examples = [splits.train[at] for at in range(len(splits.train))]
+        self.rows = list(splits.train.mapped_rows())
+        self.train = np.arange(len(self.examples))
+        groups = list(splits.train.table.rows["_group"])
+        self.folds = list(folds([groups[row] for row in splits.train.row_numbers()], FOLDS))
+        if splits.sampled is None:
+            self.validation = self._add(splits.validation)
+        else:
+            self.validation = np.flatnonzero(np.isin(splits.train.row_numbers(), splits.sampled))
+        self.scored = self.validation if splits.scored is splits.validation else self._add(splits.scored)
+        self.labels = np.array([example.label for example in self.examples])
+
+    def _add(self, held_out: Examples) -> Numbers:
+        first = len(self.examples)
+        self.examples += [held_out[at] for at in range(len(held_out))]
+        self.rows += held_out.mapped_rows()
+        return np.arange(first, len(self.examples))
+
+    def logits(self, predict: Callable[[Numbers, Numbers], np.ndarray], wanted: Numbers, width: int) -> Matrix:
+        """A row for every example, filled in for the wanted ones by a model that has not learned them.
+
+        `predict` takes the numbers of the examples to learn, and of those to answer.
+        """
+        logits = np.zeros((len(self.examples), width), np.float32)
+        parts = [(self.train[~fold], np.intersect1d(self.train[fold], wanted)) for fold in self.folds]
+        for known, asked in [*parts, (self.train, np.setdiff1d(wanted, self.train))]:
+            if len(asked):
+                logits[asked] = predict(known, asked)
+        return logits
+
+
+def model_logits(model: PreTrainedModel, examples: Examples) -> Matrix:
+    engine = TorchEngine(model.eval(), examples.spec)
+
+    def one_batch(numbers: range) -> Matrix:
+        return engine.class_logits(examples.batch(numbers, model.device)).float().numpy()
+
+    return np.concatenate(in_batches(examples, "", len(examples), batch_size(examples), one_batch))
+
+
+def fit_entries(examples: Examples, logits: Matrix, among: Mask | None = None) -> Json:
+    """A classifier's confidence or thresholds, as its config has them."""
+    numbers = np.arange(len(examples)) if among is None else np.flatnonzero(among)
+    if not len(numbers):
+        return {}
+    return examples.task.evaluator.fit(logits[numbers], np.array([examples[at].label for at in numbers.tolist()]))
+
+
+def cross_fit(validation: Examples, logits: Matrix, scored: Examples) -> list[Fitted]:
+    """The entries for the scored examples. Where those are the validation examples, each fold gets the others'."""
+    if validation is not scored:
+        return [Fitted(np.ones(len(scored), bool), fit_entries(validation, logits))]
+    return [Fitted(fold, fit_entries(validation, logits, ~fold)) for fold in folds(validation.documents())]
+
+
+class LogitScorer:
+    def __init__(self, model: PreTrainedModel, task: Task) -> None:
+        """The model is not run."""
+        self._loss = cast(ClassLoss, task.loss(model.eval()))
+
+    def score(self, examples: Examples, logits: Matrix, fitted: Sequence[Fitted], *, samples: bool = False) -> Score:
+        labels = torch.tensor([examples[at].label for at in range(len(examples))])
+        measured = Measurement.of([self._loss.of_logits(torch.from_numpy(logits), labels, 0.0)], self._loss)
+        places = list(examples.table.rows["_place"])
+        numbers = {places[row]: at for at, row in enumerate(examples.row_numbers())}
+
+        def answer(row: Row) -> Prediction:
+            at = numbers[row["_place"]]
+            entries = next(each.entries for each in fitted if each.examples[at])
+            return examples.task.predictor.of_logits(torch.from_numpy(logits[at]), entries, GenerationOptions())[0]
+
+        return score_from(measured, lambda rows, free: list(map(answer, rows)), examples, samples=samples)
+
+    def chooser(self, examples: Examples, candidates: Sequence[Matrix]) -> Callable[[Mask], int]:
+        """Says which candidate is best among any of the examples: by the primary metric, and in a tie by the loss."""
+        if len(candidates) == 1 or not len(examples):
+            return lambda among: len(candidates) - 1
+        everything = np.ones(len(examples), bool)
+        scores = []
+        for logits in candidates:
+            entries = fit_entries(examples, logits) if examples.task.evaluator.needs_outputs else {}
+            scores.append(self.score(examples, logits, [Fitted(everything, entries)]))
+        primary = [primary_stats(each, examples) for each in scores]
+
+        def best(among: Mask) -> int:
+            totals = np.array([np.array(each.counts)[among].sum(0) for each in primary])
+            values = primary[0].sign * aggregate(primary[0].metric, totals)
+            losses = np.array([np.array(each.sums["loss"])[among].sum() for each in scores])
+            return int(np.lexsort((-losses, np.where(np.isfinite(losses), values, -np.inf)))[-1])
+
+        return best
+
+
+def primary_stats(score: Score, examples: Examples) -> MetricStats:
+    """A user's `aggregate` cannot be taken over a part of the rows, so the task's own metric stands in for it."""
+    stats = score.stats()
+    if stats and stats.counts:
+        return stats
+    name = examples.task.evaluator.summed_metric
+    return MetricStats.of_means(name, score.sums[name], score.sums["count"], examples.documents())
+
+
+def as_others_choose(candidates: Sequence[Matrix], best: Callable[[Mask], int], parts: Sequence[Mask]) -> Matrix:
+    """Each part's logits from the candidate that the other parts find best, so that no row flatters its own choice."""
+    logits = candidates[0].copy()
+    for part in parts:
+        logits[part] = candidates[best(~part)][part]
+    return logits

@@ -1,0 +1,211 @@
+"""Fits a classifier's head on the frozen model: from the labels, then their names too, then the unlabelled rows."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+from scipy.special import softmax
+from scipy.stats import entropy
+from transformers import PreTrainedConfig
+
+from hfrecipes.data.records import counted
+from hfrecipes.data.split import limit_rows
+from hfrecipes.evaluate.bootstrap import compare_stats
+from hfrecipes.evaluate.logits import (
+    AllExamples,
+    HeldOutLogits,
+    LogitScorer,
+    Numbers,
+    as_others_choose,
+    cross_fit,
+    primary_stats,
+)
+from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
+from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json
+from hfrecipes.stages.graph import MOST_TEXTS, Graph
+from hfrecipes.stages.state import RunState, StageResult, seconds_since
+from hfrecipes.tasks.base import load_for_use
+from hfrecipes.tasks.encoding import Example
+from hfrecipes.tasks.label_texts import input_examples, name_examples, round_number
+from hfrecipes.tasks.linear import Linear, fit_texts
+from hfrecipes.tasks.vectors import Matrix, TextVectors, head_inputs
+
+logger = logging.getLogger("hfrecipes")
+
+FitHead = Callable[[Numbers], Linear]
+"""From the numbers of the training examples to learn."""
+
+_GUESS_WEIGHT = 0.3
+"""Of an unlabelled row whose label is sure, against a labelled one."""
+_STEPS_WITH_GUESSES = 25
+_EVEN, _UNEVEN = 1.0, 0.5
+"""Each label's total is divided by this power of itself. Equal totals do harm where some labels are far commoner."""
+_EVEN_SHARE = 0.7
+"""Labels count as even where the perplexity of their shares is at least this share of their number."""
+
+
+class Heads:
+    """The vectors are those of all examples, then of the names, then of the unlabelled rows."""
+
+    def __init__(self, rows: AllExamples, names: Sequence[Example], vectors: TextVectors, config: PreTrainedConfig):
+        self.rows, self.vectors, self.config = rows, vectors, config
+        self.labels = np.array([example.label for example in (*rows.examples, *names)])
+        self.names = np.arange(len(rows.examples), len(self.labels))
+        self._fitted: dict[bytes, Linear] = {}
+
+    def fit(self, known: Numbers) -> Linear:
+        if known.tobytes() not in self._fitted:
+            some = known[:: math.ceil(len(known) * self.config.num_labels / MAX_ROWS_TIMES_LABELS) or 1]
+            self._fitted[known.tobytes()] = fit_texts(self.vectors[some], self.labels[some], self.config)
+        return self._fitted[known.tobytes()]
+
+    def from_labels(self, known: Numbers) -> Linear:
+        """Only a label that has no row is learned from its name."""
+        if self.labels.ndim == 2:
+            has_row = (self.labels[self.names] * self.labels[known].any(0)).any(1)
+        else:
+            has_row = np.isin(self.labels[self.names], self.labels[known])
+        return self.fit(np.r_[known, self.names[~has_row]])
+
+    def with_names(self, known: Numbers) -> Linear:
+        return self.fit(np.r_[known, self.names])
+
+    def logits(self, fit: FitHead, wanted: Numbers) -> Matrix:
+        def predict(known: Numbers, asked: Numbers) -> Matrix:
+            return fit(known).of_texts(self.vectors[asked], self.config)
+
+        return self.rows.logits(predict, wanted, self.config.num_labels)
+
+
+class Guesses:
+    """Labels for the unlabelled rows, from the head's doubts and the known labels as they spread over the graph."""
+
+    def __init__(self, heads: Heads) -> None:
+        self.heads, texts, train = heads, heads.vectors.texts, heads.rows.train
+        # A copy of a labelled or a held-out text is left out, as is a second copy of any.
+        first: dict[tuple[int, ...], int] = {}
+        for at, sequences in enumerate(texts):
+            first.setdefault(tuple(sequences), at)
+        self.pool = np.array([at for at in first.values() if at >= len(heads.labels)], int)
+        self.nodes = heads.vectors[np.r_[train, self.pool]]
+        self.graph = Graph(self.nodes.means())
+        self._spread: dict[bytes, Matrix] = {}
+
+    def spread(self, known: Numbers) -> Matrix:
+        if known.tobytes() not in self._spread:
+            config = self.heads.config
+            seeds = softmax(self.heads.with_names(known).of_texts(self.nodes, config), axis=1) ** 2
+            seeds[known] = np.eye(config.num_labels)[self.heads.labels[known].astype(int)]
+            self._spread[known.tobytes()] = self.graph.spread(seeds, share=0.95, steps=25) + 1e-12
+        return self._spread[known.tobytes()]
+
+    def shares(self, known: Numbers, power: float) -> Matrix:
+        balanced = self.spread(known) / self.spread(known).sum(0) ** power
+        return np.asarray(balanced / balanced.sum(1, keepdims=True))
+
+    def _power(self, known: Numbers) -> float:
+        """The one that is right about more of the known rows when they are held out. The totals break a tie."""
+        rows, labels = self.heads.rows, self.heads.labels
+        is_even = math.exp(entropy(self.spread(known).sum(0))) >= _EVEN_SHARE * self.heads.config.num_labels
+        lead = 1.5 if is_even else -1.5
+        for fold in rows.folds:
+            held = np.intersect1d(rows.train[fold], known)
+            even, uneven = (self.shares(rows.train[~fold], power)[held].argmax(1) for power in (_EVEN, _UNEVEN))
+            lead += np.sum(even == labels[held]) - np.sum(uneven == labels[held])
+        return _EVEN if lead > 0 else _UNEVEN
+
+    def fit(self, known: Numbers) -> Linear:
+        heads, shares = self.heads, self.shares(known, self._power(known))[len(self.heads.rows.train) :]
+        given = np.r_[known, heads.names]
+        labels = np.r_[heads.labels[given], shares.argmax(1)].astype(int)
+        weights = np.r_[np.ones(len(given)), _GUESS_WEIGHT * shares.max(1)]
+        return fit_texts(heads.vectors[np.r_[given, self.pool]], labels, heads.config, weights, _STEPS_WITH_GUESSES)
+
+
+def fit_heads(state: RunState, folder: RunFolder) -> RunState:
+    """Cross-validation on the training rows chooses among the heads."""
+    began, splits, config = time.perf_counter(), state.splits, state.spec.config
+    model = load_for_use(state.task, state.device, announce=False)
+    rows, scorer = AllExamples(splits), LogitScorer(model, state.task)
+    names, pool = name_examples(state.recipe, state.task), _pool(state)
+    title = "" if state.training.get("disable_tqdm") else "Reading"
+    heads = Heads(rows, names, head_inputs(model, [*rows.examples, *names, *pool], state.spec.pad_id, title), config)
+    fits: dict[str, FitHead] = {}
+    if len(rows.train) or not names:
+        fits["labels"] = heads.from_labels
+    if names:
+        fits["names"] = heads.with_names
+    if pool and (names or len(rows.train)):
+        fits["unlabelled"] = Guesses(heads).fit
+
+    held_out = np.union1d(rows.validation, rows.scored)
+    wanted = held_out if len(fits) == 1 else np.union1d(rows.train, held_out)
+    logits, stages = [], []
+    for name, fit in fits.items():
+        logits.append(heads.logits(fit, wanted))
+        score = _scored_stats(state, scorer, rows, logits[-1]).value if len(rows.scored) else None
+        stages.append(StageResult(name, seconds_since(began), score))
+        began = time.perf_counter()
+    of_train = [each[rows.train] for each in logits]
+    best = scorer.chooser(state.train, of_train)
+    chosen = best(np.ones(len(rows.train), bool))
+    fit = list(fits.values())[chosen]
+    head = fit(rows.train)
+    is_cross_validated = splits.scored_on == "cross_validation"
+    scored = as_others_choose(of_train, best, rows.folds)[rows.scored] if is_cross_validated else None
+    return replace(
+        state,
+        head=head,
+        logits=HeldOutLogits(logits[chosen][rows.validation], scored),
+        stages=tuple(replace(stage, kept=at <= chosen) for at, stage in enumerate(stages)),
+        sections=_last_round(state, scorer, heads, fit, head, logits[chosen]),
+    )
+
+
+def _pool(state: RunState) -> list[Example]:
+    if not (state.unlabelled and state.task.evaluator.has_classes):
+        return []
+    most = min(MOST_TEXTS, MAX_ROWS_TIMES_LABELS // state.spec.config.num_labels - len(state.train))
+    if most < 1:
+        return []
+    if len(state.unlabelled.rows) > most:
+        logger.info(f"It learns from {counted(most, 'unlabelled row')} of the {len(state.unlabelled.rows):,}.")
+    table = limit_rows(state.unlabelled, most, state.train.seed, whole_groups=False)
+    return list(input_examples(table, state.recipe, state.task, state.train.seed).values())
+
+
+def _scored_stats(state: RunState, scorer: LogitScorer, rows: AllExamples, logits: Matrix) -> MetricStats:
+    """The primary metric on the scored rows."""
+    needs_entries = state.task.evaluator.needs_outputs
+    fitted = cross_fit(state.splits.validation, logits[rows.validation], state.scored) if needs_entries else []
+    return primary_stats(scorer.score(state.scored, logits[rows.scored], fitted), state.scored)
+
+
+def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead, head: Linear, logits: Matrix) -> Json:
+    """What the labels that `audit` last asked for have changed, against the same head without them."""
+    rows, config = heads.rows, heads.config
+    rounds = np.array([round_number(row.get("_label_round")) for row in rows.rows[: len(rows.train)]])
+    if not (rounds.any() and len(rows.scored)):
+        return {}
+    fit_before = partial(_without, fit, rows.train[rounds == rounds.max()])
+    before = heads.logits(fit_before, np.union1d(rows.validation, rows.scored))
+    without, with_them = [_scored_stats(state, scorer, rows, each) for each in (before, logits)]
+    section = {
+        "labels": int(np.sum(rounds == rounds.max())),
+        **asdict(compare_stats(without, with_them, state.train.seed)),
+    }
+    unlabelled = heads.vectors[np.arange(len(heads.labels), len(heads.vectors.texts))]
+    if unlabelled.texts:
+        answers = [each.of_texts(unlabelled, config).argmax(1) for each in (fit_before(rows.train), head)]
+        section["changed"] = float(np.mean(answers[0] != answers[1]))
+    return {"last_round": section}
+
+
+def _without(fit: FitHead, left_out: Numbers, known: Numbers) -> Linear:
+    return fit(np.setdiff1d(known, left_out))

@@ -1,0 +1,147 @@
+"""A frozen model's vector for each text. They are cached by content, so that a later run reads only new texts."""
+
+import hashlib
+import io
+import os
+import uuid
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hfrecipes import ranks
+from hfrecipes.compute.batch import Batch, to_device
+from hfrecipes.data import store
+from hfrecipes.errors import writing_to
+from hfrecipes.modeling.loading import last_layer
+from hfrecipes.runs.writing import write_atomically
+from hfrecipes.tasks.encoding import Example, TokenSequence, collate
+from hfrecipes.terminal import progress_bar
+
+Matrix = NDArray[np.float32]
+
+_TOKENS_A_BATCH = 2048
+_BATCHES_A_FILE = 32
+"""A run that is killed loses no more than these."""
+
+
+@dataclass(frozen=True)
+class TextVectors:
+    """A vector for each distinct sequence of some examples."""
+
+    vectors: Matrix
+    texts: list[list[int]]
+    """Each example's rows of `vectors`: its own, or else the empty text's and those of its pieces."""
+
+    def __getitem__(self, examples: np.ndarray) -> "TextVectors":
+        return TextVectors(self.vectors, [self.texts[at] for at in np.arange(len(self.texts))[examples]])
+
+    def means(self) -> Matrix:
+        """One vector for each example."""
+        means = self.vectors[[rows[0] for rows in self.texts]]
+        for at, rows in enumerate(self.texts):
+            if len(rows) > 1:
+                means[at] = self.vectors[rows[1:]].mean(0)
+        return means
+
+
+def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors | None:
+    """The mean of each sequence's token vectors from the model's body. None if it has no vector for each token."""
+    seen: list[Tensor] = []
+
+    def read(batch: Batch) -> Tensor:
+        mask, states = batch["attention_mask"][..., None], seen.pop() if seen else torch.empty(0)
+        if states.shape[:2] != mask.shape[:2]:
+            return torch.empty(len(mask), 0)
+        return (states.float() * mask).sum(1) / mask.sum(1)
+
+    with model.base_model.register_forward_hook(lambda module, inputs, output: seen.append(output[0])):
+        texts = _read_each(model, examples, pad_id, label, read, _cache_of(model, "mean"))
+    return texts if texts.vectors.size and np.isfinite(texts.vectors).all() else None
+
+
+def head_inputs(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors:
+    """What the model's last layer reads."""
+    seen: list[Tensor] = []
+    with last_layer(model).register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
+        return _read_each(model, examples, pad_id, label, lambda batch: seen.pop(), _cache_of(model, "head"))
+
+
+@torch.no_grad()
+def _read_each(
+    model: PreTrainedModel,
+    examples: Sequence[Example],
+    pad_id: int,
+    label: str,
+    read: Callable[[Batch], Tensor],
+    cache: Path,
+) -> TextVectors:
+    """Without a label, there is no progress bar."""
+    sequences: dict[str, TokenSequence] = {}
+    keys = [[store.digest(each.input_ids, each.features) for each in example.sequences] for example in examples]
+    for example, its_keys in zip(examples, keys, strict=True):
+        sequences.update(zip(its_keys, example.sequences, strict=True))
+    vectors = ranks.on_main(partial(_load, cache, sequences.keys()))
+    batches = _batches({key: sequence for key, sequence in sequences.items() if key not in vectors})
+
+    def one_batch(number: int) -> Matrix:
+        batch = to_device(collate([Example((sequences[key],)) for key in batches[number]], pad_id), model.device)
+        model(**batch)
+        bar.update(min(len(batches[number]) * ranks.world_size(), bar.total - bar.n))
+        return read(batch).float().cpu().numpy()
+
+    with progress_bar(label, len(sequences) - len(vectors), hidden=not (label and batches)) as bar:
+        for first in range(0, len(batches), _BATCHES_A_FILE):
+            numbers = range(len(batches))[first : first + _BATCHES_A_FILE]
+            new_keys = [key for number in numbers for key in batches[number]]
+            new_vectors = np.concatenate(ranks.in_turns(numbers, one_batch))
+            ranks.on_main(partial(_save, cache, new_keys, new_vectors))
+            vectors.update(zip(new_keys, new_vectors, strict=True))
+    rows = {key: at for at, key in enumerate(sequences)}
+    return TextVectors(np.stack([vectors[key] for key in rows]), [[rows[key] for key in each] for each in keys])
+
+
+def _batches(sequences: dict[str, TokenSequence]) -> list[list[str]]:
+    """Sequences of one length go together, so nothing is padded."""
+    by_length: dict[int, list[str]] = {}
+    for key, sequence in sequences.items():
+        by_length.setdefault(len(sequence.input_ids), []).append(key)
+    batches = []
+    for length, keys in sorted(by_length.items()):
+        size = max(1, _TOKENS_A_BATCH // length)
+        batches += [keys[first : first + size] for first in range(0, len(keys), size)]
+    return batches
+
+
+def _cache_of(model: PreTrainedModel, kind: str) -> Path:
+    """Named for all weights before the last layer, so that it serves whatever the labels are."""
+    digest, head = hashlib.sha256(model.config.model_type.encode()), set(last_layer(model).parameters())
+    weights: Iterable[Tensor] = (weight for weight in model.parameters() if weight not in head)
+    for weight in weights:
+        digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return store.cache_folder() / f"{store.VECTORS}{kind}-{digest.hexdigest()[:32]}"
+
+
+def _load(cache: Path, wanted: Collection[str]) -> dict[str, Matrix]:
+    vectors: dict[str, Matrix] = {}
+    for path in sorted(cache.glob("*.npz")):
+        with np.load(path) as stored:
+            keys = stored["keys"].tolist()
+            if any(key in wanted for key in keys):
+                vectors.update((key, each) for key, each in zip(keys, stored["vectors"], strict=True) if key in wanted)
+                os.utime(cache)
+    return vectors
+
+
+def _save(cache: Path, keys: list[str], vectors: Matrix) -> None:
+    content = io.BytesIO()
+    np.savez(content, keys=keys, vectors=vectors)
+    with writing_to(cache):
+        cache.mkdir(exist_ok=True)
+        write_atomically(cache / f"{uuid.uuid4().hex}.npz", content.getvalue())
