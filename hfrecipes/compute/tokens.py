@@ -180,10 +180,10 @@ class TokenModel:
         return works
 
     def _tied(self) -> Tied | None:
-        if not (self.head and applies(self.shape.model) and torch.is_grad_enabled()):
+        if not (self.head and self.head.linear is self.head.plain and applies(self.shape.model)):
             return None
         weight = self.shape.model.get_input_embeddings().weight
-        return Tied(weight) if weight.requires_grad and weight is self.head.linear.weight else None
+        return Tied(weight) if weight is self.head.linear.weight and weight.requires_grad else None
 
     def _kernels(self, tied: Tied | None, needed: Tensor | None = None) -> AbstractContextManager[Any]:
         if self._plain:
