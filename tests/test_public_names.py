@@ -28,7 +28,8 @@ def public_names(cli, metrics):
     names["recipes"] = bundled_names()
     settings = (settings_of(load_recipe(find_recipe(name)).recipe) for name in bundled_names())
     names["settings"] = sorted({key for each in settings for key in each if "." in key})
-    return names | {f"metrics.json {name}": list(section) for name, section in metrics.items() if name != "advice"}
+    sections = metrics | {"stages": metrics["stages"][0]}
+    return names | {f"metrics.json {name}": list(section) for name, section in sections.items() if name != "advice"}
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +41,8 @@ def fresh_run(tiny_model, tmp_path_factory):
 
 
 def test_the_public_names_are_those_on_the_list(cli, fresh_run):
-    metrics = fresh_run.metrics
-    assert public_names(cli, metrics) == json.loads(Path(__file__).with_name("public_names.json").read_text())
+    listed = json.loads(Path(__file__).with_name("public_names.json").read_text())
+    assert public_names(cli, fresh_run.metrics) == listed
 
 
 def test_a_fresh_run_has_the_files_sections_and_attributes_that_the_manual_shows(fresh_run):

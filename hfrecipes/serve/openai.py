@@ -159,5 +159,5 @@ def _reply(ticket: Ticket, generation: Generation, body: ChatRequest) -> tuple[J
 
 def _usage(tickets: list[Ticket]) -> Json:
     counts = [ticket.streamer.tokens or (0, 0) for ticket in tickets]
-    read, written = counts[0][0], sum(each for _, each in counts)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    read, generated = counts[0][0], sum(each for _, each in counts)
+    return {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}

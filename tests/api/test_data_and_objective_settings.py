@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 from dataclasses import dataclass
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -53,6 +54,10 @@ def same_answer(rows, free):
     return [Prediction("春风，")] * len(rows)
 
 
+def empty_outputs(model, tokenizer, prompts, keywords, config, restrictions):
+    return [[]] * config.num_return_sequences
+
+
 def observe(plan, what):
     if what == "rows":
         return [[dict(row) for row in each.table.rows] for each in (plan.train, plan.scored)], plan.stream is None
@@ -80,6 +85,11 @@ def observe(plan, what):
         return model.generation_config.to_dict()
     if what == "predictor":
         return repr({key: value for key, value in vars(plan.task.predictor).items() if key != "settings"})
+    if what == "candidates":
+        with mock.patch("hfrecipes.tasks.table.task.search", side_effect=empty_outputs) as search:
+            rows = [next(plan.scored.mapped_rows())]
+            plan.task.predictor.predict(TorchEngine(model.eval(), plan.spec), rows, GenerationOptions())
+        return search.call_args.args[-1].num_return_sequences
     if what == "vector":
         [[found]] = plan.task.predictor.predict(
             TorchEngine(model.eval(), plan.spec), [{"query": "a"}], GenerationOptions()
@@ -170,7 +180,7 @@ OBJECTIVES = {
         "constraint": [Case("table2text", {"exact": True})],
         "constrained": [Case("table2text", False, "metrics")],
         "candidates": [
-            Case("table2text", 2, "predictor"),
+            Case("table2text", 2, "candidates"),
             Case("table2text", 2, beside={"objective.constrained": False}),
         ],
         "metrics": [Case("table2text", ["bleu"], "metrics")],

@@ -1,6 +1,5 @@
 """Every bundled recipe, from its sample to its exports, the server and plain transformers."""
 
-import gc
 import json
 import random
 import re
@@ -150,8 +149,6 @@ def runs(tiny_model, tmp_path_factory):
 
     def get(case):
         if case not in done:
-            gc.collect()
-            gc.freeze()  # Training collects garbage, and would walk all that the exporters have imported.
             done[case] = train(case, base(case), tmp_path_factory.mktemp(case.recipe))
         return done[case]
 
@@ -208,7 +205,7 @@ def test_a_recipe_is_trained_served_and_exported_and_a_damaged_export_scores_wor
     assert status == 200 and expected.status != "refused"
     assert [(each["output"], each["status"]) for each in answer["outputs"]] == [(expected.output, expected.status)]
 
-    monkeypatch.setattr("hfrecipes.evaluate.engines.PLACES", 20)
+    monkeypatch.setattr("hfrecipes.export.scoring.PLACES", 20)
     spec = open_model(hfrecipes.Pretrained(str(run.path / "model")))
     assert [name for name, each in FORMATS.items() if not each.unfit(spec)] == formats_for(case)
     for name in formats_for(case):

@@ -135,7 +135,9 @@ class RowBeams:
 
 def _unwritten(coverage: Coverage) -> float:
     """The number of missing keywords, less the part of one that is being written."""
-    shares = [path.spelling.shares[path.written - 1] for path in coverage.paths if coverage.missing >> path.keyword & 1]
+    shares = [
+        path.spelling.shares[path.generated - 1] for path in coverage.paths if coverage.missing >> path.keyword & 1
+    ]
     return coverage.missing.bit_count() - max(shares, default=0.0)
 
 
@@ -222,12 +224,12 @@ def _with_beams(
     return [tokens for row in rows for tokens in row.best()]
 
 
-def _discourage_repeats(scores: Tensor, written: Sequence[Tokens], config: GenerationConfig) -> None:
+def _discourage_repeats(scores: Tensor, generated: Sequence[Tokens], config: GenerationConfig) -> None:
     """The library's own versions count the prompt, which holds the keywords, and its padding too."""
     if config.repetition_penalty != 1.0:
-        tokens = torch.tensor(written, dtype=torch.long, device=scores.device)
+        tokens = torch.tensor(generated, dtype=torch.long, device=scores.device)
         scores.scatter_(1, tokens, scores.gather(1, tokens) * config.repetition_penalty)
-    ban_repeats(scores, written, config.no_repeat_ngram_size)
+    ban_repeats(scores, generated, config.no_repeat_ngram_size)
 
 
 def _choices(

@@ -52,17 +52,17 @@ def spellings(vocabulary: Vocabulary, keyword: str, *, exact: bool = False) -> l
     found: dict[Tokens, Spelling] = {}
 
     def add(tokens: Tokens, anywhere: bool, is_plain: bool) -> None:
-        written = list(accumulate(len(vocabulary.piece(token)) for token in tokens))
-        found[tokens] = Spelling(tokens, tuple(length / written[-1] for length in written), anywhere, is_plain)
+        generated = list(accumulate(len(vocabulary.piece(token)) for token in tokens))
+        found[tokens] = Spelling(tokens, tuple(length / generated[-1] for length in generated), anywhere, is_plain)
 
     # Tokenizers differ in whether they add a space to a text, so each form is encoded in three settings.
     settings = [(text, before + text) for text in dict.fromkeys(texts) for before in ("", " ", "\n")]
     encoded = tokenizer([setting for _, setting in settings], add_special_tokens=False)["input_ids"]
     for (text, _), ids in zip(settings, encoded, strict=True):
         for tokens in (tuple(ids[start:]) for start in range(min(3, len(ids)))):
-            written = b"".join(vocabulary.piece(token) or b"\xff" for token in tokens)
-            if tokens not in found and written in (text.encode(), b" " + text.encode()):
-                add(tokens, written.startswith(b" ") or _is_unspaced(text), text == plain)
+            generated = b"".join(vocabulary.piece(token) or b"\xff" for token in tokens)
+            if tokens not in found and generated in (text.encode(), b" " + text.encode()):
+                add(tokens, generated.startswith(b" ") or _is_unspaced(text), text == plain)
     if not any(way.anywhere and way.plain for way in found.values()):
         for separator in ["", *_SEPARATORS] if _is_unspaced(plain) else _SEPARATORS:
             if shortest := vocabulary.fewest_tokens(separator + plain):
@@ -81,7 +81,7 @@ class Prefix(NamedTuple):
 
     keyword: int
     spelling: Spelling
-    written: int
+    generated: int
     sealed: int  # The keywords that were pending when it began: its separator makes them whole words.
 
 
@@ -172,14 +172,14 @@ class Tracker:
         wanted = coverage.missing | coverage.pending
         moves = [
             Move(
-                token=spelling.tokens[written],
+                token=spelling.tokens[generated],
                 keyword=keyword,
-                share=spelling.shares[written] if coverage.missing >> keyword & 1 else 0.0,
-                needs=len(spelling.tokens) - written - 1 + self.cost(wanted & ~sealed & ~(1 << keyword)),
-                begun=spelling.shares[written - 1],
+                share=spelling.shares[generated] if coverage.missing >> keyword & 1 else 0.0,
+                needs=len(spelling.tokens) - generated - 1 + self.cost(wanted & ~sealed & ~(1 << keyword)),
+                begun=spelling.shares[generated - 1],
                 plain=spelling.plain,
             )
-            for keyword, spelling, written, sealed in coverage.paths
+            for keyword, spelling, generated, sealed in coverage.paths
         ]
         return moves if coverage.unfinished else moves + self._opening_moves(coverage.missing, _at_edge(coverage.tail))
 
@@ -204,9 +204,9 @@ class Tracker:
         missing, pending = self._read(text, coverage.missing | coverage.pending, len(coverage.tail) >= self._reach)
 
         paths = [
-            Prefix(keyword, spelling, written + 1, sealed)
-            for keyword, spelling, written, sealed in coverage.paths
-            if spelling.tokens[written] == token and written + 1 < len(spelling.tokens)
+            Prefix(keyword, spelling, generated + 1, sealed)
+            for keyword, spelling, generated, sealed in coverage.paths
+            if spelling.tokens[generated] == token and generated + 1 < len(spelling.tokens)
         ]
         if not coverage.unfinished:
             paths += [
@@ -289,7 +289,7 @@ class Tracker:
         raise UserError("The keywords cannot stand together without a phrase that is to be avoided. Avoid less.")
 
     def _plan(self, coverage: Coverage, tokens: Tokens) -> Tokens | None:
-        begun = [(path.spelling.tokens[path.written :], path.keyword) for path in coverage.paths]
+        begun = [(path.spelling.tokens[path.generated :], path.keyword) for path in coverage.paths]
         for opening, keyword in chain(begun, [((), -1)], self._number_endings(coverage.tail)):
             missing = [way for at, way in enumerate(self._ways) if coverage.missing >> at & 1 and at != keyword]
             for order in (missing, missing[::-1]) if len(missing) > 1 else (missing,):

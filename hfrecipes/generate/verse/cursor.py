@@ -56,7 +56,7 @@ class _InText:
     draft: _PartialLine
     edge: Text
     position: int  # after the text
-    written: int = 0
+    generated: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class FormCursor:
         return any(isinstance(reading, _PartialLine) for reading in self.readings)
 
     def allowed(self) -> list[np.ndarray]:
-        fixed = [reading.edge.spelling[reading.written] for reading in self.readings if isinstance(reading, _InText)]
+        fixed = [reading.edge.spelling[reading.generated] for reading in self.readings if isinstance(reading, _InText)]
         return [np.array(fixed, dtype=int), *(one.tokens for one in self.readings if isinstance(one, _InWord))]
 
     def after(self, token: int) -> "FormCursor":
@@ -126,9 +126,9 @@ class FormCursor:
         return FormCursor(self.plan, later.left, tuple(readings))
 
     def _read(self, reading: _Reading, token: int) -> Iterator[_Reading]:
-        if isinstance(reading, _InText) and token == reading.edge.spelling[reading.written]:
-            if reading.written + 1 < len(reading.edge.spelling):
-                yield replace(reading, written=reading.written + 1)
+        if isinstance(reading, _InText) and token == reading.edge.spelling[reading.generated]:
+            if reading.generated + 1 < len(reading.edge.spelling):
+                yield replace(reading, generated=reading.generated + 1)
             else:
                 yield from self._after_text(reading)
         elif isinstance(reading, _InWord) and _holds(reading.tokens, token):

@@ -86,14 +86,14 @@ def broken(poem: str, request: str | Form | VerseRequest) -> list[str]:
     """Every way in which a poem fails its form, template or start, judged from the text alone."""
     asked = outline(request)
     found = faults(poem, asked.form, asked.free_of_metre)
-    written = [line[0] for line in _join_wordless([[row] for row in _tidy(poem).split("\n")])]
-    if asked.has_template and not asked.form.line_count and len(written) != len(asked.lines):
-        found.append(f"the template has {len(asked.lines)} lines and the poem {len(written)}")
-    written += [""] * (len(asked.lines) - len(written))
-    for number, (verse, line) in enumerate(zip(written, asked.lines, strict=False), 1):
+    generated = [line[0] for line in _join_wordless([[row] for row in _tidy(poem).split("\n")])]
+    if asked.has_template and not asked.form.line_count and len(generated) != len(asked.lines):
+        found.append(f"the template has {len(asked.lines)} lines and the poem {len(generated)}")
+    generated += [""] * (len(asked.lines) - len(generated))
+    for number, (verse, line) in enumerate(zip(generated, asked.lines, strict=False), 1):
         pattern = WORD.pattern.join(re.escape(part) for part in line)
         if not asked.has_template and number == len(asked.lines):
-            verse = "\n".join(written[number - 1 :])
+            verse = "\n".join(generated[number - 1 :])
             if asked.unfinished:
                 pattern += r"(?![^\W_]).*" if line[-1][-1].isalnum() else ".*"
             else:

@@ -130,11 +130,11 @@ class Subjects(LogitsProcessor):
                     bonus = _NEAREST_WORD * (1 - rank / (2 * _NEIGHBOURS))
                     related[words[at]] = max(bonus, related.get(words[at], 0.0))
 
-    def steer(self, scores: Tensor, rows: Sequence[int], written: Sequence[Sequence[int]]) -> Tensor:
-        """`scores` has a row for each output, of which `rows` has the request and `written` the tokens so far."""
+    def steer(self, scores: Tensor, rows: Sequence[int], generated: Sequence[Sequence[int]]) -> Tensor:
+        """`scores` has a row for each output, of which `rows` has the request and `generated` the tokens so far."""
         scores = scores.clone()
         scores[:, [token for token in self._banned if token < scores.shape[1]]] = -torch.inf
-        for own, row, tokens in zip(scores, rows, written, strict=True):
+        for own, row, tokens in zip(scores, rows, generated, strict=True):
             if bonuses := self._bonuses(row, list(tokens)):
                 own[list(bonuses)] += own.new_tensor(list(bonuses.values()))
         return scores

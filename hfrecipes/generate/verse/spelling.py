@@ -119,10 +119,10 @@ class VerseSpeller:
     def unspaced(self) -> WordTable:
         """Words that open a line or follow a quotation mark: any with a capital, and the common ones without."""
         texts = diction().texts
-        written = [(_capitalised(text), word) for word, text in enumerate(texts)]
-        written += [(text, word) for word, text in enumerate(texts) if self.common[word]]
-        spellings = self._spell_all([text for text, _ in written])
-        spelled = [(spelling, word) for spelling, (_, word) in zip(spellings, written, strict=True) if spelling]
+        casings = [(_capitalised(text), word) for word, text in enumerate(texts)]
+        casings += [(text, word) for word, text in enumerate(texts) if self.common[word]]
+        spellings = self._spell_all([text for text, _ in casings])
+        spelled = [(spelling, word) for spelling, (_, word) in zip(spellings, casings, strict=True) if spelling]
         return WordTable(spelled, len(self.vocabulary.pieces))
 
     def _spell_all(self, texts: Sequence[str]) -> list[Spelling | None]:

@@ -55,22 +55,22 @@ class CiProcessor(Constraint[tuple[int, ...]]):
         """A state is the tokens written so far."""
         allowed = torch.zeros(scores.shape, dtype=torch.bool)
         characters = self._by_class[:_NO_CLASS].any(0)
-        for at, (row, written) in enumerate(zip(rows, states, strict=True)):
+        for at, (row, generated) in enumerate(zip(rows, states, strict=True)):
             template = self._templates[row]
             wanted = template.tokens[min(self.step, len(template.tokens) - 1)]
-            if written is None:
+            if generated is None:
                 allowed[at, self.end_tokens] = True
             elif wanted not in (self._blank, self._slot):
                 allowed[at, wanted] = True
             elif self.step in template.ends and template.slots:
-                allowed[at, : len(characters)] = self._line_end(template, written, wanted == self._slot)
+                allowed[at, : len(characters)] = self._line_end(template, generated, wanted == self._slot)
             else:
                 allowed[at, : len(characters)] = characters
         return keep_allowed(scores, allowed.to(scores.device))
 
-    def _line_end(self, template: "_Template", written: Sequence[int], is_slot: bool) -> Tensor:
+    def _line_end(self, template: "_Template", generated: Sequence[int], is_slot: bool) -> Tensor:
         """Slots share a class. Other lines stay out of it, and out of any class that would then outnumber it."""
-        known = {at: written[at] if at < len(written) else template.tokens[at] for at in template.ends}
+        known = {at: generated[at] if at < len(generated) else template.tokens[at] for at in template.ends}
         classes = {at: self._classes[token] if token < len(self._classes) else _NO_CLASS for at, token in known.items()}
         chosen = template.given if template.given is not None else classes[template.slots[0]]
         others = Counter(each for at, each in classes.items() if at not in template.slots)
