@@ -40,7 +40,7 @@ def step(folder: str, flag: str) -> None:
     from hfrecipes.api.plan import make_plan
     from hfrecipes.api.request import gather_request
     from hfrecipes.train.arguments import build_arguments
-    from hfrecipes.train.runner import build_trainer, load_for_training
+    from hfrecipes.train.runner import Job, build_trainer, load_for_training
 
     sizes = []
 
@@ -53,7 +53,7 @@ def step(folder: str, flag: str) -> None:
     rows, settings = [{"text": " word" * (TOKENS - 1)}], {"max_steps": 1, "eval_strategy": "no", "bf16": False}
     plan = make_plan(gather_request("causal_lm", settings, model=folder, **{flag: True}).resolved(), rows, rows, None)
     model, arguments = load_for_training(plan.train, torch.float32), build_arguments(plan.training, folder)
-    with build_trainer(model, arguments, plan.train, plan.scored, hidden=True) as trainer:
+    with build_trainer(model, arguments, Job(plan.train, plan.scored, {"disable_tqdm": True})) as trainer:
         trainer.train()
     print(f"--{flag}: {max(sizes) / 1e9:.1f} GB at the peak", flush=True)
 

@@ -38,7 +38,7 @@ class TeacherModel:
             model.config.id2label, model.config.label2id = student.config.id2label, student.config.label2id
         return model.to(device)
 
-    def lesson(self, train: Examples, arguments: TrainingArguments) -> DistillationConfig:
+    def distillation_config(self, train: Examples, arguments: TrainingArguments) -> DistillationConfig:
         dtype = torch.bfloat16 if arguments.bf16 else torch.float32
         settings = train.recipe.teacher or Teacher()
         return DistillationConfig(

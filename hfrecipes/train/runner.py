@@ -5,13 +5,13 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
 from transformers import (
     PreTrainedModel,
     PrinterCallback,
@@ -25,15 +25,16 @@ from hfrecipes import ranks
 from hfrecipes.compute.probes import compile_blocks, probing
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import output_score, with_reference
+from hfrecipes.losses.base import Loss
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_name, release_memory, training_dtype
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
 from hfrecipes.recipe.settings import Settings
-from hfrecipes.runs.checkpoints import Checkpoint
+from hfrecipes.runs.checkpoints import Checkpoint, Checkpoints
 from hfrecipes.runs.folder import RunFolder
-from hfrecipes.runs.writing import Json, folder_written_aside
+from hfrecipes.runs.writing import Json, aside_of, folder_written_aside
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.linear import Linear
 from hfrecipes.tasks.objective import objective_of
@@ -46,7 +47,6 @@ from hfrecipes.train.callbacks import (
     LogFile,
     ProgressBar,
     StepSeeds,
-    save_checkpoint,
 )
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import Pruner
@@ -120,24 +120,97 @@ class TrainingStats:
     processes: int
 
 
+class RunTrainer(RecipeTrainer):
+    """Adds what a run has: a teacher, metrics of outputs, and checkpoints that are whole and resume exactly."""
+
+    def __init__(self, model: PreTrainedModel, arguments: TrainingArguments, job: Job, progress: Json) -> None:
+        """`progress` is what the checkpoint that is resumed has kept, or empty."""
+        super().__init__(
+            model,
+            arguments,
+            data_collator=Collator(job.validation),
+            train_dataset=job.stream or job.train,
+            eval_dataset=job.validation,
+            objective=objective_of(job.validation.recipe),
+        )
+        self._job, self._resumed = job, progress
+        self._checkpoints = Checkpoints(Path(arguments.output_dir))
+        self._distillation = job.teacher.distillation_config(job.train, arguments) if job.teacher else None
+        self._budget_cap = progress.get("token_budget")
+        if job.stream and progress:
+            job.stream.go_to(progress["stream"])
+
+    def remarks(self) -> list[str]:
+        return self._model_loss.remarks()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._began = time.perf_counter() - self._resumed.get("seconds", 0.0)
+        return super().train(*args, **kwargs)
+
+    @property
+    def seconds(self) -> float:
+        """Of training, before any resume too."""
+        return time.perf_counter() - self._began
+
+    def _new_loss(self) -> Loss:
+        loss = super()._new_loss()
+        return self._distillation.added_to(loss) if self._distillation else loss
+
+    def _evaluated_metrics(self) -> dict[str, float]:
+        metrics = super()._evaluated_metrics()
+        if self._job.training.get("metric_for_best_model") in (None, *self._job.train.task.evaluator.names):
+            return metrics
+        return metrics | output_score(self.model, self._job.validation)
+
+    def on_state_ready(self) -> None:
+        # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
+        logged = self._resumed.get("since_log", [])
+        if len(logged) == self.args.world_size:
+            self._accumulator.sums = logged[self.args.process_index]
+        if step := self.state.best_global_step:  # The run may have been moved.
+            best = self._checkpoints.at(step)
+            self.state.best_model_checkpoint = str(best.path)
+            if damage := best.damage():
+                logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
+                self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
+
+    def write_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
+        """The Trainer's layout, less its random state: `StepSeeds` makes that a function of the step."""
+        self._check_before_saving()
+        checkpoints, step, best = self._checkpoints, self.state.global_step, self.state.best_global_step
+        since_log = ranks.from_all(self._accumulator.own_sums())
+        progress: Json = {"token_budget": self._budget_cap, "since_log": since_log, "seconds": self.seconds}
+        if self._job.stream:
+            progress["stream"] = self._job.stream.place(step * global_batch(self._job.training))
+        if best and (best == step or checkpoints.at(best).path.is_dir()):
+            self.state.best_model_checkpoint = str(checkpoints.at(best).path)
+        self.store_flos()
+        with checkpoints.writing(step, progress) if ranks.is_main() else nullcontext():
+            aside = aside_of(checkpoints.at(step).path)
+            ranks.wait_for_all()
+            if self._job.train.recipe.lora and not self._sharded:
+                # Left to itself, peft asks the Hub at every save whether the base's vocabulary has another size.
+                ranks.on_main(lambda: self.model.save_pretrained(aside, save_embedding_layers=False))
+            else:
+                self.write_weights(str(aside))
+            self.write_optimizer(str(aside))
+            ranks.wait_for_all()
+            if ranks.is_main():
+                self.state.save_to_json(str(aside / "trainer_state.json"))
+        ranks.on_main(lambda: checkpoints.rotate(self.args.save_total_limit, step, best))
+
+
 @contextmanager
 def build_trainer(
-    model: PreTrainedModel, arguments: TrainingArguments, train: Dataset, validation: Examples, *, hidden: bool
-) -> Iterator[RecipeTrainer]:
+    model: PreTrainedModel, arguments: TrainingArguments, job: Job, checkpoint: Checkpoint | None = None
+) -> Iterator[RunTrainer]:
     """The Trainer with our progress bar in place of its own output."""
     was_sharding = _USE_FSDP in os.environ
-    trainer = RecipeTrainer(
-        model,
-        arguments,
-        data_collator=Collator(validation),
-        train_dataset=train,
-        eval_dataset=validation,
-        objective=objective_of(validation.recipe),
-    )
+    trainer = RunTrainer(model, arguments, job, checkpoint.progress() if checkpoint else {})
     for callback in list(trainer.callback_handler.callbacks):
         if isinstance(callback, PrinterCallback | ProgressCallback) or "Notebook" in type(callback).__name__:
             trainer.remove_callback(callback)
-    progress = ProgressBar(hidden)
+    progress = ProgressBar(hidden=bool(job.training.get("disable_tqdm")))
     trainer.add_callback(progress)
     try:
         yield trainer
@@ -148,16 +221,16 @@ def build_trainer(
 
 
 def load_for_training(
-    examples: Examples, precision: torch.dtype, *, checkpoint: Checkpoint | None = None, meta_device: bool = False
+    examples: Examples, precision: torch.dtype, *, checkpoint: Checkpoint | None = None, shapes_only: bool = False
 ) -> PreTrainedModel:
     """Trained weights are always fp32. Under LoRA the frozen ones are in the `precision` of training.
 
-    A `meta_device` model has only their shapes. Its file is mapped and not cast, which takes no memory of its own.
+    With `shapes_only` the file is mapped and not cast, which takes no memory of its own.
     """
     recipe, spec = examples.recipe, examples.spec
     dtype = precision if recipe.lora else torch.float32
     is_quantized = bool(recipe.lora and recipe.lora.quantized)
-    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or meta_device else dtype), None
+    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or shapes_only else dtype), None
     if recipe.lora and checkpoint:
         config = checkpoint_config(checkpoint.path)
     elif recipe.lora:
@@ -166,10 +239,7 @@ def load_for_training(
         quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
         release_memory()
     set_seed(examples.seed)
-    model = add_adapters(model, config) if config else model
-    if meta_device:
-        sharding.drop_weights(model, dtype)
-    return model
+    return add_adapters(model, config) if config else model
 
 
 def train_and_export(
@@ -206,42 +276,26 @@ def _train(
     arguments = build_arguments(job.training, folder.checkpoints.path)
     # Every process helps to run a reference, or to fit a head.
     is_sent = sharding.is_sent_from_main(arguments) and not (job.train.task.needs_reference or job.train.spec.new_head)
-    meta_device = is_sent and not ranks.is_main()
-    model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, meta_device=meta_device)
+    shapes_only = is_sent and not ranks.is_main()
+    model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, shapes_only=shapes_only)
     if job.train.task.needs_reference and not job.train[0].reference:
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
-    hidden = bool(training.get("disable_tqdm"))
     if not checkpoint:
         train.task.loader.start(model, (train[at] for at in range(len(train))))
         if job.head:
             job.head.put_into(model)
-    kept: Json = checkpoint.progress() if checkpoint else {"seconds": 0.0}
-    if job.stream and checkpoint:
-        job.stream.go_to(kept["stream"])
-    with build_trainer(model, arguments, job.stream or train, job.validation, hidden=hidden) as trainer:
-        if job.teacher:
-            trainer._extend_loss = job.teacher.lesson(train, arguments).added_to
+    with build_trainer(model, arguments, job, checkpoint) as trainer:
         if is_sent:
             sharding.send_from_main(trainer)
         compiled = compile_blocks(model) if training.get("torch_compile") else []
-        for remark in (*compiled, *trainer._model_loss.remarks()):
+        for remark in (*compiled, *trainer.remarks()):
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
-        if training.get("metric_for_best_model") not in (None, *train.task.evaluator.names):
-            trainer._more_metrics = partial(output_score, model, job.validation)
-        interruption, began = Interruption(), time.perf_counter() - kept["seconds"]
+        interruption = Interruption()
         for callback in (*_callbacks(job, model, folder), *callbacks, interruption):
             trainer.add_callback(callback)
-
-        def save() -> None:
-            progress = trainer._progress() | {"seconds": time.perf_counter() - began}
-            if job.stream:
-                progress["stream"] = job.stream.place(trainer.state.global_step * global_batch(training))
-            save_checkpoint(trainer, folder.checkpoints, progress)
-
-        trainer._hand_over(save, kept, folder.checkpoints)
         try:
             with interruption.listening():
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.path))
@@ -253,7 +307,7 @@ def _train(
             steps=state.global_step,
             best_step=state.best_global_step if keeps_best else None,
             tokens=state.num_input_tokens_seen,
-            seconds=round(time.perf_counter() - began, 1),
+            seconds=round(trainer.seconds, 1),
             peak_memory_mb=peak_memory_mb(arguments.device),
             precision=precision_name(training),
             processes=arguments.world_size,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import TrainingArguments
 
 from hfrecipes import ranks
 from hfrecipes.modeling import compat
@@ -16,20 +16,6 @@ _EMBEDDINGS = ("get_input_embeddings", "get_output_embeddings")
 def is_sent_from_main(arguments: TrainingArguments) -> bool:
     """Whether the other processes get their shards from the first."""
     return bool(arguments.fsdp) and int(arguments.fsdp_config.get("version", 2)) == 2
-
-
-def drop_weights(model: PreTrainedModel, frozen: torch.dtype) -> None:
-    """Leaves their shapes, in the dtypes that the first process has. Buffers stay, since not all are sent."""
-    empty = {
-        id(weight): nn.Parameter(
-            torch.empty_like(weight, device="meta", dtype=torch.float32 if weight.requires_grad else frozen),
-            weight.requires_grad,
-        )
-        for weight in model.parameters()
-    }
-    owned = [(module, *pair) for module in model.modules() for pair in module.named_parameters(recurse=False)]
-    for module, name, weight in owned:
-        setattr(module, name, empty[id(weight)])
 
 
 def send_from_main(trainer: Any) -> None:

@@ -22,9 +22,6 @@ from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import takes_gpu_path
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.weights import can_restore, restore_weights
-from hfrecipes.ranks import from_all
-from hfrecipes.runs.checkpoints import Checkpoints
-from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.train import compat
 from hfrecipes.train.sharding import keep_tied_weights_together
@@ -96,13 +93,9 @@ class RecipeTrainer(compat.HookedTrainer):
         super().__init__(model, args, *rest, **kwargs)
         self._refuse_unsupported()
         self._objective = objective
-        self._extend_loss: Callable[[Loss], Loss] = lambda loss: loss
-        self._more_metrics: Callable[[], dict[str, float]] = dict
         self._budget_cap: int | None = None
         self._sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         self._evaluated: list[Sums] = []
-        self._save_instead: Callable[[], None] | None = None
-        self._checkpoints: Checkpoints | None = None
         if self.is_fsdp_enabled:
             keep_tied_weights_together(self.accelerator, self.model)
         self._choose_loss()
@@ -136,10 +129,13 @@ class RecipeTrainer(compat.HookedTrainer):
         )
         self._built_loss: Loss | None = None
 
+    def _new_loss(self) -> Loss:
+        return self._build_loss()
+
     @property
     def _model_loss(self) -> Loss:
         if self._built_loss is None:
-            self._built_loss = self._extend_loss(self._build_loss())
+            self._built_loss = self._new_loss()
             self._token_budget = token_budget(self.model, self.args.device)
         return self._built_loss
 
@@ -193,8 +189,7 @@ class RecipeTrainer(compat.HookedTrainer):
 
     def get_train_dataloader(self) -> Any:
         self._choose_loss()  # `model_init` makes a new model for each call of `train`.
-        if self._checkpoints is None:
-            self._accumulator.sums = {}
+        self._accumulator.sums = {}
         loader = super().get_train_dataloader()
         if takes_gpu_path(self.args.device):
             compat.keep_on_host(loader)
@@ -359,11 +354,14 @@ class RecipeTrainer(compat.HookedTrainer):
     ) -> Any:
         self._evaluated = []
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        for name, value in (Measurement.of(self._evaluated, self._model_loss).metrics | self._more_metrics()).items():
+        for name, value in self._evaluated_metrics().items():
             # What `compute_metrics` and `compute_loss_func` gave wins.
             if f"{metric_key_prefix}_{name}" not in output.metrics or (name == "loss" and not self.compute_loss_func):
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output
+
+    def _evaluated_metrics(self) -> dict[str, float]:
+        return Measurement.of(self._evaluated, self._model_loss).metrics
 
     def count_tokens(self, inputs: Batch) -> None:
         """Count the real tokens, a decoder's included, unless the user asked the Trainer for a count of its own."""
@@ -386,37 +384,18 @@ class RecipeTrainer(compat.HookedTrainer):
                 self._catch_up()
 
     def write_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._check_before_saving()
+        super().write_checkpoint(model, trial)
+
+    def _check_before_saving(self) -> None:
+        """Saving would also rotate the last good checkpoint away."""
         self._catch_up()
-        # Saving would also rotate the last good checkpoint away.
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not self._sharded and not all(torch.isfinite(weight).all() for weight in trained):
             raise RunFailed(self._diverged(f"The weights are not finite after step {self.state.global_step}"))
-        if self._save_instead:
-            self._save_instead()
-        else:
-            super().write_checkpoint(model, trial)
 
     def restore_from(self, checkpoint: str) -> bool:
         if self._sharded or not can_restore(self.model, Path(checkpoint)):
             return False
         restore_weights(self.model, Path(checkpoint))
         return True
-
-    def _hand_over(self, save: Callable[[], None], progress: Json, checkpoints: Checkpoints) -> None:
-        """Let a run save the checkpoints, and take up the `_progress` that its last one kept."""
-        self._save_instead, self._checkpoints = save, checkpoints
-        self._budget_cap = progress.get("token_budget")
-        logged = progress.get("since_log", [])
-        # Each rank takes its own sums back. With another number of ranks, only the log's next line is affected.
-        self._accumulator.sums = logged[self.args.process_index] if len(logged) == self.args.world_size else {}
-
-    def _progress(self) -> Json:
-        return {"token_budget": self._budget_cap, "since_log": from_all(self._accumulator.own_sums())}
-
-    def on_state_ready(self) -> None:
-        if self._checkpoints and (step := self.state.best_global_step):  # The run may have been moved.
-            best = self._checkpoints.at(step)
-            self.state.best_model_checkpoint = str(best.path)
-            if damage := best.damage():
-                logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
-                self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None

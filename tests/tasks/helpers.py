@@ -9,7 +9,7 @@ from hfrecipes.api.plan import make_plan
 from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
 from hfrecipes.evaluate.scores import measure, with_reference
 from hfrecipes.train.arguments import build_arguments
-from hfrecipes.train.runner import build_trainer, load_for_training
+from hfrecipes.train.runner import Job, build_trainer, load_for_training
 
 SCRATCH = {"model.width": 32, "model.depth": 2, "model.heads": 2, "model.dropout": 0}
 
@@ -43,7 +43,7 @@ def one_step(plan, folder, **settings):
     model, scored = model_for(plan), copy.copy(plan.scored)
     scored.recipe = replace(plan.recipe, training=settings)
     train = with_reference(model, plan.train) if plan.task.needs_reference else plan.train
-    with build_trainer(model, arguments, train, plan.scored, hidden=True) as trainer:
+    with build_trainer(model, arguments, Job(train, plan.scored, {"disable_tqdm": True})) as trainer:
         metrics = measure(model, scored, "").metrics
         trainer.train()
     return model.state_dict(), metrics
