@@ -20,7 +20,7 @@ OWNERS += [tf.GenerationConfig, accelerate.Accelerator, reformer.ReformerLayer, 
 OWNERS += [nn.Module.compile]
 # How transformers asks a new model to describe itself.
 DECLARED = {"_init_weights", "_tied_weights_keys", "_supports_sdpa", "_no_split_modules"}
-ALSO_OURS = {"_inner", "_blank", "_sample", "_features"}
+ALSO_OURS = {"_inner", "_blank", "_sample", "_features", "_loss"}
 
 
 def private_names(source):
