@@ -65,6 +65,8 @@ def write_files():
     write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
     write_table("news.csv", ["headline", "body"], pairs)
     write_table("tickets.csv", ["text", "label"], [(row["text"], row["label"]) for row in tickets])
+    write_table("inbox.csv", ["text"], [[row["text"]] for row in tickets])
+    Path("categories.txt").write_text("\n".join({row["label"] for row in tickets}), encoding="utf-8")
     write_table("dev.tsv", ["sentence", "label"], [(row["text"], row["label"]) for row in tickets], "\t")
     colours = [(row["keywords"][0] + str(at), f"#{at:06x}") for at, row in enumerate(rows)]
     pandas.DataFrame(colours, columns=["Name", "RGB"]).to_excel("colours.xlsx", index=False)
@@ -91,7 +93,7 @@ def shell(cli, tiny_model, monkeypatch, hub, speed_follows_size):
     monkeypatch.setattr("hfrecipes.api.sweep._run", lambda words: cli("run", *words).code)
 
     def run(*words):
-        if words[0] in ("run", "check", "sweep"):
+        if words[0] in ("run", "check", "sweep") and "--labels" not in words:
             words += (*SHORT, *SMALL * (words[1] in ("songnet", "pretrain_gpt")))
             words += ("objective.generation.num_beams=1", "objective.candidates=1") * (words[1] == "table2text")
             words += ("--data", "sample") * ("wiki_ppl" in words[1])

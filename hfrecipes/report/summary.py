@@ -25,19 +25,19 @@ def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
     if not metrics["tuned"]:
-        return ["Its accuracy is unknown: no row that stands for the others has a label. Label some to find out."]
-    opening, figures = _OPENINGS[verdict["result"]], _figures(metrics, verdict["metric"])
+        return ["Its accuracy is unknown: it has no labelled row to be scored on. Label some to find out."]
+    opening, values = _OPENINGS[verdict["result"]], _values(metrics, verdict["metric"])
     winners = _beaten_by(metrics)
     if all_leaked(metrics):
-        lines = [f"No verdict: every scored row is a training row too, or nearly. {figures} Score other rows."]
+        lines = [f"No verdict: every scored row is a training row too, or nearly. {values} Score other rows."]
     elif winners:
         lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
     elif level := _level_with(verdict):
         names = _joined([BASELINES[kind] for kind in level])
-        lines = [f"Unclear whether it beats {names}. {_figures(metrics, verdict['metric'], level)}", opening]
+        lines = [f"Unclear whether it beats {names}. {_values(metrics, verdict['metric'], level)}", opening]
         winners = dict.fromkeys(level, verdict["metric"])
     else:
-        lines = [f"{opening} {figures}"]
+        lines = [f"{opening} {values}"]
     if verdict["interval"] is None and verdict["difference"] is not None:
         lines[-1] += f" Too few rows were scored to tell. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}"
     by_result: dict[str, list[str]] = {}
@@ -52,7 +52,7 @@ def findings(metrics: Json) -> list[str]:
         own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
         lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
     if (evidence := verdict.get("evidence")) and evidence["interval"]:
-        lines.append(f"{_figures(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
+        lines.append(f"{_values(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
     if general := metrics.get("forgetting"):
         known = f"General knowledge {general['tuned']:.1%} (base {general['base']:.1%})."
         lines.append(f"{known} {_GENERAL[general['result']]}")
@@ -73,10 +73,13 @@ def _of_few_labels(metrics: Json) -> list[str]:
             f"cross-validated on {rows}."
         )
     if last := metrics.get("last_round"):
-        name = last["metric"]
-        gain = f"{format_change(name, last['difference'])} ({format_interval(name, last['interval'])})"
-        changed = f", and changed {last['changed']:.1%} of the answers" if "changed" in last else ""
-        lines.append(f"The last {counted(last['labels'], 'label')} moved {name} by {gain}{changed}.")
+        name, effects = last["metric"], []
+        if last["interval"]:
+            gain = f"{format_change(name, last['difference'])} ({format_interval(name, last['interval'])})"
+            effects.append(f"moved {name} by {gain}")
+        if "changed" in last:
+            effects.append(f"changed {last['changed']:.1%} of the answers")
+        lines.append(f"The last {counted(last['labels'], 'label')} {_joined(effects or ['cannot be judged yet'])}.")
         if last.get("changed", 1) < SETTLED:
             lines[-1] += " More will gain little."
     if any(stage["name"] == "tuning" and not stage["kept"] for stage in metrics.get("stages", [])):
@@ -90,7 +93,7 @@ def stage_table(metrics: Json) -> list[list[str]]:
         [each["name"], format_value(name, each["score"]), duration(each["seconds"]), "yes" if each["kept"] else "no"]
         for each in metrics["stages"]
     ]
-    return [["stage", name, "time", "kept"], *rows]
+    return [["stage", f"{name} on the scored rows", "time", "kept"], *rows]
 
 
 def is_fit_to_ship(metrics: Json) -> bool:
@@ -109,15 +112,15 @@ def tone(metrics: Json) -> str:
 
 def _level_with(verdict: Json) -> list[str]:
     """The trivial baselines that the run is not clearly apart from."""
-    rivals = (each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"] and each["interval"])
-    return [each["against"] for each in rivals if each["against"] in TRIVIAL and each["result"] == "unclear"]
+    baselines = (each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"] and each["interval"])
+    return [each["against"] for each in baselines if each["against"] in TRIVIAL and each["result"] == "unclear"]
 
 
 def _beaten_by(metrics: Json) -> dict[str, str]:
     """The baselines that the run loses to, each with the metric. A trivial one need not be clearly ahead."""
     verdict, winners = metrics["verdict"], {}
-    rivals = [each for each in verdict.get("rivals", []) if each["against"] in (*UNTRAINED, *TRIVIAL)]
-    judged = {verdict["metric"], *(each["metric"] for each in rivals)}
+    baselines = [each for each in verdict.get("rivals", []) if each["against"] in (*UNTRAINED, *TRIVIAL)]
+    judged = {verdict["metric"], *(each["metric"] for each in baselines)}
     for kind in TRIVIAL:
         names = [name for name in metrics["tuned"] if f"{kind}_{name}" in metrics["base"]]
         for name in [name for name in names if name in judged] or names:
@@ -128,7 +131,7 @@ def _beaten_by(metrics: Json) -> dict[str, str]:
             lead = own - its if upward else its - own
             if lead < 0 or (lead == 0 and name == verdict["metric"]):
                 winners[kind] = name
-    return {each["against"]: each["metric"] for each in rivals if each["result"] == "worse"} | winners
+    return {each["against"]: each["metric"] for each in baselines if each["result"] == "worse"} | winners
 
 
 def _loss_sentence(metrics: Json, winners: dict[str, str]) -> str:
@@ -141,14 +144,14 @@ def _loss_sentence(metrics: Json, winners: dict[str, str]) -> str:
     if level:
         sentences.append(f"It does no better than {_joined(level)}.")
     names = dict.fromkeys([*winners.values(), metrics["verdict"]["metric"]])
-    return " ".join(sentences + [_figures(metrics, name, winners) for name in names])
+    return " ".join(sentences + [_values(metrics, name, winners) for name in names])
 
 
 def _joined(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _figures(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> str:
+def _values(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> str:
     base = metrics["base"]
     keys = {"base": name} | {BASELINES[kind]: f"{kind}_{name}" for kind in (*more_baselines, *UNTRAINED)}
     others = "; ".join(f"{said} {format_value(name, base[key])}" for said, key in keys.items() if key in base)
@@ -170,7 +173,7 @@ def _leaks(metrics: Json) -> list[str]:
 
 
 def without_leaked(metrics: Json) -> tuple[str, str, str] | None:
-    """Where a stored run scored its leaked rows: a metric, and both models' figures on the other rows."""
+    """Where a stored run scored its leaked rows: a metric, and both models' values on the other rows."""
     clean, verdict = metrics.get("without_leaked"), metrics["verdict"]
     name = verdict.get("evidence", verdict)["metric"]
     return clean and (name, format_value(name, clean["base"][name]), format_value(name, clean["tuned"][name]))
@@ -240,8 +243,8 @@ def change_table(metrics: Json) -> list[list[str]]:
     for each in filter(None, changes):
         name = each["metric"] if describe(each["metric"]).is_shown else "loss"
         other = BASELINES.get(each.get("against"), "the base")
-        figures = format_change(name, each["difference"]), format_interval(name, each["interval"])
-        rows.append([f"{name} against {other}", *figures, each["result"]])
+        values = format_change(name, each["difference"]), format_interval(name, each["interval"])
+        rows.append([f"{name} against {other}", *values, each["result"]])
     return rows
 
 

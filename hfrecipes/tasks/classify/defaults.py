@@ -99,7 +99,9 @@ def untuned_defaults(
         settings["objective.pooling"] = "mean"
         if not named:
             settings["model.name"] = multilingual if multilingual and not rows.english else sentences
-    return Suggestion(settings, f"{counted(rows.labelled, 'row')} {'has' if rows.labelled == 1 else 'have'} a label")
+    return Suggestion(
+        settings, f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
+    )
 
 
 def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
