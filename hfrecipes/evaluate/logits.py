@@ -26,6 +26,7 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.intp]
 
 FOLDS = 5
+_OTHERS_IN_FOLDS = 160
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,21 @@ class AllExamples:
         self.examples = [splits.train[at] for at in range(len(splits.train))]
         self.rows = list(splits.train.mapped_rows())
         self.train = np.arange(len(self.examples))
-        groups = list(splits.train.table.rows["_group"])
-        self.folds = list(folds([groups[row] for row in splits.train.row_numbers()], FOLDS))
+        self.in_folds = np.ones(len(self.train), bool)
+        """The training examples that cross-validation holds out in turn."""
         if splits.sampled is None:
             self.validation = self._add(splits.validation)
         else:
-            self.validation = np.flatnonzero(np.isin(splits.train.row_numbers(), splits.sampled))
+            self.in_folds = np.isin(splits.train.row_numbers(), splits.sampled)
+            self.validation = np.flatnonzero(self.in_folds)
+        # The more a fold's model lacks, the lower it scores. So folds are small where all rows give the figure, and
+        # have only as many of the other rows as it takes to compare stages.
+        count = 2 * FOLDS if splits.sampled is not None and self.in_folds.all() else FOLDS
+        groups = np.array(list(splits.train.table.rows["_group"]), object)[splits.train.row_numbers()]
+        others = np.unique(groups[~self.in_folds])
+        kept = {*groups[self.in_folds], *others[:: len(others) // _OTHERS_IN_FOLDS + 1]}
+        self.in_folds = np.array([group in kept for group in groups], bool)
+        self.folds = [fold & self.in_folds for fold in folds(groups.tolist(), count)]
         self.scored = self.validation if splits.scored is splits.validation else self._add(splits.scored)
         self.labels = np.array([example.label for example in self.examples])
 
@@ -121,18 +131,25 @@ class LogitScorer:
 
         return score_from(measured, lambda rows, free: list(map(answer, rows)), examples, samples=samples)
 
-    def chooser(self, examples: Examples, candidates: Sequence[Matrix]) -> Callable[[Mask], int]:
-        """Says which candidate is best among any of the examples: by the primary metric, and in a tie by the loss."""
+    def chooser(
+        self, examples: Examples, candidates: Sequence[Matrix], known: Mask | None = None
+    ) -> Callable[[Mask], int]:
+        """Says which candidate is best among any of the examples: by the primary metric, and in a tie by the loss.
+
+        The candidates may have logits for only the `known` examples.
+        """
         if len(candidates) == 1 or not len(examples):
             return lambda among: len(candidates) - 1
         everything = np.ones(len(examples), bool)
+        usable = everything if known is None else known
         scores = []
         for logits in candidates:
-            entries = fit_entries(examples, logits) if examples.task.evaluator.needs_outputs else {}
+            entries = fit_entries(examples, logits, usable) if examples.task.evaluator.needs_outputs else {}
             scores.append(self.score(examples, logits, [Fitted(everything, entries)]))
         primary = [primary_stats(each, examples) for each in scores]
 
         def best(among: Mask) -> int:
+            among = among & usable
             totals = np.array([np.array(each.counts)[among].sum(0) for each in primary])
             values = primary[0].sign * aggregate(primary[0].metric, totals)
             losses = np.array([np.array(each.sums["loss"])[among].sum() for each in scores])

@@ -38,12 +38,13 @@ from hfrecipes.tasks.vectors import Matrix, TextVectors, head_inputs
 
 logger = logging.getLogger("hfrecipes")
 
-FitHead = Callable[[Numbers], Linear]
-"""From the numbers of the training examples to learn."""
+FitHead = Callable[[Numbers, bool], Linear]
+"""From the numbers of the training examples to learn. A fold's head is only scored, and may learn fewer guesses."""
 
 _GUESS_WEIGHT = 0.3
 """Of an unlabelled row whose label is sure, against a labelled one."""
 _STEPS_WITH_GUESSES = 25
+_QUICK_GUESSES = 3200
 _EVEN, _UNEVEN = 1.0, 0.5
 """Each label's total is divided by this power of itself. Equal totals do harm where some labels are far commoner."""
 _EVEN_SHARE = 0.7
@@ -65,7 +66,7 @@ class Heads:
             self._fitted[known.tobytes()] = fit_texts(self.vectors[some], self.labels[some], self.config)
         return self._fitted[known.tobytes()]
 
-    def from_labels(self, known: Numbers) -> Linear:
+    def from_labels(self, known: Numbers, quick: bool) -> Linear:
         """Only a label that has no row is learned from its name."""
         if self.labels.ndim == 2:
             has_row = (self.labels[self.names] * self.labels[known].any(0)).any(1)
@@ -73,12 +74,12 @@ class Heads:
             has_row = np.isin(self.labels[self.names], self.labels[known])
         return self.fit(np.r_[known, self.names[~has_row]])
 
-    def with_names(self, known: Numbers) -> Linear:
+    def with_names(self, known: Numbers, quick: bool = False) -> Linear:
         return self.fit(np.r_[known, self.names])
 
     def logits(self, fit: FitHead, wanted: Numbers) -> Matrix:
         def predict(known: Numbers, asked: Numbers) -> Matrix:
-            return fit(known).of_texts(self.vectors[asked], self.config)
+            return fit(known, len(known) < len(self.rows.train)).of_texts(self.vectors[asked], self.config)
 
         return self.rows.logits(predict, wanted, self.config.num_labels)
 
@@ -100,7 +101,8 @@ class Guesses:
     def spread(self, known: Numbers) -> Matrix:
         if known.tobytes() not in self._spread:
             config = self.heads.config
-            seeds = softmax(self.heads.with_names(known).of_texts(self.nodes, config), axis=1) ** 2
+            head = self.heads.with_names(known)
+            seeds = softmax(head.of_texts(self.nodes, config), axis=1) ** 2
             seeds[known] = np.eye(config.num_labels)[self.heads.labels[known].astype(int)]
             self._spread[known.tobytes()] = self.graph.spread(seeds, share=0.95, steps=25) + 1e-12
         return self._spread[known.tobytes()]
@@ -116,16 +118,20 @@ class Guesses:
         lead = 1.5 if is_even else -1.5
         for fold in rows.folds:
             held = np.intersect1d(rows.train[fold], known)
-            even, uneven = (self.shares(rows.train[~fold], power)[held].argmax(1) for power in (_EVEN, _UNEVEN))
+            spread = self.spread(rows.train[~fold])
+            totals = spread.sum(0)
+            even, uneven = ((spread[held] / totals**power).argmax(1) for power in (_EVEN, _UNEVEN))
             lead += np.sum(even == labels[held]) - np.sum(uneven == labels[held])
         return _EVEN if lead > 0 else _UNEVEN
 
-    def fit(self, known: Numbers) -> Linear:
-        heads, shares = self.heads, self.shares(known, self._power(known))[len(self.heads.rows.train) :]
-        given = np.r_[known, heads.names]
+    def fit(self, known: Numbers, quick: bool) -> Linear:
+        step = len(self.pool) // _QUICK_GUESSES + 1 if quick else 1
+        heads, given = self.heads, np.r_[known, self.heads.names]
+        shares = self.shares(known, self._power(known))[len(heads.rows.train) :: step]
         labels = np.r_[heads.labels[given], shares.argmax(1)].astype(int)
-        weights = np.r_[np.ones(len(given)), _GUESS_WEIGHT * shares.max(1)]
-        return fit_texts(heads.vectors[np.r_[given, self.pool]], labels, heads.config, weights, _STEPS_WITH_GUESSES)
+        weights = np.r_[np.ones(len(given)), step * _GUESS_WEIGHT * shares.max(1)]
+        texts = heads.vectors[np.r_[given, self.pool[::step]]]
+        return fit_texts(texts, labels, heads.config, weights, _STEPS_WITH_GUESSES)
 
 
 def fit_heads(state: RunState, folder: RunFolder) -> RunState:
@@ -145,7 +151,7 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
         fits["unlabelled"] = Guesses(heads).fit
 
     held_out = np.union1d(rows.validation, rows.scored)
-    wanted = held_out if len(fits) == 1 else np.union1d(rows.train, held_out)
+    wanted = held_out if len(fits) == 1 else np.union1d(rows.train[rows.in_folds], held_out)
     logits, stages = [], []
     for name, fit in fits.items():
         logits.append(heads.logits(fit, wanted))
@@ -153,10 +159,10 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
         stages.append(StageResult(name, seconds_since(began), score))
         began = time.perf_counter()
     of_train = [each[rows.train] for each in logits]
-    best = scorer.chooser(state.train, of_train)
+    best = scorer.chooser(state.train, of_train, rows.in_folds)
     chosen = best(np.ones(len(rows.train), bool))
     fit = list(fits.values())[chosen]
-    head = fit(rows.train)
+    head = fit(rows.train, False)
     is_cross_validated = splits.scored_on == "cross_validation"
     scored = as_others_choose(of_train, best, rows.folds)[rows.scored] if is_cross_validated else None
     return replace(
@@ -202,10 +208,10 @@ def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead
     }
     unlabelled = heads.vectors[np.arange(len(heads.labels), len(heads.vectors.texts))]
     if unlabelled.texts:
-        answers = [each.of_texts(unlabelled, config).argmax(1) for each in (fit_before(rows.train), head)]
+        answers = [each.of_texts(unlabelled, config).argmax(1) for each in (fit_before(rows.train, False), head)]
         section["changed"] = float(np.mean(answers[0] != answers[1]))
     return {"last_round": section}
 
 
-def _without(fit: FitHead, left_out: Numbers, known: Numbers) -> Linear:
-    return fit(np.setdiff1d(known, left_out))
+def _without(fit: FitHead, left_out: Numbers, known: Numbers, quick: bool) -> Linear:
+    return fit(np.setdiff1d(known, left_out), quick)
