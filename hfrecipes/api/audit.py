@@ -126,7 +126,9 @@ class _Sheet:
 
     def __init__(self, spec: Data) -> None:
         self.spec = spec
-        self.rows: dict[tuple[str, str], AuditRow] = {}
+        self.rows: dict[tuple[bool, str], AuditRow] = {}
+        """By whether a row is of --unlabelled, and its place."""
+        self._is_more = False
         self.names: dict[str, str] = {}
         """The user's name for each of the recipe's columns."""
 
@@ -137,22 +139,23 @@ class _Sheet:
             renamed = {theirs: self.names[ours] for ours, theirs in given.columns.items()}
             row = _from_cells({renamed.get(name, name): value for name, value in given.cells.items()})
             if not is_empty(list(row.columns.values())):
-                self.rows[source.table.name, given.place] = row
+                self.rows[self._is_more, given.place] = row
 
     def add(self, more: LoadedData, known: Sequence[_Text]) -> Table | None:
         """The rows of --unlabelled, less those that an earlier sheet has taken in."""
         groups, table = {text.group for text in known}, more.table
         is_new = np.array([group not in groups for group in table.rows["_group"]])
+        self._is_more = True
         self.read(more, more.location)
         for place in np.array(list(table.rows["_place"]))[~is_new].tolist():
-            self.rows.pop((table.name, place), None)
+            self.rows.pop((True, place), None)
         return select(table, np.flatnonzero(is_new)) if is_new.any() else None
 
     def texts(self, table: Table, *, is_labelled: bool = False) -> list[_Text]:
         texts = []
         for cells in map(without_gaps, table.rows):
             own = {name: cells[name] for name in self.spec.columns if name in cells}
-            row = self.rows.setdefault((table.name, cells["_place"]), AuditRow(own))
+            row = self.rows.setdefault((self._is_more, cells["_place"]), AuditRow(own))
             row.text = describe_input(cells, self.spec)
             texts.append(_Text(row, cells["_group"], is_labelled))
         return texts

@@ -66,7 +66,7 @@ def sweep(recipe: str, settings: Mapping[str, str], flags: Sequence[str], folder
 
 def winner(runs: Sequence[Json]) -> str | None:
     """The best run in a sentence. Its own figure would flatter it, since the scored rows picked it."""
-    done = [Path(run["run"]) for run in runs if run["status"] == "done"]
+    done = [Path(run["run"]) for run in runs if run["status"] == "done" and run["tuned"]]
     scores = [ExampleScores(**RunFolder(path).read_optional("scores.json")) for path in done]
     picked = pick_best(scores)
     if not picked:

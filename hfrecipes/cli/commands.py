@@ -87,9 +87,8 @@ def sweep(arguments: Namespace) -> int:
     from hfrecipes.api.sweep import sweep, winner
 
     recipe = catalog.find_recipe(arguments.recipe)
-    values = {
-        name: getattr(arguments, name) for name in ("data", "eval_data", "test_data", "model", "teacher", "config")
-    }
+    names = ("data", "eval_data", "test_data", "labels", "unlabelled", "model", "teacher", "config")
+    values = {name: getattr(arguments, name) for name in names}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
     flags += [
         f"--{name.replace('_', '-')}"

@@ -41,6 +41,7 @@ logger = logging.getLogger("hfrecipes")
 FitHead = Callable[[Numbers, bool], Linear]
 """From the numbers of the training examples to learn. A fold's head is only scored, and may learn fewer guesses."""
 
+_ROWS_OUTWEIGH_NAME = 200
 _GUESS_WEIGHT = 0.3
 """Of an unlabelled row whose label is sure, against a labelled one."""
 _STEPS_WITH_GUESSES = 25
@@ -143,9 +144,12 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     title = "" if state.training.get("disable_tqdm") else "Reading"
     heads = Heads(rows, names, head_inputs(model, [*rows.examples, *names, *pool], state.spec.pad_id, title), config)
     fits: dict[str, FitHead] = {}
+    most_rows = MAX_ROWS_TIMES_LABELS // config.num_labels
+    if not (names or len(rows.train)):
+        logger.warning("The labels' names are no words, so the answers mean nothing until some rows have a label.")
     if len(rows.train) or not names:
         fits["labels"] = heads.from_labels
-    if names:
+    if names and len(rows.train) < min(_ROWS_OUTWEIGH_NAME * config.num_labels, most_rows):
         fits["names"] = heads.with_names
     if pool and (names or len(rows.train)):
         fits["unlabelled"] = Guesses(heads).fit
@@ -158,7 +162,7 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
         score = _scored_stats(state, scorer, rows, logits[-1]).value if len(rows.scored) else None
         stages.append(StageResult(name, seconds_since(began), score))
         began = time.perf_counter()
-    of_train = [each[rows.train] for each in logits]
+    of_train = [each[: len(rows.train)] for each in logits]
     best = scorer.chooser(state.train, of_train, rows.in_folds)
     chosen = best(np.ones(len(rows.train), bool))
     fit = list(fits.values())[chosen]

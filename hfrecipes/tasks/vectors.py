@@ -5,9 +5,11 @@ import io
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -131,7 +133,7 @@ def _cache_of(model: PreTrainedModel, kind: str) -> Path:
 def _load(cache: Path, wanted: Collection[str]) -> dict[str, Matrix]:
     vectors: dict[str, Matrix] = {}
     for path in sorted(cache.glob("*.npz")):
-        with np.load(path) as stored:
+        with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(path) as stored:  # Then they are read again.
             keys = stored["keys"].tolist()
             if any(key in wanted for key in keys):
                 vectors.update((key, each) for key, each in zip(keys, stored["vectors"], strict=True) if key in wanted)

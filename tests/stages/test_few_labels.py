@@ -195,8 +195,9 @@ def test_several_labels_get_names_and_chosen_rows(recipe, tmp_path):
 
 
 def test_a_second_file_of_unlabelled_rows_joins_the_sheet_once(recipe, tmp_path):
-    data = write_csv(tmp_path / "few.csv", [{"message": row["text"], "label": row["label"]} for row in POOL[:12]])
-    more = write_csv(tmp_path / "more.csv", [{"text": row["text"], "id": row["id"]} for row in POOL[12:]])
+    (tmp_path / "more").mkdir()
+    data = write_csv(tmp_path / "rows.csv", [{"message": row["text"], "label": row["label"]} for row in POOL[:12]])
+    more = write_csv(tmp_path / "more" / "rows.csv", [{"text": row["text"], "id": row["id"]} for row in POOL[12:]])
     run = hfrecipes.run(recipe, data, unlabelled=more, output=tmp_path / "run", **QUIET)
     assert run.metrics["data"]["unlabelled_rows"] == 228
     rows = run.audit(output=tmp_path / "next.csv")
@@ -235,9 +236,9 @@ def test_a_run_that_is_stopped_in_any_stage_resumes_to_the_same_weights(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(f"hfrecipes.{dies_in}", die)
-        hfrecipes.run(recipe, data, output=tmp_path / "stopped", **settings, **QUIET)
+        hfrecipes.run(recipe, data, labels=LABELS, output=tmp_path / "stopped", **settings, **QUIET)
     runs = [hfrecipes.run(recipe, output=tmp_path / "stopped", resume=True)]
-    runs.append(hfrecipes.run(recipe, data, output=tmp_path / "whole", **settings, **QUIET))
+    runs.append(hfrecipes.run(recipe, data, labels=LABELS, output=tmp_path / "whole", **settings, **QUIET))
     resumed, whole = (load_file(run.path / "model" / "model.safetensors") for run in runs)
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
     assert runs[0].metrics["tuned"] == runs[1].metrics["tuned"]
@@ -248,6 +249,25 @@ def test_a_later_run_reads_only_the_new_texts(from_names, recipe, tmp_path, monk
     monkeypatch.setattr(vectors, "_save", lambda cache, keys, new: (read.extend(keys), save(cache, keys, new)))
     hfrecipes.run(recipe, labelled(0, POOL + topic_rows(7, "new")), labels=LABELS, output=tmp_path / "run", **QUIET)
     assert len(read) == 7
+
+
+def test_codes_with_no_label_still_give_rows_to_label(recipe, tmp_path, caplog):
+    data = write_csv(tmp_path / "pool.csv", labelled(0))
+    run = hfrecipes.run(recipe, data, labels="K1,K2,K3", output=tmp_path / "run", **QUIET)
+    assert "names are no words" in caplog.text
+    assert {TRUTH[row.columns["id"]] for row in run.audit(next=6)[:6]} == set(TOPICS)
+
+
+def test_numbers_can_do_without_tuning_too(recipe, tmp_path):
+    rows = [row | {"label": list(TOPICS).index(row["label"]) + 0.5} for row in POOL[:60]]
+    estimate = hfrecipes.run(recipe, rows, output=tmp_path / "run", objective={"tune": False}).metrics["estimate"]
+    assert estimate["interval"][0] < estimate["value"] < estimate["interval"][1] < np.var([0, 1, 2]) / 4
+
+
+def test_a_sweep_passes_the_labels_on(from_names, recipe, cli, monkeypatch):
+    monkeypatch.setattr("hfrecipes.api.sweep._run", lambda words: cli("run", *words).code)
+    result = cli("sweep", recipe, "--data", from_names.path.parent / "pool.csv", "--labels", LABELS, "seed=1,2")
+    assert (result.code, result.out.count("done")) == (0, 2)
 
 
 def test_check_rehearses_a_run_with_no_label(from_names, recipe, cli):
