@@ -17,7 +17,7 @@ import psutil
 from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes.api.lifecycle import choose_folder
-from hfrecipes.api.plan import Plan, make_plan
+from hfrecipes.api.plan import NeedsAnswers, Plan, make_plan
 from hfrecipes.api.request import RunRequest
 from hfrecipes.data.overlap import row_keys
 from hfrecipes.data.spec import Row
@@ -37,6 +37,7 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.stages.graph import MOST_TEXTS
 from hfrecipes.stages.pipeline import run_stages
+from hfrecipes.stages.teacher import Cost
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.label_texts import input_examples
@@ -84,7 +85,8 @@ class Inspection:
 def inspect_data(plan: Plan) -> Inspection:
     train, recipe, table = plan.train, plan.recipe, plan.source.table
     keys = row_keys([train.table], recipe.data) if len(train) else np.empty(0)
-    inputs = input_examples(plan.unlabelled, recipe, plan.task, train.seed) if plan.unlabelled else {}
+    unlabelled = plan.unlabelled if plan.task.evaluator.has_classes else None
+    inputs = input_examples(unlabelled, recipe, plan.task, train.seed) if unlabelled else {}
     lengths = np.array([*train.stats.lengths, *(len(example.input_ids) for example in inputs.values())])
     tokens = {
         "total": train.stats.tokens,
@@ -138,10 +140,12 @@ class Check:
     loss: float
     sample: Prediction
     estimate: Estimate
+    teacher: Cost | None
 
     def as_json(self) -> Json:
         sample = {name: getattr(self.sample, name) for name in ("output", "status", "note")}
-        return asdict(self.data) | {"rehearsal": {"loss": self.loss, **sample}, "estimate": asdict(self.estimate)}
+        sections = {"rehearsal": {"loss": self.loss, **sample}, "estimate": asdict(self.estimate)}
+        return asdict(self.data) | sections | (self.teacher.as_json() if self.teacher else {})
 
 
 class _Stopwatch(TrainerCallback):
@@ -174,9 +178,13 @@ class _Stopwatch(TrainerCallback):
         return passes * tokens / max(seen, 1) + updates * steps / len(timed)
 
 
-def check(request: RunRequest) -> Check:
+def check(request: RunRequest) -> Check | Cost:
+    """No teacher is asked. Where the run would have only its answers, their cost is all that can be said."""
     target = choose_folder(request.output, request.file.name, resume=False).path
-    plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data)
+    try:
+        plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data, may_ask=False)
+    except NeedsAnswers as unplanned:
+        return unplanned.lesson.cost(None)
     planning = time.time() - psutil.Process().create_time()
     found = inspect_data(plan)
     with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
@@ -185,18 +193,21 @@ def check(request: RunRequest) -> Check:
     free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
     if estimate.disk_mb > free:
         logger.warning(f"The disk of {target} has only {free:,.0f} MB free. Make room, or choose another --output.")
-    return Check(found, loss, sample, estimate)
+    return Check(found, loss, sample, estimate, plan.lesson.cost(plan.scored) if plan.lesson else None)
 
 
 def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
     training, watch = plan.training, _Stopwatch()
-    steps = total_steps(training, len(plan.train))
+    examples = len(plan.train) + (len(plan.lesson.inputs.rows) if plan.lesson else 0)
+    steps = total_steps(training, examples)
     quiet = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "eval_on_start": False}
     quiet |= {"early_stopping_patience": None}
     settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
     # The base costs as much to learn from as the dense model will.
     teacher = plan.teacher or (TeacherModel(plan.task) if plan.prunes_dense else None)
+    if plan.teacher_reads_once:
+        train = train.with_reference(np.zeros((len(train), plan.spec.config.num_labels)))
     job = Job(with_any_reference(train), plan.splits.validation, settings, teacher=teacher)
     train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
@@ -208,8 +219,8 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])
     writing, sample = _writing_seconds(plan, TorchEngine(model, task.spec), measured)
 
-    epochs = steps / math.ceil(len(plan.train) / global_batch(training))
-    stepping = watch.seconds(steps, epochs * plan.train.stats.tokens)
+    epochs = steps / math.ceil(examples / global_batch(training))
+    stepping = watch.seconds(steps, epochs * plan.train.stats.tokens * examples / len(plan.train))
     evaluations, saves = (_times(training, kind, steps, epochs) for kind in ("eval", "save"))
     if plan.recipe.training.get("save_strategy") != "no":
         saves = max(saves, math.ceil(stepping / SAVE_EVERY_SECONDS))

@@ -54,6 +54,8 @@ class Division(Sources):
     def scored_on(self) -> ScoredOn:
         if self.test_source or self.eval_source:
             return "test_data" if self.test_source else "eval_data"
+        if self.is_answered:
+            return "teacher"
         return "held_out" if self.sampled is None else "cross_validation"
 
 
@@ -96,6 +98,14 @@ def divide(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, re
         held_out=held_out,
         leaks=leaks,
     )
+
+
+def divide_answers(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, resuming: bool) -> Division:
+    """For a teacher's rows, which are never scored. Some are held out only where the user gave no rows to score."""
+    rows = divide(sources, resolved, training | {"eval_strategy": "no"}, resuming=resuming)
+    if sources.eval_source or sources.test_source:
+        return rows
+    return dataclasses.replace(rows, validation=rows.scored, scored=select(rows.scored, np.arange(0)))
 
 
 def all_to_train(sources: Sources, resolved: ResolvedRecipe) -> Division:

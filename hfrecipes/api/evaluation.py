@@ -53,7 +53,7 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
     ranks.join(cpu=resolved.device.type == "cpu")
     if data is None and resolved.folder and is_cross_validated(resolved.folder):
         raise UserError(
-            f"{resolved.folder.path} has learned every labelled row, and its report has the cross-validated figure. "
+            f"{resolved.folder.path} holds no labelled row out, and its report has what could be measured. "
             "Give other rows to score with --data."
         )
     table = _table_to_score(resolved, data)
@@ -82,8 +82,8 @@ def held_out_examples(resolved: ResolvedRecipe) -> Examples:
 
 
 def is_cross_validated(folder: RunFolder) -> bool:
-    """Then `held_out.jsonl` has rows that the model has learned from."""
-    return bool(folder.read_metrics().get("verdict", {}).get("scored_on") == "cross_validation")
+    """Or has only a teacher's answers. Then `held_out.jsonl` has rows that the model has learned from."""
+    return bool(folder.read_metrics().get("verdict", {}).get("scored_on") in ("cross_validation", "teacher"))
 
 
 def score_model(resolved: ResolvedRecipe, data: Any) -> tuple[Examples, Score]:

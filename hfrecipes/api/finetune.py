@@ -25,17 +25,19 @@ from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_base
 from hfrecipes.evaluate.classes import calibrate_export, confidence_metrics, with_fold_thresholds
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits
+from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits, primary_stats
 from hfrecipes.evaluate.scores import NO_SCORE, Score, score
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.invocation import quoted
 from hfrecipes.modeling.hardware import describe_hardware, precision_name
+from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.settings import Settings, settings_of
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.report.card import write_card
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder, RunRecord
 from hfrecipes.runs.writing import Json
+from hfrecipes.stages.answers import ANSWERS
 from hfrecipes.stages.pipeline import run_stages
 from hfrecipes.stages.prune import beside_dense
 from hfrecipes.stages.state import StageResult
@@ -96,9 +98,8 @@ def run(
     if earlier:
         resolved = dataclasses.replace(resolved.pinned(earlier), reading=earlier.reading)
         resolved = with_stored_encodings(resolved, request, earlier)
-    plan = make_plan(
-        resolved, request.data, request.eval_data, request.test_data, resuming=resume, has_callbacks=bool(callbacks)
-    )
+    given, answers = (request.data, request.eval_data, request.test_data), folder.read_lines(ANSWERS)
+    plan = make_plan(resolved, *given, resuming=resume, has_callbacks=bool(callbacks), stored_answers=answers)
     record = _record(request, plan, earlier)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
@@ -122,6 +123,8 @@ def run(
 
 
 def _announce(plan: Plan) -> None:
+    if plan.lesson:
+        logger.info(str(plan.lesson.cost(plan.scored)))
     if plan.spec.template_date and plan.task.predictor.writes_text:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
     examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)"
@@ -152,7 +155,9 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
         return NO_SCORE
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
     base = with_output_baselines(base, model, plan.splits)
-    if plan.teacher and not plan.base_is_teacher:
+    if lesson := plan.answered[0] if plan.answered else plan.lesson:
+        base = lesson.with_score(base, plan.scored)
+    elif plan.teacher and not plan.base_is_teacher:
         base = with_teacher(base, plan.teacher.load(plan.spec, model.dtype, model.device), plan.scored)
     return with_linear_baselines(base, model, plan.splits)
 
@@ -162,6 +167,8 @@ def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None
     inputs = itertools.islice((plan.rows.unlabelled or plan.train.table).rows, INPUTS_KEPT)
     folder.write_lines(folder.held_out.name, plan.scored.table.rows if len(plan.scored) else inputs)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
+    if plan.answered:
+        plan.answered[1].record(folder)
     folder.cut_log(checkpoint.step if checkpoint else 0)
     if checkpoint:
         logger.info(f"Resuming from step {checkpoint.step:,}.")
@@ -184,14 +191,23 @@ def _train_and_judge(
         folder.update_metrics(train=dataclasses.asdict(state.stats), data=plan.data_counts(), **state.sections)
     exported = plan.task_of(folder.model)
     tuned, sections = _score_export(plan, state.logits, exported, base, folder)
-    if plan.prunes_dense:
+    if plan.prunes_dense and len(plan.scored):
         base, sections["size"] = beside_dense(plan, folder, base, exported)
     if ranks.is_main():
         folder.update_metrics(**sections)
         write_findings(folder, plan.splits, base, tuned, state.stats.steps, state.stats.best_step, request.command)
         folder.update_metrics(stages=_stage_entries(state.stages, folder.read_metrics()))
-        teacher = plan.teacher.task.spec if plan.teacher else None
-        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, teacher)
+        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, _teacher_name(plan))
+
+
+def _teacher_name(plan: Plan) -> str | None:
+    """For the card, which names no folder and no URL."""
+    if not (plan.recipe.teacher and plan.recipe.teacher.name):
+        return None
+    if plan.recipe.teacher.is_url:
+        return "a model behind an API"
+    teacher = Pretrained(plan.recipe.teacher.name, trust_remote_code=plan.spec.trust_remote_code)
+    return open_model(teacher).hub_id or "a model that is not on the Hub"
 
 
 def _score_export(
@@ -200,6 +216,10 @@ def _score_export(
     """The export is what gets scored, so the metrics are those of the file that the user has."""
     validation, scored = plan.splits.validation, plan.scored
     model = load_for_use(exported, plan.device, lean=plan.is_quantized)
+    if plan.splits.scored_on == "teacher":  # Nor do its answers calibrate a confidence.
+        stats = primary_stats(score(model, validation, "Agreement"), validation)
+        agreement = {"metric": stats.metric, "value": stats.value, "rows": len(validation.stats.kept)}
+        return NO_SCORE, {"agreement": agreement}
     if not exported.evaluator.has_labels:
         scored = scored.with_reference(base.details["reference"]) if exported.needs_reference else scored
         return with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported), {}
@@ -223,7 +243,8 @@ def _score_export(
 def _stage_entries(stages: Sequence[StageResult], metrics: Json) -> list[Json]:
     """The models that were tuned have only now been scored."""
     metric = metrics["verdict"]["metric"]
-    scores = {"tuning": metrics["tuned"].get(metric), "dense": metrics["base"].get(f"dense_{metric}")}
+    scores = {kind: metrics["base"].get(f"{kind}_{metric}") for kind in ("dense", "teacher")}
+    scores["tuning"] = metrics["tuned"].get(metric)
     return [
         dataclasses.asdict(stage) | ({"score": scores.get(stage.name)} if stage.score is None else {})
         for stage in stages

@@ -75,7 +75,7 @@ def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
     places = {
         name: source.location
         for name in ("data", "eval_data", "test_data")
-        if getattr(request, name) is None and (source := getattr(record, name))
+        if getattr(request, name) is None and (source := getattr(record, name)) and source.fingerprint
     }
     if None in places.values():
         raise UserError(f"{folder.path} was started on rows from Python. Pass them again to resume it.")

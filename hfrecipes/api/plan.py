@@ -3,15 +3,17 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, TrainingArguments
 
-from hfrecipes.api.division import Division, all_to_train, divide
+from hfrecipes.api.division import Division, all_to_train, divide, divide_answers
 from hfrecipes.api.idle import (
     asks_for_tuning,
     refuse_idle_for_data,
@@ -20,8 +22,10 @@ from hfrecipes.api.idle import (
     refuse_idle_without_tuning,
 )
 from hfrecipes.api.request import ResolvedRecipe, check_window
-from hfrecipes.api.sources import LoadedData, read_sources, rows_and_labels
+from hfrecipes.api.sources import LoadedData, Sources, read_sources, rows_and_labels
+from hfrecipes.api.teaching import OF_PROBABILITIES, lesson_without_labels, open_answering
 from hfrecipes.api.window import wider_window
+from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
@@ -36,7 +40,10 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.runs.writing import Json
+from hfrecipes.stages.answers import Answers, Lesson, with_rows
+from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.state import RunState
+from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import Suggestion, objective_of, open_task
@@ -51,14 +58,23 @@ from hfrecipes.train.arguments import (
     suited_rate,
     warmup_count,
 )
-from hfrecipes.train.distillation import open_teacher
+from hfrecipes.train.distillation import TeacherModel, open_teacher
 from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.streaming import StreamedExamples
 
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
+FEW_BESIDE_A_TEACHER = 400
+"""With fewer labelled rows, half of them are scored."""
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
+
+
+@dataclass
+class NeedsAnswers(Exception):
+    """No row has an answer, so the run cannot be planned before its teacher is asked."""
+
+    lesson: Lesson
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +84,8 @@ class Plan(RunState):
     rows: Division
     chosen: Settings
     """The defaults that followed the data. A run keeps them with the user's own settings."""
+    answered: tuple[Lesson, Answers] | None = None
+    """Where no row had an answer, so that the run is planned on the teacher's."""
 
     @property
     def source(self) -> LoadedData:
@@ -82,7 +100,7 @@ class Plan(RunState):
         if len(source.rows) > used:
             dropped["beyond data.limit"] = len(source.rows) - used
         unlabelled = len(self.unlabelled.rows) if self.unlabelled else 0
-        if self.source.unlabelled and not unlabelled:
+        if self.source.unlabelled and not (unlabelled or rows.is_answered):
             dropped["the label is empty"] = len(self.source.unlabelled.rows)
         if given := rows.test_source or rows.eval_source:
             dropped.update(given.table.dropped)
@@ -106,6 +124,8 @@ def make_plan(
     *,
     resuming: bool = False,
     has_callbacks: bool = False,
+    stored_answers: Sequence[Row] = (),
+    may_ask: bool = True,
 ) -> Plan:
     recipe, seed, device = resolved.recipe, resolved.seed, resolved.device
     objective, training = objective_of(recipe), resolve_training(recipe.training, device)
@@ -124,6 +144,18 @@ def make_plan(
     resolved = resolved.with_settings(chosen)
     names_model = any(key.startswith("model.") for key in resolved.settings)
     named = open_model(recipe.model) if names_model and not isinstance(recipe.model, Scratch) else None
+    answering, answered = open_answering(resolved, sources, stored_answers), None
+    if answering and isinstance(answering.model, Endpoint):
+        chosen["teacher.model"] = answering.model.model
+    if answering and not len(sources.source.table.rows):
+        lesson = lesson_without_labels(answering, resolved, sources)
+        if not may_ask:
+            raise NeedsAnswers(lesson)
+        answered = lesson, lesson.answers()
+        sources = _with_answers(sources, answered[1], recipe)
+    elif answering and answering.model.is_prompted and not resuming:
+        chosen |= _taken(_more_to_score(sources), given)
+    resolved = resolved.with_settings(chosen)
     if not resuming:
         asked = has_callbacks or any(map(asks_for_tuning, given))
         all_rows = rows_and_labels(sources.source.table, sources.unlabelled, resolved)
@@ -132,7 +164,8 @@ def make_plan(
     tunes = objective_of(resolved.recipe).tunes
     if not tunes:
         refuse_idle_without_tuning(given, resolved.recipe)
-    rows = divide(sources, resolved, training, resuming=resuming) if tunes else all_to_train(sources, resolved)
+    division = divide_answers if answered else divide
+    rows = division(sources, resolved, training, resuming=resuming) if tunes else all_to_train(sources, resolved)
     refuse_idle_for_data(given, rows, is_own=data is not None)
     source, train_table = rows.source, rows.train
     chosen |= rows.chosen
@@ -140,7 +173,11 @@ def make_plan(
     if names_model:
         named = named or _open_base(resolved, train_table)
     if tunes and not resuming:
-        chosen |= _taken(objective.data_defaults(recipe, rows_and_labels(train_table, None, resolved), named), given)
+        suggestion = objective.data_defaults(recipe, rows_and_labels(train_table, None, resolved), named)
+        if suggestion and answering and rows.unlabelled:
+            added = min(len(rows.unlabelled.rows), answering.max_rows)
+            suggestion = _with_fewer_epochs(suggestion, recipe, len(train_table.rows), added)
+        chosen |= _taken(suggestion, given)
     resolved = resolved.with_settings(chosen)
     recipe, objective = resolved.recipe, objective_of(resolved.recipe)
     spec = named or _open_base(resolved, train_table)
@@ -201,24 +238,62 @@ def make_plan(
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
     splits = Splits(train, scored[0], scored[-1], rows.scored_on, rows.mixed, rows.sampled)
-    teacher = open_teacher(recipe.teacher.name, train) if recipe.teacher and recipe.teacher.name else None
     return Plan(
         splits=splits,
-        unlabelled=_usable(rows.unlabelled, task, given),
+        unlabelled=rows.unlabelled if answering else _usable(rows.unlabelled, train, given),
+        lesson=Lesson.of(answering, rows.unlabelled, splits) if answering and rows.unlabelled else None,
+        answered=answered,
         training=training,
         device=device,
         stream=stream,
-        teacher=teacher,
+        teacher=_sharing_probabilities(resolved, train, answers=bool(answering)),
         rows=rows,
         chosen=chosen,
     )
 
 
-def _usable(unlabelled: Table | None, task: Task, given: Settings) -> Table | None:
+def _with_answers(sources: Sources, answers: Answers, recipe: Recipe) -> Sources:
+    """The teacher's rows stand in for the user's, of which there are none."""
+    table = with_rows(sources.source.table, answers.rows, recipe.data)
+    return dataclasses.replace(sources, source=dataclasses.replace(sources.source, table=table), is_answered=True)
+
+
+def _more_to_score(sources: Sources) -> Suggestion | None:
+    if sources.eval_source or sources.test_source or len(sources.source.table.rows) >= FEW_BESIDE_A_TEACHER:
+        return None
+    return Suggestion({"data.eval_size": 0.5}, "The teacher adds rows to train on, and only yours can score")
+
+
+def _with_fewer_epochs(suggestion: Suggestion, recipe: Recipe, own: int, added: int) -> Suggestion:
+    """Epochs that make up for few rows, less what the teacher's rows make up for."""
+    if not (epochs := suggestion.settings.get("num_train_epochs")):
+        return suggestion
+    fewer = max(math.ceil(epochs * own / (own + added)), recipe.training.get("num_train_epochs", 1))
+    return dataclasses.replace(suggestion, settings=suggestion.settings | {"num_train_epochs": min(epochs, fewer)})
+
+
+def _sharing_probabilities(resolved: ResolvedRecipe, train: Examples, *, answers: bool) -> TeacherModel | None:
+    """Beside a teacher's answers, only a classifier's probabilities are learned unasked, since they take one pass."""
+    recipe = train.recipe
+    if not (recipe.teacher and recipe.teacher.name) or recipe.teacher.is_url:
+        return None
+    is_dense = recipe.pruning and recipe.teacher.name == train.spec.name
+    if not answers or is_dense or resolved.settings.keys() & OF_PROBABILITIES:
+        return open_teacher(recipe.teacher.name, train)
+    if train.task.evaluator.has_classes and not recipe.pruning:
+        with suppress(UserError):  # With another tokenizer, its answers have to do.
+            return open_teacher(recipe.teacher.name, train)
+    return None
+
+
+def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table | None:
+    task, pruning = train.task, train.recipe.pruning
+    if pruning and pruning.from_dense and answer_column(train.recipe):
+        return unlabelled
     if not unlabelled or (task.loader.fits_head and task.evaluator.has_classes):
         return unlabelled
     if "data.unlabelled" in given and not task.evaluator.has_labels:
-        raise UserError("--unlabelled is for a classifier, and this recipe learns only from answers. Leave it out.")
+        raise UserError("This recipe learns only from answers. Add a --teacher, or leave --unlabelled out.")
     logger.info("This run learns from the labelled rows alone. `audit` can say which of the others to label.")
     return None
 

@@ -127,7 +127,7 @@ def _anchored(part: Any, prefix: str, record: RunRecord, settings: Settings) -> 
     changes = {}
     for name in (each.name for each in dataclasses.fields(part) if each.type in (str, str | None)):
         value, key = getattr(part, name), f"{prefix}.{name}"
-        if value and settings.get(key, value) == record.overrides.get(key, value):
+        if value and key != "teacher.model" and settings.get(key, value) == record.overrides.get(key, value):
             folder = Path(record.working_folder or ".", value)
             files = (folder / each for each in ("config.json", "run.json", "tokenizer_config.json"))
             if any(map(os.path.isfile, files)) and folder.resolve() != Path(value).resolve():

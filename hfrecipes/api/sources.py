@@ -171,10 +171,14 @@ class Sources:
     unlabelled_source: LoadedData | None
     chosen: Settings
     """What the run has to keep with its settings."""
+    is_answered: bool = False
+    """Whether the rows of `source` are the unlabelled ones, with a teacher's answers."""
 
     @property
     def unlabelled(self) -> Table | None:
         """The inputs of `source` that have no label, and then those of `unlabelled_source`."""
+        if self.is_answered:
+            return None
         first, second = self.source.unlabelled, self.unlabelled_source.table if self.unlabelled_source else None
         if first is None or second is None:
             return first or second
@@ -184,17 +188,22 @@ class Sources:
 
 def read_sources(resolved: ResolvedRecipe, data: Any, eval_data: Any, test_data: Any) -> Sources:
     declared = with_declared_labels(resolved.recipe.data).declared_labels
-    source = read_source(data, resolved)
+    unlabelled, is_taught = read_unlabelled(resolved), resolved.recipe.teacher and resolved.recipe.teacher.name
+    if data is None and unlabelled and is_taught:  # The sample is no part of it, and a resumed run finds no --data.
+        no_rows = dataclasses.replace(select(unlabelled.table, np.arange(0)), fingerprint="")
+        source = dataclasses.replace(unlabelled, table=no_rows)
+    else:
+        source = read_source(data, resolved)
     chosen = source.table.chosen | ({"data.declared_labels": declared} if declared else {})
     resolved = resolved.with_settings(chosen)
     sources = Sources(
         source=source,
         eval_source=None if eval_data is None else read_whole(eval_data, resolved, VALIDATION_SPLITS),
         test_source=None if test_data is None else read_whole(test_data, resolved, TEST_SPLITS),
-        unlabelled_source=read_unlabelled(resolved),
+        unlabelled_source=unlabelled,
         chosen=chosen,
     )
-    if not (declared or len(sources.source.table.rows)):
+    if not (declared or is_taught or len(sources.source.table.rows)):
         raise UserError(f"No row of {sources.source.table.name} has a label. Name the labels with --labels a,b,c.")
     return sources
 

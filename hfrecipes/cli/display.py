@@ -32,6 +32,7 @@ from hfrecipes.terminal import plain
 if TYPE_CHECKING:
     from hfrecipes.api.audit import AuditRow
     from hfrecipes.api.check import Check
+    from hfrecipes.stages.teacher import Cost
 
 LONGEST_EXAMPLE = 600
 SHOWN_TO_LABEL = 5
@@ -135,7 +136,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
         f"Trained on {data_phrase(record.data)}: {work} in {duration(stats['seconds'])}.",
         "\n".join(findings(metrics)),
     ]
-    if stats["steps"]:
+    if stats["steps"] and metrics["tuned"]:
         parts += [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
     if metrics["tuned"] and len(metrics.get("stages", [])) > 1:
         parts.append(table(stage_table(metrics)))
@@ -156,7 +157,7 @@ def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> s
     )
     example = quoted(text) if text and can_be_pasted(text) and not needs_columns else "--data FILE"
     commands = [f"generate {path} {example}"]
-    if metrics["data"].get("unlabelled_rows"):
+    if metrics["data"].get("unlabelled_rows") and "data.columns.label" in record.settings:
         commands.insert(0, f"audit {path} --output {quoted(folder.path / 'next.xlsx')}")
     if is_fit_to_ship(metrics) and not pushed:
         commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
@@ -176,7 +177,11 @@ def _shortened(text: str) -> str:
     return text if len(text) <= 700 else text[:700] + " …"
 
 
-def check_summary(check: "Check") -> str:
+def check_summary(check: "Check | Cost") -> str:
+    from hfrecipes.stages.teacher import Cost  # It imports torch.
+
+    if isinstance(check, Cost):
+        return f"{check}\nNo row has an answer yet, so nothing else can be tried."
     found, estimate = check.data, check.estimate
     data, tokens = found.data, found.tokens
     left_out = ", which are left out" if data["leaked_left_out"] else ""
@@ -192,6 +197,7 @@ def check_summary(check: "Check") -> str:
         f"Training rows that repeat another: {found.duplicates:,}.",
         f"Rows to score that training has too, or nearly: {data['leaked']:,}{left_out}.",
         *found.remarks,
+        *([str(check.teacher)] if check.teacher else []),
     ]
     if total := data.get("eval_exchanges"):
         facts.append(f"Scored exchanges that training has too, or nearly: {data['leaked_exchanges']:,} of {total:,}.")

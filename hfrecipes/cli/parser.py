@@ -158,7 +158,7 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
     parser.add_argument(
         "--qlora", action="store_true", help="train adapters on a base in four bits, which takes the least"
     )
-    parser.add_argument("--teacher", metavar="M", help="a model whose probabilities to learn beside the labels")
+    parser.add_argument("--teacher", metavar="M", help="a model, a run or a URL to answer the unlabelled rows")
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     if push:
         parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")

@@ -20,6 +20,7 @@ from hfrecipes.modeling.compat import without_autocast
 from hfrecipes.modeling.loading import bare_model
 from hfrecipes.modeling.pooling import piece_weights, pool_logits
 
+_FOR_THE_LOSS = {"labels", "reference"}
 _ALONG_TOKENS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
 _OUTPUT_OPTIONS = frozenset({"return_dict", "output_hidden_states"})
 LEARNED_TOKENS = 1024
@@ -126,7 +127,7 @@ def text_logits(run: RunModel, batch: Batch, config: PreTrainedConfig, token_bud
 def _sequence_logits(run: RunModel, batch: Batch, token_budget: int) -> tuple[Tensor, ...]:
     """(sequences, labels) for each text. A sequence that several texts have, such as a signature, is run once."""
     present = batch["attention_mask"].any(2)
-    inputs = {name: values[present] for name, values in batch.items() if name not in ("labels", "weights")}
+    inputs = {name: values[present] for name, values in batch.items() if name not in (*_FOR_THE_LOSS, "weights")}
     lengths = inputs["attention_mask"].sum(1).tolist()
     first_rows: dict[bytes, int] = {}
     contents = torch.cat(list(inputs.values()), 1).cpu().numpy()
@@ -178,7 +179,7 @@ class Classifier:
         return logits_agree(found, torch.cat(self._each_example(batch)), self._bare.dtype)
 
     def _lengths(self, batch: Batch) -> list[int] | None:
-        plain = self.body is not None and batch.keys() - {"labels"} <= _ALONG_TOKENS
+        plain = self.body is not None and batch.keys() - _FOR_THE_LOSS <= _ALONG_TOKENS
         return right_padded_lengths(batch.get("attention_mask")) if plain else None
 
     def _has_pieces(self, batch: Batch) -> bool:
@@ -227,7 +228,7 @@ class Classifier:
             # The ranks of a sharded model must all make the same number of passes.
             budget = batch["input_ids"].numel() if self.body is None else _TOKENS_A_PASS
             return text_logits(self.logits, batch, self._bare.config, budget)
-        inputs = {name: values for name, values in batch.items() if name != "labels"}
+        inputs = {name: values for name, values in batch.items() if name not in _FOR_THE_LOSS}
         lengths = self._lengths(batch)
         if not lengths:
             return without_autocast(self.model)(**inputs).logits.float()
@@ -244,7 +245,7 @@ class Classifier:
         """With each layer's output at the real tokens, as (tokens, width). Pieces give no states."""
         if self._has_pieces(batch):
             return self.logits(batch), []
-        inputs = {name: values for name, values in batch.items() if name != "labels"}
+        inputs = {name: values for name, values in batch.items() if name not in _FOR_THE_LOSS}
         with packed_body(self.body) if self._lengths(batch) and self.packs else nullcontext():
             output = without_autocast(self.model)(**inputs, output_hidden_states=True)
         real = batch["attention_mask"].bool()

@@ -46,7 +46,8 @@ logger = logging.getLogger("hfrecipes")
 SAMPLES = 6
 _KEPT_DETAILS = ("label", "predicted", "confidence", "reference")
 
-ScoredOn = Literal["held_out", "eval_data", "test_data", "cross_validation"]
+ScoredOn = Literal["held_out", "eval_data", "test_data", "cross_validation", "teacher"]
+"""With `teacher` no row is scored, and the validation rows hold its answers."""
 
 
 @dataclass(frozen=True)

@@ -68,12 +68,13 @@ class ClassDistillation(ClassLoss):
         return self.labelled.metrics(totals, details)
 
     def sums(self, batch: Batch, label_smoothing: float = 0.0) -> Sums:
+        """Where the batch has the teacher's logits as its `reference`, the teacher need not run."""
         if not self.model.training:
             return self.labelled.sums(batch, label_smoothing)
         labels, weight = batch["labels"], self.distillation.weight
         logits, states = self._run(self.classifier, batch)
         with torch.no_grad():
-            taught, taught_states = self._run(self.teacher, batch)
+            taught, taught_states = (batch["reference"], []) if "reference" in batch else self._run(self.teacher, batch)
         sums, scored = self.labelled.of_logits(logits, labels, label_smoothing), self.scored(labels)
         loss = (1 - weight) * sums.loss + weight * self._distance(logits, taught, labels)[scored].sum()
         if states:

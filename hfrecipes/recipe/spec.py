@@ -110,7 +110,10 @@ class Pruning:
 
 @dataclass(frozen=True)
 class Teacher:
-    """A model whose probabilities are learned beside the labels: a Hub id, a model folder or a run folder."""
+    """What answers the unlabelled rows: a Hub id, a model folder, a run folder, or a URL with OpenAI's API.
+
+    With no such rows, its probabilities are learned beside the labels.
+    """
 
     name: str = ""
     """Under pruning, by default the run's own dense model."""
@@ -118,8 +121,21 @@ class Teacher:
     weight: float = 0.5
     """Its share of the loss. The labels have the rest."""
     temperature: float = 2.0
+    model: str | None = None
+    """Which of the URL's models, if it has several."""
+    max_rows: int | None = None
+
+    @property
+    def is_url(self) -> bool:
+        return self.name.lower().startswith(("http://", "https://"))
 
     def __post_init__(self) -> None:
+        if self.is_url and set(self.name) & set("@?#"):  # It is not repeated here, since it may hold a key.
+            raise UserError("A run stores its teacher's URL, so that takes no password and no query. Leave them out.")
+        if self.model and not self.is_url:
+            raise UserError("teacher.model names one of the models at a URL. Give that URL with --teacher.")
+        if self.max_rows is not None and self.max_rows < 1:
+            raise UserError(f"teacher.max_rows must be 1 or more, not {self.max_rows}.")
         if not (0 <= self.weight <= 1 and self.temperature > 0):
             raise UserError("teacher.weight must be from 0 to 1, and teacher.temperature above 0.")
 

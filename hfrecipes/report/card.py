@@ -44,7 +44,7 @@ def _card_file(spec: ModelSpec) -> Path:
 
 
 def write_card(
-    folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str, teacher: ModelSpec | None
+    folder: RunFolder, recipe: Recipe, predictor: Predictor, base: ModelSpec, source: str, teacher: str | None
 ) -> None:
     record, metrics = _without_file_names(folder.read_record()), folder.read_metrics()
     usage = _usage(recipe, predictor)
@@ -73,7 +73,7 @@ def write_card(
         **{name: record.settings[name] for name in _SHOWN if name in record.settings and log},
         **{name: metrics["train"][name] for name in ("steps", "tokens", "precision")},
         **({"base revision": revision} if (revision := record.settings.get("model.revision")) else {}),
-        **({"teacher": teacher.hub_id or "a model that is not on the Hub"} if teacher else {}),
+        **({"teacher": teacher} if teacher else {}),
         "training rows": metrics["data"]["train_rows"],
     }
     card = render(

@@ -24,6 +24,14 @@ _HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25", "zero_sh
 def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
+    if agreement := metrics.get("agreement"):
+        name, figure = agreement["metric"], format_value(agreement["metric"], agreement["value"])
+        figure = figure if name == "accuracy" else f"{name} {figure}"
+        return [
+            f"Agreement with the teacher: {figure}, on {counted(agreement['rows'], 'row')} that it did not learn. "
+            "How often either is right is unknown. Give rows with your own answers to find out.",
+            *_of_teacher(metrics),
+        ]
     if not metrics["tuned"]:
         return ["Its accuracy is unknown: it has no labelled row to be scored on. Label some to find out."]
     opening, values = _OPENINGS[verdict["result"]], _values(metrics, verdict["metric"])
@@ -46,7 +54,7 @@ def findings(metrics: Json) -> list[str]:
             by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
     if by_result:
         lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
-    lines += _of_few_labels(metrics)
+    lines += _of_teacher(metrics) + _of_few_labels(metrics)
     if size := metrics.get("size"):
         fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
         own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
@@ -60,6 +68,16 @@ def findings(metrics: Json) -> list[str]:
         lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
     advised = [each["text"] for each in metrics.get("advice", [])]
     return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
+
+
+def _of_teacher(metrics: Json) -> list[str]:
+    if not (answers := metrics.get("teacher")):
+        return []
+    name, lines = metrics["verdict"]["metric"], []
+    if (its := metrics.get("base", {}).get(f"teacher_{name}")) is not None:
+        lines.append(f"The teacher's {name} on the same rows is {format_value(name, its)}.")
+    lines.append(f"{answers['kept']:,} of the teacher's {answers['asked']:,} answers passed the recipe's checks.")
+    return [" ".join(lines + [f"Dropped {count:,}: {reason}." for reason, count in answers["dropped"].items()])]
 
 
 def _of_few_labels(metrics: Json) -> list[str]:

@@ -1,6 +1,7 @@
 """Which stages a run has, and the two that most have: tuning, and keeping the best model."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,15 +10,18 @@ import numpy as np
 import torch
 
 from hfrecipes import ranks
+from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, as_others_choose, model_logits, primary_stats
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.folds import folds
 from hfrecipes.modeling.hardware import peak_memory_mb
 from hfrecipes.runs.folder import RunFolder
+from hfrecipes.stages.answers import with_rows
 from hfrecipes.stages.probe import fit_heads
-from hfrecipes.stages.prune import start_from_dense, tune_dense
-from hfrecipes.stages.state import RunState, StageResult
+from hfrecipes.stages.prune import ask_dense, start_from_dense, tune_dense
+from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.base import load_for_use
+from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.runner import Job, TrainingStats, export, train_and_export
 
@@ -32,8 +36,8 @@ def stages_of(state: RunState) -> list[Stage]:
         return [fit_heads, export_head]
     heads: list[Stage] = [fit_heads] if state.task.loader.fits_head else []
     if state.prunes_dense:
-        return [*heads, tune_dense, start_from_dense, tune]
-    return [*heads, tune, keep_best] if heads and not state.recipe.pruning else [*heads, tune]
+        return [*heads, add_answers, tune_dense, ask_dense, add_answers, start_from_dense, tune]
+    return [*heads, add_answers, tune, *([keep_best] if heads and not state.recipe.pruning else [])]
 
 
 def run_stages(state: RunState, folder: RunFolder) -> RunState:
@@ -43,11 +47,32 @@ def run_stages(state: RunState, folder: RunFolder) -> RunState:
     return state
 
 
+def add_answers(state: RunState, folder: RunFolder) -> RunState:
+    """The teacher's answers that pass become training rows. The run is judged on the rows that it was planned with."""
+    if not state.lesson:
+        return state
+    began, answers = time.perf_counter(), state.lesson.answers()
+    ranks.on_main(partial(answers.record, folder))
+    table = with_rows(state.train.table, answers.rows, state.recipe.data)
+    train = Examples(table, state.recipe, state.task, seed=state.train.seed, scoring=False)
+    stages = (*state.stages, StageResult("teacher", seconds_since(began)))
+    return replace(state, splits=replace(state.splits, train=train), stages=stages, lesson=None, unlabelled=None)
+
+
 def tune(state: RunState, folder: RunFolder) -> RunState:
-    job = Job(state.train, state.splits.validation, state.training, state.stream, state.teacher, state.head)
+    job = Job(_taught(state), state.splits.validation, state.training, state.stream, state.teacher, state.head)
     stats = train_and_export(job, folder, state.checkpoint, callbacks=state.callbacks)
     stages = (*state.stages, StageResult("tuning", stats.seconds))
     return replace(state, stats=stats, stages=stages)
+
+
+def _taught(state: RunState) -> Examples:
+    """The training examples. With the teacher's logits, if it reads them once."""
+    if not (state.teacher and state.teacher_reads_once):
+        return state.train
+    teacher = state.teacher.load(state.spec, torch.float32, state.device)
+    speed_up_inference(teacher)
+    return state.train.with_reference(model_logits(teacher, state.train))
 
 
 def export_head(state: RunState, folder: RunFolder) -> RunState:
@@ -79,5 +104,6 @@ def keep_best(state: RunState, folder: RunFolder) -> RunState:
         logger.info("Tuning did not beat the frozen model with its head, so that one is the run's model.")
         tuned = score(model, state.scored, "Tuned model")
         tuning = replace(tuning, score=primary_stats(tuned, state.scored).value, kept=False)
+        heads = [replace(stage, kept=False) if stage.name == "teacher" else stage for stage in heads]
         state = export_head(state, folder)
     return replace(state, stages=(*heads, tuning), logits=HeldOutLogits(candidates[chosen], scored))

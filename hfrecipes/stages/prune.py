@@ -13,11 +13,15 @@ import torch
 from hfrecipes import ranks
 from hfrecipes.evaluate.scores import Score, score, with_baseline
 from hfrecipes.evaluate.speed import speedup
+from hfrecipes.generate.batches import Generator
+from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.modeling.export import export_model
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
+from hfrecipes.stages.answers import Lesson
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
+from hfrecipes.stages.teacher import LocalTeacher, Teacher
 from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import shrink
@@ -42,6 +46,18 @@ def tune_dense(state: RunState, folder: RunFolder) -> RunState:
         train_and_export(Job(train, validation, state.training, None, state.teacher, state.head), dense, checkpoint)
         ranks.on_main(partial(shutil.rmtree, dense.checkpoints.path, ignore_errors=True))
     return replace(state, stages=(*state.stages, StageResult("dense", seconds_since(began))))
+
+
+def ask_dense(state: RunState, folder: RunFolder) -> RunState:
+    """The dense model is to answer the unlabelled rows that no teacher has."""
+    if not state.unlabelled:
+        return state
+    task = _dense_task(state, folder)
+    generator = Generator(
+        state.recipe, task.spec, task.predictor, lambda: TorchEngine(load_for_use(task, state.device), task.spec)
+    )
+    teacher = Teacher(LocalTeacher(generator), state.recipe.teacher.max_rows if state.recipe.teacher else None)
+    return replace(state, lesson=Lesson.of(teacher, state.unlabelled, state.splits))
 
 
 def start_from_dense(state: RunState, folder: RunFolder) -> RunState:

@@ -17,6 +17,7 @@ from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.writing import Json
+from hfrecipes.stages.answers import Lesson
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.linear import Linear
@@ -51,6 +52,8 @@ class RunState:
     device: torch.device
     stream: StreamedExamples | None
     teacher: TeacherModel | None
+    """Whose probabilities are learned."""
+    lesson: Lesson | None = None
     callbacks: Sequence[TrainerCallback] = ()
     checkpoint: Checkpoint | None = None
     """Where tuning goes on."""
@@ -97,6 +100,11 @@ class RunState:
     def base_is_teacher(self) -> bool:
         """Then it is tuned already, and is the dense model of any pruning."""
         return bool(self.teacher and self.teacher.task.spec.location == self.spec.location)
+
+    @property
+    def teacher_reads_once(self) -> bool:
+        """A classifier's logits are few enough to keep for all epochs. Pruning needs the hidden states too."""
+        return bool(self.teacher and self.task.evaluator.has_labels and not (self.recipe.pruning or self.stream))
 
     def task_of(self, model: Path) -> Task:
         """For a model that a stage has written."""

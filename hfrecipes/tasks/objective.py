@@ -150,6 +150,10 @@ class Objective(ObjectiveSettings, ABC):
         """A mapped row's text, to build a tokenizer from and to look for copies in."""
         return "\n".join(row[name] for name in ("source", "target") if row.get(name)) or text_field(row, "text")
 
+    def output_faults(self, output: str, row: Row, spec: ModelSpec | None) -> list[str]:
+        """How a text that another model wrote breaks what this task guarantees. `spec` has what training learned."""
+        return []
+
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         """Each mapped row's class, where rows have one, so that rare classes can be split fairly."""
         return None

@@ -84,6 +84,9 @@ class TextToText(Objective):
     def complete(self, row: Row, rng: random.Random) -> Row | None:
         return self.constraint.complete(row, rng) if self.constraint else None
 
+    def output_faults(self, output: str, row: Row, spec: ModelSpec | None) -> list[str]:
+        return self.constraint.faults(output, row) if self.constraint else []
+
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
         return replace(self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label))

@@ -158,6 +158,12 @@ class TableToText(TextToText):
     def corpus_text(self, row: Row) -> str:
         return text_field(row, "text")
 
+    def output_faults(self, output: str, row: Row, spec: ModelSpec | None) -> list[str]:
+        if not (spec and hasattr(spec.config, "wording")):
+            return []
+        check = Wording.from_json(json.loads(spec.config.wording)).check(output, facts_of(row))
+        return [*check.missing, *check.invented, *check.numbers]
+
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         pairs = [(facts_of(row), self.corpus_text(row)[:_LONGEST_READ]) for row in itertools.islice(rows, LEARNED_ROWS)]
         wording = learn_wording(pairs)
