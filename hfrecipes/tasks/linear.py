@@ -16,11 +16,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.loading import last_layer
-from hfrecipes.modeling.pooling import pool_logits
+from hfrecipes.modeling.pooling import MOST_TONES, pool_logits
 from hfrecipes.tasks.vectors import Matrix, TextVectors
 
 _C = 30.0
 """The inverse of the penalty, for vectors at a mean distance of 1 from their centre."""
+_C_OF_TONES = 4.0
+"""The encoder tells tones apart less well than subjects, and a weak penalty would have the head learn noise."""
 _PIECE_PENALTY = 3.0
 _PIECE_POWER = 16
 """At this power of its score, a piece with nine tenths of the best one's has a fifth of its weight."""
@@ -72,10 +74,11 @@ def fit_texts(
     """Where texts are in pieces, each is learned from those that speak for its label (multiple-instance learning)."""
     pieces, classes = [rows[1:] or rows for rows in texts.texts], config.num_labels
     weights = row_weights(labels, config) * (1 if weights is None else weights)
+    c = _C_OF_TONES if classes <= MOST_TONES else _C
     telling = texts.vectors[[rows[0] for rows in pieces]]
     long = [at for at, rows in enumerate(pieces) if len(rows) > 1]
     if not long:
-        return fit_linear(telling, labels, classes, weights, steps)
+        return fit_linear(telling, labels, classes, weights, steps, c)
     targets = np.eye(classes)[labels] if labels.ndim == 1 and classes > 1 else labels.reshape(len(labels), -1)
     targets = (targets - targets.mean(0)).astype(np.float32)
     scores = _piece_scores(texts.vectors, pieces, targets)
@@ -91,7 +94,7 @@ def fit_texts(
     long_share = len(long) / len(pieces)
     variances, directions = np.linalg.eigh(long_share * scatter * len(scatter) / (np.trace(scatter) or 1))
     damping = ((directions / np.sqrt(1 + _DAMPING * variances)) @ directions.T).astype(np.float32)
-    fitted = fit_linear(telling @ damping, labels, classes, weights, steps)
+    fitted = fit_linear(telling @ damping, labels, classes, weights, steps, c)
     return Linear(fitted.weight @ damping, fitted.bias)
 
 
@@ -111,7 +114,12 @@ def row_weights(labels: np.ndarray, config: PreTrainedConfig) -> np.ndarray:
 
 
 def fit_linear(
-    vectors: Matrix, labels: np.ndarray, classes: int, weights: np.ndarray | None = None, steps: int = 300
+    vectors: Matrix,
+    labels: np.ndarray,
+    classes: int,
+    weights: np.ndarray | None = None,
+    steps: int = 300,
+    c: float = _C,
 ) -> Linear:
     """A score for each class, or for each column of `labels`. With one class, the ridge regression of a number."""
     if not len(labels):
@@ -130,7 +138,7 @@ def fit_linear(
         bias[seen] = 0
     else:
         with warnings.catch_warnings(action="ignore"):  # That it stopped at max_iter, or that classes are many.
-            fitted = LogisticRegression(C=_C, max_iter=steps).fit(scaled, labels, weights)
+            fitted = LogisticRegression(C=c, max_iter=steps).fit(scaled, labels, weights)
         bias[seen] = 0
         scored = seen[-len(fitted.coef_) :]  # Of two classes, only the second has a score.
         weight[scored], bias[scored] = fitted.coef_, fitted.intercept_
