@@ -49,12 +49,15 @@ def main(folder: Path) -> None:
     odd, run = [{"text": text} for text in ODD], hfrecipes.load(folder)
     check("tuned, scored rows", run, rows, learned)
     check("tuned, odd inputs", run, odd, learned)
-    check("tuned, 5 new tokens", run, rows[:200] + odd, learned, max_new_tokens=5)
+    writes = (folder / "model" / "generation_config.json").exists()
+    if writes:
+        check("tuned, 5 new tokens", run, rows[:200] + odd, learned, max_new_tokens=5)
     with tempfile.TemporaryDirectory() as name:
         copy = shutil.copytree(folder, Path(name, "run"), ignore=shutil.ignore_patterns("checkpoints"))
         config = tf.AutoConfig.from_pretrained(copy / "model")
         model = getattr(tf, config.architectures[0])(config)
-        model.generation_config = tf.GenerationConfig.from_pretrained(copy / "model")
+        if writes:
+            model.generation_config = tf.GenerationConfig.from_pretrained(copy / "model")
         model.save_pretrained(copy / "model")
         check("random weights", hfrecipes.load(copy), rows[:200] + odd, learned)
 

@@ -13,6 +13,10 @@ RECIPE = Recipe(
         sample="orders.jsonl",
         eval_limit=300,
     ),
-    objective=Extract(small_model="google/flan-t5-small"),
+    objective=Extract(
+        encoder="sentence-transformers/all-MiniLM-L6-v2",  # Where the fields can be tagged.
+        multilingual_encoder="FacebookAI/xlm-roberta-base",
+        small_model="google/flan-t5-small",
+    ),
     training={"learning_rate": 3e-4, "num_train_epochs": 1, "per_device_train_batch_size": 16, "warmup_steps": 0.1},
 )

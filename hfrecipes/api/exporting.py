@@ -40,6 +40,8 @@ def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | No
         with folder_written_aside(run.exports / f"{to}-{size}") as aside:
             logger.info(f"Writing {to}-{size}.")
             chosen.write(examples.spec, size, aside, chat=_is_chat(examples.task))
+            for name, text in examples.task.predictor.export_files().items():
+                (aside / name).write_text(text, encoding="utf-8")
             make_public(run, aside)
             result = _judge(resolved, run, examples, chosen, size, aside)
             result.write(aside)

@@ -22,7 +22,7 @@ from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
-from hfrecipes.evaluate.classes import calibrate_export, confidence_metrics, with_fold_thresholds
+from hfrecipes.evaluate.classes import calibrate_export, calibrate_tagger, confidence_metrics, with_fold_thresholds
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
 from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits, primary_stats
@@ -220,6 +220,9 @@ def _score_export(
         stats = primary_stats(score(model, validation, "Agreement"), validation)
         agreement = {"metric": stats.metric, "value": stats.value, "rows": len(validation.stats.kept)}
         return NO_SCORE, {"agreement": agreement}
+    if exported.predictor.gives_confidence and not exported.evaluator.has_labels:
+        sections = calibrate_tagger(model, validation, scored, folder.model)
+        return score(model, scored, "Tuned model", samples=True), sections
     if not exported.evaluator.has_labels:
         scored = scored.with_reference(base.details["reference"]) if exported.needs_reference else scored
         return with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported), {}

@@ -70,7 +70,8 @@ def _from_shots(
     model: PreTrainedModel, shots: Sequence[Shot], cases: Sequence[Case], scored: Examples
 ) -> Iterator[Baseline]:
     nearest = nearest_shots([case.question for case in cases], shots)
-    if not scored.spec.has_own_vocabulary:  # A model from scratch has not learned to follow examples.
+    # A tagger has no prompt, and a model from scratch has not learned to follow examples.
+    if scored.task.loader.prompter and not scored.spec.has_own_vocabulary:
         rows = [case.row | {"_shots": _fitting(own, scored)} for case, own in zip(cases, nearest, strict=True)]
         generated = predict_all(TorchEngine(model, scored.spec), scored, rows, "Few-shot, outputs")
         explanation = f"few-shot is the base model with the {SHOTS} nearest training rows in its prompt"

@@ -5,23 +5,26 @@ import itertools
 import json
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from datasets import Dataset
-from scipy.special import softmax
+from scipy.special import expit, logit, softmax
 from sklearn.metrics import precision_recall_fscore_support
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
 from hfrecipes.evaluate.logits import Fitted, fit_entries
-from hfrecipes.evaluate.scores import Score
+from hfrecipes.evaluate.scores import Score, predict_all
 from hfrecipes.generate.batches import describe_input
-from hfrecipes.metrics.classification import Calibration, calibration_error
+from hfrecipes.generate.engine import TorchEngine
+from hfrecipes.metrics.classification import Calibration, calibrate_odds, calibration_error
+from hfrecipes.metrics.folds import folds
 from hfrecipes.runs.writing import Json, write_atomically
 from hfrecipes.tasks.dataset import Examples, without_gaps
+from hfrecipes.tasks.evaluator import documents_of, outputs_of
 from hfrecipes.tasks.vectors import Matrix
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
@@ -31,12 +34,43 @@ CONFUSED_PAIRS = 8
 
 def calibrate_export(model: PreTrainedModel, validation: Examples, logits: Matrix, folder: Path) -> None:
     """Fits the confidence or the thresholds of a model that was loaded from `folder`, and adds them to its config."""
-    entries = fit_entries(validation, logits)
+    _add_to_config(fit_entries(validation, logits), model, validation, folder)
+
+
+def _add_to_config(entries: Json, model: PreTrainedModel, validation: Examples, folder: Path) -> None:
     model.config.update(entries)
     validation.spec.config.update(entries)
     if entries and ranks.is_main():
         path = folder / "config.json"
         write_atomically(path, json.dumps(json.loads(path.read_bytes()) | entries, indent=2, sort_keys=True) + "\n")
+
+
+def calibrate_tagger(model: PreTrainedModel, validation: Examples, scored: Examples, folder: Path) -> Json:
+    """The same for a model whose answers have many parts. Returns the metrics' section on its confidence."""
+    log_odds, right, documents = _judged_answers(model, validation)
+    if not np.isfinite(log_odds).all():
+        return {}
+    entries = calibrate_odds(log_odds, right).entries()
+    if validation is scored:
+        parts = [fold for fold in folds(documents) if not fold.all()]
+        fitted = [Fitted(fold, calibrate_odds(log_odds[~fold], right[~fold]).entries()) for fold in parts]
+    else:
+        log_odds, right, _ = _judged_answers(model, scored)
+        fitted = [Fitted(np.ones(len(right), bool), entries)]
+    _add_to_config(entries, model, validation, folder)
+    if not fitted:
+        return {}
+    return {"confidence": _precision_metrics(fitted, lambda temperature: expit(log_odds / temperature), right)}
+
+
+def _judged_answers(model: PreTrainedModel, examples: Examples) -> tuple[np.ndarray, np.ndarray, Sequence[int]]:
+    """Each answer's log-odds before calibration, whether it is wholly right, and its document."""
+    evaluator = examples.task.evaluator
+    cases = evaluator.cases(examples.mapped_rows())
+    answers = predict_all(TorchEngine(model, examples.spec), examples, [case.row for case in cases], "Confidence")
+    matches = evaluator.stats("exact_match", cases, outputs_of(answers))
+    confidence = np.array([answer.confidence or 0.0 for answer in answers]).clip(1e-6, 1 - 1e-6)
+    return logit(confidence), np.array(matches.counts)[:, 0] > 0, documents_of(cases)
 
 
 def with_fold_thresholds(scored: Examples, fitted: Sequence[Fitted]) -> Examples:
@@ -53,12 +87,17 @@ def with_fold_thresholds(scored: Examples, fitted: Sequence[Fitted]) -> Examples
 
 
 def confidence_metrics(fitted: Sequence[Fitted], logits: Matrix, tuned: Score) -> Json:
-    """What `--precision` would do on the scored rows."""
-    confidence, right = np.zeros(len(logits)), logits.argmax(1) == tuned.details["label"]
+    right = logits.argmax(1) == tuned.details["label"]
+    return _precision_metrics(fitted, lambda temperature: softmax(logits / temperature, axis=1).max(1), right)
+
+
+def _precision_metrics(fitted: Sequence[Fitted], confidences: Callable[[float], np.ndarray], right: np.ndarray) -> Json:
+    """What `--precision` would do on the scored rows, which have these `confidences` at a temperature."""
+    confidence = np.zeros(len(right))
     answered = {asked: np.zeros(len(right), bool) for asked in PRECISIONS}
     for each in fitted:
         calibration = Calibration.of(each.entries) or Calibration(1.0, [])
-        confidence[each.examples] = softmax(logits[each.examples] / calibration.temperature, axis=1).max(1)
+        confidence[each.examples] = confidences(calibration.temperature)[each.examples]
         for asked, kept in answered.items():
             kept[each.examples] = confidence[each.examples] >= calibration.least_confidence(asked)
     return {

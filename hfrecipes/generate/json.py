@@ -17,10 +17,9 @@ from transformers import PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint, keep_allowed, token_bytes
 from hfrecipes.language.pieces import pieces_of
-from hfrecipes.language.schemas import Schema, alternatives, fault, inside
+from hfrecipes.language.schemas import REMARKS, Schema, alternatives, fault, inside
 
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_REMARKS = {"type", "title", "description", "default", "examples", "$comment", "$schema", "format"}
 _LAID_OUT = {
     "object": {"properties", "required", "additionalProperties"},
     "array": {"items", "minItems", "maxItems"},
@@ -101,7 +100,7 @@ class _Rules:
             return self._copy(schema)
         if not schema.keys() & {"properties", "items"} or kind not in _LAID_OUT:
             return self._compiled(schema)
-        if others := schema.keys() - _LAID_OUT["object"] - _LAID_OUT["array"] - _REMARKS:
+        if others := schema.keys() - _LAID_OUT["object"] - _LAID_OUT["array"] - REMARKS - {"format"}:
             if any(not path or name == path or name.startswith(f"{path}.") for name in self._copied):
                 raise UserError(f"The schema's {min(others)} cannot be kept around a copied field. Leave it out.")
             return self._compiled(schema)
@@ -110,7 +109,7 @@ class _Rules:
     def _copy(self, schema: Schema) -> str | None:
         if self._is_blank:
             return None
-        if schema.keys() <= _REMARKS - {"format"}:
+        if schema.keys() <= REMARKS:
             return "COPY"
         pieces = self._pieces
         runs = (itertools.accumulate(pieces[at : at + _PIECES_OF_A_PATTERN]) for at in range(len(pieces)))

@@ -1,5 +1,6 @@
 """The part of a task that turns mapped rows into outputs."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +13,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched, by_budget, split_end, with_budget
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.metrics.classification import Calibration
 
 Span = tuple[int, int]
 
@@ -25,7 +27,7 @@ class Prediction:
     marks: Sequence[Span] = field(default=(), compare=False, repr=False)
     """The stretches of the output that a report highlights, such as its keywords."""
     confidence: float | None = None
-    """The chance that a classifier's answer is right."""
+    """The chance that the answer is right, all of it."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The output's parts, where a table of results has a column for each."""
     value: object = field(default=None, compare=False, repr=False)
@@ -110,6 +112,27 @@ class Predictor:
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage | None:
         """`made_up_row` gives a mapped input, with any fields that it is handed."""
         return None
+
+    def export_files(self) -> Mapping[str, str]:
+        """Text files by name, for an export whose outputs need decoding."""
+        return {}
+
+
+def least_confidence(options: GenerationOptions, calibration: Calibration | None, name: str) -> float:
+    """Below it, an answer of the model `name` is unsure."""
+    if options.precision is None:
+        return options.min_confidence or 0.0
+    if calibration is None:
+        raise UserError(
+            f"--precision needs a model that `hfrecipes run` calibrated on labelled rows, and {name} is none. "
+            "Use --min-confidence."
+        )
+    if math.isinf(least := calibration.least_confidence(options.precision)):
+        raise UserError(
+            f"{name} has too few labelled rows, or too many mistakes, to know which answers reach --precision "
+            f"{options.precision:g}. Label more, or ask for at most {calibration.precisions[-1][1]:g}."
+        )
+    return least
 
 
 def refused(reason: str, options: GenerationOptions) -> list[Prediction]:

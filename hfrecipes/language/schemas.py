@@ -20,6 +20,8 @@ Schema = Mapping[str, Any]
 MOSTLY_COPIED = 0.9
 MOST_CHOICES = 30
 _ROWS_A_CHOICE = 3
+REMARKS = {"type", "title", "description", "default", "examples", "$comment", "$schema"}
+"""The keywords that restrict a value no further than to its type."""
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -60,15 +62,18 @@ def parts_of(schema: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]
 
 
 def is_in_text(value: str, text: str) -> bool:
+    return next(starts_in(value, text), None) is not None
+
+
+def starts_in(value: str, text: str) -> Iterator[int]:
     """As whole words, numbers or characters: `cat` is not in `catalogue`."""
     start = text.find(value)
     while start >= 0:
         first = max(0, start - 20)
         borders = {0, *itertools.accumulate(map(len, pieces_of(text[first : start + len(value) + 20])))}
         if {start - first, start - first + len(value)} <= borders:
-            return True
+            yield start
         start = text.find(value, start + 1)
-    return False
 
 
 def copied_fields(examples: Iterable[tuple[str, Any]]) -> list[str]:

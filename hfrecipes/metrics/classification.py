@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 from sklearn.metrics import f1_score, matthews_corrcoef, roc_auc_score
 
 Values = NDArray[np.float64]
@@ -78,6 +78,12 @@ def calibrate(logits: NDArray[np.floating], labels: NDArray[np.integer]) -> Cali
     temperature = math.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x)
     confidence = softmax(logits / temperature, axis=1).max(1)
     return Calibration(temperature, _precisions(confidence, logits.argmax(1) == labels))
+
+
+def calibrate_odds(log_odds: Values, right: NDArray[np.bool_]) -> Calibration:
+    """The same for answers of many parts, from the model's own log-odds that each answer is wholly right."""
+    temperature = calibrate(np.stack([np.zeros_like(log_odds), log_odds], 1), right.astype(int)).temperature
+    return Calibration(temperature, _precisions(expit(log_odds / temperature), right))
 
 
 def _precisions(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> list[list[float]]:

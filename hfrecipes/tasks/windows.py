@@ -28,7 +28,7 @@ def sliding_windows(tokens: int, size: int, stride: int) -> list[Window]:
     """Windows that advance by `stride`. Each owns the tokens that no earlier one has read."""
     starts = range(0, max(tokens - size, 0) + stride, stride)
     ends = [min(start + size, tokens) for start in starts]
-    return _windows(starts, size, [0, *ends])
+    return cut_windows(starts, size, [0, *ends])
 
 
 def even_size(tokens: int, most: int) -> int:
@@ -40,10 +40,10 @@ def overlapping_windows(tokens: int, size: int) -> list[Window]:
     """A quarter of each is also in the next. A token belongs to the window in which it has the most context."""
     starts = [*range(0, tokens - size, size - size // 4), max(0, tokens - size)]
     middles = [(before + size + after) // 2 for before, after in pairwise(starts)]
-    return _windows(starts, size, [0, *middles, tokens])
+    return cut_windows(starts, size, [0, *middles, tokens])
 
 
-def _windows(starts: Sequence[int], size: int, borders: Sequence[int]) -> list[Window]:
+def cut_windows(starts: Sequence[int], size: int, borders: Sequence[int]) -> list[Window]:
     owned = [range(first, last) for first, last in pairwise(borders)]
     return [Window(range(start, min(start + size, borders[-1])), own) for start, own in zip(starts, owned, strict=True)]
 

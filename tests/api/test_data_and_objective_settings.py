@@ -191,6 +191,8 @@ OBJECTIVES = {
         "schema": [Case("extract", "schema.json", "examples", {"objective.fields": ["count", "name"]}, ORDERS)],
         "fields": [Case("extract", ["name"], "examples", data=ORDERS)],
         "context": [Case("extract", [], "examples", {"objective.fields": ["name"]}, ORDERS)],
+        "encoder": [Case("extract", "some/model")],  # Both are honoured in tests/tasks/extract/test_extract_tagger.py.
+        "multilingual_encoder": [Case("extract", "some/model")],
         "small_model": [Case("extract", "some/model")],  # Honoured in tests/tasks/extract/test_extract.py.
         "metrics": [Case("extract", ["recall"], "metrics")],
     },

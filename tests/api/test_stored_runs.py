@@ -31,7 +31,8 @@ def test_a_finished_run_gives_the_outputs_and_scores_that_it_gave(cli, name):
     run, expected = hfrecipes.load(name), json.loads(Path("outputs.json").read_text())[name]
     for found, stored in zip(run.generate([each["input"] for each in expected]), expected, strict=True):
         assert (found.output, found.status) == (stored["output"], stored["status"])
-        assert found.confidence == pytest.approx(stored.get("confidence"), abs=1e-3)
+        if name != "tag":  # That release gave a tagger none.
+            assert found.confidence == pytest.approx(stored.get("confidence"), abs=1e-3)
     scores = run.evaluate()
     assert {key: scores[key] for key in run.metrics["tuned"]} == pytest.approx(run.metrics["tuned"], rel=1e-4)
     assert cli("compare", name, name).code == 0

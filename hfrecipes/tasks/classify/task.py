@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, least_confidence
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
@@ -321,7 +320,7 @@ class _Labeller(Predictor):
         options.refuse_search("A classifier")
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
-        _least_confidence(options, Calibration.of(vars(spec.config)), spec.name)  # It may be refused.
+        least_confidence(options, Calibration.of(vars(spec.config)), spec.name)  # It may be refused.
         return self.encoder.answers(engine, rows, options, self.of_logits)
 
     def of_logits(self, logits: Tensor, entries: Mapping[str, Any], options: GenerationOptions) -> list[Prediction]:
@@ -329,7 +328,7 @@ class _Labeller(Predictor):
         if label_map.is_regression(spec.config):
             return [Prediction(f"{float(logits):.4f}")]
         calibration = Calibration.of(entries)
-        least = _least_confidence(options, calibration, spec.name)
+        least = least_confidence(options, calibration, spec.name)
         best = (logits / (calibration.temperature if calibration else 1)).softmax(0).topk(options.samples)
         return [
             Prediction(spec.config.id2label[at], "ok" if share >= least else "unsure", confidence=round(share, 4))
@@ -345,22 +344,6 @@ class _Labeller(Predictor):
         else:
             code = _USAGE.format(options="", given=given, field="label")
         return Usage("text-classification", code)
-
-
-def _least_confidence(options: GenerationOptions, calibration: Calibration | None, name: str) -> float:
-    if options.precision is None:
-        return options.min_confidence or 0.0
-    if calibration is None:
-        raise UserError(
-            f"--precision needs a model that `hfrecipes run` calibrated on labelled rows, and {name} is none. "
-            "Use --min-confidence."
-        )
-    if math.isinf(least := calibration.least_confidence(options.precision)):
-        raise UserError(
-            f"{name} has too few labelled rows, or too many mistakes, to know which answers reach --precision "
-            f"{options.precision:g}. Label more, or ask for at most {calibration.precisions[-1][1]:g}."
-        )
-    return least
 
 
 def _label(row: Row) -> str:

@@ -23,6 +23,10 @@ from hfrecipes.tasks.windows import text_windows
 
 _SMALLEST_WINDOW = 16
 _WINDOWS_A_BATCH = 8
+NO_PLACE = (
+    "its text is longer than the window, and none of its values stands in it to show which part has them "
+    "(raise objective.max_length)"
+)
 
 
 def window_schema(schema: Schema) -> Schema:

@@ -1,14 +1,15 @@
 """Mark spans of a text, such as names, each with a label."""
 
 import bisect
+import inspect
 import itertools
 import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from transformers import AutoModelForTokenClassification
@@ -21,28 +22,32 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage
+from hfrecipes.generate.predictor import Prediction, Predictor, Usage, least_confidence, refused
+from hfrecipes.language import pieces
 from hfrecipes.language.pieces import piece_places, pieces_of
 from hfrecipes.limits import MAX_INPUT_CHARACTERS, MAX_SPAN_LABELS
+from hfrecipes.metrics.classification import Calibration
 from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
+from hfrecipes.tasks import windows
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, collate, text_field
 from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
 from hfrecipes.tasks.objective import Objective, Suggestion, enough_epochs, is_english
-from hfrecipes.tasks.windows import TOO_LONG_TO_READ, Window, overlapping_windows
+from hfrecipes.tasks.tag.decoding import NoRoom, Reading, Span, SpanDecoder, Word, words_of
+from hfrecipes.tasks.windows import TOO_LONG_TO_READ
 
 INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
 _STEPS = 120
 """A new head marks next to nothing for its first few dozen."""
-_WINDOWS_A_PASS = 16
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20
 """In pieces."""
+_WINDOWS_A_PASS = 16
 _OVERLAPS = "spans overlap, and only the longest is learned"
 _CUTS_A_WORD = "a span starts or ends inside a word or a token, and is widened to it"
 
@@ -53,94 +58,34 @@ tag = pipeline("token-classification", model=name, aggregation_strategy="first")
 print(tag("Maria flew to Lisbon on Monday."))
 """
 
+_ONNX_USAGE = """\
+# ONNX export
 
-class Tagged(NamedTuple):
-    start: int
-    end: int
-    label: str
+`decode.py` reads a text of any length and decodes as `hfrecipes generate` does. It needs numpy and regex.
 
+```python
+import onnxruntime
+from transformers import AutoTokenizer
 
-@dataclass
-class Word:
-    """What gets one tag, which is that of its first token."""
+from decode import DECODER
 
-    start: int
-    end: int
-    token: int
-
-
-def words_of(text: str, offsets: Sequence[tuple[int, int]], places: Sequence[tuple[int, int]] | None) -> list[Word]:
-    """`offsets` are the tokens', and `places` the words' if they are known. Words that share a token are one."""
-    if places is None:
-        places = [(start, end) for start, end in piece_places(text) if not text[start:end].isspace()]
-    starts, ends, words = [start for start, _ in places], [end for _, end in places], list[Word]()
-    for token, (start, end) in enumerate(offsets):
-        first, last = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end) - 1
-        if first > last or start == end:
-            continue  # It is a space.
-        if words and starts[first] < words[-1].end:
-            words[-1].end = max(words[-1].end, ends[last])
-        else:
-            words.append(Word(starts[first], ends[last], token))
-    return words
+tokenizer = AutoTokenizer.from_pretrained(".", split_special_tokens=True)
+session = onnxruntime.InferenceSession("model.onnx")
 
 
-def token_places(text: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Words of one token each, for spans that start or end inside ordinary words."""
-    inside = {start for start, _ in offsets if text[start : start + 1].isalnum()}
-    places: list[tuple[int, int]] = []
-    for start, end in piece_places(text):
-        if not text[start:end].isspace():
-            cuts = [start, *(at for at in range(start + 1, end) if at in inside), end]
-            places += pairwise(cuts)
-    return places
+def logits(ids):
+    inputs = {{"input_ids": [ids], "attention_mask": [[1] * len(ids)], "token_type_ids": [[0] * len(ids)]}}
+    return session.run(None, {{each.name: inputs[each.name] for each in session.get_inputs()}})[0][0]
 
 
-def align(text: str, words: Sequence[Word], spans: Sequence[Tagged]) -> tuple[list[str], list[DataWarning]]:
-    """A tag for each word. A span whose text the tokenizer drops is left out."""
-    starts, ends, tags = [word.start for word in words], [word.end for word in words], ["O"] * len(words)
-    faulty: dict[str, list[str]] = {_OVERLAPS: [], _CUTS_A_WORD: []}
-    for span in sorted(set(spans), key=lambda span: (span.start - span.end, span)):
-        first, last = bisect.bisect_right(ends, span.start), bisect.bisect_left(starts, span.end) - 1
-        shown = f'"{text[span.start : span.end]}" ({span.label})'
-        if any(tag != "O" for tag in tags[first : last + 1]):
-            faulty[_OVERLAPS].append(shown)
-            continue
-        if first > last or (starts[first], ends[last]) != span[:2]:
-            faulty[_CUTS_A_WORD].append(shown)
-        for at in range(first, last + 1):
-            tags[at] = f"{'I' if at > first else 'B'}-{span.label}"
-    return tags, [DataWarning(what, listing(shown)) for what, shown in faulty.items() if shown]
+def answer(text, context):
+    reading = DECODER.read(text, tokenizer, context)
+    return DECODER.decode(reading, [logits(ids) for ids in reading.inputs])
 
 
-def best_spans(words: Sequence[Word], logprobs: np.ndarray, tags: Sequence[str]) -> list[Tagged]:
-    """Viterbi's search over (words, tags), in which an inner tag only continues a span of its own label."""
-    if not words:
-        return []
-    labels = [tag[2:] if tag[:2] in ("B-", "I-") else tag for tag in tags]
-    # A model that has no B for a label starts its spans with I.
-    beginnings = {tag[2:]: at for at, tag in enumerate(tags) if tag.startswith("B-")}
-    inner = np.array([at for at, tag in enumerate(tags) if tag.startswith("I-") and tag[2:] in beginnings], int)
-    first = np.array([beginnings[labels[at]] for at in inner], int)
-    scores, back = logprobs[0].astype(float), []
-    scores[inner] = -np.inf
-    for row in logprobs[1:]:
-        # An inner tag follows its own B or itself, and any other the best tag so far: no table of all pairs is needed.
-        previous = np.full(len(tags), scores.argmax())
-        previous[inner] = np.where(scores[first] >= scores[inner], first, inner)
-        back.append(previous)
-        scores = scores[previous] + row
-    path = [int(scores.argmax())]
-    for pointers in reversed(back):
-        path.append(int(pointers[path[-1]]))
-    spans, before = list[Tagged](), None
-    for word, at in zip(words, reversed(path), strict=True):
-        if tags[at] != "O" and labels[at] == before and not tags[at].startswith("B-"):
-            spans[-1] = spans[-1]._replace(end=word.end)
-        elif tags[at] != "O":
-            spans.append(Tagged(word.start, word.end, labels[at]))
-        before = labels[at]
-    return spans
+print(answer("Maria flew to Lisbon on Monday.", {context!r}))
+```
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,11 +104,7 @@ class Tag(Objective):
         return Suggestion(settings, "The rows are not English sentences" + (" and few" if epochs else ""))
 
     def model_class(self, spec: ModelSpec) -> Any:
-        if spec.config.model_type not in auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES:
-            raise unfitting(spec, "needs one that can tag tokens", "FacebookAI/roberta-base")
-        if not spec.tokenizer.is_fast:
-            raise UserError(f"The tokenizer of {spec.name} does not say where its tokens lie. Choose another --model.")
-        return AutoModelForTokenClassification
+        return tagger_class(spec)
 
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         labels, inside, config = Counter[str](), 0, spec.config
@@ -178,28 +119,64 @@ class Tag(Objective):
                 "Check data.columns.spans."
             )
         tags = ["O", *(f"{mark}-{label}" for label in sorted(labels) for mark in "BI")]
-        if not (keep := _has_head(spec) and set(tags) <= set(config.id2label.values())):
-            name_labels(config, tags)
-        config.tags_each_token, config.problem_type = inside > INSIDE_WORDS * labels.total(), None
-        vars(config).pop("usual_label", None)
-        return replace(spec, new_head=not keep)
+        config.tags_each_token = inside > INSIDE_WORDS * labels.total()
+        return with_tags(spec, tags, keep=has_head(spec) and set(tags) <= set(config.id2label.values()))
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader, encoder = Loader(spec, self.model_class(spec)), _SpanEncoder(spec, self.window(spec))
-        if not (spec.new_head or _has_head(spec)):
+        if not (spec.new_head or has_head(spec)):
             raise UserError(f"{spec.name} has no tags yet. Train it with `hfrecipes run tag`.")
         kinds = sorted({tag[2:] for tag in spec.config.id2label.values() if tag.startswith("B-")})
         evaluator = _SpanEvaluator(encoder=encoder, kinds=kinds, method={"unit": "words"})
-        return Task(loader, encoder, self.build_loss, _Tagger(encoder), evaluator)
+        return Task(loader, encoder, self.build_loss, Tagger(encoder), evaluator)
 
 
-def _has_head(spec: ModelSpec) -> bool:
+def tagger_class(spec: ModelSpec) -> Any:
+    if spec.config.model_type not in auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES:
+        raise unfitting(spec, "needs one that can tag tokens", "FacebookAI/roberta-base")
+    if not spec.tokenizer.is_fast:
+        raise UserError(f"The tokenizer of {spec.name} does not say where its tokens lie. Choose another --model.")
+    return AutoModelForTokenClassification
+
+
+def has_head(spec: ModelSpec) -> bool:
     return any(name.endswith("ForTokenClassification") for name in spec.config.architectures or ())
 
 
-def spans_of(row: Row) -> list[Tagged]:
+def tags_of(spec: ModelSpec) -> list[str]:
+    return [spec.config.id2label[at] for at in range(spec.config.num_labels)]
+
+
+def with_tags(spec: ModelSpec, tags: list[str], *, keep: bool) -> ModelSpec:
+    """With a new head for the tags, unless it is to `keep` its own."""
+    if not keep:
+        name_labels(spec.config, tags)
+    spec.config.problem_type = None
+    for fitted in ("usual_label", "calibration"):  # They belong to an earlier run.
+        vars(spec.config).pop(fitted, None)
+    return replace(spec, new_head=not keep)
+
+
+def align(text: str, words: Sequence[Word], spans: Sequence[Span]) -> tuple[list[str], list[DataWarning]]:
+    """A tag for each word. A span whose text the tokenizer drops is left out."""
+    starts, ends, tags = [word.start for word in words], [word.end for word in words], ["O"] * len(words)
+    faulty: dict[str, list[str]] = {_OVERLAPS: [], _CUTS_A_WORD: []}
+    for span in sorted(set(spans), key=lambda span: (span.start - span.end, span)):
+        first, last = bisect.bisect_right(ends, span.start), bisect.bisect_left(starts, span.end) - 1
+        shown = f'"{text[span.start : span.end]}" ({span.label})'
+        if any(tag != "O" for tag in tags[first : last + 1]):
+            faulty[_OVERLAPS].append(shown)
+            continue
+        if first > last or (starts[first], ends[last]) != span[:2]:
+            faulty[_CUTS_A_WORD].append(shown)
+        for at in range(first, last + 1):
+            tags[at] = f"{'I' if at > first else 'B'}-{span.label}"
+    return tags, [DataWarning(what, listing(shown)) for what, shown in faulty.items() if shown]
+
+
+def spans_of(row: Row) -> list[Span]:
     try:
-        return [Tagged(int(each["start"]), int(each["end"]), str(each["label"])) for each in row["spans"] or ()]
+        return [Span(int(each["start"]), int(each["end"]), str(each["label"])) for each in row["spans"] or ()]
     except (KeyError, TypeError, ValueError):
         raise UserError(
             f"The objective reads `spans`, a list of dicts with a start, an end and a label, and "
@@ -207,59 +184,38 @@ def spans_of(row: Row) -> list[Tagged]:
         ) from None
 
 
-def as_output(text: str, spans: Iterable[Tagged]) -> str:
-    return json.dumps([each._asdict() | {"text": text[each.start : each.end]} for each in spans], ensure_ascii=False)
+def as_output(text: str, spans: Iterable[Span]) -> str:
+    return json.dumps([span.as_dict(text) for span in spans], ensure_ascii=False)
 
 
-class _Reading(NamedTuple):
-    ids: list[int]
-    offsets: list[tuple[int, int]]
-    words: list[Word]
-    windows: list[Window]
-
-
-class _SpanEncoder(Encoder):
+class TagEncoder(Encoder):
     @cached_property
-    def _labels(self) -> dict[str | float, str]:
-        return {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
+    def decoder(self) -> SpanDecoder:
+        spec, each_token = self.spec, getattr(self.spec.config, "tags_each_token", False)
+        return SpanDecoder(tags=tags_of(spec), wrapping=spec.wrapping, window=self.window, tags_each_token=each_token)
 
-    def spans(self, row: Row) -> list[Tagged]:
-        """With the model's labels, which a file of scored rows may spell in another case."""
-        return [span._replace(label=self._labels.get(label_key(span.label), span.label)) for span in spans_of(row)]
+    def read(self, row: Row) -> Reading:
+        text, context = text_field(row, "text"), row.get("other_columns") or {}
+        return self.decoder.read(text, self.spec.tokenizer_for(text, *map(str, context.values())), context)
 
-    def read(self, row: Row) -> _Reading:
-        text, (before, after) = text_field(row, "text"), self.spec.wrapping
-        found = self.spec.tokenizer_for(text)(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        ids, offsets = found["input_ids"], found["offset_mapping"]
-        places = token_places(text, offsets) if getattr(self.spec.config, "tags_each_token", False) else None
-        size = self.window - len(before) - len(after)
-        return _Reading(ids, offsets, words_of(text, offsets, places), overlapping_windows(len(ids), size))
-
-    def example(self, reading: _Reading, window: Window, labels: dict[int, int] | None = None) -> Example:
-        before, after = self.spec.wrapping
-        ids = before + reading.ids[window.read.start : window.read.stop] + after
-        if labels is None:
-            return Example.of(ids)
-        own = [labels.get(at, UNSCORED) if at in window.own else UNSCORED for at in window.read]
-        return Example.of(ids, [UNSCORED] * len(before) + own + [UNSCORED] * len(after))
-
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        text, known = text_field(row, "text"), self.spec.config.label2id
-        if len(text) > MAX_INPUT_CHARACTERS:
-            return Encoded([], dropped=TOO_LONG_TO_READ)
-        reading = self.read(row)
-        tags, warnings = align(text, reading.words, self.spans(row))
-        # A label that only scored rows have counts as missed, and the loss takes it for no span.
-        labels = {word.token: known.get(tag, known.get("O", 0)) for word, tag in zip(reading.words, tags, strict=True)}
-        examples = [self.example(reading, window, labels) for window in reading.windows]
-        examples = [each for each in examples if set(each.labels) != {UNSCORED}]
+    def tagged(
+        self, reading: Reading, spans: Sequence[Span], choices: Sequence[Sequence[str]] = ()
+    ) -> Encoded[Example]:
+        """An example for each window. `choices` has the tags of each window's markers."""
+        tags, warnings = align(reading.text, reading.words, spans)
+        by_token = {word.token: tag for word, tag in zip(reading.words, tags, strict=True)}
+        known, examples = self.spec.config.label2id, []
+        for number, (ids, (read, own)) in enumerate(zip(reading.inputs, reading.windows, strict=True)):
+            placed = {reading.first + at - read.start: by_token[at] for at in own if at in by_token}
+            if reading.markers:
+                placed.update(zip(reading.markers, choices[number], strict=True))
+            labels = [UNSCORED] * len(ids)
+            for at, tag in placed.items():
+                # A label that only scored rows have counts as missed, and the loss takes it for no span.
+                labels[at] = known.get(tag, known.get("O", 0))
+            if placed:
+                examples.append(Example.of(ids, labels))
         return Encoded(examples, dropped="no tokens", warnings=warnings)
-
-    def describe(self, rows: Iterable[Row]) -> list[str]:
-        labels = Counter(span.label for row in rows for span in spans_of(row))
-        return [f"Spans: {listing((f'{label} {count:,}' for label, count in labels.most_common()), 20)}."]
 
     def show(self, example: Example) -> str:
         runs: list[tuple[str, list[int]]] = [("O", [])]
@@ -267,39 +223,94 @@ class _SpanEncoder(Encoder):
             tag = "" if label == UNSCORED else self.spec.config.id2label[label]
             if token in self.spec.wrapping[1]:
                 tag = "O"
-            if tag.startswith("B-") or (tag == "O" and runs[-1][0] != "O"):
+            if tag and not tag.startswith("I-") and not tag == runs[-1][0] == "O":
                 runs.append((tag, []))
             runs[-1][1].append(token)
         texts = ((tag, self.spec.spell(ids).strip()) for tag, ids in runs if ids)
-        return " ".join(text if tag == "O" else f"⟦{text} → {tag[2:]}⟧" for tag, text in texts)
+        return " ".join(text if tag == "O" else f"⟦{text} → {tag.removeprefix('B-')}⟧" for tag, text in texts)
 
 
 @dataclass(frozen=True)
-class _Tagger(Predictor):
-    encoder: _SpanEncoder
+class Tagger(Predictor):
+    encoder: TagEncoder
 
     reads_windows = True
 
+    @property
+    def gives_confidence(self) -> bool:
+        return True
+
+    def _decoder(self) -> SpanDecoder:
+        calibration = Calibration.of(vars(self.encoder.spec.config))
+        return replace(self.encoder.decoder, temperature=calibration.temperature if calibration else 1.0)
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("A tagger", samples=False)
-        spec, readings = self.encoder.spec, list(map(self.encoder.read, rows))
-        tags = [spec.config.id2label[at] for at in range(spec.config.num_labels)]
-        logprobs = [np.zeros((len(each.ids), len(tags)), np.float32) for each in readings]
-        every = [(at, window) for at, each in enumerate(readings) if each.words for window in each.windows]
-        for group in batched(every, max(_WINDOWS_A_PASS, len(rows))):
-            batch = collate([self.encoder.example(readings[at], window) for at, window in group], spec.pad_id)
-            for (at, (read, own)), found in zip(group, engine.class_logits(batch).log_softmax(-1), strict=True):
-                skipped = len(spec.wrapping[0]) + own.start - read.start
-                logprobs[at][own.start : own.stop] = found[skipped : skipped + len(own)].numpy()
-        for row, reading, scores in zip(rows, readings, logprobs, strict=True):
-            words = reading.words
+        spec, decoder = self.encoder.spec, self._decoder()
+        least = least_confidence(options, Calibration.of(vars(spec.config)), spec.name)
+        readings, refusals = {}, {}
+        for at, row in enumerate(rows):
+            try:
+                readings[at] = self.encoder.read(row)
+            except NoRoom as error:
+                refusals[at] = refused(str(error), options)
+
+        def all_logits() -> Iterator[np.ndarray]:
+            examples = (Example.of(ids) for reading in readings.values() for ids in reading.inputs)
+            for batch in batched(examples, max(_WINDOWS_A_PASS, len(rows))):
+                yield from engine.class_logits(collate(batch, spec.pad_id)).float().numpy()
+
+        logits = all_logits()
+        for at, row in enumerate(rows):
+            if at in refusals:
+                yield refusals[at]
+                continue
+            reading = readings[at]
             if row.get("tokens") and (joined := joined_tokens(row["tokens"]))[0] == row["text"]:
-                words = words_of(row["text"], reading.offsets, joined[1])  # The user's tokens are not cut.
-            spans = best_spans(words, scores[[word.token for word in words]], tags)
-            yield [Prediction(as_output(row["text"], spans))]
+                # The user's tokens are not cut.
+                reading = reading._replace(words=words_of(row["text"], reading.offsets, joined[1]))
+            value, confidence, disputed = decoder.decode(reading, list(itertools.islice(logits, len(reading.inputs))))
+            prediction = Prediction(
+                json.dumps(value, ensure_ascii=False),
+                "unsure" if disputed or confidence < least else "ok",
+                f"parts of the text disagree on {listing(disputed)}" if disputed else "",
+                confidence=confidence,
+                fields=value if isinstance(value, dict) else {},
+            )
+            yield [prediction]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         return Usage("token-classification", _USAGE)
+
+    def export_files(self) -> Mapping[str, str]:
+        """The decoder's own source, so that the export cannot decode in another way."""
+        decoder = self._decoder()
+        modules = [inspect.getmodule(each) for each in reversed(type(decoder).__mro__[:-1])]
+        parts: list[Any] = [pieces, *modules, windows.Window, windows.overlapping_windows, windows.cut_windows]
+        source = re.sub(r"(?m)^from hfrecipes\..*\n", "", "\n\n".join(map(inspect.getsource, parts)))
+        return {
+            "decode.py": f"from __future__ import annotations\n\n{source}\n\nDECODER = {decoder!r}\n",
+            "README.md": _ONNX_USAGE.format(context=dict.fromkeys(self.trained_columns.used, "")),
+        }
+
+
+class _SpanEncoder(TagEncoder):
+    @cached_property
+    def _labels(self) -> dict[str | float, str]:
+        return {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
+
+    def spans(self, row: Row) -> list[Span]:
+        """With the model's labels, which a file of scored rows may spell in another case."""
+        return [span._replace(label=self._labels.get(label_key(span.label), span.label)) for span in spans_of(row)]
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        if len(text_field(row, "text")) > MAX_INPUT_CHARACTERS:
+            return Encoded([], dropped=TOO_LONG_TO_READ)
+        return self.tagged(self.read(row), self.spans(row))
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        labels = Counter(span.label for row in rows for span in spans_of(row))
+        return [f"Spans: {listing((f'{label} {count:,}' for label, count in labels.most_common()), 20)}."]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,18 +339,18 @@ class _SpanEvaluator(MatchEvaluator):
             for span in spans_of(row):
                 marked[row["text"][span.start : span.end].casefold()][span.label] += 1
         entries = {words: labels.most_common(1)[0][0] for words, labels in marked.items()}
-        seen = Counter(row["text"][a:b].casefold() for row in rows for a, b, _ in _look_up(row["text"], entries))
+        seen = Counter(row["text"][a:b].casefold() for row in rows for a, b, *_ in _look_up(row["text"], entries))
         entries = {words: label for words, label in entries.items() if 2 * marked[words].total() >= seen[words]}
         outputs = [as_output(case.question, _look_up(case.question, entries)) for case in cases]
         explanation = "the dictionary is the training spans, looked up wherever they stand, if they were mostly marked"
         return [Baseline("dictionary", explanation, outputs)]
 
 
-def _look_up(text: str, entries: dict[str, str]) -> Iterator[Tagged]:
+def _look_up(text: str, entries: dict[str, str]) -> Iterator[Span]:
     """The longest entry at each place, from the left."""
     borders, done = [0, *itertools.accumulate(map(len, pieces_of(text)))], 0
     for at, start in enumerate(borders):
         for end in reversed(borders[at + 1 : at + 1 + _LONGEST_ENTRY]) if start >= done else ():
             if label := entries.get(text[start:end].casefold()):
-                yield Tagged(start, done := end, label)
+                yield Span(start, done := end, label)
                 break

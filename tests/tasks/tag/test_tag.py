@@ -17,7 +17,7 @@ from hfrecipes.data.table import read_table
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
-from hfrecipes.tasks.tag.task import Word, best_spans
+from hfrecipes.tasks.tag.decoding import Word, best_spans
 from hfrecipes.tasks.windows import overlapping_windows
 from tests import tiny
 from tests.tasks.helpers import plan_for
@@ -148,7 +148,9 @@ def test_decoding_gives_the_best_of_all_valid_sequences(seed):
 
     best = max(filter(is_valid, itertools.product(range(5), repeat=4)), key=lambda path: scores[range(4), path].sum())
     found = ["O"] * 4
-    for start, end, label in best_spans([Word(at, at + 1, at) for at in range(4)], scores, tags):
+    spans, logprob = best_spans([Word(at, at + 1, at) for at in range(4)], scores, tags)
+    assert logprob == pytest.approx(scores[range(4), best].sum())
+    for start, end, label, _ in spans:
         found[start:end] = [f"B-{label}"] + [f"I-{label}"] * (end - start - 1)
     assert found == [tags[at] for at in best]
 
