@@ -16,6 +16,7 @@ from hfrecipes import RunFailed, UserError
 from hfrecipes.api.plan import make_plan
 from hfrecipes.api.request import gather_request, open_recipe
 from hfrecipes.data.store import cache_folder
+from hfrecipes.evaluate.scores import NO_SCORE
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.losses.distillation import DistillationConfig
 from hfrecipes.stages import endpoint
@@ -298,3 +299,36 @@ def test_a_teachers_stored_logits_give_the_loss_that_running_it_does():
     student.training = True  # With no dropout in its layers.
     torch.testing.assert_close(reading.sums(stored).loss, running.sums(batch).loss)
     assert reading.passes(stored, 20) == running.passes(batch, 20)
+
+
+@pytest.mark.parametrize("kind", ["several", "number"])
+def test_a_teacher_gives_several_labels_or_a_number(kind, serve, tiny_model):
+    labels = [["a_b", "c"], ["c"], []] if kind == "several" else [0.5, 1.5, 4.0]
+    rows = [{"text": row["text"], "label": labels[at % 3]} for at, row in enumerate(TICKETS[:33])]
+    server = serve(lambda text: "C, a b." if kind == "several" else "1.5")
+    given = inputs(TICKETS[40:41], "text")
+    plan = plan_of("classify", rows[3:], rows[:3], model=tiny_model("bert"), unlabelled=given, teacher=server.url)
+    (kept,) = plan.lesson.answers().rows
+    metrics = plan.lesson.with_score(NO_SCORE, plan.scored).metrics
+    if kind == "several":
+        assert (kept["label"], metrics["teacher_precision"]) == ('["a_b", "c"]', 0.5)
+    else:
+        assert (kept["label"], metrics["teacher_loss"]) == ("1.5", pytest.approx((1 + 0 + 2.5**2) / 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_model_folder_is_prompted_if_it_is_a_chat_model(chat, serve, tiny_model):
+    rows, folder = tiny.sample_rows("scenes.jsonl")[:21], tiny_model("llama", chat=chat)
+    flags = {"model": tiny_model("gpt2"), "unlabelled": inputs(rows[20:], "source"), "teacher": folder}
+    lesson = plan_of("text2text", rows[:20], **flags).lesson
+    engine, prompts = lesson.teacher.model.generator.engine, []
+
+    def generate(given, config, *stops):
+        prompts.extend(map(engine.spec.detokenize, given))
+        return [[*engine.spec.tokenize("blue"), config.eos_token_id[0]]]
+
+    engine.generate = generate
+    assert lesson.answers().rows[0]["target"] == "blue"
+    assert rows[20]["source"] in prompts[0]
+    assert sum(row["source"] in prompts[0] for row in rows[:20]) == (3 if chat else 0)
