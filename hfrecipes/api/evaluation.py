@@ -51,7 +51,7 @@ def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
             raise UserError(f"{key} is about a run's training rows, and this command does not train. Leave it out.")
     check_ranges(resolved.recipe.training)
     ranks.join(cpu=resolved.device.type == "cpu")
-    if data is None and resolved.folder and is_cross_validated(resolved.folder):
+    if data is None and resolved.folder and has_no_held_out_labels(resolved.folder):
         raise UserError(
             f"{resolved.folder.path} holds no labelled row out, and its report has what could be measured. "
             "Give other rows to score with --data."
@@ -81,8 +81,8 @@ def held_out_examples(resolved: ResolvedRecipe) -> Examples:
     return Examples(table, resolved.recipe, task, seed=resolved.seed, scoring=True)
 
 
-def is_cross_validated(folder: RunFolder) -> bool:
-    """Or has only a teacher's answers. Then `held_out.jsonl` has rows that the model has learned from."""
+def has_no_held_out_labels(folder: RunFolder) -> bool:
+    """It was cross-validated, or scored on a teacher's answers, so `held_out.jsonl` cannot score a model."""
     return bool(folder.read_metrics().get("verdict", {}).get("scored_on") in ("cross_validation", "teacher"))
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from hfrecipes.api.evaluation import held_out_examples, is_cross_validated
+from hfrecipes.api.evaluation import has_no_held_out_labels, held_out_examples
 from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.export.base import ExportEngine, Format
@@ -57,7 +57,7 @@ def _judge(
     with closing(chosen.engine(folder, examples.spec)) as engine:
         problems = list(_problems(engine, plain, examples))
         found, reference = score_export(engine, plain, examples)
-    if is_cross_validated(run):
+    if has_no_held_out_labels(run):
         found, reference = _by_agreement(found, reference), _by_agreement(reference, reference)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
     point = 1.0 if describe(metric).format == "large" else 0.01

@@ -3,10 +3,8 @@
 import dataclasses
 import itertools
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,15 @@ from hfrecipes.api.idle import (
 )
 from hfrecipes.api.request import ResolvedRecipe, check_window
 from hfrecipes.api.sources import LoadedData, Sources, read_sources, rows_and_labels
-from hfrecipes.api.teaching import OF_PROBABILITIES, lesson_without_labels, open_answering
+from hfrecipes.api.teaching import (
+    lesson_without_labels,
+    more_to_score,
+    open_answering,
+    sharing_probabilities,
+    with_answers,
+    with_fewer_epochs,
+    with_teacher_settled,
+)
 from hfrecipes.api.window import wider_window
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
@@ -40,9 +46,10 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe, Scratch
 from hfrecipes.runs.writing import Json
-from hfrecipes.stages.answers import Answers, Lesson, with_rows
+from hfrecipes.stages.answers import Answers, Lesson
 from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.state import RunState
+from hfrecipes.stages.teacher import Teacher
 from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
@@ -58,15 +65,12 @@ from hfrecipes.train.arguments import (
     suited_rate,
     warmup_count,
 )
-from hfrecipes.train.distillation import TeacherModel, open_teacher
 from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.streaming import StreamedExamples
 
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
-FEW_BESIDE_A_TEACHER = 400
-"""With fewer labelled rows, half of them are scored."""
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -127,163 +131,163 @@ def make_plan(
     stored_answers: Sequence[Row] = (),
     may_ask: bool = True,
 ) -> Plan:
-    recipe, seed, device = resolved.recipe, resolved.seed, resolved.device
-    objective, training = objective_of(recipe), resolve_training(recipe.training, device)
+    recipe, device = resolved.recipe, resolved.device
+    training = resolve_training(recipe.training, device)
     arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
     if not resuming:  # A run goes on with whatever it was allowed to start with.
         refuse_idle({key.partition(".")[0] for key in resolved.settings}, {**training, **recipe.training}, arguments)
     _check_combination(recipe, training)
-    given, chosen = {} if resuming else resolved.settings, Settings()
-    refuse_idle_for_recipe(given, recipe)
-    if "data.eval_size" in given and "data.eval_limit" not in given:
-        chosen["data.eval_limit"] = None  # The preset's would overrule the user's size.
-        resolved = resolved.with_settings(chosen)
+    planner = _Planner(resolved, resuming)
+    refuse_idle_for_recipe(planner.given, recipe)
 
-    sources = read_sources(resolved, data, eval_data, test_data)
-    chosen |= sources.chosen
-    resolved = resolved.with_settings(chosen)
-    names_model = any(key.startswith("model.") for key in resolved.settings)
-    named = open_model(recipe.model) if names_model and not isinstance(recipe.model, Scratch) else None
-    answering, answered = open_answering(resolved, sources, stored_answers), None
-    if answering and isinstance(answering.model, Endpoint):
-        chosen["teacher.model"] = answering.model.model
-    if answering and not len(sources.source.table.rows):
-        lesson = lesson_without_labels(answering, resolved, sources)
+    sources = planner.read(data, eval_data, test_data)
+    teacher, answered = open_answering(planner.resolved, sources, stored_answers), None
+    if teacher and isinstance(teacher.model, Endpoint):
+        planner.choose({"teacher.model": teacher.model.model})
+    if teacher and not len(sources.source.table.rows):
+        lesson = lesson_without_labels(teacher, planner.resolved, sources)
         if not may_ask:
             raise NeedsAnswers(lesson)
         answered = lesson, lesson.answers()
-        sources = _with_answers(sources, answered[1], recipe)
-    elif answering and answering.model.is_prompted and not resuming:
-        chosen |= _taken(_more_to_score(sources), given)
-    resolved = resolved.with_settings(chosen)
-    if not resuming:
-        asked = has_callbacks or any(map(asks_for_tuning, given))
-        all_rows = rows_and_labels(sources.source.table, sources.unlabelled, resolved)
-        chosen |= _taken(objective.untuned_defaults(recipe, all_rows, named, asked=asked), given)
-        resolved = resolved.with_settings(chosen)
-    tunes = objective_of(resolved.recipe).tunes
-    if not tunes:
-        refuse_idle_without_tuning(given, resolved.recipe)
-    division = divide_answers if answered else divide
-    rows = division(sources, resolved, training, resuming=resuming) if tunes else all_to_train(sources, resolved)
-    refuse_idle_for_data(given, rows, is_own=data is not None)
-    source, train_table = rows.source, rows.train
-    chosen |= rows.chosen
+        sources = with_answers(sources, answered[1], recipe)
+    elif teacher and teacher.model.is_prompted and not resuming:
+        planner.follow(more_to_score(sources))
+    rows = planner.divide(sources, training, has_callbacks)
+    refuse_idle_for_data(planner.given, rows, is_own=data is not None)
 
-    if names_model:
-        named = named or _open_base(resolved, train_table)
-    if tunes and not resuming:
-        suggestion = objective.data_defaults(recipe, rows_and_labels(train_table, None, resolved), named)
-        if suggestion and answering and rows.unlabelled:
-            added = min(len(rows.unlabelled.rows), answering.max_rows)
-            suggestion = _with_fewer_epochs(suggestion, recipe, len(train_table.rows), added)
-        chosen |= _taken(suggestion, given)
-    resolved = resolved.with_settings(chosen)
-    recipe, objective = resolved.recipe, objective_of(resolved.recipe)
-    spec = named or _open_base(resolved, train_table)
-    objective.model_class(spec)
-    spec = dataclasses.replace(spec, cuts_texts=resolved.reading < Since.WHOLE_TEXTS)
-    spec = objective.update_config(spec, rows_and_labels(train_table, None if tunes else rows.unlabelled, resolved))
-    refuse_idle_for_model(given, spec)
-    task = open_task(recipe, spec)
-    model = skeleton(task.loader.auto_class, spec)
-    if task.needs_reference and source.stream:
-        raise UserError(
-            "This recipe runs the base model over all rows first. Use data.limit in place of data.streaming."
-        )
-    if recipe.pruning and not prunable_weights(model):
-        raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
-    recipe = _with_teacher_settled(recipe, task, resolved.settings)
-    if recipe.lora:
-        candidates(model, spec.name, recipe.lora)
-    check_window(resolved, spec)
-    if not resuming and (window := wider_window(recipe, task, train_table, seed, model, device)):
-        logger.info(f"Some rows are long, so the run takes objective.max_length={window}.")
-        chosen["objective.max_length"] = window
-        objective = dataclasses.replace(objective, max_length=window)
-        recipe = dataclasses.replace(recipe, objective=objective)
-        task = open_task(recipe, spec)
-
-    train = Examples(train_table, recipe, task, seed=seed, scoring=False)
-    if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
-        logger.info(remark)
-    train.recipe = recipe = dataclasses.replace(
-        recipe,
-        objective=objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
-        training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
-    )
-    train.task = task = open_task(recipe, spec)
-    if training.get("dataloader_drop_last") and not source.stream and len(train) < global_batch(training):
-        raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
-    scored = [
-        Examples(table, recipe, task, seed=seed, scoring=True) for table in (rows.validation, rows.scored) if table
-    ]
-    of_outputs = None if is_sharded(training) else output_metric(scored[0])
-    if of_outputs and not resuming and _may_pick_by_outputs(recipe.training, scored[0]):
-        chosen |= {"metric_for_best_model": of_outputs}
-    names = {name: task.evaluator.greater_is_better(name) for name in filter(None, [*task.evaluator.names, of_outputs])}
-    best = best_model_settings({**recipe.training, **chosen}, names)
-    recipe = dataclasses.replace(recipe, training={**recipe.training, **best})
-    for examples in (train, *scored):
-        examples.recipe = recipe
-
-    if tunes:
+    task, model = planner.open_task(rows, teacher)
+    splits = planner.encode(rows, task, model, training)
+    train, stream = splits.train, None
+    if objective_of(train.recipe).tunes:
         device, training = settle_hardware(train, model, device)
     else:
         training |= {"bf16": False, "fp16": False}
-    stream = None
-    if source.stream:
+    if rows.source.stream:
         held_out = {group for table in rows.held_out for group in table.rows["_group"]}
-        stream = StreamedExamples(source.stream, train, held_out)
+        stream = StreamedExamples(rows.source.stream, train, held_out)
         # The stream finds its own place, and each rank reads for itself.
         training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    splits = Splits(train, scored[0], scored[-1], rows.scored_on, rows.mixed, rows.sampled)
     return Plan(
         splits=splits,
-        unlabelled=rows.unlabelled if answering else _usable(rows.unlabelled, train, given),
-        lesson=Lesson.of(answering, rows.unlabelled, splits) if answering and rows.unlabelled else None,
+        unlabelled=rows.unlabelled if teacher else _usable(rows.unlabelled, train, planner.given),
+        lesson=Lesson.of(teacher, rows.unlabelled, splits) if teacher and rows.unlabelled else None,
         answered=answered,
         training=training,
         device=device,
         stream=stream,
-        teacher=_sharing_probabilities(resolved, train, answers=bool(answering)),
+        teacher=sharing_probabilities(planner.resolved, train, answers=bool(teacher)),
         rows=rows,
-        chosen=chosen,
+        chosen=planner.chosen,
     )
 
 
-def _with_answers(sources: Sources, answers: Answers, recipe: Recipe) -> Sources:
-    """The teacher's rows stand in for the user's, of which there are none."""
-    table = with_rows(sources.source.table, answers.rows, recipe.data)
-    return dataclasses.replace(sources, source=dataclasses.replace(sources.source, table=table), is_answered=True)
+class _Planner:
+    """The steps of a plan, each of which may choose defaults from what it finds."""
 
+    def __init__(self, resolved: ResolvedRecipe, resuming: bool) -> None:
+        self.resolved, self.resuming, self.chosen = resolved, resuming, Settings()
+        self.given = {} if resuming else resolved.settings
+        self.names_model = any(key.startswith("model.") for key in resolved.settings)
+        self.named: ModelSpec | None = None
 
-def _more_to_score(sources: Sources) -> Suggestion | None:
-    if sources.eval_source or sources.test_source or len(sources.source.table.rows) >= FEW_BESIDE_A_TEACHER:
-        return None
-    return Suggestion({"data.eval_size": 0.5}, "The teacher adds rows to train on, and only yours can score")
+    def choose(self, settings: Settings) -> None:
+        self.chosen |= settings
+        self.resolved = self.resolved.with_settings(settings)
 
+    def follow(self, suggestion: Suggestion | None) -> None:
+        """Its settings, less those that the user gave."""
+        taken = {*self.given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in self.given)}
+        settings = {key: value for key, value in suggestion.settings.items() if key not in taken} if suggestion else {}
+        if suggestion and settings:
+            used = " ".join(f"{key}={value}" for key, value in settings.items())
+            logger.info(f"{suggestion.reason}, so the run takes {used}.")
+            self.choose(settings)
 
-def _with_fewer_epochs(suggestion: Suggestion, recipe: Recipe, own: int, added: int) -> Suggestion:
-    """Epochs that make up for few rows, less what the teacher's rows make up for."""
-    if not (epochs := suggestion.settings.get("num_train_epochs")):
-        return suggestion
-    fewer = max(math.ceil(epochs * own / (own + added)), recipe.training.get("num_train_epochs", 1))
-    return dataclasses.replace(suggestion, settings=suggestion.settings | {"num_train_epochs": min(epochs, fewer)})
+    def read(self, data: Any, eval_data: Any, test_data: Any) -> Sources:
+        if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
+            self.choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
+        sources, model = read_sources(self.resolved, data, eval_data, test_data), self.resolved.recipe.model
+        self.choose(sources.chosen)
+        if self.names_model and not isinstance(model, Scratch):
+            self.named = open_model(model)
+        return sources
 
+    def divide(self, sources: Sources, training: Settings, has_callbacks: bool) -> Division:
+        if not self.resuming:
+            recipe, asked = self.resolved.recipe, has_callbacks or any(map(asks_for_tuning, self.given))
+            all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
+            self.follow(objective_of(recipe).untuned_defaults(recipe, all_rows, self.named, asked=asked))
+        if not objective_of(self.resolved.recipe).tunes:
+            refuse_idle_without_tuning(self.given, self.resolved.recipe)
+            return all_to_train(sources, self.resolved)
+        division = divide_answers if sources.is_answered else divide
+        return division(sources, self.resolved, training, resuming=self.resuming)
 
-def _sharing_probabilities(resolved: ResolvedRecipe, train: Examples, *, answers: bool) -> TeacherModel | None:
-    """Beside a teacher's answers, only a classifier's probabilities are learned unasked, since they take one pass."""
-    recipe = train.recipe
-    if not (recipe.teacher and recipe.teacher.name) or recipe.teacher.is_url:
-        return None
-    is_dense = recipe.pruning and recipe.teacher.name == train.spec.name
-    if not answers or is_dense or resolved.settings.keys() & OF_PROBABILITIES:
-        return open_teacher(recipe.teacher.name, train)
-    if train.task.evaluator.has_classes and not recipe.pruning:
-        with suppress(UserError):  # With another tokenizer, its answers have to do.
-            return open_teacher(recipe.teacher.name, train)
-    return None
+    def open_task(self, rows: Division, teacher: Teacher | None) -> tuple[Task, PreTrainedModel]:
+        """The task for the base model, and that model with no weights."""
+        recipe = self.resolved.recipe
+        tunes = objective_of(recipe).tunes
+        named = self.named or (_open_base(self.resolved, rows.train) if self.names_model else None)
+        if tunes and not self.resuming:
+            own_rows = rows_and_labels(rows.train, None, self.resolved)
+            suggestion = objective_of(recipe).data_defaults(recipe, own_rows, named)
+            if suggestion and teacher and rows.unlabelled:
+                added = min(len(rows.unlabelled.rows), teacher.max_rows)
+                suggestion = with_fewer_epochs(suggestion, recipe, len(rows.train.rows), added)
+            self.follow(suggestion)
+        self.choose(rows.chosen)
+        resolved, recipe, objective = self.resolved, self.resolved.recipe, objective_of(self.resolved.recipe)
+        spec = named or _open_base(resolved, rows.train)
+        objective.model_class(spec)
+        spec = dataclasses.replace(spec, cuts_texts=resolved.reading < Since.WHOLE_TEXTS)
+        spec = objective.update_config(spec, rows_and_labels(rows.train, None if tunes else rows.unlabelled, resolved))
+        refuse_idle_for_model(self.given, spec)
+        task = open_task(recipe, spec)
+        model = skeleton(task.loader.auto_class, spec)
+        if task.needs_reference and rows.source.stream:
+            raise UserError(
+                "This recipe runs the base model over all rows first. Use data.limit in place of data.streaming."
+            )
+        if recipe.pruning and not prunable_weights(model):
+            raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
+        if recipe.lora:
+            candidates(model, spec.name, recipe.lora)
+        check_window(resolved, spec)
+        return task, model
+
+    def encode(self, rows: Division, task: Task, model: PreTrainedModel, training: Settings) -> Splits:
+        """The examples, under a recipe with the defaults that follow their lengths and their number."""
+        resolved, spec, seed = self.resolved, task.spec, self.resolved.seed
+        recipe = with_teacher_settled(resolved.recipe, task, resolved.settings)
+        objective = objective_of(recipe)
+        if not self.resuming and (window := wider_window(recipe, task, rows.train, seed, model, resolved.device)):
+            logger.info(f"Some rows are long, so the run takes objective.max_length={window}.")
+            self.chosen["objective.max_length"] = window
+            objective = dataclasses.replace(objective, max_length=window)
+            recipe = dataclasses.replace(recipe, objective=objective)
+            task = open_task(recipe, spec)
+        train = Examples(rows.train, recipe, task, seed=seed, scoring=False)
+        if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
+            logger.info(remark)
+        recipe = dataclasses.replace(
+            recipe,
+            objective=objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
+            training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
+        )
+        train.task = task = open_task(recipe, spec)
+        if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
+            raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
+        tables = filter(None, (rows.validation, rows.scored))
+        scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in tables]
+        of_outputs = None if is_sharded(training) else output_metric(scored[0])
+        if of_outputs and not self.resuming and _may_pick_by_outputs(recipe.training, scored[0]):
+            self.chosen["metric_for_best_model"] = of_outputs
+        names = filter(None, [*task.evaluator.names, of_outputs])
+        directions = {name: task.evaluator.greater_is_better(name) for name in names}
+        best = best_model_settings({**recipe.training, **self.chosen}, directions)
+        for examples in (train, *scored):
+            examples.recipe = dataclasses.replace(recipe, training={**recipe.training, **best})
+        return Splits(train, scored[0], scored[-1], rows.scored_on, rows.mixed, rows.sampled)
 
 
 def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table | None:
@@ -296,24 +300,6 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
         raise UserError("This recipe learns only from answers. Add a --teacher, or leave --unlabelled out.")
     logger.info("This run learns from the labelled rows alone. `audit` can say which of the others to label.")
     return None
-
-
-def _with_teacher_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
-    """Pruning does without a dense model where it could not learn from one, or would have to read a stream twice."""
-    pruning, named = recipe.pruning, recipe.teacher and recipe.teacher.name
-    speedup = pruning and pruning.speedup
-    if not task.takes_teacher and (named or speedup):
-        what = "--teacher" if named else "pruning.speedup"
-        raise UserError(f"{what} is for recipes that predict tokens or labels, which this one does not. Leave it out.")
-    if speedup and recipe.data.streaming:
-        raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
-    if speedup and (zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}):
-        raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
-    if pruning and (recipe.data.streaming or not task.takes_teacher):
-        pruning = dataclasses.replace(pruning, from_dense=False)
-    if recipe.teacher and not named and not (pruning and pruning.from_dense):
-        raise UserError("The teacher settings need a teacher. Name one with --teacher, or leave them out.")
-    return dataclasses.replace(recipe, pruning=pruning)
 
 
 def _check_combination(recipe: Recipe, training: Settings) -> None:
@@ -335,18 +321,6 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         for name in ("dataloader_num_workers", "train_sampling_strategy", "accelerator_config"):
             if training.get(name):
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
-
-
-def _taken(suggestion: Suggestion | None, given: Settings) -> Settings:
-    """Its settings, less those that the user gave."""
-    if not suggestion:
-        return {}
-    taken = {*given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in given)}
-    chosen = {key: value for key, value in suggestion.settings.items() if key not in taken}
-    used = " ".join(f"{key}={value}" for key, value in chosen.items())
-    if chosen:
-        logger.info(f"{suggestion.reason}, so the run takes {used}.")
-    return chosen
 
 
 def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:

@@ -1,6 +1,8 @@
 """Opens the teacher that answers a run's unlabelled rows."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +13,21 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_folder
-from hfrecipes.recipe.spec import Pretrained
+from hfrecipes.recipe.settings import Settings
+from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.runs.folder import RunFolder
-from hfrecipes.stages.answers import Lesson, new_inputs
+from hfrecipes.stages.answers import Answers, Lesson, new_inputs, with_rows
 from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.teacher import LocalTeacher, Teacher
 from hfrecipes.tasks.answers import answer_column, answer_form
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.objective import Suggestion
+from hfrecipes.train.distillation import TeacherModel, open_teacher
 
 OF_PROBABILITIES = {"teacher.weight", "teacher.temperature"}
+FEW_BESIDE_A_TEACHER = 400
+"""With fewer labelled rows, half of them are scored."""
 
 
 def open_answering(resolved: ResolvedRecipe, sources: Sources, of_run: Sequence[Row]) -> Teacher | None:
@@ -66,3 +75,55 @@ def lesson_without_labels(teacher: Teacher, resolved: ResolvedRecipe, sources: S
     given = [each.table for each in (sources.eval_source, sources.test_source) if each]
     inputs = new_inputs(sources.unlabelled, None, given, recipe.data, teacher.max_rows)
     return Lesson(teacher, answer_form(recipe, spec), inputs, resolved.seed)
+
+
+def with_answers(sources: Sources, answers: Answers, recipe: Recipe) -> Sources:
+    """The teacher's rows stand in for the user's, of which there are none."""
+    table = with_rows(sources.source.table, answers.rows, recipe.data)
+    return replace(sources, source=replace(sources.source, table=table), is_answered=True)
+
+
+def more_to_score(sources: Sources) -> Suggestion | None:
+    if sources.eval_source or sources.test_source or len(sources.source.table.rows) >= FEW_BESIDE_A_TEACHER:
+        return None
+    return Suggestion({"data.eval_size": 0.5}, "The teacher adds rows to train on, and only yours can score")
+
+
+def with_fewer_epochs(suggestion: Suggestion, recipe: Recipe, own: int, added: int) -> Suggestion:
+    """Epochs that make up for few rows, less what the teacher's rows make up for."""
+    if not (epochs := suggestion.settings.get("num_train_epochs")):
+        return suggestion
+    fewer = max(math.ceil(epochs * own / (own + added)), recipe.training.get("num_train_epochs", 1))
+    return replace(suggestion, settings=suggestion.settings | {"num_train_epochs": min(epochs, fewer)})
+
+
+def sharing_probabilities(resolved: ResolvedRecipe, train: Examples, *, answers: bool) -> TeacherModel | None:
+    """Beside a teacher's answers, only a classifier's probabilities are learned unasked, since they take one pass."""
+    recipe = train.recipe
+    if not (recipe.teacher and recipe.teacher.name) or recipe.teacher.is_url:
+        return None
+    is_dense = recipe.pruning and recipe.teacher.name == train.spec.name
+    if not answers or is_dense or resolved.settings.keys() & OF_PROBABILITIES:
+        return open_teacher(recipe.teacher.name, train)
+    if train.task.evaluator.has_classes and not recipe.pruning:
+        with suppress(UserError):  # With another tokenizer, its answers have to do.
+            return open_teacher(recipe.teacher.name, train)
+    return None
+
+
+def with_teacher_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
+    """Pruning does without a dense model where it could not learn from one, or would have to read a stream twice."""
+    pruning, named = recipe.pruning, recipe.teacher and recipe.teacher.name
+    speedup = pruning and pruning.speedup
+    if not task.takes_teacher and (named or speedup):
+        what = "--teacher" if named else "pruning.speedup"
+        raise UserError(f"{what} is for recipes that predict tokens or labels, which this one does not. Leave it out.")
+    if speedup and recipe.data.streaming:
+        raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
+    if speedup and (zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}):
+        raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
+    if pruning and (recipe.data.streaming or not task.takes_teacher):
+        pruning = replace(pruning, from_dense=False)
+    if recipe.teacher and not named and not (pruning and pruning.from_dense):
+        raise UserError("The teacher settings need a teacher. Name one with --teacher, or leave them out.")
+    return replace(recipe, pruning=pruning)
