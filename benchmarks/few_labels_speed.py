@@ -1,7 +1,7 @@
 """The time of a later round beside an earlier release's run on the same labels, and of a pool ten times the size.
 
 python -m benchmarks.few_labels_speed round FOLDER/seed-0 EARLIER/bin/hfrecipes    # after benchmarks.few_labels
-python -m benchmarks.few_labels_speed pool DATA/banking77
+python -m benchmarks.few_labels_speed pool DATA/banking77 [OPTION ...]                 # options of `run`
 """
 
 import os
@@ -34,7 +34,7 @@ def later_round(loop, earlier, folder):
     print(f"before {before:.0f} s; run {run:.0f} s ({run / before:.2f}); audit {audit:.0f} s ({audit / before:.2f})")
 
 
-def pools(data, folder):
+def pools(data, folder, options):
     """Each text comes ten times, with another word before it, so that every one has to be read."""
     train, folder = read(data / "train.csv")[:10_000], Path(folder)
     labels = ",".join(sorted({row["category"] for row in read(data / "train.csv")}))
@@ -42,7 +42,8 @@ def pools(data, folder):
     for copies in (1, 10):
         rows = [{"text": f"{word} {row['text']}"} for word in openings[:copies] for row in train]
         pool, run, cache = write(folder / f"{copies}.csv", rows), folder / f"run-{copies}", str(folder / f"c{copies}")
-        first = timed(*OURS, "run", "classify", "--data", pool, "--labels", labels, "--output", run, cache=cache)
+        given = "--data", pool, "--labels", labels, "--output", run, *options
+        first = timed(*OURS, "run", "classify", *given, cache=cache)
         second = timed(*OURS, "audit", run, "--output", folder / f"next-{copies}.csv", cache=cache)
         print(f"{len(rows):,} rows: run {first[0]:.0f} s, audit {second[0]:.0f} s, {max(first[1], second[1]):.1f} GB")
 
@@ -52,4 +53,4 @@ if __name__ == "__main__":
         if sys.argv[1] == "round":
             later_round(Path(sys.argv[2]), sys.argv[3], Path(scratch))
         else:
-            pools(Path(sys.argv[2]), scratch)
+            pools(Path(sys.argv[2]), scratch, sys.argv[3:])

@@ -81,6 +81,7 @@ def _judge(
         method=found.method,
         notes=chosen.notes(examples.spec, chat=_is_chat(examples.task)),
         weights=weights_of(run),
+        by_agreement=has_no_held_out_labels(run),
     )
 
 

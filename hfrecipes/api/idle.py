@@ -64,13 +64,15 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
             _refuse(given, f"objective.generation.{name}", "do_sample and num_beams ask for another kind of search")
 
 
-def asks_for_tuning(key: str) -> bool:
-    return key in ("data.eval_size", "data.mix") or ("." not in key and key not in _WITHOUT_TUNING)
+def tuning_settings(given: Settings) -> list[str]:
+    """Those that only tuning would honour. A head is fitted in fp32, as `bf16=false` asks."""
+    keys = [key for key in given if "." not in key or key in ("data.eval_size", "data.mix")]
+    return [key for key in keys if key not in _WITHOUT_TUNING and (key, given[key]) != ("bf16", False)]
 
 
 def refuse_idle_without_tuning(given: Settings, recipe: Recipe) -> None:
     reason = "objective.tune=false only fits a head on the frozen model"
-    for key in filter(asks_for_tuning, given):
+    for key in tuning_settings(given):
         _refuse(given, key, reason)
     if recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or recipe.objective.loss:
         raise UserError(f"LoRA, pruning, a teacher, a stream and a loss are for tuning, and {reason}. Leave one out.")

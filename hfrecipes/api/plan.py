@@ -13,11 +13,11 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes.api.division import Division, all_to_train, divide, divide_answers
 from hfrecipes.api.idle import (
-    asks_for_tuning,
     refuse_idle_for_data,
     refuse_idle_for_model,
     refuse_idle_for_recipe,
     refuse_idle_without_tuning,
+    tuning_settings,
 )
 from hfrecipes.api.request import ResolvedRecipe, check_window
 from hfrecipes.api.sources import LoadedData, Sources, read_sources, rows_and_labels
@@ -214,7 +214,7 @@ class _Planner:
 
     def divide(self, sources: Sources, training: Settings, has_callbacks: bool) -> Division:
         if not self.resuming:
-            recipe, asked = self.resolved.recipe, has_callbacks or any(map(asks_for_tuning, self.given))
+            recipe, asked = self.resolved.recipe, has_callbacks or bool(tuning_settings(self.given))
             all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
             self.follow(objective_of(recipe).untuned_defaults(recipe, all_rows, self.named, asked=asked))
         if not objective_of(self.resolved.recipe).tunes:

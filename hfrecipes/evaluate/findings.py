@@ -117,12 +117,18 @@ def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
 
 
 def _estimate(splits: Splits, tuned: Score) -> Json:
-    """The primary metric with its own 95% interval, for which near-duplicates count once."""
+    """The primary metric with its own 95% interval, for which near-duplicates count once.
+
+    Rows that score each other's models err together (Bates et al., 2021): where all do, the variance about doubles.
+    """
     stats = tuned.stats() or primary_stats(tuned, splits.scored)
+    variance = 1 + len(splits.scored) / len(splits.train)
     if tuned.stats() or stats.sign < 0:
-        interval = np.percentile(stats.resampled(splits.scored.seed), [2.5, 97.5]).tolist()
+        ends = np.percentile(stats.resampled(splits.scored.seed), [2.5, 97.5])
+        interval = (stats.value + (ends - stats.value) * math.sqrt(variance)).tolist()
+        interval = np.clip(interval, 0, 1).tolist() if describe(stats.metric).format == "share" else interval
     else:
-        units = len(set(stats.documents))
+        units = len(set(stats.documents)) / variance
         interval = list(wilson_interval(stats.value * units, units))
     return {"metric": stats.metric, "value": stats.value, "interval": interval, "rows": len(splits.scored)}
 

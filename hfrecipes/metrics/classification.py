@@ -99,7 +99,7 @@ def _precisions(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> l
     return found
 
 
-def wilson_interval(right: float, rows: int, z: float = 1.96) -> tuple[float, float]:
+def wilson_interval(right: float, rows: float, z: float = 1.96) -> tuple[float, float]:
     """For a share. A bootstrap of a few rows that are all right would give an interval of no width."""
     centre, width = right + z**2 / 2, z * math.sqrt(right * (rows - right) / rows + z**2 / 4)
     return (centre - width) / (rows + z**2), (centre + width) / (rows + z**2)

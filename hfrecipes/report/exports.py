@@ -41,7 +41,8 @@ def _quality(export: Export) -> str:
     if not export.lost_quality:
         return f"{export.name} has lost no more than a point. {evidence}"
     larger = f"The next size up is {export.larger}." if export.larger else "Its format has no larger size."
-    if not export.interval or export.interval[0] <= 0 <= export.interval[1]:
+    # An answer that differs from the model's own need not be wrong.
+    if export.by_agreement or (export.interval and export.interval[0] <= 0 <= export.interval[1]):
         return f"{export.name} may have lost quality. {evidence} {larger}"
     return f"{export.name} has lost quality. {evidence} {larger}"
 

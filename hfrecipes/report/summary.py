@@ -25,10 +25,9 @@ def findings(metrics: Json) -> list[str]:
     """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
     verdict = metrics["verdict"]
     if agreement := metrics.get("agreement"):
-        name, figure = agreement["metric"], format_value(agreement["metric"], agreement["value"])
-        figure = figure if name == "accuracy" else f"{name} {figure}"
+        value = f"{agreement['metric']} {format_value(agreement['metric'], agreement['value'])}"
         return [
-            f"Agreement with the teacher: {figure}, on {counted(agreement['rows'], 'row')} that it did not learn. "
+            f"Agreement with the teacher: {value}, on {counted(agreement['rows'], 'row')} that it did not learn. "
             "How often either is right is unknown. Give rows with your own answers to find out.",
             *_of_teacher(metrics),
         ]

@@ -37,6 +37,8 @@ class Export:
     method: str
     notes: list[str] = field(default_factory=list)
     """What `model/` can do and it cannot."""
+    by_agreement: bool = False
+    """Whether no labelled row was held out, so that it was only compared with the answers of `model/`."""
     weights: list[str] = field(repr=False)
     """The checksums of the weights that it was made from."""
 
