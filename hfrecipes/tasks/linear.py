@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
+from threadpoolctl import ThreadpoolController
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.data.spec import Row
@@ -19,6 +20,7 @@ from hfrecipes.modeling.loading import last_layer
 from hfrecipes.modeling.pooling import MOST_TONES, pool_logits
 from hfrecipes.tasks.vectors import Matrix, TextVectors
 
+_THREADS = ThreadpoolController()
 _C = 30.0
 """The inverse of the penalty, for vectors at a mean distance of 1 from their centre."""
 _C_OF_TONES = 4.0
@@ -137,7 +139,9 @@ def fit_linear(
     elif len(seen := np.unique(labels)) == 1:
         bias[seen] = 0
     else:
-        with warnings.catch_warnings(action="ignore"):  # That it stopped at max_iter, or that classes are many.
+        # It warns that it stopped at max_iter, or that classes are many. NumPy and SciPy each have threads that spin
+        # while the other's work, which makes a fit three times as slow as on one.
+        with warnings.catch_warnings(action="ignore"), _THREADS.limit(limits=1, user_api="blas"):
             fitted = LogisticRegression(C=c, max_iter=steps).fit(scaled, labels, weights)
         bias[seen] = 0
         scored = seen[-len(fitted.coef_) :]  # Of two classes, only the second has a score.
