@@ -57,7 +57,8 @@ def _judge(
     with closing(chosen.engine(folder, examples.spec)) as engine:
         problems = list(_problems(engine, plain, examples))
         found, reference = score_export(engine, plain, examples)
-    if has_no_held_out_labels(run):
+    by_agreement = has_no_held_out_labels(run)
+    if by_agreement:
         found, reference = _by_agreement(found, reference), _by_agreement(reference, reference)
     metric, at = next(iter(reference.metrics)), chosen.sizes.index(size)
     point = 1.0 if describe(metric).format == "large" else 0.01
@@ -81,7 +82,7 @@ def _judge(
         method=found.method,
         notes=chosen.notes(examples.spec, chat=_is_chat(examples.task)),
         weights=weights_of(run),
-        by_agreement=has_no_held_out_labels(run),
+        by_agreement=by_agreement,
     )
 
 

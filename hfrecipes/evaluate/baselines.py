@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 from transformers import PreTrainedModel
 
-from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers, cross_fit
+from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers
 from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
@@ -114,8 +114,7 @@ def with_linear_baselines(base: Score, model: PreTrainedModel, splits: Splits) -
     rows, scorer, summed = AllExamples(splits), LogitScorer(model, task), task.evaluator.summed_metric
     fit, baselines = "ridge" if config.num_labels == 1 else "logistic", []
     for kind, logits in _linear_logits(model, splits, rows, scorer):
-        fitted = cross_fit(splits.validation, logits[rows.validation], scored) if task.evaluator.needs_outputs else []
-        its = scorer.score(scored, logits[rows.scored], fitted)
+        its = scorer.of_scored(splits, rows, logits)
         baselines.append(Baseline(kind, EXPLAINED[kind].format(fit=fit), its.outputs))
         if rows.labels.ndim == 1:  # With several labels, only the outputs compare.
             metrics, sums = {f"{kind}_{summed}": its.metrics[summed]}, {f"{kind}_{summed}": its.sums[summed]}

@@ -131,6 +131,12 @@ class LogitScorer:
 
         return score_from(measured, lambda rows, free: list(map(answer, rows)), examples, samples=samples)
 
+    def of_scored(self, splits: Splits, rows: AllExamples, logits: Matrix) -> Score:
+        """From a row of logits for each of all examples."""
+        needs_entries = splits.scored.task.evaluator.needs_outputs
+        fitted = cross_fit(splits.validation, logits[rows.validation], splits.scored) if needs_entries else []
+        return self.score(splits.scored, logits[rows.scored], fitted)
+
     def chooser(
         self, examples: Examples, candidates: Sequence[Matrix], known: Mask | None = None
     ) -> Callable[[Mask], int]:

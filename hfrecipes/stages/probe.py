@@ -21,7 +21,6 @@ from hfrecipes.evaluate.logits import (
     LogitScorer,
     Numbers,
     as_others_choose,
-    cross_fit,
     primary_stats,
 )
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
@@ -192,9 +191,7 @@ def _pool(state: RunState) -> list[Example]:
 
 def _scored_stats(state: RunState, scorer: LogitScorer, rows: AllExamples, logits: Matrix) -> MetricStats:
     """The primary metric on the scored rows."""
-    needs_entries = state.task.evaluator.needs_outputs
-    fitted = cross_fit(state.splits.validation, logits[rows.validation], state.scored) if needs_entries else []
-    return primary_stats(scorer.score(state.scored, logits[rows.scored], fitted), state.scored)
+    return primary_stats(scorer.of_scored(state.splits, rows, logits), state.scored)
 
 
 def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead, head: Linear, logits: Matrix) -> Json:
