@@ -13,10 +13,11 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 from transformers import PreTrainedModel
 
-from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers
+from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers, as_others_choose
 from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
+from hfrecipes.metrics.folds import folds
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
@@ -143,7 +144,11 @@ def _linear_logits(
         penalties = (10,) if labels.ndim == 1 else (1, 10)
         tried = [rows.logits(partial(tfidf, counts, c), wanted, config.num_labels) for c in penalties]
         best = scorer.chooser(splits.validation, [each[rows.validation] for each in tried])
-        yield "tfidf", tried[best(np.ones(len(rows.validation), bool))]
+        logits = tried[best(np.ones(len(rows.validation), bool))].copy()
+        if splits.validation is splits.scored:
+            parts = list(folds(splits.scored.documents()))
+            logits[rows.scored] = as_others_choose([each[rows.scored] for each in tried], best, parts)
+        yield "tfidf", logits
     names = name_examples(train.recipe, train.task) if train.task.loader.fits_head and labels.ndim == 1 else []
     title = "" if train.recipe.training.get("disable_tqdm") else "Baselines"
     if (read := mean_vectors(model, [*rows.examples, *names], train.spec.pad_id, title)) is None:
