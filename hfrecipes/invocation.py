@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 
@@ -37,3 +38,9 @@ def program() -> str:
     if script is None:
         return f"{quoted(sys.executable)} -m hfrecipes"
     return quoted(os.path.relpath(script) if Path(script).is_relative_to(Path.cwd()) else script)
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own requirements, since no index has hfrecipes."""
+    listed = (each.partition("; ") for each in requires("hfrecipes") or [])
+    return " ".join(["pip install", *(quoted(name) for name, _, marker in listed if marker == f'extra == "{extra}"')])

@@ -9,6 +9,7 @@ from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Conversation, Generator
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.invocation import install_command
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.report.summary import remark
@@ -23,7 +24,7 @@ def serve(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> None
     try:
         import gradio
     except ImportError as error:
-        raise UserError('The demo needs Gradio: pip install "hfrecipes[demo]"') from error
+        raise UserError(f"The demo needs Gradio: {install_command('demo')}") from error
     page = _page(gradio, resolved, folder)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # No web fonts.
     try:

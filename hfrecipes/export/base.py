@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, NeedsTorchModel, TorchEngine, end_ids
 from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
+from hfrecipes.invocation import install_command
 from hfrecipes.modeling.spec import ModelSpec
 
 logger = logging.getLogger("hfrecipes")
@@ -97,7 +98,7 @@ class Format(ABC):
 
     def check_installed(self) -> None:
         if missing := [name for name in self.packages if not find_spec(name)]:
-            raise UserError(f'This needs {", ".join(missing)}: pip install "hfrecipes[{self.name}]"')
+            raise UserError(f"This needs {', '.join(missing)}: {install_command(self.name)}")
 
 
 def architecture(spec: ModelSpec) -> str:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hfrecipes.errors import UserError, own_failure
+from hfrecipes.invocation import install_command
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.lora import candidates, few_tokens
 from hfrecipes.recipe.spec import Lora
@@ -18,7 +19,7 @@ BYTES_A_WEIGHT = 0.52
 
 def check_installed() -> None:
     if not find_spec("bitsandbytes"):
-        raise UserError('--qlora needs bitsandbytes: pip install "hfrecipes[qlora]"')
+        raise UserError(f"--qlora needs bitsandbytes: {install_command('qlora')}")
 
 
 def quantizable(model: PreTrainedModel, name: str) -> dict[str, nn.Module]:

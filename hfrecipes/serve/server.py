@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Generator
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.invocation import install_command
 
 logger = logging.getLogger("hfrecipes")
 
@@ -17,7 +18,7 @@ KEY_VARIABLE = "HFRECIPES_API_KEY"
 
 def serve(generator: Generator, name: str, defaults: GenerationOptions, host: str, port: int, key: str | None) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError('The server needs FastAPI and uvicorn: pip install "hfrecipes[serve]"')
+        raise UserError(f"The server needs FastAPI and uvicorn: {install_command('serve')}")
     import uvicorn
 
     from hfrecipes.serve.app import build_app

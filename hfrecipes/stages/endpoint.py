@@ -12,6 +12,7 @@ from hfrecipes.data.conversations import split_reasoning
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import RunFailed, UserError
+from hfrecipes.invocation import install_command
 from hfrecipes.tasks.answers import Messages
 
 AT_ONCE = 4
@@ -43,7 +44,7 @@ class Endpoint:
 
     def __init__(self, url: str, model: str | None) -> None:
         if not find_spec("openai"):
-            raise UserError('A teacher at a URL needs the OpenAI client: pip install "hfrecipes[openai]"')
+            raise UserError(f"A teacher at a URL needs the OpenAI client: {install_command('openai')}")
         import openai
 
         parts = urlsplit(url)
