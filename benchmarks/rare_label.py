@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 import hfrecipes
-from hfrecipes.report.summary import findings
+from hfrecipes.report.summary import headline
 
 ROWS_A_LABEL = 50
 
@@ -43,7 +43,7 @@ def main():
             output = options.folder / f"{labels.index(rare)}-{weights}"
             run = hfrecipes.run("classify", rows, eval_data=test, output=output, objective=objective, disable_tqdm=True)
             values.append(run.metrics["tuned"][f"recall:{rare}"])
-            print(f"class_weights={weights}: {findings(run.metrics)[0]}", flush=True)
+            print(f"class_weights={weights}: {' '.join(headline(run.metrics))}", flush=True)
     print({weights: f"{fmean(values):.1%}" for weights, values in recalls.items()})
 
 

@@ -50,6 +50,8 @@ def write_findings(
     evaluator, verdict, warnings = splits.scored.task.evaluator, _verdict(splits.scored, base, tuned), []
     if evaluator.own:  # A report is written without the recipe.
         verdict["greater_is_better"] = {metric.name: metric.greater_is_better for metric in evaluator.own}
+    if splits.scored.spec.new_head or splits.scored.spec.has_own_vocabulary:
+        verdict["untrained_base"] = True
     if all_leaked(folder.read_metrics()):
         verdict["result"] = "unclear"
     if predictor.must_stop and tuned.cut_off > len(tuned.outputs) / 2:

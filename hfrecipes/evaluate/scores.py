@@ -28,6 +28,7 @@ from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.parts import sparsity
+from hfrecipes.modeling.scratch import MASK
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
@@ -44,6 +45,7 @@ DEFAULT_BATCH_SIZE = 32
 logger = logging.getLogger("hfrecipes")
 
 SAMPLES = 6
+_REFERENCE_CHARACTERS = 600
 _KEPT_DETAILS = ("label", "predicted", "confidence", "reference")
 
 ScoredOn = Literal["held_out", "eval_data", "test_data", "cross_validation", "teacher"]
@@ -171,10 +173,11 @@ def score_from(
     task, data, evaluator = examples.task, examples.recipe.data, examples.task.evaluator
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
     metrics, is_finite = dict(measured.metrics), math.isfinite(measured.metrics["loss"])
-    rows, predictions, stats, errors = [], [], None, None
+    rows, predictions, references, stats, errors = [], [], [], None, None
     if is_finite and evaluator.needs_outputs:
         cases = evaluator.cases(examples.mapped_rows())
         rows, predictions = [case.row for case in cases], evaluator.answer(cases, lambda rows: predict(rows, False))
+        references = [next(iter(case.references), None) for case in cases]
         of_outputs, stats = evaluator.score_outputs(cases, outputs_of(predictions), evaluator.primary_metric(cases))
         metrics |= of_outputs
         if evaluator.has_free:
@@ -183,10 +186,11 @@ def score_from(
             errors = evaluator.errors(cases, outputs_of(predictions))
     elif samples:
         different: dict[str, Row] = {}
-        for row in map(task.predictor.sample_input, itertools.islice(examples.mapped_rows(), 100)):
-            different.setdefault(describe_input(row, data), row)
-        rows = list(different.values())[:3]
-        predictions = predict(rows, False)
+        for row in itertools.islice(examples.mapped_rows(), 100):
+            different.setdefault(describe_input(task.predictor.sample_input(row), data), row)
+        chosen = list(different.items())[:3]
+        rows = [task.predictor.sample_input(row) for _, row in chosen]
+        predictions, references = predict(rows, False), [_reference(task, row, given) for given, row in chosen]
     if is_finite:
         metrics |= evaluator.other_metrics(examples.mapped_rows(), totals)
     counts = {"rows": len(examples.stats.kept), "scored": int(totals["count"])}
@@ -197,7 +201,8 @@ def score_from(
         details={name: values.tolist() for name, values in measured.details.items() if name in _KEPT_DETAILS},
         outputs=[each.output for each in predictions],
         samples=[
-            _sample(describe_input(row, data), each) for row, each in zip(rows[:SAMPLES], predictions, strict=False)
+            _sample(describe_input(row, data), each, reference)
+            for row, each, reference in zip(rows[:SAMPLES], predictions, references, strict=False)
         ],
         cut_off=sum(each.status == "cut_off" for each in predictions),
         tallies={"own": asdict(stats)} if stats else {},
@@ -205,8 +210,24 @@ def score_from(
     )
 
 
-def _sample(given: str, prediction: Prediction) -> Json:
-    return {"input": given} | {name: value for name, value in asdict(prediction).items() if name != "value"}
+def _sample(given: str, prediction: Prediction, reference: str | None) -> Json:
+    said = {name: value for name, value in asdict(prediction).items() if name != "value"}
+    return {"input": given, **said} | ({} if reference is None else {"reference": reference})
+
+
+def _reference(task: Task, row: Row, given: str) -> str | None:
+    """A row's right answer. That of a plain text is what stands where the input has a blank, or stops."""
+    if references := [each for case in task.evaluator.cases([row]) for each in case.references]:
+        return references[-1]
+    if chosen := row.get("chosen"):
+        return str(chosen if isinstance(chosen, str) else chosen[-1]["content"])
+    before, blank, after = given.partition(MASK)
+    context, *candidates = before.split(" | ")
+    rest = " ".join(str(row.get("text", "")).split()).removeprefix(context)
+    if blank:
+        return rest.partition(after or " ")[0]
+    following = (each for each in candidates if rest.lstrip().startswith(each))
+    return rest[:_REFERENCE_CHARACTERS] if task.predictor.writes_text else next(following, None)
 
 
 def with_baseline(base: Score, kind: str, other: Score, task: Task) -> Score:

@@ -1,6 +1,6 @@
 """A run's verdict in sentences and its tables, for the terminal, the report and the model card alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from hfrecipes.data.records import counted
 from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, glossary, title
@@ -8,12 +8,36 @@ from hfrecipes.runs.folder import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, Data
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
-_OPENINGS = {
-    "better": "Better than the base model.",
-    "worse": "Worse than the base model.",
-    "unclear": "Unclear whether it beats the base model.",
+_OPENINGS = {"better": "It beats that", "worse": "It loses to that", "unclear": "Unclear whether it beats that"}
+_RESULTS = {
+    "accuracy of labels": "It gives the right label to {value} of {rows}.",
+    "micro_f1": "It finds the right labels of {rows} with an F1 of {value} (1 is perfect).",
+    "f1": "It marks the right spans in {rows} with an F1 of {value} (1 is perfect).",
+    "field_f1": "It fills in the fields of {rows} with an F1 of {value} (1 is perfect).",
+    "faithful": "It states all the facts, and no others, for {value} of {rows}.",
+    "exact_match": "It gives exactly the right answer to {value} of {rows}.",
+    "call_match": "It gets {value} of the tool calls in {rows} exactly right.",
+    "bleu": "Its wording matches that of {rows} with a BLEU of {value} (of 100).",
+    "rouge_l": "Its wording matches that of {rows} with a ROUGE-L of {value} (of 1).",
+    "set_f1": "It lists the right items for {rows} with an F1 of {value} (1 is perfect).",
+    "ndcg_at_10": "It ranks the passages for {rows} with an nDCG of {value} (1 is perfect).",
+    "perplexity": "It predicts {rows} with a perplexity of {value} (lower is better).",
+    "reward_accuracy": "It has moved towards the chosen reply in {value} of {rows}.",
+    "order_accuracy": "It prefers the true order of sentences {value} of the time, in {rows}.",
+    "mrr": "It ranks the right answer in {rows} with an MRR of {value} (1 is perfect).",
+}
+_WAYS = BASELINES | {
+    "base": "the base model",
+    "tfidf": "counting words (TF-IDF)",
+    "frozen": "the untuned model with a fitted head",
+    "few_shot": "a prompt with examples",
+    "nearest": "copying the nearest training row",
+    "zero_shot": "picking the nearest label name",
+    "dictionary": "looking up the training spans",
+    "bm25": "keyword search (BM25)",
 }
 _GENERAL = {"better": "It has gained.", "worse": "It has lost some.", "unclear": "No clear change."}
+_TRAINED = ("dense", "teacher")
 MOSTLY_COPIED = 0.5
 SETTLED = 0.02
 """A round of labels that changes a smaller share of the answers has gained about a point at most."""
@@ -22,61 +46,86 @@ _HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25", "zero_sh
 
 
 def findings(metrics: Json) -> list[str]:
-    """The verdict, how the run stands to its baselines, and what to beware of. Advice is apart."""
-    verdict = metrics["verdict"]
+    return headline(metrics) + cautions(metrics)
+
+
+def headline(metrics: Json) -> list[str]:
+    """The result in plain words, the best that could be had without fine-tuning, and whether the run beats that."""
+    verdict, name = metrics["verdict"], metrics["verdict"]["metric"]
     if agreement := metrics.get("agreement"):
         value = f"{agreement['metric']} {format_value(agreement['metric'], agreement['value'])}"
         return [
-            f"Agreement with the teacher: {value}, on {counted(agreement['rows'], 'row')} that it did not learn. "
+            f"Agreement with the teacher: {value}, on {counted(agreement['rows'], 'row')} that it did not learn.",
             "How often either is right is unknown. Give rows with your own answers to find out.",
-            *_of_teacher(metrics),
         ]
     if not metrics["tuned"]:
         return ["Its accuracy is unknown: it has no labelled row to be scored on. Label some to find out."]
-    opening, values = _OPENINGS[verdict["result"]], _values(metrics, verdict["metric"])
-    winners = _beaten_by(metrics)
+    rows = counted(metrics["data"]["eval_rows"], "scored row" if all_leaked(metrics) else "held-out row")
+    wording = _RESULTS.get(f"{name} of {metrics['scoring'].get('unit')}") or _RESULTS.get(name)
+    wording = wording or "{title} is {value} on {rows} ({end} is better)."
+    value, end = format_value(name, metrics["tuned"].get(name)), "higher" if _sign(metrics, name) > 0 else "lower"
+    best, change = _strongest(metrics), _changes(metrics).get(_strongest(metrics))
+    other = "The best without fine-tuning" if metrics["train"]["steps"] else "The best simpler way"
+    lines = [
+        wording.format(title=title(name), value=value, rows=rows, end=end),
+        f"{other}, {_way(metrics, best, name)}, gets {format_value(name, _score(metrics, best, name))}.",
+    ]
     if all_leaked(metrics):
-        lines = [f"No verdict: every scored row is a training row too, or nearly. {values} Score other rows."]
-    elif winners:
-        lines = [f"{_loss_sentence(metrics, winners)} Do not ship it as it is.", opening]
-    elif level := _level_with(verdict):
-        names = _joined([BASELINES[kind] for kind in level])
-        lines = [f"Unclear whether it beats {names}. {_values(metrics, verdict['metric'], level)}", opening]
-        winners = dict.fromkeys(level, verdict["metric"])
+        return ["No verdict: every scored row is a training row too, or nearly. Score other rows.", *lines]
+    result = change["result"] if change else "unclear"
+    is_level = result != "worse" and _beaten_by(metrics).get(best) == name
+    opening = "It does no better than that" if is_level else _OPENINGS[result]
+    if not change:
+        lines.append(f"{opening}." if is_level else "It is ahead of that, with no interval to say how surely.")
+    elif change["interval"]:
+        interval = format_interval(name, change["interval"]).removesuffix(" points")
+        lines.append(f"{opening}: {format_change(name, change['difference'])} (95% interval {interval}).")
     else:
-        lines = [f"{opening} {values}"]
-    if verdict["interval"] is None and verdict["difference"] is not None:
-        lines[-1] += f" Too few rows were scored to tell. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}"
-    by_result: dict[str, list[str]] = {}
-    for each in verdict.get("rivals", []):
-        if each["metric"] == verdict["metric"] and each["interval"] and each["against"] not in winners:
-            by_result.setdefault(each["result"], []).append(BASELINES[each["against"]])
-    if by_result:
-        lines.append(f"It is {'; '.join(f'{_RELATIONS[key]} {_joined(names)}' for key, names in by_result.items())}.")
-    lines += _of_teacher(metrics) + _of_few_labels(metrics)
+        lines.append(f"{opening}: too few rows were scored. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}")
+    return ["Do not ship it as it is.", *lines] if tone(metrics) == "worse" else lines
+
+
+def cautions(metrics: Json) -> list[str]:
+    """What else bears on using the model. Advice is apart."""
+    if not metrics["tuned"]:
+        return _of_teacher(metrics)
+    lines = _leaks(metrics) + _of_others(metrics) + _of_teacher(metrics) + _of_few_labels(metrics)
     if size := metrics.get("size"):
         fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
         own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
         lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
-    if (evidence := verdict.get("evidence")) and evidence["interval"]:
-        lines.append(f"{_values(metrics, evidence['metric'])} That is {_RELATIONS[evidence['result']]} the base.")
     if general := metrics.get("forgetting"):
         known = f"General knowledge {general['tuned']:.1%} (base {general['base']:.1%})."
         lines.append(f"{known} {_GENERAL[general['result']]}")
     if (copied := metrics.get("copying", {}).get("share", 0)) > MOSTLY_COPIED:
         lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
     advised = [each["text"] for each in metrics.get("advice", [])]
-    return lines + _leaks(metrics) + [each for each in verdict["warnings"] if each not in advised]
+    return lines + [each for each in metrics["verdict"]["warnings"] if each not in advised]
+
+
+def _of_others(metrics: Json) -> list[str]:
+    """The teacher, the dense model, and each way that the headline would pass over as beaten."""
+    name, own, best, changes = metrics["verdict"]["metric"], metrics["tuned"], _strongest(metrics), _changes(metrics)
+    relations = {kind: (_RELATIONS[each["result"]], name) for kind, each in changes.items()}
+    lost = _beaten_by(metrics) | {kind: name for kind, each in changes.items() if each["result"] == "worse"}
+    relations |= {kind: ("no better than", metric) for kind, metric in lost.items() if kind not in _TRAINED}
+    is_ahead = changes.get(best, {}).get("result") != "unclear" and best not in lost
+    told = [kind for kind, each in changes.items() if kind in _TRAINED or (is_ahead and each["result"] != "better")]
+    told += [kind for kind in lost if lost.get(best) != lost[kind]]
+    return [
+        f"It is {relation} {_way(metrics, kind, metric)}. {title(metric)}: "
+        + " against ".join(format_value(metric, each) for each in (own[metric], _score(metrics, kind, metric)))
+        + "."
+        for kind, (relation, metric) in relations.items()
+        if kind in told and (kind, metric) != (best, name)
+    ]
 
 
 def _of_teacher(metrics: Json) -> list[str]:
     if not (answers := metrics.get("teacher")):
         return []
-    name, lines = metrics["verdict"]["metric"], []
-    if (its := metrics.get("base", {}).get(f"teacher_{name}")) is not None:
-        lines.append(f"The teacher's {name} on the same rows is {format_value(name, its)}.")
-    lines.append(f"{answers['kept']:,} of the teacher's {answers['asked']:,} answers passed the recipe's checks.")
-    return [" ".join(lines + [f"Dropped {count:,}: {reason}." for reason, count in answers["dropped"].items()])]
+    kept = f"{answers['kept']:,} of the teacher's {answers['asked']:,} answers passed the recipe's checks."
+    return [" ".join([kept, *(f"Dropped {count:,}: {reason}." for reason, count in answers["dropped"].items())])]
 
 
 def _of_few_labels(metrics: Json) -> list[str]:
@@ -96,7 +145,7 @@ def _of_few_labels(metrics: Json) -> list[str]:
             effects.append(f"moved {name} by {gain}")
         if "changed" in last:
             effects.append(f"changed {last['changed']:.1%} of the answers")
-        lines.append(f"The last {counted(last['labels'], 'label')} {_joined(effects or ['cannot be judged yet'])}.")
+        lines.append(f"The last {counted(last['labels'], 'label')} {' and '.join(effects) or 'cannot be judged yet'}.")
         if last.get("changed", 1) < SETTLED:
             lines[-1] += " More will gain little."
     if any(stage["name"] == "tuning" and not stage["kept"] for stage in metrics.get("stages", [])):
@@ -121,10 +170,53 @@ def is_fit_to_ship(metrics: Json) -> bool:
 
 def tone(metrics: Json) -> str:
     """The verdict's colour on a page: `better`, `worse` or `unclear`."""
-    result = metrics["verdict"]["result"]
-    if result == "worse" or _beaten_by(metrics):
+    if metrics["verdict"]["result"] == "worse" or _beaten_by(metrics):
         return "worse"
-    return str(result) if is_fit_to_ship(metrics) else "unclear"
+    change = _changes(metrics).get(_strongest(metrics)) if is_fit_to_ship(metrics) else None
+    return str(change["result"]) if change else "unclear"
+
+
+def _sign(metrics: Json, name: str) -> int:
+    return 1 if metrics["verdict"].get("greater_is_better", {}).get(name, describe(name).greater_is_better) else -1
+
+
+def _score(metrics: Json, kind: str, name: str) -> float | None:
+    """Where training moves a baseline, as it does by changing an encoder, the harder one counts."""
+    if kind == "base":
+        return metrics["base"].get(name)
+    values = [each for model in ("base", "tuned") if (each := metrics[model].get(f"{kind}_{name}")) is not None]
+    return max(values, default=None)
+
+
+def _changes(metrics: Json) -> dict[str, Json]:
+    """The run against each other way, by the verdict's metric. An untrained base is one only if there is no other."""
+    verdict = metrics["verdict"]
+    rivals = {each["against"]: each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"]}
+    is_apart = verdict.get("untrained_base") and rivals.keys() - _TRAINED and verdict["result"] != "worse"
+    return rivals if is_apart else {"base": verdict} | rivals
+
+
+def _strongest(metrics: Json) -> str:
+    """The best way that needs no fine-tuning. A run that only fitted a head is the frozen model itself."""
+    name, own = metrics["verdict"]["metric"], () if metrics["train"]["steps"] else ("frozen",)
+    kinds = [kind for kind in (*_changes(metrics), *TRIVIAL) if kind not in (*_TRAINED, *own)]
+    scores = {kind: score for kind in kinds if (score := _score(metrics, kind, name)) is not None}
+    return max(scores, key=lambda kind: _sign(metrics, name) * scores[kind], default="base")
+
+
+def _way(metrics: Json, kind: str, name: str) -> str:
+    """A writer has two trivial baselines: the first for its tokens, and the last for its outputs."""
+    if kind == "base" and metrics["verdict"].get("untrained_base"):
+        return "the untrained model"
+    trivial = _explained(metrics)[0] if kind == "baseline" else []
+    return trivial[0 if name == "perplexity" else -1] if trivial else _WAYS[kind]
+
+
+def _explained(metrics: Json) -> tuple[list[str], list[str]]:
+    """What the trivial baselines are, and the sentences on those that have names."""
+    parts = list(filter(None, (metrics["scoring"].get("baseline") or "").split("; ")))
+    named = [part for part in parts if part.startswith((*UNTRAINED.values(), "frozen"))]
+    return [part for part in parts if part not in named], named
 
 
 def _level_with(verdict: Json) -> list[str]:
@@ -144,35 +236,10 @@ def _beaten_by(metrics: Json) -> dict[str, str]:
             own, its = metrics["tuned"][name], metrics["base"][f"{kind}_{name}"]
             if own is None or its is None:
                 continue
-            upward = verdict.get("greater_is_better", {}).get(name, describe(name).greater_is_better)
-            lead = own - its if upward else its - own
+            lead = _sign(metrics, name) * (own - its)
             if lead < 0 or (lead == 0 and name == verdict["metric"]):
                 winners[kind] = name
     return {each["against"]: each["metric"] for each in baselines if each["result"] == "worse"} | winners
-
-
-def _loss_sentence(metrics: Json, winners: dict[str, str]) -> str:
-    clear = {each["against"] for each in metrics["verdict"].get("rivals", []) if each["result"] == "worse"}
-    lost = [BASELINES[kind] for kind in winners if kind in clear]
-    level = [BASELINES[kind] for kind in winners if kind not in clear]
-    sentences = []
-    if lost:
-        sentences.append(f"It loses to {' and to '.join(lost)}, with no fine-tuning.")
-    if level:
-        sentences.append(f"It does no better than {_joined(level)}.")
-    names = dict.fromkeys([*winners.values(), metrics["verdict"]["metric"]])
-    return " ".join(sentences + [_values(metrics, name, winners) for name in names])
-
-
-def _joined(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _values(metrics: Json, name: str, more_baselines: Iterable[str] = ()) -> str:
-    base = metrics["base"]
-    keys = {"base": name} | {BASELINES[kind]: f"{kind}_{name}" for kind in (*more_baselines, *UNTRAINED)}
-    others = "; ".join(f"{said} {format_value(name, base[key])}" for said, key in keys.items() if key in base)
-    return f"{title(name)} {format_value(name, metrics['tuned'].get(name))} ({others})."
 
 
 def _leaks(metrics: Json) -> list[str]:
@@ -272,10 +339,8 @@ def method_note(record: RunRecord, metrics: Json) -> str:
 
 def table_notes(metrics: Json) -> list[str]:
     """What each column and row of the run's tables means."""
-    parts = (metrics["scoring"].get("baseline") or "").split("; ")
-    named = [part for part in parts if part.startswith((*UNTRAINED.values(), "frozen"))]
-    trivial = ", or ".join(part for part in parts if part not in named)
-    notes = [f"baseline: {trivial}"] if trivial else []
+    trivial, named = _explained(metrics)
+    notes = [f"baseline: {', or '.join(trivial)}"] if trivial else []
     notes += [part.replace(" is ", ": ", 1) for part in named]
     notes += glossary(row[0] for row in run_table(metrics))
     if "verdict" in metrics:

@@ -44,7 +44,7 @@ def test_a_run_prints_its_table_verdict_samples_and_next_commands(cli, quick):
     result = cli("run", *quick, "data.eval_size=12", "max_steps=8", "learning_rate=3e-3")
     assert result.code == 0
     assert re.search(r"base +tuned +baseline\nloss +[\d.]+ +[\d.]+\nperplexity .*\naccuracy ", result.out)
-    assert "Better than the base model" in result.out
+    assert "It predicts 12 held-out rows" in result.out
     assert "generate runs/causal_lm " in result.out
     assert re.search(r"Training +100%.*8/8, 00:00 left", result.err)
 

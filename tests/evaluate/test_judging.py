@@ -19,7 +19,7 @@ from hfrecipes.evaluate.forgetting import gives_answer
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.report.summary import findings, run_table
+from hfrecipes.report.summary import change_table, findings, headline, run_table
 from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 
@@ -89,8 +89,9 @@ def test_texts_too_short_for_bleu_get_another_metric(write):
 
 def test_a_run_that_loses_to_the_nearest_row_says_so_first(undertrained):
     assert undertrained.metrics["base"]["nearest_exact_match"] > 0.9
-    assert findings(undertrained.metrics)[0].startswith("It loses to the nearest row")
-    assert "It loses to the nearest row" in (undertrained.path / "model" / "README.md").read_text()
+    warning, _, best, verdict = headline(undertrained.metrics)
+    assert (warning, verdict[:16]) == ("Do not ship it as it is.", "It loses to that") and "nearest training" in best
+    assert best in (undertrained.path / "model" / "README.md").read_text()
 
 
 def test_a_healthy_run_gets_no_advice_and_its_metric_picks_the_checkpoint(healthy):
@@ -105,7 +106,12 @@ def test_a_healthy_run_gets_no_advice_and_its_metric_picks_the_checkpoint(health
 def test_every_figure_in_a_sentence_is_in_the_table(healthy, undertrained):
     for run in (healthy, undertrained):
         number = r"(?<![\w.])\d[\d,.]*\d%?"
-        in_table = set(re.findall(number, " ".join(cell for row in run_table(run.metrics) for cell in row)))
+        cells = [cell for row in run_table(run.metrics) + change_table(run.metrics) for cell in row]
+        in_table = {
+            *re.findall(number, " ".join(cells)),
+            str(run.metrics["data"]["eval_rows"]),
+            "100",
+        }  # BLEU is out of 100.
         said = set(re.findall(number, " ".join(findings(run.metrics))))
         assert len(said) > 4
         assert said <= in_table

@@ -34,49 +34,49 @@ def summary(metrics, tmp_path):
             {"accuracy": 0.1, "baseline_accuracy": 0.6},
             {"accuracy": 0.6},
             [("baseline", "accuracy", "unclear")],
-            "It does no better than the baseline. Accuracy 60.0% (base 10.0%; the baseline 60.0%).",
+            "the commonest training label, gets 60.0%. It does no better than that",
         ),
         (
             "perplexity",
             {"perplexity": 900, "baseline_perplexity": 300},
             {"perplexity": 500},
             [("baseline", "perplexity", "worse")],
-            "It loses to the baseline",
+            "gets 300.00. It loses to that",
         ),
-        ("mrr", {"mrr": 0.1, "chance_mrr": 0.3}, {"mrr": 0.2}, [("chance", "mrr", "worse")], "It loses to chance"),
-        ("bleu", {"bleu": 5, "baseline_bleu": 60}, {"bleu": 40}, [], "It does no better than the baseline"),
+        ("mrr", {"mrr": 0.1, "chance_mrr": 0.3}, {"mrr": 0.2}, [("chance", "mrr", "worse")], "gets 0.300. It loses"),
+        ("bleu", {"bleu": 5, "baseline_bleu": 60}, {"bleu": 40}, [], "gets 60.00. It does no better than that."),
         (
             "field_f1",
             {"field_f1": 0, "exact_match": 0.1, "empty_field_f1": 0, "empty_exact_match": 0.4},
             {"field_f1": 0.3, "exact_match": 0.3},
             [("empty", "exact_match", "unclear")],
-            "It does no better than the empty answer. Exact match 30.0% (base 10.0%; the empty answer 40.0%).",
+            "It is no better than the empty answer. Exact match: 30.0% against 40.0%.",
         ),
         (
             "discriminator_loss",
             {"discriminator_loss": 0.7, "discriminator_accuracy": 0.5, "baseline_discriminator_accuracy": 0.85},
             {"discriminator_loss": 0.6, "discriminator_accuracy": 0.8},
             [],
-            "It does no better than the baseline",
+            "Discriminator accuracy: 0.800 against 0.850.",
         ),
     ],
 )
 def test_a_run_that_does_not_beat_a_trivial_baseline_is_not_offered(tmp_path, metric, base, tuned, rivals, opening):
     metrics = judged(metric, base, tuned, rivals)
-    assert findings(metrics)[0].startswith(opening)
-    assert findings(metrics)[0].endswith("Do not ship it as it is.")
+    assert opening in " ".join(findings(metrics))
+    assert findings(metrics)[0] == "Do not ship it as it is."
     assert not any(f"hfrecipes {command}" in summary(metrics, tmp_path / command) for command in ("push", "export"))
 
 
 def test_a_lead_that_may_be_luck_is_not_called_better(tmp_path):
     rivals = [("baseline", "accuracy", "unclear")]
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.3}, {"accuracy": 0.35}, rivals)
-    assert findings(metrics)[0].startswith("Unclear whether it beats the baseline.")
+    assert findings(metrics)[2].startswith("Unclear whether it beats that")
     assert "hfrecipes push" not in summary(metrics, tmp_path)
 
 
 def test_a_run_that_beats_them_is_offered(tmp_path):
     rivals = [("baseline", "accuracy", "better")]
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
-    assert findings(metrics)[0].startswith("Better than the base model.")
+    assert findings(metrics)[2].startswith("It beats that")
     assert "hfrecipes push" in summary(metrics, tmp_path)

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -127,7 +128,7 @@ def test_failures_cost_no_row_and_no_request_is_paid_for_twice(serve, cli, tiny_
     dropped = {"it is none of the labels": 1, "it was cut off": 1, "the teacher declined": 1}
     assert metrics["teacher"] == {"asked": 60, "kept": 57, "dropped": dropped}
     assert (metrics["base"]["teacher_accuracy"], metrics["data"]["eval_rows"]) == (0.9, 10)
-    assert "The teacher's accuracy on the same rows is 90.0%" in resumed.out
+    assert re.search(r"the teacher\. Accuracy: \S+ against 90.0%", " ".join(resumed.out.split()))
     assert {headers["authorization"] for _, headers in server.requests} == {f"Bearer {KEY}"}
     written = [path for path in (*Path("run").rglob("*"), *cache_folder().glob("answers-*")) if path.is_file()]
     assert not any(KEY.encode() in path.read_bytes() for path in written)

@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -149,10 +150,8 @@ def test_a_crippled_run_says_first_that_it_loses_to_tfidf(cli, tiny_model, tmp_p
     tiny.write_rows(tmp_path / "test.jsonl", TEST)
     files = ["--data", "train.jsonl", "--test-data", "test.jsonl", "--output", "run"]
     result = cli("run", "classify", *files, "--model", tiny_model("bert"), "max_steps=1", "learning_rate=1e-9")
-    first = result.out.splitlines()[2]  # After the line on the steps, and a blank one.
-    assert "TF-IDF 100.0%" in first
-    assert "It loses to TF-IDF" in first
-    assert "It loses to TF-IDF" in (tmp_path / "run/model/README.md").read_text()
+    for said in (result.out, (tmp_path / "run/model/README.md").read_text()):
+        assert re.search(r"Do not ship.*\s+.*\s+.*\(TF-IDF\), gets 100.0%.\s+It loses to that", said)
     assert 'class="verdict worse"' in (tmp_path / "run/report.html").read_text()
 
 

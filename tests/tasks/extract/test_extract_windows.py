@@ -61,8 +61,7 @@ def test_a_run_that_loses_to_the_empty_answer_is_not_offered_for_shipping(run, c
     tiny.write_rows(tmp_path / "test.jsonl", rows)
     settings = ["--model", run.path, "max_steps=1", "learning_rate=0"]
     said = cli("run", "extract", "--data", "train.jsonl", "--test-data", "test.jsonl", *settings).out
-    verdict = next(line for line in said.splitlines() if "Do not ship" in line)
-    assert "the empty answer" in verdict and " push " not in said
+    assert "Do not ship" in said and "the empty answer" in said and " push " not in said
 
 
 def test_a_windows_target_has_only_what_stands_in_it():
