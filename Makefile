@@ -17,7 +17,7 @@ help:
 	@echo 'make finetune RECIPE=keywords2text [DATA=file] [MODEL=name] [ARGS="key=value ..."]'
 	@echo 'make test      run the tests; ARGS=--slow adds the slow ones'
 	@echo 'make test-oldest  run the tests at the lower bounds of pyproject.toml, in $(OLDEST)'
-	@echo 'make conformance  check every model family, and write their table in docs/models.md'
+	@echo 'make conformance  check every model family, and write their table in docs/training.md'
 	@echo 'make lint      run ruff, mypy and the import contracts'
 	@echo 'make format    let ruff fix and format the code'
 	@echo 'make wheel     build the wheel, and run it from another folder'

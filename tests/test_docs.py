@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 MODELS = {
     "google/flan-t5-small": "t5",
     "google/flan-t5-base": "t5",
+    "google-t5/t5-small": "t5",
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "openai-community/gpt2": "gpt2",
@@ -37,13 +38,23 @@ MODELS = {
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SHORT = ["max_steps=2", "data.eval_limit=2", "objective.metrics=", "disable_tqdm=true"]
 SMALL = ["model.width=32", "model.depth=1"]
-# The launchers themselves are run in test_distributed.py.
-LAUNCHER = re.compile(r"^(torchrun|accelerate launch) .* -m (?=hfrecipes )")
+# The launcher itself is run in test_distributed.py.
+LAUNCHER = re.compile(r"^torchrun .* -m (?=hfrecipes )")
 SET_UP = "source .venv/bin/activate"
 
 
-def blocks(page, language=r"sh|python|yaml"):
-    return re.findall(rf"```({language})\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(text, language=r"sh|python|yaml"):
+    return re.findall(rf"```({language})\n(.*?)```", text, re.DOTALL)
+
+
+def examples():
+    """Each page's blocks. A section that starts our server in a new process is a slow case of its own."""
+    for page in PAGES:
+        sections = page.read_text(encoding="utf-8").split("\n## ")
+        served = [each for each in sections if "\nhfrecipes serve " in each]
+        if found := blocks("".join(each for each in sections if each not in served)):
+            yield pytest.param(found, id=page.name)
+        yield from (pytest.param(blocks(each), id=f"{page.name}-served", marks=pytest.mark.slow) for each in served)
 
 
 def write_table(name, header, rows, delimiter=","):
@@ -57,14 +68,20 @@ def write_files():
     pairs = [(", ".join(row["keywords"]), row["text"]) for row in rows]
     catalogue = tiny.sample_rows("catalogue.jsonl")[:40]
     write_table("catalogue.csv", catalogue[0], (row.values() for row in catalogue))
-    pandas.DataFrame(catalogue).to_excel("restaurants.xlsx", index=False)
-    pandas.DataFrame(catalogue[:2]).drop(columns="text").to_excel("opening_soon.xlsx", index=False)
+    facts = [f"name[{row['name']}], eatType[{row['kind']}]" for row in catalogue]
+    write_table(
+        "devset.csv",
+        ["mr", "ref"],
+        zip(facts, (f"{row['name']} is a {row['kind']}." for row in catalogue), strict=True),
+    )
+    Path("13646.txt").write_text("\n".join(f"    There was {text}\n" * 4 for _, text in pairs[:8]), encoding="utf-8")
     tiny.write_rows(Path("conversations.jsonl"), tiny.sample_rows("dialogues.jsonl")[:12])
-    pandas.DataFrame(catalogue).drop(columns="text").head(1).to_csv("new_stock.csv", index=False)
     write_table("products.csv", ["keywords", "description"], pairs)
     write_table("new.csv", ["keywords"], [pair[:1] for pair in pairs[:2]])
     write_table("news.csv", ["headline", "body"], pairs)
     write_table("tickets.csv", ["text", "label"], [(row["text"], row["label"]) for row in tickets])
+    for name, part in (("train.csv", tickets[:30]), ("test.csv", tickets[30:])):
+        write_table(name, ["text", "category"], [(row["text"], row["label"]) for row in part])
     write_table("inbox.csv", ["text"], [[row["text"]] for row in tickets])
     Path("categories.txt").write_text("\n".join({row["label"] for row in tickets}), encoding="utf-8")
     write_table("dev.tsv", ["sentence", "label"], [(row["text"], row["label"]) for row in tickets], "\t")
@@ -72,7 +89,8 @@ def write_files():
     pandas.DataFrame(colours, columns=["Name", "RGB"]).to_excel("colours.xlsx", index=False)
     for name in ("book.txt", "notes.txt"):
         Path(name).write_text("\n".join(row["text"] for row in rows), encoding="utf-8")
-    Path("draft.txt").write_text(re.search(r"```\n(The _.*?)```", (ROOT / "docs/verse.md").read_text("utf-8"), re.S)[1])
+    template = re.search(r"```\n(The _.*?)```", (ROOT / "docs/constraints.md").read_text("utf-8"), re.DOTALL)[1]
+    Path("draft.txt").write_text(template)
     shutil.copy(tiny.SAMPLES / "ci.jsonl", "poems.jsonl")
     tiny.write_rows(Path("pairs.jsonl"), tiny.sample_rows("preferences.jsonl")[:16])
     orders = [
@@ -120,7 +138,7 @@ def run_line(line, shell, servers):
         subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
     elif words[:2] == ["pip", "install"]:
         extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-        assert re.fullmatch(r"hfrecipes\[(\w+)]", words[2])[1] in extras
+        assert set(re.fullmatch(r"\.\[([\w,]+)]", words[2])[1].split(",")) <= extras.keys()
     elif words[0] == "curl":  # It waits for the server that the line before has started.
         patient = ["--silent", "--fail", "--noproxy", "*", "--retry", "60", "--retry-delay", "1", "--retry-connrefused"]
         # llama.cpp refuses a reply that is not UTF-8, as a random model's longer ones are not.
@@ -139,10 +157,8 @@ def on_a_free_port(code):
         return re.sub(r"(?<=--port )\d+|(?<=127.0.0.1:)\d+", str(probe.getsockname()[1]), code)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-@pytest.mark.slow_except("^(?!serving|tickets)")  # These start a server in a new process.
-def test_a_pages_commands_and_snippets_run(page, shell):
-    found = blocks(page)
+@pytest.mark.parametrize("found", list(examples()))
+def test_a_pages_commands_and_snippets_run(found, shell):
     if missing := [each for each in ("llama-server", "curl") if f"{each} " in str(found) and not shutil.which(each)]:
         pytest.skip(f"{missing[0]} is not installed")
     for at, (language, code) in enumerate(found):
@@ -160,7 +176,8 @@ def test_a_pages_commands_and_snippets_run(page, shell):
 
 
 def test_the_manuals_objective_learns_its_task_with_no_change_to_the_package(tiny_model, tmp_path):
-    (tmp_path / "capitals.py").write_text(blocks(ROOT / "docs" / "writing-a-recipe.md", "python")[-1][1])
+    page = (ROOT / "docs" / "writing-a-recipe.md").read_text(encoding="utf-8")
+    (tmp_path / "capitals.py").write_text(next(code for _, code in blocks(page) if "class Capitals" in code))
     rows = [{"text": "A dog and the Cat sat"}, {"text": "The Cat ran"}]
     settings = {"model": tiny_model("distilbert"), "max_steps": 40, "learning_rate": 1e-2, "output": tmp_path / "run"}
     run = hfrecipes.run(tmp_path / "capitals.py", rows, eval_data=rows, **settings)
@@ -168,7 +185,7 @@ def test_the_manuals_objective_learns_its_task_with_no_change_to_the_package(tin
 
 
 def test_links_lead_to_pages_and_headings():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "benchmarks" / "README.md"]:
         for target, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
             linked = page.parent / target if target else page
             assert linked.exists(), f"{page.name} links to {target}"

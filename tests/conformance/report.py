@@ -21,7 +21,7 @@ from hfrecipes import UserError
 from tests.conformance.checks import CHECKS, Trial
 from tests.conformance.families import FAMILIES, Family, drawn, registered
 
-MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "training.md"
 
 
 @dataclass

@@ -20,5 +20,5 @@ def test_a_family_conforms(check, trial):
 
 def test_the_quick_part_covers_each_kind_and_the_manual_lists_every_family():
     assert {each.kind for each in FAMILIES if each.name in QUICK} == {each.kind for each in FAMILIES}
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
     assert not [each.name for each in FAMILIES if f"`{each.name}`" not in manual]
