@@ -43,7 +43,7 @@ LAUNCHER = re.compile(r"^torchrun .* -m (?=hfrecipes )")
 SET_UP = "source .venv/bin/activate"
 
 
-def blocks(text, language=r"sh|python|yaml"):
+def blocks(text, language=r"sh|python|yaml|csv"):
     return re.findall(rf"```({language})\n(.*?)```", text, re.DOTALL)
 
 
@@ -162,8 +162,8 @@ def test_a_pages_commands_and_snippets_run(found, shell):
     if missing := [each for each in ("llama-server", "curl") if f"{each} " in str(found) and not shutil.which(each)]:
         pytest.skip(f"{missing[0]} is not installed")
     for at, (language, code) in enumerate(found):
-        if language == "yaml" or "RECIPE = " in code:  # A file, which the next block names.
-            Path(re.search(r"\w+\.(py|yaml)", found[at + 1][1])[0]).write_text(code, encoding="utf-8")
+        if language in ("yaml", "csv") or "RECIPE = " in code:  # A file, which the next block names.
+            Path(re.search(r"\w+\.(py|yaml|csv)", found[at + 1][1])[0]).write_text(code, encoding="utf-8")
         elif language == "python":
             make_missing(code, shell)
             exec(code, {})
