@@ -122,10 +122,10 @@ def demo(arguments: Namespace) -> None:
     folder = RunFolder(arguments.run)
     folder.read_record()
     quiet_libraries()
-    from hfrecipes.api.demo import serve
+    from hfrecipes.api.demo import launch
     from hfrecipes.api.request import resolve
 
-    serve(resolve(folder.path, trust(arguments)), folder, arguments.port)
+    launch(resolve(folder.path, trust(arguments)), folder, arguments.port).block_thread()
 
 
 def _open(arguments: Namespace) -> "Run":

@@ -92,7 +92,10 @@ def confidence_metrics(fitted: Sequence[Fitted], logits: Matrix, tuned: Score) -
 
 
 def _precision_metrics(fitted: Sequence[Fitted], confidences: Callable[[float], np.ndarray], right: np.ndarray) -> Json:
-    """What `--precision` would do on the scored rows, which have these `confidences` at a temperature."""
+    """What `--precision` would do on the scored rows, which have these `confidences` at a temperature.
+
+    `curve` has shares of the rows, the surest first, each with the share of those that are right.
+    """
     confidence = np.zeros(len(right))
     answered = {asked: np.zeros(len(right), bool) for asked in PRECISIONS}
     for each in fitted:
@@ -100,7 +103,11 @@ def _precision_metrics(fitted: Sequence[Fitted], confidences: Callable[[float], 
         confidence[each.examples] = confidences(calibration.temperature)[each.examples]
         for asked, kept in answered.items():
             kept[each.examples] = confidence[each.examples] >= calibration.least_confidence(asked)
+    surest = right[np.argsort(-confidences(calibration.temperature), kind="stable")]
+    counts = np.unique(np.ceil(np.linspace(0.1, 1, 19) * len(right)).astype(int))
     return {
+        "rows": len(right),
+        "curve": [[count / len(right), surest[:count].mean()] for count in counts],
         "calibration_error": calibration_error(confidence, right),
         "precisions": [
             {"asked": asked, "answered": float(kept.mean()), "right": float(right[kept].mean()) if kept.any() else None}

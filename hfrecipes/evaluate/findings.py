@@ -84,10 +84,8 @@ def write_findings(
     pairs = zip(tuned.samples, base.samples, strict=True)
     folder.write_lines("samples.jsonl", [{**ours, "base": theirs} for ours, theirs in pairs])
     folder.write_json("scores.json", dataclasses.asdict(example_scores(splits.scored, tuned)))
-    analysis = {"worst": _worst_rows(splits.scored, tuned), **class_analysis(splits.scored, tuned)}
-    if tuned.errors:
-        analysis |= {"errors": tuned.errors, "worst": []}
-    folder.write_json("analysis.json", analysis)
+    analysis = {"errors": tuned.errors, "worst": [] if tuned.errors else _worst_rows(splits.scored, tuned)}
+    folder.write_json("analysis.json", analysis | class_analysis(splits.scored, tuned))
 
 
 def _verdict(scored: Examples, base: Score, tuned: Score) -> Json:
@@ -158,14 +156,19 @@ def _with_unigram_baseline(splits: Splits, base: Score) -> Score:
 
 
 def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
-    metric = "loss" if "loss" in tuned.sums else scored.task.evaluator.names[0]
-    rows = scored.row_numbers()
+    """By their loss. Of a classifier's, only those that it got wrong."""
+    evaluator, rows, data = scored.task.evaluator, scored.row_numbers(), scored.recipe.data
+    metric = "loss" if "loss" in tuned.sums else evaluator.names[0]
     sums, counts = (np.bincount(rows, tuned.sums[name]) for name in (metric, "count"))
-    worst = sorted(set(rows), key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]
+    answers: dict[int, str | None] = dict.fromkeys(rows if len(set(rows)) > 1 else [])
+    if evaluator.has_labels and len(tuned.details.get("predicted", ())) == len(rows):
+        names = scored.spec.config.id2label if evaluator.has_classes else {}
+        pairs = zip(rows, tuned.details["predicted"], tuned.details["label"], strict=True)
+        answers = {row: names.get(said, f"{said:.4f}") for row, said, true in pairs if said != true}
     found = []
-    for number in worst if len(set(rows)) > 1 else []:
-        row, data = without_gaps(scored.table.rows[number]), scored.recipe.data
+    for number in sorted(answers, key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]:
+        row, loss = without_gaps(scored.table.rows[number]), float(sums[number] / counts[number])
         others = (name for name in data.columns if name not in data.input_columns and isinstance(row.get(name), str))
-        text = " → ".join(filter(None, [describe_input(row, data)[:300], *(row[name][:300] for name in others)]))
-        found.append({"place": row["_place"], "text": text, "loss": float(sums[number] / counts[number])})
+        texts = {"input": describe_input(row, data)[:600], "reference": row.get(next(others, ""), "")[:600]}
+        found.append({"place": row["_place"], "loss": loss, **texts, "output": answers[number]})
     return found

@@ -173,11 +173,11 @@ def score_from(
     task, data, evaluator = examples.task, examples.recipe.data, examples.task.evaluator
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
     metrics, is_finite = dict(measured.metrics), math.isfinite(measured.metrics["loss"])
-    rows, predictions, references, stats, errors = [], [], [], None, None
+    cases, rows, predictions, references, stats, errors = [], [], [], [], None, None
     if is_finite and evaluator.needs_outputs:
         cases = evaluator.cases(examples.mapped_rows())
         rows, predictions = [case.row for case in cases], evaluator.answer(cases, lambda rows: predict(rows, False))
-        references = [next(iter(case.references), None) for case in cases]
+        references = [case.for_metrics.get("target") for case in cases]
         of_outputs, stats = evaluator.score_outputs(cases, outputs_of(predictions), evaluator.primary_metric(cases))
         metrics |= of_outputs
         if evaluator.has_free:
@@ -193,6 +193,11 @@ def score_from(
         predictions, references = predict(rows, False), [_reference(task, row, given) for given, row in chosen]
     if is_finite:
         metrics |= evaluator.other_metrics(examples.mapped_rows(), totals)
+
+    def shown(at: int) -> Json:
+        compared = evaluator.compared(cases[at], *outputs_of([predictions[at]])) if cases else {}
+        return _sample(describe_input(rows[at], data), predictions[at], references[at]) | compared
+
     counts = {"rows": len(examples.stats.kept), "scored": int(totals["count"])}
     return Score(
         metrics,
@@ -200,13 +205,10 @@ def score_from(
         sums={name: values.tolist() for name, values in measured.sums.items()},
         details={name: values.tolist() for name, values in measured.details.items() if name in _KEPT_DETAILS},
         outputs=[each.output for each in predictions],
-        samples=[
-            _sample(describe_input(row, data), each, reference)
-            for row, each, reference in zip(rows[:SAMPLES], predictions, references, strict=False)
-        ],
+        samples=list(map(shown, range(min(SAMPLES, len(rows))))),
         cut_off=sum(each.status == "cut_off" for each in predictions),
         tallies={"own": asdict(stats)} if stats else {},
-        errors=asdict(errors) if errors else None,
+        errors=asdict(errors) | {"mistakes": list(map(shown, errors.mistakes))} if errors else None,
     )
 
 

@@ -3,45 +3,24 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hfrecipes.errors import UserError
-from hfrecipes.metrics.terms import describe
 from hfrecipes.report import summary
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.rendering import render
 from hfrecipes.report.summary import paired_sentence
 from hfrecipes.runs.exports import current_exports
-from hfrecipes.runs.folder import BASELINES, RunFolder
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, to_json, write_atomically
 from hfrecipes.terminal import plain
 
 Points = list[tuple[float, float]]
 
-# These can be told apart with any colour vision, and on white as on black.
-COLOURS = ("#2f7ed8", "#e07b00", "#1f9e89", "#c2569b", "#8a8f98")
-_GREY = "#7d8592"
 _MOST_POINTS = 400
-_STYLE: Any = {
-    "svg.fonttype": "none",  # Text stays text, so a browser finds a font for any script.
-    "svg.hashsalt": "hfrecipes",
-    "path.simplify": False,
-    "text.parse_math": False,
-    "font.family": "sans-serif",
-    "font.size": 9,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "grid.alpha": 0.25,
-    **dict.fromkeys(
-        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"], _GREY
-    ),
-}
-
+_STYLE = Path(__file__).parent / "templates" / "chart.mplstyle"
 _TITLE = "Two runs compared"
 
 
@@ -51,6 +30,8 @@ class Series:
     points: Points
     dots: bool = False
     colour: int | None = None
+    labels: Sequence[str] = ()
+    """With one for each point, the points stand alone."""
 
 
 def curve(log: Sequence[Json], key: str, replay: str | None = None) -> Points:
@@ -73,8 +54,8 @@ def loss_series(log: Sequence[Json], metrics: Json) -> list[Series]:
     return [Series("training", curve(log, "loss")), *others]
 
 
-def chart(series: Sequence[Series]) -> str | None:
-    """An `svg` element with no background, or None if there is nothing to draw."""
+def chart(series: Sequence[Series], **settings: object) -> str | None:
+    """An `svg` element with no background, or None if there is nothing to draw. `settings` are the axes'."""
     series = [each for each in series if each.points]
     if not series:
         return None
@@ -83,24 +64,21 @@ def chart(series: Sequence[Series]) -> str | None:
 
     # It warns of each character that its own font lacks.
     with style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(4.6, 2.8), layout="constrained")
-        axes, lines = figure.subplots(), []
+        figure = Figure()
+        axes = figure.subplots()
         for number, each in enumerate(series):
             steps, values = zip(*_thinned(each.points), strict=True)
-            colour = COLOURS[(number if each.colour is None else each.colour) % len(COLOURS)]
+            colour = f"C{number if each.colour is None else each.colour}"
             marker = "o" if len(steps) == 1 or (each.dots and len(steps) < 40) else ""
-            lines += axes.plot(steps, values, "--" if each.dots else "-", color=colour, marker=marker, markersize=4)
-        axes.set(xlabel="step", xlim=(0, None))
+            line = "" if each.labels else "--" if each.dots else "-"
+            axes.plot(steps, values, linestyle=line, color=colour, marker=marker)
+            for at, (label, point) in enumerate(zip(each.labels, each.points, strict=False)):
+                axes.annotate(label, point, (0, (7, -14)[at % 2]), textcoords="offset points", ha="center")
+        axes.set(**settings or {"xlabel": "step", "xlim": (0, None)})
         axes.locator_params("x", integer=True, nbins=6)
-        names = [each.name if len(each.name) < 48 else f"…{each.name[-46:]}" for each in series]
-        figure.legend(
-            lines,
-            list(map(plain, names)),
-            loc="outside lower left",
-            ncols=1 if max(map(len, names)) > 16 else 3,
-            frameon=False,
-        )
-        figure.savefig(svg := io.StringIO(), format="svg", transparent=True, metadata={"Date": None, "Creator": None})
+        names = [plain(each.name if len(each.name) < 48 else f"…{each.name[-46:]}") for each in series]
+        figure.legend(axes.lines, names, loc="outside lower left", ncols=1 if max(map(len, names)) > 16 else 3)
+        figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
@@ -111,69 +89,26 @@ def _thinned(points: Points) -> Points:
     return [(run[-1][0], sum(value for _, value in run) / len(run)) for run in runs]
 
 
+_DRAWING = {"chart": chart, "curve": curve, "loss_series": loss_series, "Series": Series}
+
+
 def write_report(folder: RunFolder) -> None:
     record, metrics, log = folder.read_record(), folder.read_metrics(), folder.read_lines("log.jsonl")
-    finished = "verdict" in metrics
-    analysis = folder.read_optional("analysis.json") if finished else {}
-    exports = current_exports(folder)
+    finished, exports = "verdict" in metrics, current_exports(folder)
     page = render(
         "report.html",
         title=folder.path.resolve().name,
         record=record,
         metrics=metrics,
         log=log,
-        curves={"Training": _training_charts(log, metrics), "Replayed checkpoints": _replay_charts(log)},
         samples=folder.read_lines("samples.jsonl") if finished else [],
-        pieces=_pieces,
-        confusion=analysis.get("confusion"),
-        classes=analysis.get("classes"),
-        confused=analysis.get("confused"),
-        errors=analysis.get("errors"),
-        worst=analysis.get("worst"),
+        analysis=folder.read_optional("analysis.json") if finished else {},
+        config=folder.read_optional("model/config.json") if finished else {},
         exports=export_table(exports) if exports else None,
         export_notes=[*map(export_verdict, exports), NOTE],
-        counts=_count_table(metrics["data"]) if "data" in metrics else None,
-        settings=[["setting", "value"], *([key, to_json(value)] for key, value in record.settings.items())],
+        **_DRAWING,
     )
     write_atomically(folder.report, page)
-
-
-def _training_charts(log: Sequence[Json], metrics: Json) -> dict[str, str | None]:
-    if not log:
-        return {}
-    rate = Series("rate", curve(log, "learning_rate"))
-    return {"Loss": chart(loss_series(log, metrics)), "Learning rate": chart([rate])}
-
-
-def _replay_charts(log: Sequence[Json]) -> dict[str, str | None]:
-    entries = [entry for entry in log if "replay" in entry]
-    sources = dict.fromkeys(entry["replay"] for entry in entries)
-    names = dict.fromkeys(key.removeprefix("eval_") for entry in entries for key in entry if key.startswith("eval_"))
-    return {
-        name: chart([Series(source, curve(log, f"eval_{name}", source), dots=True) for source in sources])
-        for name in names
-        if describe(name).is_shown and not name.startswith(tuple(BASELINES))
-    }
-
-
-def _pieces(text: str, spans: list[list[int]]) -> Iterator[tuple[str, bool]]:
-    """The text in pieces, each with whether it is marked."""
-    done = 0
-    for start, end in sorted(spans):
-        if start >= done:
-            yield from ((text[done:start], False), (text[start:end], True))
-            done = end
-    yield text[done:], False
-
-
-def _count_table(counts: Json) -> list[list[str]]:
-    rows = {"Read": counts["rows"], "Trained on": counts["train_rows"], "Scored": counts["eval_rows"]}
-    rows |= {"Mixed in": counts["mixed_rows"]} if "mixed_rows" in counts else {}
-    rows |= {"Unlabelled": counts["unlabelled_rows"]} if "unlabelled_rows" in counts else {}
-    rows |= {f"Left out: {reason}": count for reason, count in counts["dropped"].items()}
-    leaked = "Not scored, being in training" if counts.get("leaked_left_out") else "Scored, and also in training"
-    rows |= {"Cut to the window": counts["truncated"], leaked: counts["leaked"]}
-    return [["", "rows"], *([name, f"{count:,}"] for name, count in rows.items())]
 
 
 def comparison_tables(found: Json) -> list[list[list[str]]]:
@@ -198,14 +133,8 @@ def _is_comparison(path: Path) -> bool:
 def write_comparison(found: Json, folders: Sequence[RunFolder], path: Path) -> None:
     if path.exists() and not _is_comparison(path):
         raise UserError(f"{path} already exists, and is no comparison of two runs. Choose another --output.")
-    series = [
-        replace(each, name=f"{letter}, {each.name}", colour=number)
-        for number, (letter, folder) in enumerate(zip("AB", folders, strict=True))
-        for each in loss_series(folder.read_lines("log.jsonl"), folder.read_metrics())[:2]
-    ]
-    settings, metrics = comparison_tables(found)
-    values = {"runs": found["runs"], "sentence": comparison_sentence(found), "metrics": metrics, "settings": settings}
-    page = render("comparison.html", title=_TITLE, loss=chart(series), **values)
+    values = {"found": found, "sentence": comparison_sentence(found), "tables": comparison_tables(found)}
+    page = render("comparison.html", title=_TITLE, folders=folders, **values, **_DRAWING)
     try:
         write_atomically(path, page)
     except OSError as error:

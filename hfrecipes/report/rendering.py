@@ -4,8 +4,10 @@ import re
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from hfrecipes.data.records import counted
 from hfrecipes.metrics import terms
 from hfrecipes.report import summary
+from hfrecipes.runs.writing import to_json
 from hfrecipes.terminal import plain
 
 PLACEHOLDER = 'name = "model"  # The path of this folder, or its id on the Hub.'
@@ -34,8 +36,9 @@ def escape(text: str) -> str:
     return re.sub(r"[\\`*\[\]|#~$!{}]|(?<![^\W_])_|_(?![^\W_])", lambda match: "\\" + match[0], text)
 
 
-_TEMPLATES.filters |= {"number": "{:,}".format, "text": escape, "code": code_block}
+_TEMPLATES.filters |= {"number": "{:,}".format, "text": escape, "code": code_block, "percent": "{:.1%}".format}
+_TEMPLATES.globals |= {"summary": summary, "terms": terms, "counted": counted, "to_json": to_json}
 
 
 def render(template: str, **values: object) -> str:
-    return plain(_TEMPLATES.get_template(template).render(summary=summary, terms=terms, **values))
+    return plain(_TEMPLATES.get_template(template).render(values))

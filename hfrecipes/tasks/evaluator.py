@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.predictor import Prediction, Span
+from hfrecipes.generate.predictor import Prediction
 from hfrecipes.metrics.stats import Measured, MetricStats, metric_value
 from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.prompts import Shot
@@ -70,21 +70,14 @@ class Baseline(Generic[Output]):
 
 
 @dataclass(frozen=True)
-class Mistake:
-    text: str
-    lines: dict[str, str]
-    """What was wrong, each under a word such as "missed"."""
-    marks: Sequence[Span] = ()
-
-
-@dataclass(frozen=True)
 class Errors:
     """A section of the report."""
 
     title: str
     table: list[list[str]]
     note: str
-    mistakes: list[Mistake]
+    mistakes: list[int]
+    """The numbers of the cases to show."""
 
 
 class OutputScores(NamedTuple):
@@ -149,6 +142,10 @@ class Evaluator(Generic[Output]):
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[Output]) -> Errors | None:
         return None
+
+    def compared(self, case: Case, output: Output) -> dict[str, Any]:
+        """What the report has in place of the output's text: its `parts`, or its `passages`."""
+        return {}
 
     def picks_checkpoint(self, examples: int) -> bool:
         """Whether the outputs for so many validation examples choose the best checkpoint, in place of the loss."""

@@ -4,15 +4,14 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Span
 from hfrecipes.metrics.stats import Measured
-from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors, Evaluator, Mistake
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors, Evaluator
 
 _SHOWN_KINDS = 40
-_SHOWN_CHARACTERS = 600
 
 
 class Item(NamedTuple):
@@ -20,9 +19,6 @@ class Item(NamedTuple):
     """A label or a field's name."""
     value: str = ""
     place: Span | None = None
-
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.value[:200]}" if self.value else self.kind
 
 
 Items = Counter[Item]
@@ -112,20 +108,15 @@ class MatchEvaluator(Evaluator[str]):
         for kind, each in sorted(kinds.items(), key=lambda pair: pair[1].f1)[:_SHOWN_KINDS]:
             precision = f"{each.right / each.given:.1%}" if each.given else "never given"
             table.append([kind, f"{each.f1:.3f}", precision, f"{each.right / (each.true or 1):.1%}", f"{each.true:,}"])
-        wrong = [(case, *pair) for case, pair in zip(cases, pairs, strict=True) if pair[0] != pair[1]]
+        wrong = [at for at, (said, truth) in enumerate(pairs) if said != truth]
         note = f"{len(wrong):,} of the {len(cases):,} scored rows have a mistake."
         if len(kinds) > _SHOWN_KINDS:
             note += f" The table leaves out the {len(kinds) - _SHOWN_KINDS:,} strongest."
         spread = wrong[:: max(1, len(wrong) // SHOWN_MISTAKES)][:SHOWN_MISTAKES]
-        return Errors(f"Each {self.kind}, the weakest first", table, note, [_mistake(*each) for each in spread])
+        return Errors(f"Each {self.kind}, the weakest first", table, note, spread)
 
-
-def _mistake(case: Case, said: Items, truth: Items) -> Mistake:
-    """A long text is shown from near its first mistake."""
-    added, missed = said - truth, truth - said
-    places = sorted(item.place for item in (*missed, *added) if item.place)
-    first = places[0][0] - 100 if places and places[0][1] > _SHOWN_CHARACTERS and places[0][0] > 100 else 0
-    marks = [(start - first, end - first) for start, end in places if end - first <= _SHOWN_CHARACTERS]
-    lines = {word: "; ".join(map(str, list(items)[:10])) for word, items in (("missed", missed), ("wrong", added))}
-    shown = case.question[first : first + _SHOWN_CHARACTERS]
-    return Mistake(shown, {word: line for word, line in lines.items() if line}, marks)
+    def compared(self, case: Case, output: str) -> dict[str, Any]:
+        said, truth = self.items(output), self.items(case.references[0])
+        results = {"right": said & truth, "wrong": said - truth, "missed": truth - said}
+        parts = [item._asdict() | {"result": name} for name, items in results.items() for item in items.elements()]
+        return {"question": case.question, "parts": parts}

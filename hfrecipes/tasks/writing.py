@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from hfrecipes.metrics.stats import Measured
-from hfrecipes.metrics.terms import describe
+from hfrecipes.metrics.terms import describe, title
 from hfrecipes.metrics.text import Output, plain_words, text_counts
-from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
+from hfrecipes.tasks.evaluator import OF_TOKENS, SHOWN_MISTAKES, Case, Errors, Evaluator
 
 OF_REFERENCES = ("bleu", "rouge_l", "set_f1", "exact_match")
 """The first of these that a recipe has gives the verdict."""
@@ -37,3 +37,10 @@ class WritingEvaluator(Evaluator[str]):
 
     def countable(self) -> list[str]:
         return list(OF_REFERENCES)
+
+    def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
+        name = self.default_primary(cases)
+        name = name if name and not describe(name).fewest_words else "rouge_l"  # One text's BLEU is mostly 0.
+        shares = [right / (whole or 1) for right, whole in self.stats(name, cases, outputs).counts]
+        lowest = sorted((at for at, share in enumerate(shares) if share < 1), key=shares.__getitem__)
+        return Errors("", [], f'The rows that score lowest on "{title(name)}".', lowest[: SHOWN_MISTAKES // 2])

@@ -79,7 +79,11 @@ def test_a_search_is_scored_on_the_vectors_that_predict_gives(tiny_model):
     model = model_for(plan).eval()
     scores = score(model, scored_by(ByNumber(), plan), "", samples=True)
     assert scores.metrics["mrr"] == (1 / 2 + 3) / 4
-    assert scores.errors["mistakes"][0]["lines"] == {"found": "here is 1", "wanted, at 2": "here is 0"}
+    (mistake,) = scores.errors["mistakes"]
+    assert mistake["passages"][:2] == [
+        {"text": "here is 1", "is_right": False},
+        {"text": "here is 0", "is_right": True},
+    ]
     with pytest.raises(UserError, match="as a JSON list of numbers"):
         score(model, scored_by(InWords(), plan), "")
 

@@ -189,4 +189,4 @@ def test_a_template_from_a_page_is_never_a_files_name(tiny_model, tmp_path):
 
     (tmp_path / "private.txt").write_text("my secret _")
     generator = open_generator(resolve("poetry", {}, tiny_model("llama")))
-    assert "secret" not in _answer(generator, {}, GenerationOptions(template=str(tmp_path / "private.txt")))
+    assert "secret" not in str(_answer(generator, {}, GenerationOptions(template=str(tmp_path / "private.txt")), ""))

@@ -29,7 +29,7 @@ def test_a_missing_context_column_is_refused_by_name(extractor, cli):
     assert not Path("out.csv").exists()
     with pytest.raises(hfrecipes.UserError, match=said):
         extractor.generate({"text": "table for 3"})
-    assert said in _answer(extractor._generator(), {"text": "table for 3"}, GenerationOptions())
+    assert said in _answer(extractor._generator(), {"text": "table for 3"}, GenerationOptions(), "")[1].note
     with serving(extractor) as server:
         status, body = server.post({"inputs": [{"text": "table for 3"}]})
     assert (status, said in body["error"]["message"]) == (400, True)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -32,20 +33,20 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
 
 
-@pytest.fixture(params=[1200, 360], ids=["desktop", "phone"])
-def page(browser, request):
-    """A page that reaches nothing beyond loopback, and fails the test if it tries to or opens a dialog."""
-    page, events = browser.new_page(viewport={"width": request.param, "height": 800}), []
+@pytest.fixture
+def page(browser):
+    """A page that reaches nothing beyond loopback. The test fails if it tries to, opens a dialog or overflows."""
+    page, events = browser.new_page(viewport={"width": 1280, "height": 800}), []
 
     def guard(route):
-        if route.request.url.startswith(("file:", "http://127.0.0.1:")):
-            return route.continue_()
         events.append(route.request.url)
-        return route.abort()
+        route.abort()
 
-    page.route("**/*", guard)
+    page.route(re.compile(r"^(?!file:|http://127\.0\.0\.1:)"), guard)
     page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
     yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= request.param
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
     page.close()
     assert not events

@@ -15,13 +15,12 @@ from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.tool_calls import as_output, calls_of, from_output
-from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors, Mistake
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Case, Errors
 from hfrecipes.tasks.writing import WritingEvaluator
 
 Messages = list[dict[str, Any]]
 
 _OF_CALLS = ("tool_match", "call_match")
-_SHOWN = 400
 
 
 def messages_of(row: Row) -> Messages:
@@ -91,14 +90,12 @@ class ReplyEvaluator(WritingEvaluator):
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
         by_tool, mistakes = defaultdict[str, list[dict[str, bool]]](list), []
-        for case, output in zip(cases, outputs, strict=True):
+        for at, (case, output) in enumerate(zip(cases, outputs, strict=True)):
             if found := _matches(case, output):
                 by_tool[", ".join(name for name, _ in _calls(case.references[0])) or "(none)"].append(found)
-                lines = {"wanted": case.references[0][:_SHOWN], "given": output[:_SHOWN]}
-                if not found["call_match"]:
-                    mistakes.append(Mistake(case.question[:_SHOWN], lines))
+                mistakes += [] if found["call_match"] else [at]
         if not by_tool:
-            return None
+            return super().errors(cases, outputs)
         table = [
             [tool, f"{len(own):,}", *(f"{fmean(each[name] for each in own):.1%}" for name in _OF_CALLS)]
             for tool, own in sorted(by_tool.items(), key=lambda pair: fmean(each["call_match"] for each in pair[1]))

@@ -78,6 +78,7 @@ class MultilabelPredictor(Predictor):
     encoder: MultilabelEncoder
 
     reads_windows = True
+    shown_as = "labels"
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         options.refuse_search("A classifier with several labels", samples=False)

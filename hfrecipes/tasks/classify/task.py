@@ -308,6 +308,7 @@ class _Labeller(Predictor):
     encoder: _LabelEncoder
 
     reads_windows = True
+    shown_as = "label"
 
     @property
     def gives_confidence(self) -> bool:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
@@ -14,23 +15,11 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.metrics.stats import Measured
-from hfrecipes.tasks.evaluator import (
-    SHOWN_MISTAKES,
-    Baseline,
-    BaselineInputs,
-    Case,
-    Errors,
-    Evaluator,
-    Mistake,
-    Predict,
-)
+from hfrecipes.tasks.evaluator import SHOWN_MISTAKES, Baseline, BaselineInputs, Case, Errors, Evaluator, Predict
 
 TOP = 10
 _K1, _B = 1.2, 0.75  # Lucene's.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
-
-_SHOWN = 300
-"""Characters of a passage."""
 
 
 def ranks_of(scores: np.ndarray, right: Collection[int]) -> list[int]:
@@ -63,11 +52,11 @@ def bm25_scores(queries: Sequence[str], passages: Sequence[str]) -> Iterator[np.
 class SearchResult:
     ranks: list[int]
     """Of the right passages, counted from 1."""
-    first_passage: str
+    first_passages: list[str]
     searched: int
 
     def __str__(self) -> str:
-        return f"rank {', '.join(map(str, self.ranks))} of {self.searched}; first: {self.first_passage}"
+        return f"rank {', '.join(map(str, self.ranks))} of {self.searched}; first: {self.first_passages[0][:300]}"
 
 
 def negatives_of(row: Row) -> list[str]:
@@ -82,7 +71,7 @@ def _search(cases: Sequence[Case], score: Callable[[list[str]], Iterable[np.ndar
     results = []
     for case, scores in zip(cases, score(passages), strict=True):
         ranks = ranks_of(scores, {numbers[passage] for passage in case.references})
-        results.append(SearchResult(ranks, passages[int(scores.argmax())][:_SHOWN], len(passages)))
+        results.append(SearchResult(ranks, [passages[at] for at in np.argsort(-scores)[:3]], len(passages)))
     return results
 
 
@@ -140,9 +129,10 @@ class RetrievalEvaluator(Evaluator[SearchResult]):
         table = [
             [name, f"{has.sum():,}", f"{has.mean():.1%}"] for name, has in (bands | {"lower": ranks > TOP}).items()
         ]
-        mistakes = []
-        for at in np.argsort(-ranks, kind="stable")[: min(SHOWN_MISTAKES, int((ranks > 1).sum()))]:
-            lines = {"found": outputs[at].first_passage, f"wanted, at {ranks[at]:,}": cases[at].references[0][:_SHOWN]}
-            mistakes.append(Mistake(cases[at].question[:_SHOWN], lines))
+        mistakes = np.argsort(-ranks, kind="stable")[: min(SHOWN_MISTAKES // 2, int((ranks > 1).sum()))].tolist()
         note = f"Each query searched the {outputs[0].searched:,} passages of the scored rows."
         return Errors("Where the right passage stands", [["rank", "queries", "share"], *table], note, mistakes)
+
+    def compared(self, case: Case, output: SearchResult) -> dict[str, Any]:
+        passages = [{"text": text, "is_right": text in case.references} for text in output.first_passages]
+        return {"passages": passages, "rank": output.ranks[0]}

@@ -318,6 +318,7 @@ class _Embedder(Predictor):
 
     reads_windows = True
     gives_vectors = True
+    shown_as = "passages"
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("An embedding model", samples=False)

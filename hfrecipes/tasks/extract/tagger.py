@@ -159,6 +159,8 @@ class FieldTagEncoder(TagEncoder):
 class FieldTagger(Tagger):
     encoder: FieldTagEncoder
 
+    shown_as = "fields"
+
     @property
     def output_fields(self) -> Sequence[str]:
         return list(self.encoder.extraction.schema["properties"])

@@ -120,6 +120,8 @@ class MaskEncoder(Encoder):
 class _MaskFiller(Predictor):
     spec: ModelSpec
 
+    shown_as = "filled"
+
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample fills each mask with its likeliest token, the second with the next, and so on."""
         options.refuse_search("A masked model")

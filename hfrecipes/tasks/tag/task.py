@@ -235,6 +235,7 @@ class Tagger(Predictor):
     encoder: TagEncoder
 
     reads_windows = True
+    shown_as = "spans"
 
     @property
     def gives_confidence(self) -> bool:
