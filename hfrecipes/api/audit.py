@@ -134,7 +134,7 @@ class _Sheet:
 
     def read(self, source: LoadedData, data: Any) -> None:
         """A Hub data set may have no end, and is not read again."""
-        for given in () if source.table.kind == "hub" else read_inputs(data, self.spec):
+        for given in () if source.table.kind == "hub" else read_inputs(data, self.spec, quiet=True):
             self.names = dict(given.columns) | self.names
             renamed = {theirs: self.names[ours] for ours, theirs in given.columns.items()}
             row = _from_cells({renamed.get(name, name): value for name, value in given.cells.items()})

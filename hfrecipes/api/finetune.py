@@ -16,7 +16,7 @@ from hfrecipes import ranks
 from hfrecipes.api.lifecycle import choose_folder, claimed, has_work_left, resumed
 from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request
-from hfrecipes.api.runs import Run
+from hfrecipes.api.runs import Run, with_summary
 from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
@@ -52,6 +52,7 @@ INPUTS_KEPT = 200
 _PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
 
 
+@with_summary
 def run(
     recipe: RecipeSource,
     data: Any = None,
@@ -127,7 +128,7 @@ def _announce(plan: Plan) -> None:
         logger.info(str(plan.lesson.cost(plan.scored)))
     if plan.spec.template_date and plan.task.predictor.writes_text:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
-    examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)"
+    examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)" if len(plan.train) else "no labels"
     data = f"the sample {plan.source.table.name}" if plan.source.is_sample else plan.source.table.name
     how = "score by cross-validation" if plan.splits.scored_on == "cross_validation" else "score"
     logger.info(

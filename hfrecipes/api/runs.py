@@ -1,10 +1,19 @@
 """A finished run, as Python sees it."""
 
+import html
+import logging
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
+import datasets
+from transformers.utils.logging import get_verbosity, set_tqdm_hook, set_verbosity
+
+from hfrecipes import ranks
 from hfrecipes.api.audit import AuditRow, audit
 from hfrecipes.api.evaluation import evaluate
 from hfrecipes.api.exporting import export
@@ -14,11 +23,48 @@ from hfrecipes.data.poems import read_template
 from hfrecipes.generate.batches import Conversation, Generation, Generator
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.recipe.settings import flatten
+from hfrecipes.report.brief import run_summary
 from hfrecipes.report.push import push_run
 from hfrecipes.runs.exports import Export
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.serve.server import serve
+
+logger = logging.getLogger("hfrecipes")
+
+P = ParamSpec("P")
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hides their load reports and bars, unless the logger has a handler: that program decides what is shown."""
+    with ExitStack() as undo:
+        if not logger.handlers:
+            hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+            undo.callback(set_tqdm_hook, hook)
+            if get_verbosity() == logging.WARNING:  # Any other level was asked for.
+                set_verbosity(logging.ERROR)
+                undo.callback(set_verbosity, logging.WARNING)
+            if not datasets.are_progress_bars_disabled():
+                datasets.disable_progress_bars()
+                undo.callback(datasets.enable_progress_bars)
+        yield
+
+
+def with_summary(train: Callable[P, "Run"]) -> Callable[P, "Run"]:
+    """A script gets the summary on standard error, which a notebook would show in red."""
+
+    @wraps(train)
+    def run(*args: P.args, **options: P.kwargs) -> Run:
+        with quiet_libraries():
+            done = train(*args, **options)
+        if ranks.is_main() and not logger.handlers:
+            folder = RunFolder(done.path)
+            text = run_summary(folder, None, folder.read_record().recipe, bool(options.get("push")))
+            print(text, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr)
+        return done
+
+    return run
 
 
 class Run:
@@ -34,6 +80,13 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_html_(self) -> str | None:
+        """In a frame of its own, so that the report and the notebook cannot restyle or script each other."""
+        if not self._folder.report.exists():
+            return None
+        page = html.escape(self._folder.report.read_text(encoding="utf-8"))
+        return f'<iframe sandbox srcdoc="{page}" title="Report" style="width:100%;height:720px;border:0"></iframe>'
+
     @property
     def metrics(self) -> Json:
         """The content of `metrics.json`."""
@@ -46,6 +99,7 @@ class Run:
             self._generators[key] = open_generator(resolved.with_export(key) if key else resolved)
         return self._generators[key]
 
+    @quiet_libraries()
     def generate(
         self, inputs: str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]] = (), **options: Any
     ) -> list[Generation]:
@@ -63,6 +117,7 @@ class Run:
         """A new conversation. The options are those of `generate`."""
         return Conversation(self._generator(options.pop("engine", None)), GenerationOptions(**options), system)
 
+    @quiet_libraries()
     def export(self, to: str, quantize: str | None = None) -> Export:
         """Write the model as `gguf`, `onnx` or `ctranslate2`, and score it in that engine."""
         self._generators = {key: each for key, each in self._generators.items() if key is None}
@@ -72,10 +127,12 @@ class Run:
         """Answer over HTTP until the process is told to stop. The options are the defaults of every request."""
         serve(self._generator(), self._folder.path.name, GenerationOptions(**options), host, port, api_key)
 
+    @quiet_libraries()
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> Json:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
         return evaluate(resolve(self._folder.path, self._trust | flatten(settings), model), data)
 
+    @quiet_libraries()
     def audit(
         self, data: Any = None, *, next: int = 50, output: str | os.PathLike[str] | None = None
     ) -> list[AuditRow]:

@@ -24,6 +24,7 @@ from hfrecipes.limits import check_generation
 from hfrecipes.recipe import catalog
 from hfrecipes.recipe.settings import Settings, apply_settings, guess, parse_pairs, read_config
 from hfrecipes.recipe.spec import ObjectiveSettings, Pretrained, Recipe
+from hfrecipes.report.brief import run_summary
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
 from hfrecipes.report.page import comparison_sentence, comparison_tables, write_comparison
@@ -34,10 +35,7 @@ from hfrecipes.terminal import as_cell, plain
 
 if TYPE_CHECKING:
     from hfrecipes.api.runs import Run
-    from hfrecipes.generate.batches import Conversation
-
-if TYPE_CHECKING:
-    from hfrecipes.generate.batches import Generation
+    from hfrecipes.generate.batches import Conversation, Generation
 
 _GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
 
@@ -259,8 +257,10 @@ def _run(arguments: Namespace) -> None:
         return
     if arguments.json:
         show(to_json(result.metrics))
-    else:
-        show(display.run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
+        return
+    if arguments.verbose and result.metrics["tuned"]:
+        show(f"{display.run_tables(result.metrics)}\n")
+    show(run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
 
 
 def _eval(arguments: Namespace) -> None:

@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes import ranks
 from hfrecipes.cli.process import discard
-from hfrecipes.invocation import can_be_pasted, quoted
 from hfrecipes.metrics.terms import format_value
 from hfrecipes.recipe.catalog import EVERYDAY, Summary
+from hfrecipes.report.rendering import render
 from hfrecipes.report.summary import (
     change_table,
-    data_phrase,
     duration,
-    findings,
-    is_fit_to_ship,
     method_sentence,
     metric_table,
     paired_sentence,
@@ -25,7 +22,6 @@ from hfrecipes.report.summary import (
     stage_table,
     table_notes,
 )
-from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.terminal import plain
 
@@ -34,7 +30,6 @@ if TYPE_CHECKING:
     from hfrecipes.api.check import Check
     from hfrecipes.stages.teacher import Cost
 
-LONGEST_EXAMPLE = 600
 SHOWN_TO_LABEL = 5
 SHOWN_SUSPECTS = 15
 
@@ -127,54 +122,9 @@ def runs_table(rows: Sequence[Json]) -> str:
     return table([names, *([cell(name, value) for name, value in row.items()] for row in rows)], numbers=False)
 
 
-def run_summary(folder: RunFolder, program: str, recipe: str, pushed: bool) -> str:
-    record, metrics = folder.read_record(), folder.read_metrics()
-    stats, path = metrics["train"], quoted(str(folder.path))
-    samples = folder.read_lines("samples.jsonl")[:3]
-    work = f"{stats['steps']:,} steps" if stats["steps"] else "a head on the frozen model,"
-    parts = [
-        f"Trained on {data_phrase(record.data)}: {work} in {duration(stats['seconds'])}.",
-        "\n".join(findings(metrics)),
-    ]
-    if stats["steps"] and metrics["tuned"]:
-        parts += [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
-    if metrics["tuned"] and len(metrics.get("stages", [])) > 1:
-        parts.append(table(stage_table(metrics)))
-    parts += [
-        sample(
-            each["input"],
-            _shortened(each["output"]),
-            "ok" if each["output"] else each["status"],
-            each["note"],
-            each.get("confidence"),
-        )
-        for each in samples
-    ]
-    parts += [f"{each['text']}\n  {program} {each['command']}" for each in metrics.get("advice", [])]
-    text = samples[0]["input"] if samples else ""
-    needs_columns = record.settings["data.prompt"] or (
-        "data.columns.other_columns" in record.settings and " | " in text
-    )
-    example = quoted(text) if text and can_be_pasted(text) and not needs_columns else "--data FILE"
-    commands = [f"generate {path} {example}"]
-    if metrics["data"].get("unlabelled_rows") and "data.columns.label" in record.settings:
-        commands.insert(0, f"audit {path} --output {quoted(folder.path / 'next.xlsx')}")
-    if is_fit_to_ship(metrics) and not pushed:
-        commands.append(f"push {path} YOUR_NAME/MODEL_NAME")
-    if record.data.kind == "sample":
-        recipe = quoted(recipe)
-        commands.append(f"run {recipe} --data YOUR_FILE")
-        if public := record.settings["data.public"]:
-            commands.append(f"run {recipe} {public}")
-    parts.append(
-        f"The model is in {folder.model}, and the report in {folder.report}. Next:\n"
-        + "\n".join(f"  {program} {line}" for line in commands)
-    )
-    return "\n\n".join(parts)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 700 else text[:700] + " …"
+def run_tables(metrics: Json) -> str:
+    parts = [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
+    return "\n\n".join(parts + ([table(stage_table(metrics))] if len(metrics["stages"]) > 1 else []))
 
 
 def check_summary(check: "Check | Cost") -> str:
@@ -182,53 +132,4 @@ def check_summary(check: "Check | Cost") -> str:
 
     if isinstance(check, Cost):
         return f"{check}\nNo row has an answer yet, so nothing else can be tried."
-    found, estimate = check.data, check.estimate
-    data, tokens = found.data, found.tokens
-    left_out = ", which are left out" if data["leaked_left_out"] else ""
-    facts = [
-        f"{found.name}: {data['rows']:,} rows read, {data['train_rows']:,} to train on and "
-        f"{data['eval_rows']:,} to score.",
-        *([f"Unlabelled: {data['unlabelled_rows']:,}."] if "unlabelled_rows" in data else []),
-        *(f"Dropped {count:,}: {reason}." for reason, count in data["dropped"].items()),
-        f"Tokens in an example: {tokens['median']:,} at the median, {tokens['p95']:,} at the 95th percentile and "
-        f"{tokens['longest']:,} at most.",
-        f"Rows cut at objective.max_length={tokens['max_length']}: {data['truncated']:,}.",
-        f"Unknown tokens: {tokens['unknown_share']:.2%}.",
-        f"Training rows that repeat another: {found.duplicates:,}.",
-        f"Rows to score that training has too, or nearly: {data['leaked']:,}{left_out}.",
-        *found.remarks,
-        *([str(check.teacher)] if check.teacher else []),
-    ]
-    if total := data.get("eval_exchanges"):
-        facts.append(f"Scored exchanges that training has too, or nearly: {data['leaked_exchanges']:,} of {total:,}.")
-    parts = ["\n".join(facts)]
-    if found.cuts:
-        parts.append("The first poems:\n" + textwrap.indent("\n".join(found.cuts), "  "))
-    if found.encoded:
-        parts.append("As the model sees them, with what is scored between ⟦ and ⟧:")
-    parts += [textwrap.indent(_without_middle(text), "  ") for text in found.encoded]
-    if not estimate.steps:
-        worked = "Fitting a head, saving, reloading and answering all worked."
-        return "\n\n".join([*parts, f"{worked}\nThe run should take about {duration(estimate.seconds)}."])
-    parts.append(
-        "A few steps, an evaluation, saving, reloading and generating all worked.\n"
-        f"The run should take about {duration(estimate.seconds)}, of which {duration(estimate.training_seconds)} "
-        f"are its {estimate.steps:,} steps. It needs about {estimate.memory_mb / 1024:.1f} GB of memory and "
-        f"{estimate.disk_mb / 1024:.1f} GB of disk.\n{_ways(estimate.least_mb, estimate.device_mb)}"
-    )
-    return "\n\n".join(parts)
-
-
-def _ways(least_mb: dict[str, int], device_mb: int) -> str:
-    """Which way to train, leaving a fifth of the memory for larger passes."""
-    full, lora, qlora = (f"{size / 1024:.1f}" for size in least_mb.values())
-    roomy = next((way for way, size in least_mb.items() if size <= 0.8 * device_mb), "--qlora")
-    return (
-        f"Of the {device_mb / 1024:.1f} GB here, full tuning takes at least {full}, --lora {lora} and --qlora {qlora}. "
-        + ("There is room to tune in full." if roomy == "full" else f"Use {roomy}.")
-    )
-
-
-def _without_middle(text: str) -> str:
-    half = LONGEST_EXAMPLE // 2
-    return text if len(text) <= LONGEST_EXAMPLE else f"{text[:half]} … {text[-half:]}"
+    return render("check.txt", check=check).rstrip()

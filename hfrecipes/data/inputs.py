@@ -39,9 +39,11 @@ def check_source(source: str, spec: Data, split: str) -> None:
             with_maker(origin.parts[0](), request)
 
 
-def read_inputs(source: Source, spec: Data, trained: TrainedColumns | None = None) -> Iterator[InputRow]:
+def read_inputs(
+    source: Source, spec: Data, trained: TrainedColumns | None = None, quiet: bool = False
+) -> Iterator[InputRow]:
     """Yields the rows in file order. One that is empty or does not parse is a row with a problem."""
-    request = Request(spec, for_inputs=True, trained=trained or TrainedColumns())
+    request = Request(spec, for_inputs=True, quiet=quiet, trained=trained or TrainedColumns())
     count = 0
     with file_errors():
         origin = locate(source, request)

@@ -70,10 +70,7 @@ def advise(evidence: Evidence) -> list[Advice]:
 def _forgot(run: Evidence) -> Advice | None:
     if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.predictor.takes_turns):
         return None
-    text = (
-        "It has forgotten things that its base knew. Train more gently, or mix general conversations in with "
-        "data.mix=FILE."
-    )
+    text = "It has forgotten things that its base knew. Add general chats with data.mix=FILE, or train more gently."
     return Advice("forgetting", text, {"learning_rate": float(f"{run.training['learning_rate'] / 4:.2g}")})
 
 

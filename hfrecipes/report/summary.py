@@ -11,20 +11,20 @@ _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not cl
 _OPENINGS = {"better": "It beats that", "worse": "It loses to that", "unclear": "Unclear whether it beats that"}
 _RESULTS = {
     "accuracy of labels": "It gives the right label to {value} of {rows}.",
-    "micro_f1": "It finds the right labels of {rows} with an F1 of {value} (1 is perfect).",
-    "f1": "It marks the right spans in {rows} with an F1 of {value} (1 is perfect).",
-    "field_f1": "It fills in the fields of {rows} with an F1 of {value} (1 is perfect).",
+    "micro_f1": "It finds the right labels of {rows} with an F1 of {value} (of 1).",
+    "f1": "It marks the right spans in {rows} with an F1 of {value} (of 1).",
+    "field_f1": "It fills in the fields of {rows} with an F1 of {value} (of 1).",
     "faithful": "It states all the facts, and no others, for {value} of {rows}.",
     "exact_match": "It gives exactly the right answer to {value} of {rows}.",
     "call_match": "It gets {value} of the tool calls in {rows} exactly right.",
     "bleu": "Its wording matches that of {rows} with a BLEU of {value} (of 100).",
     "rouge_l": "Its wording matches that of {rows} with a ROUGE-L of {value} (of 1).",
-    "set_f1": "It lists the right items for {rows} with an F1 of {value} (1 is perfect).",
-    "ndcg_at_10": "It ranks the passages for {rows} with an nDCG of {value} (1 is perfect).",
+    "set_f1": "It lists the right items for {rows} with an F1 of {value} (of 1).",
+    "ndcg_at_10": "It ranks the passages for {rows} with an nDCG of {value} (of 1).",
     "perplexity": "It predicts {rows} with a perplexity of {value} (lower is better).",
     "reward_accuracy": "It has moved towards the chosen reply in {value} of {rows}.",
     "order_accuracy": "It prefers the true order of sentences {value} of the time, in {rows}.",
-    "mrr": "It ranks the right answer in {rows} with an MRR of {value} (1 is perfect).",
+    "mrr": "It ranks the right answer in {rows} with an MRR of {value} (of 1).",
 }
 _WAYS = BASELINES | {
     "base": "the base model",
@@ -36,7 +36,6 @@ _WAYS = BASELINES | {
     "dictionary": "looking up the training spans",
     "bm25": "keyword search (BM25)",
 }
-_GENERAL = {"better": "It has gained.", "worse": "It has lost some.", "unclear": "No clear change."}
 _TRAINED = ("dense", "teacher")
 MOSTLY_COPIED = 0.5
 SETTLED = 0.02
@@ -94,9 +93,9 @@ def cautions(metrics: Json) -> list[str]:
         fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
         own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
         lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
-    if general := metrics.get("forgetting"):
-        known = f"General knowledge {general['tuned']:.1%} (base {general['base']:.1%})."
-        lines.append(f"{known} {_GENERAL[general['result']]}")
+    is_general = metrics["verdict"]["metric"] in ("perplexity", "rouge_l", "call_match", "reward_accuracy")
+    if is_general and (general := metrics.get("forgetting", {})).get("result") == "worse":
+        lines.append(f"Its general knowledge fell from {general['base']:.1%} to {general['tuned']:.1%}.")
     if (copied := metrics.get("copying", {}).get("share", 0)) > MOSTLY_COPIED:
         lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
     advised = [each["text"] for each in metrics.get("advice", [])]

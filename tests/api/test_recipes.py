@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +25,12 @@ from hfrecipes.evaluate.scores import score
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, find_sample, load_recipe
+from hfrecipes.report.brief import run_summary
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from tests import tiny
+from tests.report.test_wording import screen_lines
 from tests.serve.test_serve import serving
 from tests.shared_runs import DIALOGUES, REPLIES
 
@@ -285,6 +288,19 @@ def test_a_run_reloads_and_scores_as_it_recorded(case, runs):
     assert {path.suffix for path in files} <= {".json", ".safetensors", ".md", ".jinja", ".svg"}
     library = ModelCard.load(run.path / "model" / "README.md").data.library_name
     assert library.replace("-", "_") in snippets(run)[0]
+
+
+@pytest.mark.parametrize("case", marked(PLAIN))
+def test_the_summary_fits_a_screen_with_samples_and_right_answers(case, runs, monkeypatch):
+    monkeypatch.chdir(runs(case).path.parent)
+    folder = RunFolder(Path(runs(case).path.name))
+    text, samples = run_summary(folder, "hfrecipes", case.recipe, False), folder.read_lines("samples.jsonl")[:3]
+    assert screen_lines(text) <= 24
+    assert len(re.findall(r"^  model[:,]", text, re.MULTILINE)) == len(samples) > 0
+    if case.recipe not in ("coherence", "electra", "songnet"):  # These have no one right answer.
+        assert len(re.findall(r"^  (wanted|model, right):", text, re.MULTILINE)) == len(samples)
+    assert ("perplexity" in text.lower()) == (runs(case).metrics["verdict"]["metric"] == "perplexity")
+    assert '{"' not in text
 
 
 SAMPLING = ("causal_lm", "mlm", "keywords2text", "poetry", "songnet", "chat", "classify", "keywords2text_reformer")

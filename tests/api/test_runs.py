@@ -40,8 +40,8 @@ def quick(tiny_model, tmp_path):
     return ["causal_lm", "--model", tiny_model("gpt2"), "--data", "notes.jsonl", "max_steps=2"]
 
 
-def test_a_run_prints_its_table_verdict_samples_and_next_commands(cli, quick):
-    result = cli("run", *quick, "data.eval_size=12", "max_steps=8", "learning_rate=3e-3")
+def test_a_verbose_run_prints_its_table_verdict_samples_and_next_commands(cli, quick):
+    result = cli("run", *quick, "data.eval_size=12", "max_steps=8", "learning_rate=3e-3", "--verbose")
     assert result.code == 0
     assert re.search(r"base +tuned +baseline\nloss +[\d.]+ +[\d.]+\nperplexity .*\naccuracy ", result.out)
     assert "It predicts 12 held-out rows" in result.out

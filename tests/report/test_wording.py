@@ -1,12 +1,16 @@
-"""A run that loses to a baseline says so first, and is not offered for shipping."""
+"""What a run says of itself: its result beside the best other way, its samples, and what to do next."""
 
 import json
+import math
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
+from rich.cells import cell_len
 
-from hfrecipes.cli.display import run_summary
+from hfrecipes.modeling.tool_calls import ToolCall, as_output
+from hfrecipes.report.brief import run_summary
 from hfrecipes.report.summary import findings
 from hfrecipes.runs.folder import RunFolder
 
@@ -20,10 +24,22 @@ def judged(metric, base, tuned, rivals=()):
     return json.loads((STORED / "metrics.json").read_text()) | {"base": base, "tuned": tuned, "verdict": verdict}
 
 
-def summary(metrics, tmp_path):
-    shutil.copytree(STORED, tmp_path / "run")
-    (tmp_path / "run" / "metrics.json").write_text(json.dumps(metrics))
-    return run_summary(RunFolder(tmp_path / "run"), "hfrecipes", "classify", False)
+def summary(metrics, tmp_path, samples=None):
+    folder = RunFolder(shutil.copytree(STORED, tmp_path / "run"))
+    folder.write_json("metrics.json", metrics)
+    if samples:
+        folder.write_lines("samples.jsonl", [{"status": "ok", "note": ""} | each for each in samples])
+    with chdir(tmp_path):
+        return run_summary(RunFolder(Path("run")), "hfrecipes", "classify", False)
+
+
+def screen_lines(text):
+    return sum(math.ceil(cell_len(line) / 80) or 1 for line in text.splitlines())
+
+
+def good(**sections):
+    rivals = [("tfidf", "accuracy", "better")]
+    return judged("accuracy", {"accuracy": 0.7, "tfidf_accuracy": 0.6}, {"accuracy": 0.9}, rivals) | sections
 
 
 @pytest.mark.parametrize(
@@ -80,3 +96,53 @@ def test_a_run_that_beats_them_is_offered(tmp_path):
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
     assert findings(metrics)[2].startswith("It beats that")
     assert "hfrecipes push" in summary(metrics, tmp_path)
+
+
+def test_an_untrained_head_is_not_the_way_to_beat_and_a_trained_one_is():
+    metrics = good()
+    assert findings(metrics)[1] == "The best without fine-tuning, the base model, gets 70.0%."
+    metrics["verdict"]["untrained_base"] = True
+    assert findings(metrics)[1] == "The best without fine-tuning, counting words (TF-IDF), gets 60.0%."
+    assert findings(metrics)[2] == "It beats that: +20.0 points (95% interval +10.0 to +20.0)."
+
+
+SPANS = [{"start": 0, "end": 3, "label": "who", "text": "Ann"}, {"start": 7, "end": 11, "label": "at", "text": "Oslo"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "output", "reference", "shown"),
+    [
+        ("Late", "delivery", "delivery", "  model, right: delivery"),
+        ("Ann in Oslo", json.dumps(SPANS[:1]), json.dumps(SPANS), "  model:  who: Ann\n  wanted: at: Oslo; who: Ann"),
+        ("Two mugs", '{"n": 2, "of": "mug"}', '{"of": "mug", "n": 2}', "  model, right: n: 2; of: mug"),
+        ("Two mugs", "", '{"n": 2}', "  model:  (nothing)\n  wanted: n: 2"),
+        ("Rain?", "No.", as_output("", [ToolCall("sky", {"day": 2})]), '  model:  No.\n  wanted: sky("day": 2)'),
+        ("The [MASK] hive", "The old hive", "bee", "  model:  old\n  wanted: bee"),
+        ("Refund?", "rank 2 of 9; first: Pay.", "Ask.", "  model:  Pay.\n  wanted: (rank 2 of 9) Ask."),
+        ("Rain", "It falls\n\non \x1b[2Jroofs", "Wet", "  model:  It falls / on \\u001b[2Jroofs\n  wanted: Wet"),
+    ],
+)
+def test_a_sample_is_shown_in_its_tasks_own_form(tmp_path, given, output, reference, shown):
+    samples = [{"input": given, "output": output, "reference": reference}]
+    assert f"\n{given}\n{shown}\n" in summary(good(), tmp_path, samples)
+
+
+@pytest.mark.parametrize("word", ["long ", "春风"])
+def test_a_troubled_run_fits_the_screen_and_keeps_its_cautions(tmp_path, word):
+    advice = [{"text": f"Advice {at}.", "settings": {"seed": at}, "command": f"run x seed={at}"} for at in range(3)]
+    metrics = good(advice=advice)
+    metrics["data"] |= {"leaked": 3, "leaked_left_out": True, "dropped": {"the text is empty": 7}, "truncated": 2}
+    metrics["verdict"] |= {"result": "unclear", "warnings": ["The scored rows also picked the checkpoint."]}
+    text = summary(metrics, tmp_path, [{"input": word * 90, "output": word * 80, "reference": word * 70}] * 6)
+    assert screen_lines(text) <= 24 and text.count("  wanted:") == 3
+    cautions = (
+        "Unclear",
+        "95% interval",
+        "Not scored: 3 rows",
+        "left out: 7 (the text is empty)",
+        "window: 2",
+        "picked",
+    )
+    assert all(each in " ".join(text.split()) for each in cautions)
+    assert "Advice 1: seed=1" in text and "Advice 2" not in text
+    assert text.endswith("hfrecipes run x seed=0")
