@@ -30,9 +30,6 @@ if TYPE_CHECKING:
     from hfrecipes.api.check import Check
     from hfrecipes.stages.teacher import Cost
 
-SHOWN_TO_LABEL = 5
-SHOWN_SUSPECTS = 15
-
 
 def show(text: str) -> None:
     if ranks.is_main():
@@ -80,25 +77,7 @@ def sample(given: str, output: str, status: str, note: str, confidence: float | 
 
 
 def audit_summary(rows: Sequence["AuditRow"], output: Path | None, next_run: str) -> str:
-    def short(row: "AuditRow") -> str:
-        return textwrap.shorten(row.text[:500], 70, placeholder="…") or row.text[:70]
-
-    asked, rated = [row for row in rows if row.label_next], [row for row in rows if row.suspicion is not None]
-    parts, to_do = [], "Correct the labels there, and train on it:"
-    if asked:
-        shown = [[str(row.label_next), row.suggested, short(row)] for row in asked[:SHOWN_TO_LABEL]]
-        parts.append(table([["label_next", "suggested", "text"], *shown], numbers=False))
-        to_do = f"Fill in the labels of the first {len(asked):,}, and leave empty any that no label fits. Then:"
-    if not asked or 2 * len(rated) > len(rows):  # A few labels are too few to vouch for each other.
-        shown = [[f"{row.suspicion:.4f}", row.label, row.suggested, short(row)] for row in rated[:SHOWN_SUSPECTS]]
-        parts.append(table([["suspicion", "label", "suggested", "text"], *shown], numbers=False))
-    for number in sorted({row.label_group for row in rows if row.label_group}):
-        group = [row for row in rows if row.label_group == number]
-        examples = [short(row) for row in group if not row.label_next][:3]
-        parts.append("\n  ".join([f"Group {number}, of {len(group):,} rows, may fit no label:", *examples]))
-    if output:
-        return "\n\n".join([*parts, f"Wrote all {len(rows):,} rows to {output}. {to_do}\n  {next_run}"])
-    return "\n\n".join([*parts, "For all rows, as a sheet to fill in and train on, add --output FILE.xlsx"])
+    return render("audit.txt", rows=rows, output=output, next_run=next_run, table=table).rstrip()
 
 
 def ranking(models: Sequence[Json]) -> str:

@@ -1,31 +1,18 @@
 """A run's verdict in sentences and its tables, for the terminal, the report and the model card alike."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hfrecipes.data.records import counted
-from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, glossary, title
+from hfrecipes.metrics import terms
+from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, glossary
 from hfrecipes.runs.folder import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, DataRecord, RunRecord, all_leaked
 from hfrecipes.runs.writing import Json
 
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
-_OPENINGS = {"better": "It beats that", "worse": "It loses to that", "unclear": "Unclear whether it beats that"}
-_RESULTS = {
-    "accuracy of labels": "It gives the right label to {value} of {rows}.",
-    "micro_f1": "It finds the right labels of {rows} with an F1 of {value} (of 1).",
-    "f1": "It marks the right spans in {rows} with an F1 of {value} (of 1).",
-    "field_f1": "It fills in the fields of {rows} with an F1 of {value} (of 1).",
-    "faithful": "It states all the facts, and no others, for {value} of {rows}.",
-    "exact_match": "It gives exactly the right answer to {value} of {rows}.",
-    "call_match": "It gets {value} of the tool calls in {rows} exactly right.",
-    "bleu": "Its wording matches that of {rows} with a BLEU of {value} (of 100).",
-    "rouge_l": "Its wording matches that of {rows} with a ROUGE-L of {value} (of 1).",
-    "set_f1": "It lists the right items for {rows} with an F1 of {value} (of 1).",
-    "ndcg_at_10": "It ranks the passages for {rows} with an nDCG of {value} (of 1).",
-    "perplexity": "It predicts {rows} with a perplexity of {value} (lower is better).",
-    "reward_accuracy": "It has moved towards the chosen reply in {value} of {rows}.",
-    "order_accuracy": "It prefers the true order of sentences {value} of the time, in {rows}.",
-    "mrr": "It ranks the right answer in {rows} with an MRR of {value} (of 1).",
-}
+_RELATIONS["level"] = "no better than"
 _WAYS = BASELINES | {
     "base": "the base model",
     "tfidf": "counting words (TF-IDF)",
@@ -37,11 +24,22 @@ _WAYS = BASELINES | {
     "bm25": "keyword search (BM25)",
 }
 _TRAINED = ("dense", "teacher")
-MOSTLY_COPIED = 0.5
-SETTLED = 0.02
-"""A round of labels that changes a smaller share of the answers has gained about a point at most."""
-
 _HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25", "zero_shot": "name"}
+
+_SENTENCES = Environment(loader=PackageLoader("hfrecipes.report"), undefined=StrictUndefined, trim_blocks=True)
+_SENTENCES.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
+_SENTENCES.globals |= {"terms": terms, "counted": counted, "relations": _RELATIONS, "more_rows": MORE_ROWS}
+
+
+@dataclass(frozen=True)
+class _Rival:
+    way: str
+    metric: str
+    score: float | None
+    own: float | None
+    result: str
+    """A verdict's, or `level` where a trivial way is not behind."""
+    change: Json | None
 
 
 def findings(metrics: Json) -> list[str]:
@@ -50,106 +48,40 @@ def findings(metrics: Json) -> list[str]:
 
 def headline(metrics: Json) -> list[str]:
     """The result in plain words, the best that could be had without fine-tuning, and whether the run beats that."""
-    verdict, name = metrics["verdict"], metrics["verdict"]["metric"]
-    if agreement := metrics.get("agreement"):
-        value = f"{agreement['metric']} {format_value(agreement['metric'], agreement['value'])}"
-        return [
-            f"Agreement with the teacher: {value}, on {counted(agreement['rows'], 'row')} that it did not learn.",
-            "How often either is right is unknown. Give rows with your own answers to find out.",
-        ]
-    if not metrics["tuned"]:
-        return ["Its accuracy is unknown: it has no labelled row to be scored on. Label some to find out."]
-    rows = counted(metrics["data"]["eval_rows"], "scored row" if all_leaked(metrics) else "held-out row")
-    wording = _RESULTS.get(f"{name} of {metrics['scoring'].get('unit')}") or _RESULTS.get(name)
-    wording = wording or "{title} is {value} on {rows} ({end} is better)."
-    value, end = format_value(name, metrics["tuned"].get(name)), "higher" if _sign(metrics, name) > 0 else "lower"
-    best, change = _strongest(metrics), _changes(metrics).get(_strongest(metrics))
-    other = "The best without fine-tuning" if metrics["train"]["steps"] else "The best simpler way"
-    lines = [
-        wording.format(title=title(name), value=value, rows=rows, end=end),
-        f"{other}, {_way(metrics, best, name)}, gets {format_value(name, _score(metrics, best, name))}.",
-    ]
-    if all_leaked(metrics):
-        return ["No verdict: every scored row is a training row too, or nearly. Score other rows.", *lines]
-    result = change["result"] if change else "unclear"
-    is_level = result != "worse" and _beaten_by(metrics).get(best) == name
-    opening = "It does no better than that" if is_level else _OPENINGS[result]
-    if not change:
-        lines.append(f"{opening}." if is_level else "It is ahead of that, with no interval to say how surely.")
-    elif change["interval"]:
-        interval = format_interval(name, change["interval"]).removesuffix(" points")
-        lines.append(f"{opening}: {format_change(name, change['difference'])} (95% interval {interval}).")
-    else:
-        lines.append(f"{opening}: too few rows were scored. {MORE_ROWS[verdict.get('scored_on', 'held_out')]}")
-    return ["Do not ship it as it is.", *lines] if tone(metrics) == "worse" else lines
+    name = metrics["verdict"]["metric"]
+    best = metrics["tuned"] and _rival(metrics, _strongest(metrics), name)
+    return _sentences("headline.txt", metrics, best=best, tone=tone(metrics), sign=_sign(metrics, name))
 
 
 def cautions(metrics: Json) -> list[str]:
     """What else bears on using the model. Advice is apart."""
-    if not metrics["tuned"]:
-        return _of_teacher(metrics)
-    lines = _leaks(metrics) + _of_others(metrics) + _of_teacher(metrics) + _of_few_labels(metrics)
-    if size := metrics.get("size"):
-        fast = f", and is {min(size['speedup'].values()):.2f} times as fast" if "speedup" in size else ", zeros aside"
-        own, its = (size[name] / 1e6 for name in ("nonzero", "dense_weights"))
-        lines.append(f"It has {own:.1f} million weights to the dense model's {its:.1f}{fast}.")
-    is_general = metrics["verdict"]["metric"] in ("perplexity", "rouge_l", "call_match", "reward_accuracy")
-    if is_general and (general := metrics.get("forgetting", {})).get("result") == "worse":
-        lines.append(f"Its general knowledge fell from {general['base']:.1%} to {general['tuned']:.1%}.")
-    if (copied := metrics.get("copying", {}).get("share", 0)) > MOSTLY_COPIED:
-        lines.append(f"{copied:.1%} of the words that it wrote are copied from the training text.")
-    advised = [each["text"] for each in metrics.get("advice", [])]
-    return lines + [each for each in metrics["verdict"]["warnings"] if each not in advised]
+    others = metrics["tuned"] and _other_rivals(metrics)
+    return _sentences("cautions.txt", metrics, others=others, without_leaked=without_leaked(metrics))
 
 
-def _of_others(metrics: Json) -> list[str]:
-    """The teacher, the dense model, and each way that the headline would pass over as beaten."""
-    name, own, best, changes = metrics["verdict"]["metric"], metrics["tuned"], _strongest(metrics), _changes(metrics)
-    relations = {kind: (_RELATIONS[each["result"]], name) for kind, each in changes.items()}
-    lost = _beaten_by(metrics) | {kind: name for kind, each in changes.items() if each["result"] == "worse"}
-    relations |= {kind: ("no better than", metric) for kind, metric in lost.items() if kind not in _TRAINED}
-    is_ahead = changes.get(best, {}).get("result") != "unclear" and best not in lost
-    told = [kind for kind, each in changes.items() if kind in _TRAINED or (is_ahead and each["result"] != "better")]
-    told += [kind for kind in lost if lost.get(best) != lost[kind]]
+def _sentences(template: str, metrics: Json, **values: object) -> list[str]:
+    return _SENTENCES.get_template(template).render(values, metrics=metrics, is_leaked=all_leaked(metrics)).splitlines()
+
+
+def _rival(metrics: Json, kind: str, name: str) -> _Rival:
+    change = _changes(metrics).get(kind) if name == metrics["verdict"]["metric"] else None
+    result = change["result"] if change else "unclear"
+    result = "level" if result != "worse" and _beaten_by(metrics).get(kind) == name else result
+    own = metrics["tuned"].get(name)
+    return _Rival(_way(metrics, kind, name), name, _score(metrics, kind, name), own, result, change)
+
+
+def _other_rivals(metrics: Json) -> list[_Rival]:
+    """The teacher, the dense model, and each way against which the run does worse than the headline suggests."""
+    name, best, lost = metrics["verdict"]["metric"], _strongest(metrics), _beaten_by(metrics)
+    order, said = ["better", "unclear", "level", "worse"], _rival(metrics, best, name).result
+    pairs = dict.fromkeys([*((kind, name) for kind in _changes(metrics)), *lost.items()])
+    rivals = {pair: _rival(metrics, *pair) for pair in pairs}
     return [
-        f"It is {relation} {_way(metrics, kind, metric)}. {title(metric)}: "
-        + " against ".join(format_value(metric, each) for each in (own[metric], _score(metrics, kind, metric)))
-        + "."
-        for kind, (relation, metric) in relations.items()
-        if kind in told and (kind, metric) != (best, name)
+        each
+        for (kind, metric), each in rivals.items()
+        if kind in _TRAINED or metric != name or order.index(each.result) > order.index(said)
     ]
-
-
-def _of_teacher(metrics: Json) -> list[str]:
-    if not (answers := metrics.get("teacher")):
-        return []
-    kept = f"{answers['kept']:,} of the teacher's {answers['asked']:,} answers passed the recipe's checks."
-    return [" ".join([kept, *(f"Dropped {count:,}: {reason}." for reason, count in answers["dropped"].items())])]
-
-
-def _of_few_labels(metrics: Json) -> list[str]:
-    lines = []
-    if estimate := metrics.get("estimate"):
-        name, trained = estimate["metric"], metrics["data"]["train_rows"]
-        low, high = (format_value(name, end) for end in estimate["interval"])
-        rows = f"the {estimate['rows']:,} that were drawn at random" if estimate["rows"] < trained else "them"
-        lines.append(
-            f"On new rows, expect {low} to {high}. It has learned all {trained:,} labelled rows, and was "
-            f"cross-validated on {rows}."
-        )
-    if last := metrics.get("last_round"):
-        name, effects = last["metric"], []
-        if last["interval"]:
-            gain = f"{format_change(name, last['difference'])} ({format_interval(name, last['interval'])})"
-            effects.append(f"moved {name} by {gain}")
-        if "changed" in last:
-            effects.append(f"changed {last['changed']:.1%} of the answers")
-        lines.append(f"The last {counted(last['labels'], 'label')} {' and '.join(effects) or 'cannot be judged yet'}.")
-        if last.get("changed", 1) < SETTLED:
-            lines[-1] += " More will gain little."
-    if any(stage["name"] == "tuning" and not stage["kept"] for stage in metrics.get("stages", [])):
-        lines.append("Tuning did not beat the frozen model with its fitted head, so that one was kept.")
-    return lines
 
 
 def stage_table(metrics: Json) -> list[list[str]]:
@@ -163,7 +95,9 @@ def stage_table(metrics: Json) -> list[list[str]]:
 
 def is_fit_to_ship(metrics: Json) -> bool:
     mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
-    is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or _level_with(metrics["verdict"])
+    trivial = (each for kind, each in _changes(metrics).items() if kind in TRIVIAL and each["interval"])
+    is_level = any(each["result"] == "unclear" for each in trivial)
+    is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or is_level
     return bool(metrics["tuned"]) and not (is_behind or mostly_cut_off or all_leaked(metrics))
 
 
@@ -204,11 +138,11 @@ def _strongest(metrics: Json) -> str:
 
 
 def _way(metrics: Json, kind: str, name: str) -> str:
-    """A writer has two trivial baselines: the first for its tokens, and the last for its outputs."""
     if kind == "base" and metrics["verdict"].get("untrained_base"):
         return "the untrained model"
-    trivial = _explained(metrics)[0] if kind == "baseline" else []
-    return trivial[0 if name == "perplexity" else -1] if trivial else _WAYS[kind]
+    if kind == "baseline" and name in ("perplexity", "nll"):
+        return "guessing by token frequency"
+    return _explained(metrics)[0][-1] if kind == "baseline" and _explained(metrics)[0] else _WAYS[kind]
 
 
 def _explained(metrics: Json) -> tuple[list[str], list[str]]:
@@ -216,12 +150,6 @@ def _explained(metrics: Json) -> tuple[list[str], list[str]]:
     parts = list(filter(None, (metrics["scoring"].get("baseline") or "").split("; ")))
     named = [part for part in parts if part.startswith((*UNTRAINED.values(), "frozen"))]
     return [part for part in parts if part not in named], named
-
-
-def _level_with(verdict: Json) -> list[str]:
-    """The trivial baselines that the run is not clearly apart from."""
-    baselines = (each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"] and each["interval"])
-    return [each["against"] for each in baselines if each["against"] in TRIVIAL and each["result"] == "unclear"]
 
 
 def _beaten_by(metrics: Json) -> dict[str, str]:
@@ -239,20 +167,6 @@ def _beaten_by(metrics: Json) -> dict[str, str]:
             if lead < 0 or (lead == 0 and name == verdict["metric"]):
                 winners[kind] = name
     return {each["against"]: each["metric"] for each in baselines if each["result"] == "worse"} | winners
-
-
-def _leaks(metrics: Json) -> list[str]:
-    data, lines = metrics["data"], []
-    if data.get("leaked_left_out"):
-        lines.append(f"Not scored: {counted(data['leaked'], 'row')} that training has too, or nearly.")
-    if data.get("leaked_exchanges"):
-        leaked, scored = data["leaked_exchanges"], data["eval_exchanges"]
-        lines.append(f"{leaked:,} of the {scored:,} scored exchanges are also in training, or nearly.")
-    elif data["leaked"] and not (data.get("leaked_left_out") or all_leaked(metrics)):
-        lines.append(f"{data['leaked']:,} of the {data['eval_rows']:,} scored rows are also training rows.")
-    if clean := without_leaked(metrics):
-        lines.append("Without them, {} went from {} to {}.".format(*clean))
-    return lines
 
 
 def without_leaked(metrics: Json) -> tuple[str, str, str] | None:
