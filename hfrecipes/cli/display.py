@@ -103,7 +103,7 @@ def runs_table(rows: Sequence[Json]) -> str:
 
 def run_tables(metrics: Json) -> str:
     parts = [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
-    return "\n\n".join(parts + ([table(stage_table(metrics))] if len(metrics["stages"]) > 1 else []))
+    return "\n\n".join(parts + ([table(stage_table(metrics))] if len(metrics.get("stages", [])) > 1 else []))
 
 
 def check_summary(check: "Check | Cost") -> str:

@@ -221,8 +221,8 @@ def _reference(task: Task, row: Row, given: str) -> str | None:
     """A row's right answer. That of a plain text is what stands where the input has a blank, or stops."""
     if references := [each for case in task.evaluator.cases([row]) for each in case.references]:
         return references[-1]
-    if chosen := row.get("chosen"):
-        return str(chosen if isinstance(chosen, str) else chosen[-1]["content"])
+    if (answer := row.get("label" if task.evaluator.has_labels else "chosen")) is not None:
+        return str(answer[-1]["content"] if isinstance(answer, list) else answer)
     before, blank, after = given.partition(MASK)
     context, *candidates = before.split(" | ")
     rest = " ".join(str(row.get("text", "")).split()).removeprefix(context)
