@@ -59,8 +59,7 @@ def with_summary(train: Callable[P, "Run"]) -> Callable[P, "Run"]:
         with quiet_libraries():
             done = train(*args, **options)
         if ranks.is_main() and not logger.handlers:
-            folder = RunFolder(done.path)
-            text = run_summary(folder, None, folder.read_record().recipe, bool(options.get("push")))
+            text = run_summary(RunFolder(done.path), None, "", bool(options.get("push")))
             print(text, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr)
         return done
 

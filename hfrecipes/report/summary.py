@@ -94,11 +94,13 @@ def stage_table(metrics: Json) -> list[list[str]]:
 
 
 def is_fit_to_ship(metrics: Json) -> bool:
-    mostly_cut_off = metrics.get("cut_off", {}).get("tuned", 0) > 0.5
-    trivial = (each for kind, each in _changes(metrics).items() if kind in TRIVIAL and each["interval"])
-    is_level = any(each["result"] == "unclear" for each in trivial)
-    is_behind = metrics["verdict"]["result"] == "worse" or _beaten_by(metrics) or is_level
-    return bool(metrics["tuned"]) and not (is_behind or mostly_cut_off or all_leaked(metrics))
+    """It need not clearly beat a serious rival, but must not be behind one."""
+    if not metrics["tuned"] or all_leaked(metrics) or metrics.get("cut_off", {}).get("tuned", 0) > 0.5:
+        return False
+    sign, changes = _sign(metrics, metrics["verdict"]["metric"]), _changes(metrics).items()
+    is_level = any(kind in TRIVIAL and each["interval"] and each["result"] == "unclear" for kind, each in changes)
+    is_behind = any(kind == _strongest(metrics) and sign * (each["difference"] or 0) < 0 for kind, each in changes)
+    return not (is_level or is_behind or metrics["verdict"]["result"] == "worse" or _beaten_by(metrics))
 
 
 def tone(metrics: Json) -> str:

@@ -91,6 +91,13 @@ def test_a_lead_that_may_be_luck_is_not_called_better(tmp_path):
     assert "hfrecipes push" not in summary(metrics, tmp_path)
 
 
+def test_a_run_that_is_behind_a_rival_is_not_offered_though_that_may_be_luck(tmp_path):
+    metrics = good(base={"accuracy": 0.1, "tfidf_accuracy": 0.95})
+    metrics["verdict"]["rivals"][0] |= {"difference": -0.05, "interval": [-0.1, 0.1], "result": "unclear"}
+    text = summary(metrics, tmp_path)
+    assert "Unclear whether it beats that: -5.0 points" in text and "hfrecipes push" not in text
+
+
 def test_a_run_that_beats_them_is_offered(tmp_path):
     rivals = [("baseline", "accuracy", "better")]
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
