@@ -142,7 +142,7 @@ def _strongest(metrics: Json) -> str:
 def _way(metrics: Json, kind: str, name: str) -> str:
     if kind == "base" and metrics["verdict"].get("untrained_base"):
         return "the untrained model"
-    if kind == "baseline" and name in ("perplexity", "nll"):
+    if kind == "baseline" and describe(name).ranked_as:  # A metric of its tokens.
         return "guessing by token frequency"
     return _explained(metrics)[0][-1] if kind == "baseline" and _explained(metrics)[0] else _WAYS[kind]
 

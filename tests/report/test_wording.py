@@ -136,7 +136,10 @@ def test_a_sample_is_shown_in_its_tasks_own_form(tmp_path, given, output, refere
 
 @pytest.mark.parametrize("word", ["long ", "春风"])
 def test_a_troubled_run_fits_the_screen_and_keeps_its_cautions(tmp_path, word):
-    advice = [{"text": f"Advice {at}.", "settings": {"seed": at}, "command": f"run x seed={at}"} for at in range(3)]
+    advice = [
+        {"kind": "x", "text": f"Advice {at}.", "settings": {"seed": at}, "command": f"run x seed={at}"}
+        for at in range(3)
+    ]
     metrics = good(advice=advice)
     metrics["data"] |= {"leaked": 3, "leaked_left_out": True, "dropped": {"the text is empty": 7}, "truncated": 2}
     metrics["verdict"] |= {"result": "unclear", "warnings": ["The scored rows also picked the checkpoint."]}
