@@ -1,6 +1,6 @@
 """A run's verdict in sentences and its tables, for the terminal, the report and the model card alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -267,22 +267,6 @@ def table_notes(metrics: Json) -> list[str]:
     if "sparsity" in metrics.get("tuned", {}):
         notes.append("The zeros make the file smaller once it is compressed, and no faster: pruning.speedup does that.")
     return notes
-
-
-def confidence_table(metrics: Json) -> list[list[str]]:
-    rows = [
-        [f"{each['asked']:g}", format_value("accuracy", each["answered"]), format_value("accuracy", each["right"])]
-        for each in metrics["confidence"]["precisions"]
-    ]
-    return [["--precision", "answered", "of those, right"], *rows]
-
-
-def class_table(classes: Sequence[Json]) -> list[list[str]]:
-    rows = [
-        [each["label"], *(format_value(name, each[name]) for name in ("precision", "recall")), f"{each['rows']:,}"]
-        for each in classes
-    ]
-    return [["label", "precision", "recall", "rows"], *rows]
 
 
 def data_phrase(data: DataRecord) -> str:
