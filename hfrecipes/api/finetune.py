@@ -130,7 +130,7 @@ def _announce(plan: Plan) -> None:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
     examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)" if len(plan.train) else "no labels"
     data = f"the sample {plan.source.table.name}" if plan.source.is_sample else plan.source.table.name
-    how = "score by cross-validation" if plan.splits.scored_on == "cross_validation" else "score"
+    how = "score by cross-validation" if plan.splits.scored_on == "cross_validation" and len(plan.scored) else "score"
     logger.info(
         f"{plan.spec.name} on {data}: "
         f"{'a stream' if plan.stream else examples} to train on and {len(plan.scored):,} to "

@@ -113,6 +113,13 @@ def test_an_untrained_head_is_not_the_way_to_beat_and_a_trained_one_is():
     assert findings(metrics)[2] == "It beats that: +20.0 points (95% interval +10.0 to +20.0)."
 
 
+def test_an_extractors_summary_has_no_perplexity_even_where_that_is_its_fault(tmp_path):
+    base = {"field_f1": 0.1, "perplexity": 900, "baseline_perplexity": 300}
+    metrics = judged("field_f1", base, {"field_f1": 0.3, "perplexity": 500}, [("baseline", "perplexity", "worse")])
+    text = summary(metrics, tmp_path)
+    assert "\nIt is no better than guessing by token frequency.\n" in text and "erplexity" not in text
+
+
 SPANS = [{"start": 0, "end": 3, "label": "who", "text": "Ann"}, {"start": 7, "end": 11, "label": "at", "text": "Oslo"}]
 
 
