@@ -28,6 +28,7 @@ from hfrecipes.report.brief import run_summary
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.listing import find_runs, flat_rows, sorted_runs
 from hfrecipes.report.page import comparison_sentence, comparison_tables, write_comparison
+from hfrecipes.report.rendering import render
 from hfrecipes.report.summary import metric_table, remark
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, to_json
@@ -253,14 +254,12 @@ def _run(arguments: Namespace) -> None:
 
     gc.freeze()  # The Trainer collects garbage several times, and need not walk the libraries for it.
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
-    if not ranks.is_main():
-        return
     if arguments.json:
         show(to_json(result.metrics))
-        return
-    if arguments.verbose and result.metrics["tuned"]:
-        show(f"{display.run_tables(result.metrics)}\n")
-    show(run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
+    elif ranks.is_main():
+        if arguments.verbose and result.metrics["tuned"]:
+            show(f"{display.run_tables(result.metrics)}\n")
+        show(run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
 
 
 def _eval(arguments: Namespace) -> None:
@@ -344,7 +343,8 @@ def _audit(arguments: Namespace) -> None:
 
     rows = audit(resolve(arguments.run, trust(arguments)), arguments.data, arguments.next, arguments.output)
     again = re.sub(r""" --data ('[^']*'|"[^"]*"|\S+)""", "", record.command)
-    show(display.audit_summary(rows, arguments.output, f"{program()} {again} --data {quoted(str(arguments.output))}"))
+    next_run = f"{program()} {again} --data {quoted(str(arguments.output))}"
+    show(render("audit.txt", rows=rows, output=arguments.output, next_run=next_run, table=display.table).rstrip())
 
 
 def _push(arguments: Namespace) -> None:

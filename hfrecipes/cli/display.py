@@ -3,7 +3,6 @@
 import sys
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hfrecipes import ranks
@@ -19,14 +18,12 @@ from hfrecipes.report.summary import (
     paired_sentence,
     remark,
     run_table,
-    stage_table,
     table_notes,
 )
 from hfrecipes.runs.writing import Json
 from hfrecipes.terminal import plain
 
 if TYPE_CHECKING:
-    from hfrecipes.api.audit import AuditRow
     from hfrecipes.api.check import Check
     from hfrecipes.stages.teacher import Cost
 
@@ -76,10 +73,6 @@ def sample(given: str, output: str, status: str, note: str, confidence: float | 
     return "\n".join([*lines, f"    [{said}]"] if (said := remark(status, note, confidence)) else lines)
 
 
-def audit_summary(rows: Sequence["AuditRow"], output: Path | None, next_run: str) -> str:
-    return render("audit.txt", rows=rows, output=output, next_run=next_run, table=table).rstrip()
-
-
 def ranking(models: Sequence[Json]) -> str:
     metric, best = models[0]["ranked_by"], models[0]["model"]
     others = [name for name in ("word_perplexity", "perplexity", "accuracy") if name in models[0] and name != metric]
@@ -103,7 +96,12 @@ def runs_table(rows: Sequence[Json]) -> str:
 
 def run_tables(metrics: Json) -> str:
     parts = [table(run_table(metrics)), table(change_table(metrics)), "\n".join(table_notes(metrics))]
-    return "\n\n".join(parts + ([table(stage_table(metrics))] if len(metrics.get("stages", [])) > 1 else []))
+    name, stages = metrics["verdict"]["metric"], metrics.get("stages", [])
+    rows = [["stage", f"{name} on the scored rows", "time", "kept"]]
+    for each in stages:
+        kept = "yes" if each["kept"] else "no"
+        rows.append([each["name"], format_value(name, each["score"]), duration(each["seconds"]), kept])
+    return "\n\n".join([*parts, table(rows)] if len(stages) > 1 else parts)
 
 
 def check_summary(check: "Check | Cost") -> str:

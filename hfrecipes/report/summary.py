@@ -84,15 +84,6 @@ def _other_rivals(metrics: Json) -> list[_Rival]:
     ]
 
 
-def stage_table(metrics: Json) -> list[list[str]]:
-    name = metrics["verdict"]["metric"]
-    rows = [
-        [each["name"], format_value(name, each["score"]), duration(each["seconds"]), "yes" if each["kept"] else "no"]
-        for each in metrics["stages"]
-    ]
-    return [["stage", f"{name} on the scored rows", "time", "kept"], *rows]
-
-
 def is_fit_to_ship(metrics: Json) -> bool:
     """It need not clearly beat a serious rival, but must not be behind one."""
     if not metrics["tuned"] or all_leaked(metrics) or metrics.get("cut_off", {}).get("tuned", 0) > 0.5:
