@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
-from hfrecipes.recipe.spec import Lora, Metric, Pretrained, Pruning, Recipe, Scratch, Teacher
+from hfrecipes.recipe.spec import Lora, Metric, Pretrained, Pruning, Recipe, RejectionSampling, Scratch, Teacher
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -20,6 +20,7 @@ __all__ = [
     "Pruning",
     "Recipe",
     "RecipeTrainer",
+    "RejectionSampling",
     "Row",
     "Run",
     "RunFailed",

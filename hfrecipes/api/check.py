@@ -42,7 +42,7 @@ from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.label_texts import input_examples
 from hfrecipes.tasks.objective import objective_of
-from hfrecipes.train.arguments import global_batch, total_steps
+from hfrecipes.train.arguments import UNEVALUATED, global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.runner import Job, train_and_export, with_any_reference
@@ -200,9 +200,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     training, watch = plan.training, _Stopwatch()
     examples = len(plan.train) + (len(plan.lesson.inputs.rows) if plan.lesson else 0)
     steps = total_steps(training, examples)
-    quiet = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "eval_on_start": False}
-    quiet |= {"early_stopping_patience": None}
-    settings, train = training | quiet | {"report_to": "none", "disable_tqdm": True}, copy.copy(plan.train)
+    settings, train = training | UNEVALUATED | {"disable_tqdm": True}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
     # The base costs as much to learn from as the dense model will.
     teacher = plan.teacher or (TeacherModel(plan.task) if plan.prunes_dense else None)

@@ -73,7 +73,8 @@ def divide(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, re
         train = limit_rows(train, spec.limit, resolved.seed, whole_groups=False)
     else:
         train, *held_out = split_source(source, resolved)
-    if training.get("load_best_model_at_end") and len(held_out + given) == 1 and resolved.reading >= Since.UNFLATTERED:
+    picks = training.get("load_best_model_at_end") or resolved.recipe.rejection_sampling
+    if picks and len(held_out + given) == 1 and resolved.reading >= Since.UNFLATTERED:
         if resuming or _can_spare_rows(resolved, train):
             train, picking = _with_rows_to_pick(dataclasses.replace(source, table=train), resolved)
             held_out.insert(0, picking)
@@ -150,7 +151,11 @@ def split_source(source: LoadedData, resolved: ResolvedRecipe, spec: Data | None
 def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:
     """Whether training rows are set aside to pick the checkpoint, which the scored rows may not."""
     preset = resolved.recipe.training
-    if resolved.settings.keys() & _ASKS_FOR_BEST or preset.get("early_stopping_patience"):
+    if (
+        resolved.settings.keys() & _ASKS_FOR_BEST
+        or preset.get("early_stopping_patience")
+        or resolved.recipe.rejection_sampling
+    ):
         return True
     if preset.get("metric_for_best_model"):
         return size_of(train) >= FEWEST_TO_DIVIDE

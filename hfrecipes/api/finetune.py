@@ -40,6 +40,7 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.stages.answers import ANSWERS
 from hfrecipes.stages.pipeline import run_stages
 from hfrecipes.stages.prune import beside_dense
+from hfrecipes.stages.rejection import STAGE, drop_round_models
 from hfrecipes.stages.state import StageResult
 from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.objective import objective_of
@@ -199,6 +200,7 @@ def _train_and_judge(
         write_findings(folder, plan.splits, base, tuned, state.stats.steps, state.stats.best_step, request.command)
         folder.update_metrics(stages=_stage_entries(state.stages, folder.read_metrics()))
         write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, _teacher_name(plan))
+        drop_round_models(folder)
 
 
 def _teacher_name(plan: Plan) -> str | None:
@@ -248,7 +250,9 @@ def _stage_entries(stages: Sequence[StageResult], metrics: Json) -> list[Json]:
     """The models that were tuned have only now been scored."""
     metric = metrics["verdict"]["metric"]
     scores = {kind: metrics["base"].get(f"{kind}_{metric}") for kind in ("dense", "teacher")}
-    scores["tuning"] = metrics["tuned"].get(metric)
+    scores[STAGE if any(each.name == STAGE and each.kept for each in stages) else "tuning"] = metrics["tuned"].get(
+        metric
+    )
     return [
         dataclasses.asdict(stage) | ({"score": scores.get(stage.name)} if stage.score is None else {})
         for stage in stages

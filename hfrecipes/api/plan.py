@@ -250,6 +250,13 @@ class _Planner:
             )
         if recipe.pruning and not prunable_weights(model):
             raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
+        if recipe.rejection_sampling and not (
+            task.loader.prompter and answer_column(recipe) and objective.checks_outputs
+        ):
+            raise UserError(
+                "Rejection sampling is for a model that writes answers, under a constraint or a checker. "
+                "Give the recipe's objective a checker, or leave the rejection_sampling settings out."
+            )
         if recipe.lora:
             candidates(model, spec.name, recipe.lora)
         check_window(resolved, spec)
@@ -292,12 +299,13 @@ class _Planner:
 
 def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table | None:
     task, pruning = train.task, train.recipe.pruning
-    if pruning and pruning.from_dense and answer_column(train.recipe):
+    if train.recipe.rejection_sampling or (pruning and pruning.from_dense and answer_column(train.recipe)):
         return unlabelled
     if not unlabelled or (task.loader.fits_head and task.evaluator.has_classes):
         return unlabelled
     if "data.unlabelled" in given and not task.evaluator.has_labels:
-        raise UserError("This recipe learns only from answers. Add a --teacher, or leave --unlabelled out.")
+        other = " or rejection_sampling.rounds=3" if objective_of(train.recipe).checks_outputs else ""
+        raise UserError(f"This recipe learns only from answers. Add a --teacher{other}, or leave --unlabelled out.")
     logger.info("This run learns from the labelled rows alone. `audit` can say which of the others to label.")
     return None
 
@@ -315,6 +323,8 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if recipe.pruning and is_sharded(training):
         raise UserError("Pruning needs whole weights, which fsdp and deepspeed split. Leave one of them out.")
+    if recipe.rejection_sampling and (recipe.pruning or recipe.data.streaming):
+        raise UserError("Rejection sampling does not go with pruning or data.streaming. Leave one of them out.")
     if recipe.data.streaming:
         if training.get("max_steps", -1) < 1:
             raise UserError("A stream has no known length, so data.streaming needs one, as in max_steps=10000.")

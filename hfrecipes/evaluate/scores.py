@@ -181,7 +181,9 @@ def score_from(
         of_outputs, stats = evaluator.score_outputs(cases, outputs_of(predictions), evaluator.primary_metric(cases))
         metrics |= of_outputs
         if evaluator.has_free:
-            metrics |= evaluator.score_outputs(cases, outputs_of(predict(rows, True)), prefix="free_").metrics
+            free = [each.free for each in predictions if each.free]
+            free = free if len(free) == len(rows) else predict(rows, True)
+            metrics |= evaluator.score_outputs(cases, outputs_of(free), prefix="free_").metrics
         if stats and samples:
             errors = evaluator.errors(cases, outputs_of(predictions))
     elif samples:
@@ -213,7 +215,7 @@ def score_from(
 
 
 def _sample(given: str, prediction: Prediction, reference: str | None) -> Json:
-    said = {name: value for name, value in asdict(prediction).items() if name != "value"}
+    said = {name: value for name, value in asdict(prediction).items() if name not in ("value", "free")}
     return {"input": given, **said} | ({} if reference is None else {"reference": reference})
 
 

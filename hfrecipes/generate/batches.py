@@ -18,7 +18,7 @@ from hfrecipes.generate.options import GenerationOptions, Streamer
 from hfrecipes.generate.predictor import Prediction, Predictor, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.spec import Metric, Recipe, name_of
+from hfrecipes.recipe.spec import Recipe
 
 _OUTGROWN = "the conversation has outgrown the model's window, so it no longer sees the start"
 
@@ -130,8 +130,7 @@ class Generator:
             if rows:
                 of_rows = replace(options, streamers=[options.streamers[at] for at in rows if options.streamers])
                 predicted = predict_batch(self.predictor, self.engine, list(rows.values()), of_rows, first)
-                for (at, row), samples in zip(rows.items(), predicted, strict=True):
-                    results[at] = [self._checked(sample, row) for sample in samples]
+                results |= zip(rows, predicted, strict=True)
             yield [self._generation(request, sample) for at, request in batch for sample in results[at]]
             first += len(batch)
 
@@ -148,19 +147,6 @@ class Generator:
     def _generation(self, request: InputRow, said: Prediction) -> Generation:
         given = describe_input(request.row, self.recipe.data)
         return Generation(given, said.output, said.status, said.note, request.cells, said.confidence, said.fields)
-
-    def _checked(self, prediction: Prediction, row: Row) -> Prediction:
-        checker = self.recipe.objective.checker
-        if not checker or prediction.status == "refused":
-            return prediction
-        try:
-            if Metric(name_of(checker), checker).of_row(prediction.output, row)[0]:
-                return prediction
-            fault = f"it fails {name_of(checker)}"
-        except UserError as error:  # The other rows go on.
-            fault = str(error)
-        status = "unsure" if prediction.status == "ok" else prediction.status
-        return replace(prediction, status=status, note="; ".join(filter(None, [prediction.note, fault])))
 
 
 class Conversation:

@@ -32,6 +32,8 @@ class Prediction:
     """The output's parts, where a table of results has a column for each."""
     value: object = field(default=None, compare=False, repr=False)
     """What the metrics read, where the output only describes it."""
+    free: "Prediction | None" = field(default=None, compare=False, repr=False)
+    """What free decoding gave, where that was tried first."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import yaml
 
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, MAX_NESTING
-from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, Teacher, name_of
+from hfrecipes.recipe.spec import Lora, Pretrained, Pruning, Recipe, RejectionSampling, Teacher, name_of
 
 Settings = dict[str, Any]
 """Dotted keys and their values."""
@@ -28,7 +28,12 @@ _FLAG_KEYS = {"data": "data", "data.file": "data", "data.eval_file": "eval_data"
 _MAY_BE_FILES = ("data.labels", "data.unlabelled")
 _NOTHING = ("none", "null", "~")
 
-_OPTIONAL: dict[str, Any] = {"lora": Lora(), "pruning": Pruning(), "teacher": Teacher()}
+_OPTIONAL: dict[str, Any] = {
+    "lora": Lora(),
+    "pruning": Pruning(),
+    "teacher": Teacher(),
+    "rejection_sampling": RejectionSampling(),
+}
 PARTS = ("model", "data", "objective", *_OPTIONAL)
 _TAKE_FUNCTIONS = ("objective.metrics", "objective.checker", "objective.loss")
 

@@ -140,6 +140,22 @@ class Teacher:
             raise UserError("teacher.weight must be from 0 to 1, and teacher.temperature above 0.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class RejectionSampling:
+    """After tuning, train on the model's own outputs that pass the recipe's constraint or checker."""
+
+    rounds: int = 3
+    """At most. They end once no more outputs pass, or the primary metric falls."""
+    samples: int = 8
+    """How many a checker chooses among, where the first output fails it."""
+
+    def __post_init__(self) -> None:
+        if self.rounds < 1 or not 1 <= self.samples <= 64:
+            raise UserError(
+                "rejection_sampling.rounds must be at least 1, and rejection_sampling.samples from 1 to 64."
+            )
+
+
 @dataclass(frozen=True)
 class Metric:
     """A metric of your own that is no mean, or where lower is better. For any other, a plain function will do."""
@@ -189,7 +205,7 @@ class ObjectiveSettings:
     primary_metric: str | None = None
     """The metric of the verdict, the best checkpoint and the exports."""
     checker: Callable[[str, Row], bool] | None = None
-    """Whether an output is acceptable. The share that passes is a metric, and one that fails is `unsure`."""
+    """Whether an output is acceptable. The share that passes is a metric, and a writer chooses one that does."""
     loss: Callable[[Any, Any], Any] | None = None
     """What training lowers: from the logits and the labels of the scored places, one value for each label."""
 
@@ -217,6 +233,7 @@ class Recipe:
     lora: Lora | None = None
     pruning: Pruning | None = None
     teacher: Teacher | None = None
+    rejection_sampling: RejectionSampling | None = None
 
     def map(self, row: Row) -> Row:
         """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""

@@ -101,6 +101,7 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.exports = path / "exports"
+        self.rounds = path / "rounds"
         self.report = path / "report.html"
         self.checkpoints = Checkpoints(path / "checkpoints")
 

@@ -38,14 +38,14 @@ TRIAL_ROWS = 32
 ANSWERS = "answers.jsonl"
 
 
-def new_inputs(inputs: Table, train: Table | None, held_out: Sequence[Table], data: Data, most: int) -> Table:
+def new_inputs(
+    inputs: Table, train: Table | None, held_out: Sequence[Table], data: Data, most: int | None = None
+) -> Table:
     """Less those that repeat one another or a training row, and those that are like a held-out row.
 
     The first `most` in an order that follows from the texts alone, so that another run asks about the same ones.
     """
-    rows = list(inputs.rows)
-    if data.is_conversation:
-        rows = [_up_to_last_question(row, data.input_columns[0]) for row in rows]
+    rows = list(questions_of(inputs, data).rows)
     held = [row for table in held_out for row in table.rows]
     texts = [_input_text(row, data) for row in (*held, *rows)]
     keys: Sequence[object] = texts
@@ -60,9 +60,17 @@ def new_inputs(inputs: Table, train: Table | None, held_out: Sequence[Table], da
     }
     if len(new) < len(rows):
         logger.info(f"Left out: {counted(len(rows) - len(new), 'unlabelled row')} like a labelled or an earlier one.")
-    if len(new) > most:
+    if most and len(new) > most:
         logger.info(f"The teacher answers {most:,} of the {len(new):,} rows. For more, set teacher.max_rows.")
     return with_rows(select(inputs, np.arange(0)), [new[key] for key in sorted(new)[:most]], data)
+
+
+def questions_of(table: Table, data: Data) -> Table:
+    """A conversation ends with its last question."""
+    if not data.is_conversation:
+        return table
+    rows = [_up_to_last_question(row, data.input_columns[0]) for row in table.rows]
+    return with_rows(select(table, np.arange(0)), rows, data)
 
 
 def _up_to_last_question(row: Row, column: str) -> Row:
@@ -91,7 +99,8 @@ def with_rows(table: Table, rows: Sequence[Row], data: Data) -> Table:
 def mapped(table: Table, form: AnswerForm, seed: int) -> Iterator[Row]:
     """The mapped rows, each with its own cells under `_cells`."""
     for cells, row in zip(table.rows, preview_rows(table, form.recipe, seed), strict=True):
-        yield row | {"_cells": cells}
+        drawn = {name: row[name] for name in form.recipe.data.input_columns if name in row and not cells.get(name)}
+        yield row | {"_cells": cells | drawn}
 
 
 def answered_row(form: AnswerForm, row: Row, reply: str) -> Row:

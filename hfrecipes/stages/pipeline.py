@@ -19,6 +19,7 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.answers import with_rows
 from hfrecipes.stages.probe import fit_heads
 from hfrecipes.stages.prune import ask_dense, start_from_dense, tune_dense
+from hfrecipes.stages.rejection import learn_from_checks
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
@@ -37,6 +38,8 @@ def stages_of(state: RunState) -> list[Stage]:
     heads: list[Stage] = [fit_heads] if state.task.loader.fits_head else []
     if state.prunes_dense:
         return [*heads, add_answers, tune_dense, ask_dense, add_answers, start_from_dense, tune]
+    if state.recipe.rejection_sampling:
+        return [add_answers, tune, learn_from_checks]
     return [*heads, add_answers, tune, *([keep_best] if heads and not state.recipe.pruning else [])]
 
 

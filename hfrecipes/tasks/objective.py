@@ -17,6 +17,7 @@ from hfrecipes.compute.batch import Batch
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.generate.checker import Checker
 from hfrecipes.generate.engine import Engine, TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, Predictor
@@ -25,7 +26,7 @@ from hfrecipes.losses.infer import infer_loss
 from hfrecipes.metrics.terms import BUILT_IN, PREFIXES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
-from hfrecipes.recipe.spec import ObjectiveSettings, Recipe
+from hfrecipes.recipe.spec import ObjectiveSettings, Recipe, RejectionSampling
 from hfrecipes.tasks.base import Loader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, show_sequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
@@ -154,6 +155,11 @@ class Objective(ObjectiveSettings, ABC):
         """How a text that another model wrote breaks what this task guarantees. `spec` has what training learned."""
         return []
 
+    @property
+    def checks_outputs(self) -> bool:
+        """Whether a written output can fail, which rejection sampling needs."""
+        return bool(self.checker)
+
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         """Each mapped row's class, where rows have one, so that rare classes can be split fairly."""
         return None
@@ -200,10 +206,15 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
         encoder = cast(Encoder, _OwnCollate(encoder, objective, spec))
     if objective.overrides("predict"):
         predictor = cast(Predictor, _OwnPredict(predictor, objective, spec))
+    evaluator = task.evaluator
+    if objective.checker:
+        checker = Checker(objective.checker, (recipe.rejection_sampling or RejectionSampling()).samples)
+        predictor = cast(Predictor, _Checked(predictor, objective, spec, checker))
+        evaluator = replace(evaluator, has_free=True) if predictor.writes_text else evaluator
     primary = objective.primary_metric
     if not primary and objective.metrics and not isinstance(objective.metrics[0], str):
         primary = objective.own_metrics[0].name
-    evaluator = task.evaluator.with_own(objective.own_metrics, primary, predictor.sample_input)
+    evaluator = evaluator.with_own(objective.own_metrics, primary, predictor.sample_input)
     return replace(task, encoder=encoder, predictor=predictor, evaluator=evaluator)
 
 
@@ -240,7 +251,16 @@ class _OwnPredict(_Override):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         model = engine.in_torch().model if engine.steers else _ExportedModel(engine)
         # It may change the outputs, so they are not streamed before it has seen them.
-        return self.objective.predict(model, self.spec, rows, replace(options, streamers=()))
+        predicted = self.objective.predict(model, self.spec, rows, replace(options, streamers=()))
+        return [[replace(each, free=None) for each in samples] for samples in predicted]
+
+
+@dataclass(frozen=True)
+class _Checked(_Override):
+    checker: Checker
+
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
+        return self.checker.predict(self.wrapped, engine, rows, options)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ _REFUSED = {
     "dataloader_persistent_workers": "Workers that outlive an epoch would repeat its masks.",
 }
 
+UNEVALUATED: Settings = {"save_strategy": "no", "eval_strategy": "no", "eval_on_start": False, "report_to": "none"}
+UNEVALUATED |= {"load_best_model_at_end": False, "early_stopping_patience": None}
+"""For a short training of which only the end matters."""
+
 # Presets suit models up to about this size.
 LARGE_MODEL = 400_000_000
 

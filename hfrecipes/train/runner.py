@@ -31,6 +31,7 @@ from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_n
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
+from hfrecipes.modeling.weights import restore_weights
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.runs.checkpoints import Checkpoint, Checkpoints
 from hfrecipes.runs.folder import RunFolder
@@ -106,6 +107,8 @@ class Job:
     teacher: TeacherModel | None = None
     head: Linear | None = None
     """What a classifier's last layer starts as."""
+    adapter: Path | None = None
+    """What LoRA's weights start as."""
 
 
 @dataclass(frozen=True)
@@ -285,6 +288,8 @@ def _train(
         train.task.loader.start(model, (train[at] for at in range(len(train))))
         if job.head:
             job.head.put_into(model)
+        if job.adapter:
+            restore_weights(model, job.adapter)
     with build_trainer(model, arguments, job, checkpoint) as trainer:
         if is_sent:
             sharding.send_from_main(trainer)

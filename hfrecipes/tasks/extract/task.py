@@ -113,8 +113,9 @@ class Extract(TextToText):
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         shares_tokens = recipe.teacher and not (recipe.teacher.is_url or recipe.data.unlabelled)
-        if recipe.lora or shares_tokens or (self.max_length or 0) > _ENCODER_WINDOW:
-            reason = f"LoRA, a teacher's probabilities and a window above {_ENCODER_WINDOW} keep the recipe's model"
+        if recipe.lora or shares_tokens or recipe.rejection_sampling or (self.max_length or 0) > _ENCODER_WINDOW:
+            ways = f"LoRA, a teacher's probabilities, rejection sampling and a window above {_ENCODER_WINDOW}"
+            reason = f"{ways} keep the recipe's model"
             return dict.fromkeys(("encoder", "multilingual_encoder"), reason)
         return {}
 

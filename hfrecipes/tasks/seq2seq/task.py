@@ -87,6 +87,11 @@ class TextToText(Objective):
     def output_faults(self, output: str, row: Row, spec: ModelSpec | None) -> list[str]:
         return self.constraint.faults(output, row) if self.constraint else []
 
+    @property
+    def checks_outputs(self) -> bool:
+        """A subclass may have a guarantee of its own."""
+        return bool(self.checker or self.constraint) or type(self) is not TextToText
+
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
         return replace(self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label))
@@ -169,19 +174,26 @@ class Writer(Predictor):
             else:
                 budgets[at] = budget
 
-        def keep(group: list[int], outputs: list[list[int]]) -> None:
+        def keep(group: list[int], outputs: list[list[int]], enforced: OutputConstraint | None) -> None:
             for at, samples in zip(group, batched(outputs, options.samples), strict=True):
-                results[at] = [self._read(ids, rows[at], config, constraint) for ids in samples]
+                results[at] = [self._read(ids, rows[at], config, enforced) for ids in samples]
 
+        def has_failed(at: int) -> bool:
+            return any(
+                each.status != "ok" or constraint.faults(each.output, rows[at]) for each in results[at] if constraint
+            )
+
+        free: dict[int, Prediction] = {}
         for budget, group in by_budget(budgets).items():
             limited = with_budget(config, budget)
             if not constraint or constraint.tries_free_first(config):
-                keep(group, engine.generate([prompts[at] for at in group], limited))
-                group = [at for at in group if any(each.status != "ok" for each in results[at])]
+                keep(group, engine.generate([prompts[at] for at in group], limited), None)
+                free |= {at: results[at][0] for at in group}
+                group = list(filter(has_failed, group))
             if constraint and group:
                 left = [prompts[at] for at in group], [rows[at] for at in group]
-                keep(group, constraint.search(engine.in_torch(), *left, limited))
-        return [results[at] for at in range(len(rows))]
+                keep(group, constraint.search(engine.in_torch(), *left, limited), constraint)
+        return [[replace(each, free=free.get(at)) for each in results[at]] for at in range(len(rows))]
 
     def _prompt(self, row: Row) -> list[int]:
         return self.prompter.prompt(text_field(row, "source"), row.get("_shots", ())) + self.prompter.lead()

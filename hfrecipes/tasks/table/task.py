@@ -102,7 +102,8 @@ class Describer(Writer):
             outputs = self._search(engine.in_torch(), [rows[at] for at in group], with_budget(config, budget))
             for at, generated in zip(group, batched(outputs, config.num_return_sequences), strict=True):
                 candidates = [self._judged(self._read(ids, rows[at], config, None), rows[at]) for ids in generated]
-                results[at] = self._best([*results[at], *candidates], rows[at], options)
+                best = self._best([*results[at], *candidates], rows[at], options)
+                results[at] = [replace(each, free=results[at][0].free) for each in best]
         return results
 
     def _quotes(self, row: Row) -> list[str]:

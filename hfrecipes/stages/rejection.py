@@ -1,0 +1,153 @@
+"""Rejection sampling: the tuned model learns from its own outputs that pass the recipe's checks."""
+
+import itertools
+import logging
+import random
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from hfrecipes import ranks
+from hfrecipes.data.spec import Row
+from hfrecipes.data.split import limit_rows
+from hfrecipes.evaluate.bootstrap import compare_stats
+from hfrecipes.evaluate.logits import primary_stats
+from hfrecipes.evaluate.scores import predict_all, score
+from hfrecipes.generate.engine import TorchEngine
+from hfrecipes.generate.predictor import Prediction
+from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.runs.writing import Json, folder_written_aside
+from hfrecipes.stages.answers import answered_row, mapped, new_inputs, questions_of, with_rows
+from hfrecipes.stages.state import RunState, StageResult, seconds_since
+from hfrecipes.tasks.answers import AnswerForm, Rejected, answer_form
+from hfrecipes.tasks.base import load_for_use
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.train.arguments import UNEVALUATED
+from hfrecipes.train.runner import Job, train_and_export
+
+logger = logging.getLogger("hfrecipes")
+
+STAGE = "rejection_sampling"
+INPUTS_A_ROUND = 2000
+INPUTS_TO_JUDGE = 300
+_ROWS = "rows.jsonl"
+
+
+@dataclass(frozen=True)
+class _Judged:
+    pass_rate: float
+    """Of free decoding."""
+    primary: MetricStats
+
+
+def learn_from_checks(state: RunState, folder: RunFolder) -> RunState:
+    """A round is kept if more of the free outputs pass, and the primary metric is not clearly below tuning's."""
+    assert state.recipe.rejection_sampling and state.stats
+    began, form = time.perf_counter(), answer_form(state.recipe, state.spec)
+    to_judge, to_sample = _inputs(state, form)
+    best = tuned = _judge(state, folder, form, to_judge)
+    learned, rounds = list[Row](), list[Json]()
+    for number in range(state.recipe.rejection_sampling.rounds):
+        if best.pass_rate == 1:
+            break
+        # A resumed run may have been tuned for longer.
+        its = RunFolder(folder.rounds / f"{number + 1}-after-{state.stats.steps}")
+        if not ranks.on_main((its.path / _ROWS).exists):
+            first, count = number * INPUTS_A_ROUND, min(INPUTS_A_ROUND, len(to_sample))
+            inputs = list(itertools.islice(itertools.cycle(to_sample), first, first + count))
+            its.path.mkdir(parents=True, exist_ok=True)
+            ranks.on_main(partial(its.write_lines, _ROWS, _passing_rows(state, folder, form, inputs, number)))
+        if not (rows := its.read_lines(_ROWS)):
+            logger.warning("No output passed that free decoding had not passed already, so none is learned.")
+            break
+        learned += rows
+        if not ranks.on_main(its.model.is_dir):
+            _train(state, folder, its, learned, number)
+        found = _judge(state, its, form, to_judge)
+        holds = compare_stats(tuned.primary, found.primary, state.train.seed).result != "worse"
+        kept = holds and found.pass_rate > best.pass_rate
+        rounds.append({"rows": len(rows), "pass_rate": found.pass_rate, "score": found.primary.value, "kept": kept})
+        outcome = "It is kept" if kept else f"It is dropped{'' if holds else f', since {found.primary.metric} fell'}"
+        logger.info(f"Round {number + 1}: {found.pass_rate:.0%} pass freely, against {best.pass_rate:.0%}. {outcome}.")
+        if not kept:
+            break
+        best = found
+        ranks.on_main(partial(_adopt, its, folder))
+    section = {"inputs": len(to_judge), "pass_rate": tuned.pass_rate, "score": tuned.primary.value, "rounds": rounds}
+    stage = StageResult(STAGE, seconds_since(began), kept=best is not tuned)
+    return replace(state, stages=(*state.stages, stage), sections=state.sections | {STAGE: section})
+
+
+def _inputs(state: RunState, form: AnswerForm) -> tuple[list[Row], list[Row]]:
+    """Those that give the pass rate, and those to learn from. No scored row is among either."""
+    splits, data, seed = state.splits, state.recipe.data, state.train.seed
+    table = questions_of(state.train.table, data)
+    if state.unlabelled:
+        table = new_inputs(state.unlabelled, state.train.table, [splits.validation.table, splits.scored.table], data)
+    most = INPUTS_TO_JUDGE + INPUTS_A_ROUND * getattr(state.recipe.rejection_sampling, "rounds", 1)
+    own, others = (
+        list({form.question(row) or row["_group"]: row for row in mapped(each, form, seed)}.values())
+        for each in (questions_of(splits.validation.table, data), limit_rows(table, 4 * most, seed, whole_groups=False))
+    )
+    random.Random(seed).shuffle(others)
+    spared = min(max(0, INPUTS_TO_JUDGE - len(own)), len(others) // 5) if state.unlabelled else 0
+    return own + others[:spared], others[spared:]
+
+
+def _engine(state: RunState, folder: RunFolder) -> TorchEngine:
+    task = state.task_of(folder.model)
+    return TorchEngine(load_for_use(task, state.device, announce=False, lean=state.is_quantized), task.spec)
+
+
+def _judge(state: RunState, folder: RunFolder, form: AnswerForm, inputs: Sequence[Row]) -> _Judged:
+    engine, validation = _engine(state, folder), state.splits.validation
+    outputs = predict_all(engine, validation, inputs, "Pass rate", free=True)
+    pass_rate = float(np.mean([bool(_as_row(form, *pair)) for pair in zip(inputs, outputs, strict=True)]))
+    return _Judged(pass_rate, primary_stats(score(engine.model, validation, "Validation"), validation))
+
+
+def _passing_rows(
+    state: RunState, folder: RunFolder, form: AnswerForm, inputs: Sequence[Row], number: int
+) -> list[Row]:
+    """The outputs that took the constraint's search or the checker's choice. The others have nothing to teach."""
+    outputs = predict_all(_engine(state, folder), state.train, inputs, f"Round {number + 1}, outputs")
+    failed = ((row, each) for row, each in zip(inputs, outputs, strict=True) if not _as_row(form, row, each.free))
+    return list(filter(None, itertools.starmap(partial(_as_row, form), failed)))
+
+
+def _as_row(form: AnswerForm, row: Row, prediction: Prediction | None) -> Row | None:
+    with suppress(Rejected):
+        if prediction and prediction.status == "ok":
+            return answered_row(form, row, prediction.output)
+    return None
+
+
+def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence[Row], number: int) -> None:
+    """With as many of the user's rows, so that the model keeps their style."""
+    recipe = replace(state.recipe, training=state.recipe.training | UNEVALUATED)
+    seed = state.train.seed + number + 1
+    table = with_rows(limit_rows(state.train.table, len(learned), seed, whole_groups=False), learned, recipe.data)
+    task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
+    train = Examples(table, recipe, task, seed=seed, scoring=False)
+    job = Job(train, state.splits.validation, state.training | UNEVALUATED, adapter=adapter)
+    train_and_export(job, its, None)
+
+
+def _adopt(its: RunFolder, folder: RunFolder) -> None:
+    for source in (its.adapter, its.model):
+        if source.is_dir():
+            with folder_written_aside(folder.path / source.name) as aside:
+                shutil.copytree(source, aside, dirs_exist_ok=True)
+    folder.note_export()
+
+
+def drop_round_models(folder: RunFolder) -> None:
+    """Once the run is judged. Each round's rows stay, to be read."""
+    for path in folder.rounds.glob("*/*/"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,110 @@
+"""A checker chooses among outputs, and rejection sampling teaches the model to pass it unaided."""
+
+import random
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import hfrecipes
+from hfrecipes import UserError
+from hfrecipes.api.request import open_recipe
+from hfrecipes.objectives import TextToText
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.stages import rejection
+from tests import tiny
+
+WORDS = sorted({word for row in tiny.sample_rows("sentences.jsonl") for word in row["text"].split() if word.isalpha()})
+SOURCES = [" ".join(random.Random(at).sample(WORDS, 3)) for at in range(260)]
+ROWS = [{"source": source, "target": "no" if at % 3 else "yes"} for at, source in enumerate(SOURCES[:200])]
+QUICK = {"num_train_epochs": 3, "learning_rate": 5e-3, "data.eval_size": 0.2, "disable_tqdm": True, "bf16": False}
+
+
+def agrees(output, row):
+    return output == "yes"
+
+
+def answers(output, row):
+    return output in ("yes", "no")
+
+
+def recipe():
+    objective = TextToText(metrics=[answers], checker=agrees, generation={"max_new_tokens": 4})
+    return replace(open_recipe("text2text").recipe, objective=objective)
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    inputs = tiny.write_rows(tmp_path / "inputs.jsonl", [{"source": source} for source in SOURCES[200:]])
+
+    def run(name, **more):
+        given = {"model": tiny_model("gpt2"), "unlabelled": inputs, "rejection_sampling.rounds": 2, **QUICK, **more}
+        return hfrecipes.run(recipe(), ROWS, output=tmp_path / name, **given)
+
+    return run
+
+
+def test_the_free_pass_rate_rises_and_a_stopped_run_resumes_to_the_same_weights(train, monkeypatch):
+    run = train("whole")
+    section, folder = run.metrics["rejection_sampling"], RunFolder(run.path)
+    assert section["pass_rate"] < 0.5 < 0.9 < run.metrics["tuned"]["free_agrees"]
+    assert run.generate(["a b c"], free=True)[0].output == "yes"
+    assert [(each["name"], each["kept"]) for each in run.metrics["stages"]] == [
+        ("tuning", True),
+        ("rejection_sampling", True),
+    ]
+    (first, *_) = sorted(folder.rounds.iterdir())
+    learned = RunFolder(first).read_lines("rows.jsonl")
+    assert {row["target"] for row in learned} == {"yes"} and {row["source"] for row in learned} < set(SOURCES[200:])
+    assert [path.name for path in first.iterdir() if path.is_dir()] == []
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rejection, "_adopt", Mock(side_effect=KeyboardInterrupt))
+        train("parts")
+    monkeypatch.setattr(rejection, "_train", None)  # The round's model is found.
+    resumed = train("parts", resume=True)
+    weights = [load_file(each.path / "model" / "model.safetensors") for each in (run, resumed)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_round_that_lowers_the_primary_metric_is_dropped_and_the_checker_still_chooses(train):
+    run = train("run", **{"objective.primary_metric": "perplexity"})
+    (only,) = run.metrics["rejection_sampling"]["rounds"]
+    assert only["pass_rate"] > run.metrics["rejection_sampling"]["pass_rate"] and not only["kept"]
+    free, chosen = (run.generate(SOURCES[:20], free=free, seed=0) for free in (True, False))
+    assert sum(each.output == "yes" for each in free) < 5 < 15 < sum(each.output == "yes" for each in chosen)
+    for each in (*free, *chosen):
+        assert (each.status, each.note) == (("ok", "") if each.output == "yes" else ("unsure", "it fails agrees"))
+
+
+@pytest.mark.slow
+def test_under_lora_the_adapter_is_that_of_the_kept_round(train, tiny_model):
+    run = train("run", lora=True, model=train("start", **{"objective.primary_metric": "perplexity"}).path / "model")
+    assert run.metrics["stages"][-1]["kept"]
+    base = AutoModelForCausalLM.from_pretrained(run.path.parent / "start" / "model")
+    merged = PeftModel.from_pretrained(base, run.path / "adapter").merge_and_unload()
+    exported = AutoModelForCausalLM.from_pretrained(run.path / "model")
+    torch.testing.assert_close(merged.state_dict(), exported.state_dict())
+
+
+@pytest.mark.slow_except("keywords2text")
+@pytest.mark.parametrize("name", ["keywords2text", "table2text", "poetry", "extract"])
+def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path):
+    settings = {"max_steps": 12, "data.limit": 200 if name == "table2text" else 24, "data.eval_limit": 4}
+    settings |= {"rejection_sampling.rounds": 1, "learning_rate": 5e-3, "disable_tqdm": True, "bf16": False}
+    run = hfrecipes.run(name, model=tiny_model("gpt2"), output=tmp_path / "run", **settings)
+    assert run.metrics["rejection_sampling"]["pass_rate"] < 1
+    (rows,) = (RunFolder(path).read_lines("rows.jsonl") for path in (run.path / "rounds").iterdir())
+    if name == "keywords2text":
+        assert rows and all(word[:3].lower() in row["text"].lower() for row in rows for word in row["keywords"])
+
+
+@pytest.mark.parametrize("name", ["text2text", "classify"])
+def test_it_is_refused_where_no_output_can_fail(name, tiny_model, tmp_path):
+    model = tiny_model("gpt2" if name == "text2text" else "bert")
+    with pytest.raises(UserError, match="under a constraint or a checker"):
+        hfrecipes.run(name, model=model, output=tmp_path / "run", max_steps=1, **{"rejection_sampling.rounds": 1})
