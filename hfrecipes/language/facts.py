@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import xlogy
-from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from hfrecipes.data.columns import name_key
@@ -42,6 +42,9 @@ _CUE_PRECISION = 0.6
 """How far a cue raises its value's share, from that in all rows towards certainty."""
 _SILENT = 0.7
 _STRAY_NAMES = 0.3
+_USUAL_WORD = 0.03
+"""The share of the texts that have a word beside a fact, from which it counts as a way to state one."""
+_CLAUSE_END = re.compile(r"[.!?;,](?:\s|$)")
 
 Row = tuple[Mapping[str, str], str]
 
@@ -104,6 +107,8 @@ class Check:
     """Those in the text that the row lacks."""
     unknown: list[str]
     """Columns whose value no training row had, so that no wording of it is known."""
+    claims: list[str]
+    """Words that belong to no column. People's texts have many, so they only steer and flag outputs."""
 
     @property
     def faults(self) -> int:
@@ -115,6 +120,7 @@ class Check:
             "missing": [name for name in self.missing if name not in self.invented],
             "not in the row": [name for name in self.invented if name not in self.missing] + self.numbers,
             "a value that training did not have": self.unknown,
+            "in no column": self.claims,
         }
         return "; ".join(f"{what}: {', '.join(names)}" for what, names in parts.items() if names)
 
@@ -125,6 +131,8 @@ class Wording:
     usual_numbers: list[str] | None = field(default_factory=list)
     """Those that most texts have whatever their row, such as a guarantee's years. None if they are withheld."""
     has_values: bool = True
+    usual_words: list[str] | None = None
+    """Those with which the texts state their facts. None if they are withheld, or any word might state one."""
 
     def without_values(self) -> "Wording":
         """What may ship. It makes the same prompts and guarantees the same quotes, and reads nothing back."""
@@ -150,7 +158,7 @@ class Wording:
         columns = [
             Column(**each | {"reader": each["reader"] and Reader(**each["reader"])}) for each in stored["columns"]
         ]
-        return cls(columns, stored["usual_numbers"], stored.get("has_values", True))
+        return cls(columns, stored["usual_numbers"], stored.get("has_values", True), stored.get("usual_words"))
 
     @cached_property
     def _names(self) -> Phrases:
@@ -201,7 +209,10 @@ class Wording:
             if others > 0.5 or (foreign and not foreign.isdisjoint(column.names)):
                 invented.append(column.name)
         numbers = [] if limits.numbers_of is None else invented_numbers(text, limits.numbers_of)
-        return Check(missing, invented, numbers, unknown)
+        known = {*(self.usual_words or ()), *content_words(" ".join([*facts, *facts.values()]))}
+        known.update(content_words(" ".join(foreign)))
+        claims = [word for word in content_words(rest) if self.usual_words is not None and word not in known]
+        return Check(missing, invented, numbers, unknown, claims)
 
 
 def value_key(value: str) -> str:
@@ -234,6 +245,25 @@ def phrases_of(text: str) -> set[str]:
     return {" ".join(run) for run in runs if set(run).isdisjoint(f".!?。{_BLANK}")}
 
 
+def content_words(text: str) -> list[str]:
+    words = dict.fromkeys(_TOKEN.findall(text.lower()))
+    return [word for word in words if len(word) > 3 and word.isalpha() and word not in ENGLISH_STOP_WORDS]
+
+
+def _usual_words(columns: Sequence[Column], rests: Sequence[str]) -> list[str] | None:
+    """The cues, the words that often stand in a clause with a fact, and those that most texts have."""
+    if any(column.how == "unchecked" for column in columns):
+        return None
+    cues = {word for column in columns if column.reader for cue in column.reader.cues for word in content_words(cue)}
+    beside, anywhere = Counter[str](), Counter[str]()
+    for rest in rests:
+        stating = (each for each in _CLAUSE_END.split(rest) if _BLANK in each or cues & {*content_words(each)})
+        beside.update(content_words(" ".join(stating)))
+        anywhere.update(content_words(rest))
+    usual = (word for word in anywhere if beside[word] >= _USUAL_WORD * len(rests) or anywhere[word] > len(rests) / 2)
+    return sorted({*cues, *usual})
+
+
 def learn_wording(rows: Sequence[Row]) -> Wording:
     names = {name_key(name): name for name in _in_order(rows)}
     keyed = [({names[name_key(name)]: value for name, value in facts.items()}, text) for facts, text in rows]
@@ -254,7 +284,8 @@ def learn_wording(rows: Sequence[Row]) -> Wording:
             column = replace(column, how="worded", reader=reader, silent=silent)
         columns.append(column)
     strays = Counter(number for facts, text in keyed for number in invented_numbers(text, " ; ".join(facts.values())))
-    return Wording(columns, sorted(number for number, count in strays.items() if count > max(2, len(rows) / 2)))
+    numbers = sorted(number for number, count in strays.items() if count > max(2, len(rows) / 2))
+    return Wording(columns, numbers, usual_words=_usual_words(columns, rests))
 
 
 def _in_order(rows: Sequence[Row]) -> list[str]:

@@ -118,11 +118,11 @@ class Describer(Writer):
         marks = [span for quote in self._quotes(row) for span in quote_spans(prediction.output, quote)]
         return replace(prediction, note=str(self.wording.check(prediction.output, facts_of(row))), marks=marks)
 
-    def _faults(self, prediction: Prediction, row: Row) -> tuple[bool, bool, int]:
-        """The gravest first: whether it breaks a guarantee, whether it is cut off, and how many facts are wrong."""
-        text = prediction.output
+    def _faults(self, prediction: Prediction, row: Row) -> tuple[bool, bool, int, int]:
+        """The gravest first: a broken guarantee, being cut off, wrong facts, and claims of no column."""
+        text, check = prediction.output, self.wording.check(prediction.output, facts_of(row))
         is_kept = all(covers(text, quote) for quote in self._quotes(row)) and not self._restrictions(row).faults(text)
-        return not is_kept, prediction.status != "ok", self.wording.check(text, facts_of(row)).faults
+        return not is_kept, prediction.status != "ok", check.faults, len(check.claims)
 
     def _search(self, engine: TorchEngine, rows: Sequence[Row], config: GenerationConfig) -> list[list[int]]:
         prompts = engine.prompt_batch([self._prompt(row) for row in rows])

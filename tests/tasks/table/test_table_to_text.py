@@ -50,10 +50,18 @@ def test_it_learns_how_each_column_is_expressed(wording):
         ("hand.", "hand. It comes in a gift box.", "not in the row: gift_box"),
         ("hand.", "hand. It holds 300 ml.", "not in the row: 300"),
         ("1234.50", "1234.55", "missing: price; not in the row: 1234.55"),
+        ("an enamel", "a handmade enamel", "in no column: handmade"),
     ],
 )
 def test_a_note_names_the_column(wording, old, new, note):
     assert str(wording.check(RIGHT.replace(old, new), NEW)) == note
+
+
+def test_a_claim_that_some_training_texts_make_still_belongs_to_no_column():
+    aside = " It is made in Portugal."
+    wording = learn_wording([(facts_of(row), row["text"] + aside * (at % 4 == 0)) for at, row in enumerate(ROWS)])
+    assert wording.check(RIGHT + aside, NEW).claims == ["portugal"]
+    assert wording.without_values().usual_words is None
 
 
 def test_cells_as_people_and_programs_write_them(wording):
