@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.recipe.spec import Lora, Metric, Pretrained, Pruning, Recipe, RejectionSampling, Scratch, Teacher
+from hfrecipes.threads import share_the_cores
 
 if TYPE_CHECKING:
     from hfrecipes.api.finetune import run
@@ -33,6 +34,8 @@ __all__ = [
 
 # These import torch, which `--help` and `list` must not wait for.
 _LAZY = {"run": "api.finetune", "Run": "api.runs", "load": "api.runs", "RecipeTrainer": "train.trainer"}
+
+share_the_cores()
 
 
 def __getattr__(name: str) -> Any:

@@ -99,6 +99,7 @@ def ours(job: Job, folder: Path, bf16: bool, clock: Clock) -> Any:
 
     finetune.score = timed_score
     settings = arguments(job, folder, bf16) | {"warmup_steps": 0, "objective.metrics": "", "data.eval_limit": 2}
+    settings |= {"freeze": "none"}  # The same work as the peers'.
     settings |= {} if job.kind == "masked" else {"objective.generation.max_new_tokens": 16}
     words = ["--output", settings.pop("output_dir"), "--model", job.model, *["--lora"] * job.lora]
     words += ["--data", str(folder / "train.jsonl"), "--eval-data", str(folder / "held_out.jsonl")]

@@ -7,24 +7,22 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes.api.lifecycle import choose_folder
 from hfrecipes.api.plan import NeedsAnswers, Plan, make_plan
 from hfrecipes.api.request import RunRequest
+from hfrecipes.clock import run_clock, timed_run
 from hfrecipes.data.overlap import row_keys
 from hfrecipes.data.spec import Row
 from hfrecipes.data.split import limit_rows
 from hfrecipes.errors import writing_to
-from hfrecipes.evaluate.baselines import SHOTS
-from hfrecipes.evaluate.scores import Measurement, measure, output_metric, score_from
+from hfrecipes.evaluate.cost import judging_cost
 from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
@@ -37,6 +35,7 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.stages.graph import MOST_TEXTS
 from hfrecipes.stages.pipeline import run_stages
+from hfrecipes.stages.prune import DENSE_COST
 from hfrecipes.stages.teacher import Cost
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import preview_rows
@@ -45,6 +44,7 @@ from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.arguments import UNEVALUATED, global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
 from hfrecipes.train.distillation import TeacherModel
+from hfrecipes.train.pace import saving_seconds
 from hfrecipes.train.runner import Job, train_and_export, with_any_reference
 
 SHOWN = 3
@@ -56,12 +56,6 @@ logger = logging.getLogger("hfrecipes")
 
 TRAINING_SECONDS = 8.0
 TRIED_ROWS = 128
-SCORED_TOKENS = 1500
-WRITTEN_TOKENS = 6
-CONSTRAINED_COST = 1.6
-"""Writing under a constraint, in units of free writing. The searches' benchmarks give 1.1 to 2.5."""
-DENSE_COST = 0.75
-"""A step with no teacher, in steps with one of the model's own size."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +172,7 @@ class _Stopwatch(TrainerCallback):
         return passes * tokens / max(seen, 1) + updates * steps / len(timed)
 
 
+@timed_run()
 def check(request: RunRequest) -> Check | Cost:
     """No teacher is asked. Where the run would have only its answers, their cost is all that can be said."""
     target = choose_folder(request.output, request.file.name, resume=False).path
@@ -185,11 +180,11 @@ def check(request: RunRequest) -> Check | Cost:
         plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data, may_ask=False)
     except NeedsAnswers as unplanned:
         return unplanned.lesson.cost(None)
-    planning = time.time() - psutil.Process().create_time()
+    planning = run_clock().spent
     found = inspect_data(plan)
     with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):
         dry_run = _dry_run if objective_of(plan.recipe).tunes else _dry_run_without_tuning
-        estimate, loss, sample = dry_run(plan, RunFolder(Path(folder)), min(planning, 600))
+        estimate, loss, sample = dry_run(plan, RunFolder(Path(folder)), planning)
     free = shutil.disk_usage(next(path for path in target.absolute().parents if path.exists())).free / 2**20
     if estimate.disk_mb > free:
         logger.warning(f"The disk of {target} has only {free:,.0f} MB free. Make room, or choose another --output.")
@@ -200,22 +195,20 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     training, watch = plan.training, _Stopwatch()
     examples = len(plan.train) + (len(plan.lesson.inputs.rows) if plan.lesson else 0)
     steps = total_steps(training, examples)
-    settings, train = training | UNEVALUATED | {"disable_tqdm": True}, copy.copy(plan.train)
+    settings, train = training | UNEVALUATED | {"disable_tqdm": True, "minutes": None}, copy.copy(plan.train)
     train.recipe = replace(plan.recipe, training=settings)
     # The base costs as much to learn from as the dense model will.
     teacher = plan.teacher or (TeacherModel(plan.task) if plan.prunes_dense else None)
     if plan.teacher_reads_once:
         train = train.with_reference(np.zeros((len(train), plan.spec.config.num_labels)))
+    run_clock().expected = 0  # A rehearsal's end is not announced.
     job = Job(with_any_reference(train), plan.splits.validation, settings, teacher=teacher)
     train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
-    task, few = plan.task_of(folder.model), _first_few(plan)
-    model = load_for_use(task, plan.device, announce=False, lean=plan.is_quantized)
-    loaded = time.perf_counter()
-    measured = measure(model, plan.scored, "", only=few)
-    by_token = (time.perf_counter() - loaded) / sum(plan.scored.stats.lengths[:few])
-    writing, sample = _writing_seconds(plan, TorchEngine(model, task.spec), measured)
+    model = load_for_use(plan.task_of(folder.model), plan.device, announce=False, lean=plan.is_quantized)
+    loading, cost = time.perf_counter() - began, judging_cost(model, plan.scored)
+    by_token = cost.a_token
 
     epochs = steps / math.ceil(examples / global_batch(training))
     stepping = watch.seconds(steps, epochs * plan.train.stats.tokens * examples / len(plan.train))
@@ -226,18 +219,22 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
         evaluations = evaluations or min(4, math.ceil(epochs) - 1)
     exported = sum(path.stat().st_size for path in folder.path.rglob("*") if path.is_file())
     checkpoint = 2 * watch.trained_bytes + (watch.trained_bytes if plan.recipe.lora else exported)
-    during = stepping + evaluations * by_token * plan.splits.validation.stats.tokens + saves * checkpoint / 5e8
+    evaluating = evaluations * by_token * plan.splits.validation.stats.tokens
+    during = stepping + evaluating + saving_seconds(saves * checkpoint)
     if plan.prunes_dense and not plan.base_is_teacher:
         during, exported = during * (1 + DENSE_COST), 2 * exported
     if plan.task.needs_reference:
         during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.evaluator.has_labels else 0
-    scoring = loaded - began + by_token * plan.scored.stats.tokens
+    judging = 2 * loading + cost.of_rows + cost.fixed + baselines
+    besides = planning + watch.set_up + exporting + judging
+    if besides + during > (budget := 60 * (training.get("minutes") or math.inf)):
+        steps, during = math.ceil(steps * max(0, budget - besides) / during), max(0, budget - besides)
     half = precision_name(training) != "fp32"
     least = least_memory(skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, half=half)
     estimate = Estimate(
         steps=steps,
-        seconds=round(planning + watch.set_up + during + exporting + 2 * scoring + writing + baselines),
+        seconds=round(besides + during),
         training_seconds=round(during),
         memory_mb=peak_memory_mb(plan.device),
         device_mb=total_memory(plan.device) // 2**20,
@@ -245,7 +242,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
         # The newest checkpoint is written before an old one goes.
         disk_mb=math.ceil((exported + min(saves, (training["save_total_limit"] or saves) + 1) * checkpoint) / 2**20),
     )
-    return estimate, measured.metrics["loss"], sample
+    return estimate, cost.measured.metrics["loss"], cost.sample
 
 
 def _dry_run_without_tuning(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, float, Prediction]:
@@ -269,51 +266,9 @@ def _dry_run_without_tuning(plan: Plan, folder: RunFolder, planning: float) -> t
     return estimate, math.nan, sample
 
 
-def _first_few(plan: Plan) -> int:
-    tokens = 0
-    for count, length in enumerate(plan.scored.stats.lengths, 1):
-        if (tokens := tokens + length) >= SCORED_TOKENS:
-            return count
-    return len(plan.scored)
-
-
 def _times(training: Settings, kind: str, steps: int, epochs: float) -> int:
     """How often the run evaluates, or saves."""
     if training[f"{kind}_strategy"] == "steps":
         interval = training.get(f"{kind}_steps") or (training["logging_steps"] if kind == "eval" else 500)
         return math.ceil(steps / interval if interval >= 1 else 1 / interval)
     return math.ceil(epochs) if training[f"{kind}_strategy"] != "no" else 0
-
-
-def _writing_seconds(plan: Plan, engine: TorchEngine, measured: Measurement) -> tuple[float, Prediction]:
-    """The time that both models' metrics and the samples take to write, from a few tokens of one batch."""
-    task, size = plan.task, plan.training["per_device_eval_batch_size"]
-    asked: list[tuple[Sequence[Row], bool]] = []
-
-    def note(rows: Sequence[Row], free: bool) -> list[Prediction]:
-        asked.append((rows, free))
-        return [Prediction("")] * len(rows)
-
-    began = time.perf_counter()
-    score_from(measured, note, plan.scored)
-    measuring = time.perf_counter() - began
-    rows = asked[0][0][:size] if asked else [task.predictor.sample_input(next(plan.scored.mapped_rows()))]
-
-    def write(**options: Any) -> tuple[float, Prediction]:
-        began = time.perf_counter()
-        batch = predict_batch(task.predictor, engine, rows, GenerationOptions(seed=0, batch_size=size, **options))
-        return time.perf_counter() - began, batch[0][0]
-
-    if not engine.model.can_generate():
-        seconds, sample = write()
-        return measuring + seconds, sample
-    prompting, _ = write(max_new_tokens=1, free=True)
-    seconds, sample = write(max_new_tokens=1 + WRITTEN_TOKENS, free=True)
-    a_token = max(seconds - prompting, 0) / WRITTEN_TOKENS
-    if not asked:
-        return measuring + 2 * (prompting + a_token * engine.generation_config.max_new_tokens), sample
-    a_batch = prompting + a_token * plan.scored.stats.longest_label
-    batches = sum(len(each) / len(rows) * (1 if free or len(asked) == 1 else CONSTRAINED_COST) for each, free in asked)
-    if output_metric(plan.scored):  # The few-shot baseline, whose prompts are longer.
-        measuring += len(asked[0][0]) / len(rows) * (a_batch + SHOTS * prompting)
-    return measuring + 2 * batches * a_batch, sample

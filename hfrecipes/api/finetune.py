@@ -18,11 +18,13 @@ from hfrecipes.api.plan import Plan, make_plan
 from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request
 from hfrecipes.api.runs import Run, with_summary
 from hfrecipes.api.stored_encodings import with_stored_encodings
+from hfrecipes.clock import run_clock, timed_run
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
 from hfrecipes.evaluate.classes import calibrate_export, calibrate_tagger, confidence_metrics, with_fold_thresholds
+from hfrecipes.evaluate.cost import passes_after_tuning
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
 from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits, primary_stats
@@ -50,10 +52,13 @@ logger = logging.getLogger("hfrecipes")
 
 INPUTS_KEPT = 200
 """For an export to be compared on, where no row is scored."""
+FINISHING_SECONDS = 3.0
+"""For loading the export, the verdict and the pages."""
 _PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
 
 
 @with_summary
+@timed_run()
 def run(
     recipe: RecipeSource,
     data: Any = None,
@@ -155,7 +160,10 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
     if not len(plan.scored):
         return NO_SCORE
+    clock = run_clock()
+    began = clock.spent
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
+    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored) + FINISHING_SECONDS
     base = with_output_baselines(base, model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:
         base = lesson.with_score(base, plan.scored)

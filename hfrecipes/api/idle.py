@@ -24,7 +24,7 @@ _READERS = {
     "data.encoding": ({"delimited", "plain", "json"}, "a file of text"),
 }
 _FORMATS = {".csv": "delimited", ".tsv": "delimited", ".json": "json", ".jsonl": "json", ".parquet": "rows"}
-_WITHOUT_TUNING = ("seed", "use_cpu", "disable_tqdm", "per_device_eval_batch_size")
+_WITHOUT_TUNING = ("seed", "use_cpu", "disable_tqdm", "per_device_eval_batch_size", "minutes")
 _CHOOSE_A_MODEL = ("encoder", "sentence_encoder", "multilingual_encoder", "pair_encoder", "small_model")
 
 

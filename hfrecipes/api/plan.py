@@ -11,6 +11,8 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainingArguments
 
+from hfrecipes import ranks
+from hfrecipes.api.budget import row_limits
 from hfrecipes.api.division import Division, all_to_train, divide, divide_answers
 from hfrecipes.api.idle import (
     refuse_idle_for_data,
@@ -31,6 +33,7 @@ from hfrecipes.api.teaching import (
     with_teacher_settled,
 )
 from hfrecipes.api.window import wider_window
+from hfrecipes.clock import downloads_aside
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.data.versions import Since
@@ -53,7 +56,7 @@ from hfrecipes.stages.teacher import Teacher
 from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
-from hfrecipes.tasks.objective import Suggestion, objective_of, open_task
+from hfrecipes.tasks.objective import Suggestion, is_english, objective_of, open_task
 from hfrecipes.train.arguments import (
     best_model_settings,
     build_arguments,
@@ -71,6 +74,8 @@ from hfrecipes.train.streaming import StreamedExamples
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
+SHORT_RUN_TOKENS = 300_000
+SMALL_MODEL = 50_000_000
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -156,6 +161,13 @@ def make_plan(
     refuse_idle_for_data(planner.given, rows, is_own=data is not None)
 
     task, model = planner.open_task(rows, teacher)
+    if training.get("minutes") and not resuming:
+        if teacher or recipe.pruning or recipe.rejection_sampling:
+            raise UserError("--minutes cannot plan a teacher's answers, pruning or rejection sampling. Leave one out.")
+        if limits := ranks.from_all(row_limits(planner.resolved, rows, task, planner.given))[0]:
+            planner.follow(Suggestion(limits, f"It has {training['minutes']:g} minutes"))
+            rows = divide(planner.read(data, eval_data, test_data), planner.resolved, training, resuming=False)
+            task, model = planner.open_task(rows, None, chooses=False)
     splits = planner.encode(rows, task, model, training)
     train, stream = splits.train, None
     if objective_of(train.recipe).tunes:
@@ -204,9 +216,10 @@ class _Planner:
             self.choose(settings)
 
     def read(self, data: Any, eval_data: Any, test_data: Any) -> Sources:
-        if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
+        if "data.eval_size" in self.given and "data.eval_limit" not in self.resolved.settings:
             self.choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
-        sources, model = read_sources(self.resolved, data, eval_data, test_data), self.resolved.recipe.model
+        with downloads_aside():
+            sources, model = read_sources(self.resolved, data, eval_data, test_data), self.resolved.recipe.model
         self.choose(sources.chosen)
         if self.names_model and not isinstance(model, Scratch):
             self.named = open_model(model)
@@ -223,12 +236,14 @@ class _Planner:
         division = divide_answers if sources.is_answered else divide
         return division(sources, self.resolved, training, resuming=self.resuming)
 
-    def open_task(self, rows: Division, teacher: Teacher | None) -> tuple[Task, PreTrainedModel]:
+    def open_task(
+        self, rows: Division, teacher: Teacher | None, *, chooses: bool = True
+    ) -> tuple[Task, PreTrainedModel]:
         """The task for the base model, and that model with no weights."""
         recipe = self.resolved.recipe
         tunes = objective_of(recipe).tunes
         named = self.named or (_open_base(self.resolved, rows.train) if self.names_model else None)
-        if tunes and not self.resuming:
+        if tunes and chooses and not self.resuming:
             own_rows = rows_and_labels(rows.train, None, self.resolved)
             suggestion = objective_of(recipe).data_defaults(recipe, own_rows, named)
             if suggestion and teacher and rows.unlabelled:
@@ -281,6 +296,12 @@ class _Planner:
             objective=objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
             training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
         )
+        if not self.resuming and _is_short_run(train, model):
+            quicker = objective.short_run_defaults(spec, recipe.training["learning_rate"])
+            self.follow(Suggestion(quicker, "The text is short"))
+            recipe = dataclasses.replace(
+                recipe, training={**recipe.training, **{key: self.chosen[key] for key in quicker if key in self.chosen}}
+            )
         train.task = task = open_task(recipe, spec)
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
@@ -319,6 +340,8 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
             raise UserError(
                 "--qlora keeps the whole base on each device, and is not sharded. Use --lora with sharding."
             )
+    if training.get("freeze") is not None and (recipe.lora or recipe.pruning or isinstance(recipe.model, Scratch)):
+        raise UserError("freeze is for tuning a pretrained model, with no LoRA and no pruning. Leave it out.")
     if recipe.lora and recipe.pruning:
         raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
     if recipe.pruning and is_sharded(training):
@@ -331,6 +354,17 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         for name in ("dataloader_num_workers", "train_sampling_strategy", "accelerator_config"):
             if training.get(name):
                 raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
+
+
+def _is_short_run(train: Examples, model: PreTrainedModel) -> bool:
+    """A new language or vocabulary needs every layer, and so does a long run. A small model is quick as it is."""
+    recipe, spec = train.recipe, train.spec
+    if recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or "freeze" in recipe.training:
+        return False
+    if spec.has_own_vocabulary or spec.new_token_ids or model.num_parameters() < SMALL_MODEL:
+        return False
+    texts = ({"text": objective_of(recipe).corpus_text(row)} for row in train.mapped_rows())
+    return train.stats.tokens <= SHORT_RUN_TOKENS and is_english(texts)
 
 
 def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:

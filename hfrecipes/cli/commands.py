@@ -86,7 +86,7 @@ def sweep(arguments: Namespace) -> int:
     from hfrecipes.api.sweep import sweep, winner
 
     recipe = catalog.find_recipe(arguments.recipe)
-    names = ("data", "eval_data", "test_data", "labels", "unlabelled", "model", "teacher", "config")
+    names = ("data", "eval_data", "test_data", "labels", "unlabelled", "model", "teacher", "config", "minutes")
     values = {name: getattr(arguments, name) for name in names}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
     flags += [
@@ -209,7 +209,7 @@ def _copy(arguments: Namespace) -> None:
 
 def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     """The flags that `run` and `check` share, less `--resume`, and the settings."""
-    settings = parse_pairs(arguments.settings)
+    settings = parse_pairs(arguments.settings) | ({"minutes": arguments.minutes} if arguments.minutes else {})
     catalog.find_recipe(arguments.recipe)
     in_file, configured = read_config(Path(arguments.config)) if arguments.config else ({}, {})
     names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")

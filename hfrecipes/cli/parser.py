@@ -150,7 +150,7 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
         "--test-data", metavar="D", help="rows for the final scores, apart from those that training sees"
     )
     parser.add_argument("--labels", metavar="a,b,c|FILE", help="a classifier's labels; a file may describe each")
-    parser.add_argument("--unlabelled", metavar="D", help="more texts for a classifier, which have no label")
+    parser.add_argument("--unlabelled", metavar="D", help="inputs that have no answer")
     parser.add_argument("--model", metavar="M", help=_MODEL)
     parser.add_argument("--output", metavar="DIR", help="the run folder; by default a new one under runs/")
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, which the command line overrules")
@@ -159,6 +159,7 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
         "--qlora", action="store_true", help="train adapters on a base in four bits, which takes the least"
     )
     parser.add_argument("--teacher", metavar="M", help="a model, a run or a URL to answer the unlabelled rows")
+    parser.add_argument("--minutes", metavar="N", help="the best model that so many minutes allow, judging included")
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     if push:
         parser.add_argument("--push", metavar="REPO", help="upload the model when it is done")

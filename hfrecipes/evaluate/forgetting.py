@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from functools import partial
 
 from transformers import PreTrainedModel
 
@@ -16,6 +17,8 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 
 ANSWER_TOKENS = 24
+GENERAL_TOKENS = 3000
+"""The questions take about as long as a pass over so many."""
 
 
 def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> Score:
@@ -32,7 +35,13 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
     if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:
         return score
     greedy = with_budget(task_generation_config(own, end_ids(own), spec.pad_id, {}), ANSWER_TOKENS)
-    said = map(spec.detokenize, engine.generate(prompts, greedy))
+
+    def has_answered(answers: list[str], ids: list[int]) -> bool:
+        """One token later, since that may go on with a number."""
+        return all(gives_answer(spec.detokenize(each), answers) for each in (ids[:-1], ids))
+
+    stops = [partial(has_answered, row["answers"]) for row in rows]
+    said = map(spec.detokenize, engine.generate(prompts, greedy, stops))
     right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
     stats = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
     return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(stats)})

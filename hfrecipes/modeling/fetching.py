@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub import errors as hub_errors
 
+from hfrecipes.clock import downloads_aside
 from hfrecipes.errors import UserError
 from hfrecipes.runs.folder import RunFolder
 
@@ -89,7 +90,8 @@ def fetch_file(repo: str, filename: str, revision: str | None) -> Path:
 def explained(name: str, revision: str | None = None) -> Iterator[None]:
     """Turn a failure to fetch or read `name` into a `UserError`."""
     try:
-        yield
+        with downloads_aside():
+            yield
     except UserError:
         raise
     except Exception as error:

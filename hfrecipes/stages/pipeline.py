@@ -19,7 +19,7 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.answers import with_rows
 from hfrecipes.stages.probe import fit_heads
 from hfrecipes.stages.prune import ask_dense, start_from_dense, tune_dense
-from hfrecipes.stages.rejection import learn_from_checks
+from hfrecipes.stages.rejection import INPUTS_A_ROUND, learn_from_checks
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
@@ -64,6 +64,8 @@ def add_answers(state: RunState, folder: RunFolder) -> RunState:
 
 def tune(state: RunState, folder: RunFolder) -> RunState:
     job = Job(_taught(state), state.splits.validation, state.training, state.stream, state.teacher, state.head)
+    if rejection := state.recipe.rejection_sampling:  # Writing for an input costs about two steps on a row.
+        job = replace(job, later_training=2 * rejection.rounds * min(1, INPUTS_A_ROUND / len(state.train)))
     stats = train_and_export(job, folder, state.checkpoint, callbacks=state.callbacks)
     stages = (*state.stages, StageResult("tuning", stats.seconds))
     return replace(state, stats=stats, stages=stages)

@@ -29,6 +29,8 @@ from hfrecipes.train.runner import Job, train_and_export
 
 logger = logging.getLogger("hfrecipes")
 
+DENSE_COST = 0.75
+"""A step with no teacher, in steps with one of the model's own size."""
 _KEPT_LAYERS = "kept_layers.json"
 
 
@@ -43,7 +45,8 @@ def tune_dense(state: RunState, folder: RunFolder) -> RunState:
         ranks.on_main(partial(dense.cut_log, checkpoint.step if checkpoint else 0))
         recipe = replace(state.recipe, pruning=None)
         train, validation = (each.under(recipe, state.task) for each in (state.train, state.splits.validation))
-        train_and_export(Job(train, validation, state.training, None, state.teacher, state.head), dense, checkpoint)
+        job = Job(train, validation, state.training, None, state.teacher, state.head, later_training=1 / DENSE_COST)
+        train_and_export(job, dense, checkpoint)
         ranks.on_main(partial(shutil.rmtree, dense.checkpoints.path, ignore_errors=True))
     return replace(state, stages=(*state.stages, StageResult("dense", seconds_since(began))))
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from hfrecipes import ranks
 from hfrecipes.data.spec import Row
-from hfrecipes.data.split import limit_rows
+from hfrecipes.data.split import limit_rows, select
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.logits import primary_stats
 from hfrecipes.evaluate.scores import predict_all, score
@@ -130,9 +130,10 @@ def _as_row(form: AnswerForm, row: Row, prediction: Prediction | None) -> Row | 
 
 def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence[Row], number: int) -> None:
     """With as many of the user's rows, so that the model keeps their style."""
-    recipe = replace(state.recipe, training=state.recipe.training | UNEVALUATED)
+    recipe = replace(state.recipe, training={**state.recipe.training, **UNEVALUATED})
     seed = state.train.seed + number + 1
-    table = with_rows(limit_rows(state.train.table, len(learned), seed, whole_groups=False), learned, recipe.data)
+    own = select(state.train.table, np.array(state.train.stats.kept))
+    table = with_rows(limit_rows(own, len(learned), seed, whole_groups=False), learned, recipe.data)
     task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
     train = Examples(table, recipe, task, seed=seed, scoring=False)
     job = Job(train, state.splits.validation, state.training | UNEVALUATED, adapter=adapter)

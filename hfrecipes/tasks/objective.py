@@ -179,6 +179,10 @@ class Objective(ObjectiveSettings, ABC):
         """Defaults that follow the mapped training rows, and the model if the user named one."""
         return None
 
+    def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
+        """Those that learn as much from little text in less time. `rate` is the one that the run would take."""
+        return {}
+
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         """The base model, with whatever its config must know of the mapped training rows, such as their labels."""
         return spec

@@ -28,8 +28,9 @@ logger = logging.getLogger("hfrecipes")
 
 TRAINING_TYPES: Settings = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
 TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
-TRAINING_TYPES |= {"early_stopping_patience": int | None, "fsdp": bool | str | None}
-_OUR_OWN = ("noam_factor", "early_stopping_patience", "torch_compile")
+TRAINING_TYPES |= {"early_stopping_patience": int | None, "fsdp": bool | str | None, "minutes": float | None}
+TRAINING_TYPES |= {"freeze": float | None, "dropout": bool}
+_OUR_OWN = ("noam_factor", "early_stopping_patience", "minutes", "freeze", "dropout", "torch_compile")
 
 _NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
 _REFUSED = {
@@ -103,6 +104,10 @@ def check_ranges(given: Mapping[str, Any]) -> None:
             raise UserError(f"{name} cannot be negative.")
     if given.get("max_steps", -1) == 0 or given.get("num_train_epochs", 1) <= 0:
         raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
+    if given.get("minutes") is not None and given["minutes"] <= 0:
+        raise UserError("--minutes must be above 0.")
+    if not 0 <= (given.get("freeze") or 0) < 1:
+        raise UserError("freeze is the share of the layers that stay as they are, from 0 to below 1, or none.")
     if not 0 <= given.get("seed", 0) < 2**32:
         raise UserError("seed must be from 0 to 4294967295.")
 

@@ -34,6 +34,7 @@ class ProgressBar(TrainerCallback):
         self.bar = progress_bar("Training", state.max_steps, hidden=self.hidden, done=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.total = state.max_steps
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:

@@ -27,8 +27,9 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import output_score, with_reference
 from hfrecipes.losses.base import Loss
 from hfrecipes.modeling.export import export_model
+from hfrecipes.modeling.freezing import freeze_lowest
 from hfrecipes.modeling.hardware import best_device, peak_memory_mb, precision_name, release_memory, training_dtype
-from hfrecipes.modeling.loading import stored_dtype
+from hfrecipes.modeling.loading import stored_dtype, without_dropout
 from hfrecipes.modeling.lora import add_adapters, checkpoint_config, lora_config, merge_adapters, save_adapter
 from hfrecipes.modeling.quantizing import quantize
 from hfrecipes.modeling.weights import restore_weights
@@ -50,6 +51,7 @@ from hfrecipes.train.callbacks import (
     StepSeeds,
 )
 from hfrecipes.train.distillation import TeacherModel
+from hfrecipes.train.pace import Pace
 from hfrecipes.train.pruning import Pruner
 from hfrecipes.train.streaming import StreamedExamples
 from hfrecipes.train.trainer import RecipeTrainer
@@ -109,6 +111,8 @@ class Job:
     """What a classifier's last layer starts as."""
     adapter: Path | None = None
     """What LoRA's weights start as."""
+    later_training: float = 0.0
+    """That of the stages to come, as a multiple of this one's."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +187,8 @@ class RunTrainer(RecipeTrainer):
         checkpoints, step, best = self._checkpoints, self.state.global_step, self.state.best_global_step
         since_log = ranks.from_all(self._accumulator.own_sums())
         progress: Json = {"token_budget": self._budget_cap, "since_log": since_log, "seconds": self.seconds}
+        if self._job.training.get("minutes"):
+            progress["last_step"] = self.state.max_steps
         if self._job.stream:
             progress["stream"] = self._job.stream.place(step * global_batch(self._job.training))
         if best and (best == step or checkpoints.at(best).path.is_dir()):
@@ -213,6 +219,8 @@ def build_trainer(
     for callback in list(trainer.callback_handler.callbacks):
         if isinstance(callback, PrinterCallback | ProgressCallback) or "Notebook" in type(callback).__name__:
             trainer.remove_callback(callback)
+    last_step = checkpoint.progress().get("last_step") if checkpoint else None
+    trainer.add_callback(Pace(job.training.get("minutes"), last_step, job.later_training))
     progress = ProgressBar(hidden=bool(job.training.get("disable_tqdm")))
     trainer.add_callback(progress)
     try:
@@ -238,6 +246,10 @@ def load_for_training(
         config = checkpoint_config(checkpoint.path)
     elif recipe.lora:
         config = lora_config(model, spec, recipe.lora, unlearned_tokens(model, examples))
+    elif (share := recipe.training.get("freeze")) is not None:
+        freeze_lowest(model, share, trains_vocabulary=bool(spec.new_token_ids or unlearned_tokens(model, examples)))
+    if not recipe.training.get("dropout", True):
+        without_dropout(model)
     if is_quantized:
         quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
         release_memory()

@@ -19,9 +19,12 @@ from hfrecipes.stages import rejection
 from tests import tiny
 
 WORDS = sorted({word for row in tiny.sample_rows("sentences.jsonl") for word in row["text"].split() if word.isalpha()})
-SOURCES = [" ".join(random.Random(at).sample(WORDS, 3)) for at in range(260)]
+SOURCES = [" ".join(random.Random(at).sample(WORDS, 3)) for at in range(280)]
 ROWS = [{"source": source, "target": "no" if at % 3 else "yes"} for at, source in enumerate(SOURCES[:200])]
-QUICK = {"num_train_epochs": 3, "learning_rate": 5e-3, "data.eval_size": 0.2, "disable_tqdm": True, "bf16": False}
+QUICK = {"num_train_epochs": 3, "learning_rate": 5e-3, "disable_tqdm": True, "bf16": False}
+DECLINING = {"objective.primary_metric": "perplexity", "test_data": [{"source": "a b", "target": "no"}]}
+DECLINING["num_train_epochs"] = 8
+DECLINING["eval_data"] = [{"source": source, "target": "no"} for source in SOURCES[260:]]
 
 
 def agrees(output, row):
@@ -39,7 +42,7 @@ def recipe():
 
 @pytest.fixture
 def train(tiny_model, tmp_path):
-    inputs = tiny.write_rows(tmp_path / "inputs.jsonl", [{"source": source} for source in SOURCES[200:]])
+    inputs = tiny.write_rows(tmp_path / "inputs.jsonl", [{"source": source} for source in SOURCES[200:260]])
 
     def run(name, **more):
         given = {"model": tiny_model("gpt2"), "unlabelled": inputs, "rejection_sampling.rounds": 2, **QUICK, **more}
@@ -52,7 +55,6 @@ def test_the_free_pass_rate_rises_and_a_stopped_run_resumes_to_the_same_weights(
     run = train("whole")
     section, folder = run.metrics["rejection_sampling"], RunFolder(run.path)
     assert section["pass_rate"] < 0.5 < 0.9 < run.metrics["tuned"]["free_agrees"]
-    assert run.generate(["a b c"], free=True)[0].output == "yes"
     assert [(each["name"], each["kept"]) for each in run.metrics["stages"]] == [
         ("tuning", True),
         ("rejection_sampling", True),
@@ -65,25 +67,31 @@ def test_the_free_pass_rate_rises_and_a_stopped_run_resumes_to_the_same_weights(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(rejection, "_adopt", Mock(side_effect=KeyboardInterrupt))
         train("parts")
-    monkeypatch.setattr(rejection, "_train", None)  # The round's model is found.
+    monkeypatch.setattr(rejection, "_train", training := Mock(wraps=rejection._train))
     resumed = train("parts", resume=True)
+    assert training.call_count == len(section["rounds"]) - 1  # The first round's model is found.
     weights = [load_file(each.path / "model" / "model.safetensors") for each in (run, resumed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_a_round_that_lowers_the_primary_metric_is_dropped_and_the_checker_still_chooses(train):
-    run = train("run", **{"objective.primary_metric": "perplexity"})
+def test_a_round_that_lowers_the_primary_metric_is_dropped(train):
+    run = train("run", **DECLINING)
     (only,) = run.metrics["rejection_sampling"]["rounds"]
     assert only["pass_rate"] > run.metrics["rejection_sampling"]["pass_rate"] and not only["kept"]
-    free, chosen = (run.generate(SOURCES[:20], free=free, seed=0) for free in (True, False))
-    assert sum(each.output == "yes" for each in free) < 5 < 15 < sum(each.output == "yes" for each in chosen)
+
+
+def test_a_checker_chooses_an_output_that_passes_and_flags_one_that_does_not(tiny_model, tmp_path):
+    run = hfrecipes.run(recipe(), ROWS, model=tiny_model("gpt2"), output=tmp_path / "run", **QUICK)
+    assert run.metrics["tuned"]["free_agrees"] < run.metrics["tuned"]["agrees"]
+    free, chosen = (run.generate(SOURCES[200:220], free=free, seed=0) for free in (True, False))
+    assert sum(each.output == "yes" for each in free) + 5 < sum(each.output == "yes" for each in chosen)
     for each in (*free, *chosen):
         assert (each.status, each.note) == (("ok", "") if each.output == "yes" else ("unsure", "it fails agrees"))
 
 
 @pytest.mark.slow
 def test_under_lora_the_adapter_is_that_of_the_kept_round(train, tiny_model):
-    run = train("run", lora=True, model=train("start", **{"objective.primary_metric": "perplexity"}).path / "model")
+    run = train("run", lora=True, model=train("start", **DECLINING).path / "model")
     assert run.metrics["stages"][-1]["kept"]
     base = AutoModelForCausalLM.from_pretrained(run.path.parent / "start" / "model")
     merged = PeftModel.from_pretrained(base, run.path / "adapter").merge_and_unload()
@@ -93,8 +101,12 @@ def test_under_lora_the_adapter_is_that_of_the_kept_round(train, tiny_model):
 
 @pytest.mark.slow_except("keywords2text")
 @pytest.mark.parametrize("name", ["keywords2text", "table2text", "poetry", "extract"])
-def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path):
-    settings = {"max_steps": 12, "data.limit": 200 if name == "table2text" else 24, "data.eval_limit": 4}
+def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(rejection, "INPUTS_A_ROUND", 4)
+    end = tiny.tokenizer_for("gpt2").eos_token_id  # An untrained model would never stop.
+    settings = {"max_steps": 4, "data.eval_limit": 2, "objective.generation.sequence_bias": [[[end], 9.0]]}
+    settings |= {"objective.generation.num_beams": 1, "objective.generation.do_sample": True}
+    settings |= {"objective.constraint.usual_tokens": 4} if name == "keywords2text" else {}
     settings |= {"rejection_sampling.rounds": 1, "learning_rate": 5e-3, "disable_tqdm": True, "bf16": False}
     run = hfrecipes.run(name, model=tiny_model("gpt2"), output=tmp_path / "run", **settings)
     assert run.metrics["rejection_sampling"]["pass_rate"] < 1

@@ -14,6 +14,7 @@ from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_
 from hfrecipes.losses.base import safe_exp
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
 from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
@@ -53,6 +54,9 @@ class CausalLM(Objective):
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M")
         return causal_class(spec)
+
+    def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
+        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate}
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader, window = GenerativeLoader(spec, self.model_class(spec), self.generation), self.window(spec)

@@ -21,6 +21,7 @@ from hfrecipes.metrics.text import TEXT_METRICS
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec, marks_languages
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
@@ -28,6 +29,7 @@ from hfrecipes.tasks.evaluator import Case
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
+_SMALL_WIDTH = 512
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
 
@@ -91,6 +93,14 @@ class TextToText(Objective):
     def checks_outputs(self) -> bool:
         """A subclass may have a guarantee of its own."""
         return bool(self.checker or self.constraint) or type(self) is not TextToText
+
+    def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
+        """A small encoder has too much to learn to stay as it is."""
+        if not (self.constraint and spec.is_encoder_decoder):
+            return {}
+        if spec.config.hidden_size <= _SMALL_WIDTH:
+            return {"freeze": 0.0, "dropout": False}
+        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate}
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}

@@ -29,6 +29,7 @@ from hfrecipes.limits import MAX_INPUT_CHARACTERS, MAX_SPAN_LABELS
 from hfrecipes.metrics.classification import Calibration
 from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import windows
 from hfrecipes.tasks.base import Loader, Task
@@ -102,6 +103,9 @@ class Tag(Objective):
             return epochs
         settings = {"model.name": self.multilingual_encoder} | (epochs.settings if epochs else {})
         return Suggestion(settings, "The rows are not English sentences" + (" and few" if epochs else ""))
+
+    def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
+        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate}
 
     def model_class(self, spec: ModelSpec) -> Any:
         return tagger_class(spec)

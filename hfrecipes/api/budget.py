@@ -1,0 +1,75 @@
+"""Chooses how many rows a run can train on and score within its minutes."""
+
+import math
+
+from hfrecipes.api.division import Division
+from hfrecipes.api.request import ResolvedRecipe
+from hfrecipes.clock import run_clock
+from hfrecipes.data.split import limit_rows, size_of
+from hfrecipes.data.table import Table
+from hfrecipes.errors import UserError
+from hfrecipes.evaluate.cost import judging_cost
+from hfrecipes.recipe.settings import Settings
+from hfrecipes.stages.graph import MOST_TEXTS
+from hfrecipes.tasks.base import Task, load_for_use
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.objective import objective_of
+from hfrecipes.train.arguments import global_batch
+from hfrecipes.train.pace import FEWEST_STEPS, saving_seconds
+
+TRIED_ROWS = 16
+FEWEST_SCORED = 30
+JUDGING_SHARE = 0.25
+_PASSES_A_STEP = 3
+_MARGIN = 1.1
+"""The next timing will differ."""
+_SETTING_UP = 8.0
+"""Seconds, for loading the model three times, the Trainer and the report."""
+
+
+def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Settings) -> Settings:
+    """The `data.limit` and `data.eval_limit` that the minutes call for, where the user gave none."""
+    recipe, minutes, tunes = resolved.recipe, resolved.recipe.training["minutes"], objective_of(resolved.recipe).tunes
+    if not len(rows.train.rows):  # Only the labels' names and the unlabelled rows are read.
+        return {}
+    tried = limit_rows(rows.scored if tunes else rows.train, TRIED_ROWS, resolved.seed, whole_groups=False)
+    model = load_for_use(task, resolved.device, announce=False, lean=bool(recipe.lora and recipe.lora.quantized))
+    examples = Examples(tried, recipe, task, seed=resolved.seed, scoring=True)
+    cost = judging_cost(model, examples)
+    a_pass, a_score = cost.a_token * examples.stats.tokens / _count(tried), cost.of_rows / _count(tried)
+    seconds, train, scored = 60 * minutes, _count(rows.train), _count(rows.scored)
+
+    needed = run_clock().spent + cost.fixed + _SETTING_UP + saving_seconds(16 * model.num_parameters())
+    if task.loader.fits_head and rows.unlabelled:
+        needed += a_pass * min(len(rows.unlabelled.rows), MOST_TEXTS)
+    fewest_train, fewest_scored = train, scored
+    if tunes:
+        stepped = FEWEST_STEPS * global_batch(recipe.training) * _count(tried) / len(examples)
+        needed += _PASSES_A_STEP * a_pass * stepped
+        if "data.limit" not in given:
+            fewest_train = min(train, stepped)
+        if "data.eval_limit" not in given:  # A long document counts for its passages.
+            fewest_scored = min(scored, FEWEST_SCORED * min(1, _count(tried) / size_of(tried)))
+    # Linear baselines, a fitted head and a reference each read every training row before the first step.
+    if task.evaluator.has_labels or task.needs_reference:
+        needed += a_pass * fewest_train
+    if (least := needed + a_score * fewest_scored) > seconds:
+        raise UserError(
+            f"--minutes {minutes:g} is too little to train {task.spec.name} and judge it on this machine. "
+            f"Give at least {math.ceil(least * _MARGIN / 6) / 10:g}, or choose a smaller --model."
+        )
+
+    limits: Settings = {}
+    affordable = max(fewest_scored, min(JUDGING_SHARE * seconds, (seconds - needed) / 2) / a_score)
+    if affordable < scored:
+        limits["data.eval_limit"] = scored = math.ceil(affordable)
+    # More rows could not be trained on once, and reading them would leave tuning too little.
+    affordable = fewest_train + max(0, seconds - needed - a_score * scored) / (1.5 * a_pass)
+    if affordable < train and not (rows.train.running_text or recipe.data.streaming):
+        limits["data.limit"] = math.ceil(affordable)
+    return limits
+
+
+def _count(table: Table) -> float:
+    """What the limits count: rows, or a lone document's passages."""
+    return size_of(table) if len(table.rows) == 1 else len(table.rows)

@@ -1,0 +1,62 @@
+"""`freeze` and `dropout`, and the short runs that take them unasked."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hfrecipes
+from hfrecipes import UserError
+from hfrecipes.api import plan
+from hfrecipes.api.request import gather_request
+from hfrecipes.train.runner import load_for_training
+from tests import tiny
+
+ROWS = [{"text": row["text"]} for row in tiny.sample_rows("sentences.jsonl")[:40]]
+
+
+def plan_of(recipe, rows, **settings):
+    request = gather_request(recipe, settings, data=rows)
+    return plan.make_plan(request.resolved(), rows, None, None)
+
+
+def test_only_the_upper_layers_change_and_a_vocabulary_that_has_to(tiny_model, tmp_path):
+    """A random model has not learned its end token."""
+    base, settings = tiny_model("llama"), {"max_steps": 2, "warmup_steps": 0, "objective.generation.max_new_tokens": 1}
+    run = hfrecipes.run("causal_lm", ROWS, model=base, output=tmp_path / "run", freeze=0.5, **settings)
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (base, run.path / "model"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if not name.startswith("model.layers.0.")}
+
+
+def test_half_of_an_encoder_decoder_is_its_encoder(tiny_model):
+    settings = {"model.name": str(tiny_model("t5")), "freeze": 0.5, "dropout": False}
+    model = load_for_training(plan_of("keywords2text", ROWS, **settings).train, torch.float32).train()
+    trained = {name.rpartition(".block.")[0] or name for name, each in model.named_parameters() if each.requires_grad}
+    assert trained == {"decoder", "decoder.final_layer_norm.weight"}
+    ids = torch.tensor([[5, 6, 7]])
+    assert model(input_ids=ids, labels=ids).loss == model(input_ids=ids, labels=ids).loss
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "expected"),
+    [
+        ({}, 10**6, {"freeze": 0.5, "dropout": False, "learning_rate": 4e-4}),
+        ({"learning_rate": 1e-5}, 10**6, {"freeze": 0.5, "dropout": False}),
+        ({}, 100, {}),
+        ({"freeze": "none"}, 10**6, {}),
+        ({"lora.r": 2}, 10**6, {}),
+        ({"model.new_tokens": ["<new>"]}, 10**6, {}),
+    ],
+)
+def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, expected, tiny_model, monkeypatch):
+    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
+    monkeypatch.setattr(plan, "SHORT_RUN_TOKENS", tokens)
+    planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)
+    assert {key: value for key, value in planned.chosen.items() if "." not in key} == expected
+    assert planned.training.items() >= expected.items()
+
+
+@pytest.mark.parametrize("settings", [{"freeze": 1}, {"freeze": 0.5, "lora.r": 2}])
+def test_it_is_refused_where_it_cannot_work(settings, tiny_model):
+    with pytest.raises(UserError, match="freeze is"):
+        plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)

@@ -1,0 +1,117 @@
+"""A run says when it will end, and `--minutes` fits its schedule into a budget. The clock is the tests' own."""
+
+import json
+import logging
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import TrainerCallback
+
+import hfrecipes
+from hfrecipes import UserError, clock, threads
+from hfrecipes.api import budget
+from hfrecipes.evaluate.cost import JudgingCost
+from hfrecipes.runs.folder import RunFolder
+from hfrecipes.terminal import progress_bar
+from tests import tiny
+
+ROWS = [{"source": " ".join(row["keywords"]), "target": row["text"]} for row in tiny.sample_rows("sentences.jsonl")]
+QUICK = {"learning_rate": 1e-3, "warmup_steps": 0, "logging_steps": 1, "disable_tqdm": True, "bf16": False}
+QUICK |= {"objective.metrics": "", "objective.generation.max_new_tokens": 2, "per_device_train_batch_size": 4}
+
+
+class Steps(TrainerCallback):
+    """Each takes a second, and two from `slow_from` on."""
+
+    def __init__(self, time, slow_from=1000, stop_at=None):
+        self.time, self.slow_from, self.stop_at = time, slow_from, stop_at
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.time.now += 1 if state.global_step < self.slow_from else 2
+        if state.global_step == self.stop_at:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture
+def time(monkeypatch):
+    own = SimpleNamespace(now=0.0, thread_time=lambda: 0.0)
+    own.monotonic = lambda: own.now
+    monkeypatch.setattr(clock, "time", own)
+    monkeypatch.setattr(budget, "judging_cost", lambda model, scored: JudgingCost(1e-5, 0.1, 0, None, None))
+    return own
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    return lambda name, **more: hfrecipes.run(
+        "text2text", ROWS, model=tiny_model("gpt2"), output=tmp_path / name, **QUICK, **more
+    )
+
+
+def rates(run):
+    return [entry["learning_rate"] for entry in RunFolder(run.path).read_lines("log.jsonl") if "learning_rate" in entry]
+
+
+def test_the_rate_has_decayed_within_the_budget_though_the_machine_slows(train, time):
+    run = train("run", minutes=2, callbacks=[Steps(time, slow_from=30)])
+    assert 108 < time.now <= 120 and run.metrics["train"]["steps"] < 80
+    assert rates(run) == sorted(rates(run), reverse=True) and rates(run)[-1] < 0.05 * rates(run)[0]
+
+
+def test_an_ample_budget_changes_nothing_and_the_end_is_announced(train, time, caplog):
+    with caplog.at_level(logging.INFO, "hfrecipes"):
+        runs = [
+            train(name, max_steps=20, callbacks=[Steps(time)], **more)
+            for name, more in [("a", {}), ("b", {"minutes": 9})]
+        ]
+    torch.testing.assert_close(*(load_file(run.path / "model" / "model.safetensors") for run in runs), rtol=0, atol=0)
+    assert re.findall(r"end in about (\d+) seconds", caplog.text) == ["19", "19"]  # 16 steps, and 3 s to finish.
+
+
+def test_a_resumed_run_goes_on_to_the_step_that_the_clock_chose(train, time, tmp_path):
+    whole = train("whole", minutes=0.5, callbacks=[Steps(time)])
+    with pytest.raises(KeyboardInterrupt):
+        train("parts", minutes=0.5, save_steps=10, callbacks=[Steps(time, stop_at=12)])
+    resumed = train("parts", resume=True, callbacks=[Steps(time, slow_from=0)])
+    assert resumed.metrics["train"]["steps"] == whole.metrics["train"]["steps"] < 30
+    assert rates(resumed) == pytest.approx(rates(whole))
+
+
+def test_the_rows_are_cut_to_the_budget_and_too_little_says_the_least(train, time, monkeypatch):
+    monkeypatch.setattr(budget, "judging_cost", lambda model, scored: JudgingCost(0.01, 16, 0, None, None))
+    with pytest.raises(UserError, match=r"Give at least ([\d.]+),") as refusal:
+        train("no", minutes=0.5)
+    least = float(re.search(r"at least ([\d.]+),", str(refusal.value))[1])
+    run = train("run", minutes=least, callbacks=[Steps(time)])
+    chosen = json.loads((run.path / "run.json").read_text())["overrides"]
+    assert run.metrics["data"]["eval_rows"] == chosen["data.eval_limit"] < 40
+    assert run.metrics["data"]["train_rows"] == chosen["data.limit"] < 150
+    assert train("run", resume=True).metrics == run.metrics
+
+
+def test_a_part_shows_the_time_left_of_the_whole(time):
+    with clock.timed_run(), progress_bar("Tuned model", 10) as bar:
+        time.now, clock.run_clock().expected = 60, 239
+        assert re.fullmatch(r"Tuned model 0/10 +25%\|.*\| 02:59 left in all", str(bar))
+
+
+@pytest.mark.parametrize(
+    ("quota", "own", "expected"),
+    [
+        ("max 100000", {}, {"GOMP_SPINCOUNT": str(threads.SPINS)}),
+        ("150000 100000", {"GOMP_SPINCOUNT": "7"}, {"GOMP_SPINCOUNT": "7", "OMP_NUM_THREADS": "2"}),
+        ("150000 100000", {"OMP_WAIT_POLICY": "ACTIVE", "OMP_NUM_THREADS": "5"}, {}),
+    ],
+)
+def test_threads_follow_a_quota_and_the_users_own_settings(quota, own, expected, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(quota + "\n")
+    monkeypatch.setattr(threads, "QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(threads.os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(threads.os, "environ", dict(own))
+    threads.share_the_cores()
+    found = threads.os.environ
+    monkeypatch.undo()
+    assert found == own | expected
