@@ -16,6 +16,7 @@ from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import Conversation, Generation, Generator, predict_batch
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Predictor
 from hfrecipes.invocation import install_command
 from hfrecipes.metrics.classification import Calibration
 from hfrecipes.recipe.spec import Pretrained
@@ -27,7 +28,7 @@ logger = logging.getLogger("hfrecipes")
 
 _BUTTONS = {"filled": "Fill in", "label": "Classify", "labels": "Classify", "spans": "Tag", "fields": "Extract"}
 _BUTTONS |= {"passages": "Search", "text": "Score"}
-_MOST_FACT_BOXES = 12
+_MOST_FACT_BOXES, _MOST_PASSAGES = 12, 50
 _EMPTY = "type something first, or click an example."
 
 
@@ -57,9 +58,10 @@ def launch(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> Any
 def _generators(resolved: ResolvedRecipe) -> dict[str, Generator]:
     """No base where the run started from random weights, or gave the model its labels or fields."""
     tuned, base = open_generator(resolved), resolved.base
+    if not isinstance(base, Pretrained) or tuned.predictor.output_fields:
+        return {"Tuned": tuned}
     try:
-        is_comparable = isinstance(base, Pretrained) and not tuned.predictor.output_fields
-        if is_comparable and resolved.open_base().config.id2label == tuned.spec.config.id2label:
+        if resolved.open_base().config.id2label == tuned.spec.config.id2label:
             return {"Tuned": tuned, "Base": open_generator(resolved.with_model(base.name))}
     except UserError as error:
         logger.warning(f"The base model is left out: {error}")
@@ -69,13 +71,13 @@ def _generators(resolved: ResolvedRecipe) -> dict[str, Generator]:
 def _form(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> None:
     tuned, samples = generators["Tuned"], folder.read_lines("samples.jsonl")
     data, predictor, config = tuned.recipe.data, tuned.predictor, tuned.spec.config
-    used = predictor.trained_columns.used
+    used, held_out = predictor.trained_columns.used, folder.read_lines(folder.held_out.name)[:_MOST_PASSAGES]
     unasked = (data.facts,) if getattr(config, "takes_pairs", False) else (data.facts, "text_pair")
     columns = [name for name in data.typed_columns if name not in unasked]
     columns += used if columns or 0 < len(used) <= _MOST_FACT_BOXES else data.typed_columns
     examples = [[each["input"]] for each in samples]
     if not samples or data.prompt or columns != [data.input_columns[0]]:
-        rows = (row | dict(row.get(data.facts or "") or ()) for row in folder.read_lines(folder.held_out.name)[:3])
+        rows = (row | dict(row.get(data.facts or "") or ()) for row in held_out)
         examples = [[row.get(name) or "" for name in columns] for row in rows]
 
     def answer(given: dict[Any, Any]) -> Iterator[dict[Any, object]]:
@@ -91,10 +93,8 @@ def _form(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> N
     with gradio.Row(visible=bool(predictor.verse_options)):
         options = {name: gradio.Textbox(label=name, placeholder=hint) for name, hint in predictor.verse_options.items()}
     if predictor.gives_vectors:
-        texts = {" ".join(each["text"].split()) for sample in samples for each in sample.get("passages", ())}
-        options["passages"] = gradio.Textbox(
-            "\n".join(sorted(texts)), label="passages, one a line", lines=4, max_lines=6
-        )
+        texts = "\n".join(dict.fromkeys(" ".join(row.get("passage", "").split()) for row in held_out))
+        options["passages"] = gradio.Textbox(texts, label="passages, one a line", lines=4, max_lines=6)
     if predictor.gives_confidence:
         calibration = Calibration.of(vars(config)) or Calibration(1.0, [])
         least = next((each for each in map(calibration.least_confidence, (0.95, 0.9, 0.8)) if each <= 1), 0.5)
@@ -102,7 +102,7 @@ def _form(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> N
     triggers = [box.release if name == "min_confidence" else box.submit for name, box in options.items()]
     if examples := [each for each in examples if any(each)][:3]:
         triggers.append(gradio.Examples(examples, list(boxes.values())).load_input_event.then)
-    button = gradio.Button("Write" if predictor.writes_text else _BUTTONS[predictor.shown_as], variant="primary")
+    button = gradio.Button("Write" if predictor.writes_text else _BUTTONS[_kind(predictor)], variant="primary")
     outputs, remarks = _side_by_side(gradio, generators)
     for trigger in (button.click, *(box.submit for box in boxes.values()), *triggers):
         inputs = {*boxes.values(), *options.values()}
@@ -119,12 +119,16 @@ def _side_by_side(gradio: Any, generators: dict[str, Generator]) -> tuple[dict[s
         "spans": gradio.HighlightedText,
         "fields": partial(gradio.JSON, open=True),
         "chat": partial(gradio.Chatbot, render_markdown=False, latex_delimiters=[], buttons=[]),
-    }.get("chat" if predictor.takes_turns else predictor.shown_as, partial(gradio.Textbox, lines=4))
+    }.get(_kind(predictor), partial(gradio.Textbox, lines=4))
     with gradio.Row():
         for name in generators:
             with gradio.Column(min_width=300):
                 outputs[name], remarks[name] = component(label=name), gradio.HTML()
     return outputs, remarks
+
+
+def _kind(predictor: Predictor) -> str:
+    return "chat" if predictor.takes_turns else "fields" if predictor.output_fields else predictor.shown_as
 
 
 def _refused(reason: str) -> Generation:
@@ -146,17 +150,17 @@ def _answer(generator: Generator, cells: Json, options: GenerationOptions, passa
         return None, said
     if predictor.shown_as == "label" and predictor.gives_confidence:
         return {each.output: each.confidence for each in (said, *others)}, said
-    if predictor.shown_as == "spans":
+    if _kind(predictor) == "spans":
         return {"text": said.input, "entities": [s | {"entity": s["label"]} for s in json.loads(said.output)]}, said
     if predictor.shown_as == "passages":
         if not (rows := [{"query": text, "_side": "passage"} for text in passages.splitlines() if text.strip()]):
             return None, _refused("give some passages to search.")
         vectors = [json.loads(each[0].output) for each in predict_batch(predictor, generator.engine, rows, options)]
         cosines = cosine_similarity([json.loads(said.output)], vectors)[0].tolist()
-        return {row["query"]: cosine for row, cosine in zip(rows, cosines, strict=True)}, said
+        return dict(zip((row["query"] for row in rows), cosines, strict=True)), replace(said, note="Ranked by cosine.")
     # Gradio's Label opens a file whose name ends in .json.
     shown = {"fields": dict(said.fields), "labels": f"{said.output or 'no label'} "}
-    return shown.get(predictor.shown_as, said.output), said
+    return shown.get(_kind(predictor), said.output), said
 
 
 def _chat(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> None:
@@ -177,7 +181,7 @@ def _chat(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> N
             if histories.get(name) is not conversation:  # A new one has begun.
                 return
             back = {unsent: text} if (name, said.status) == ("Tuned", "refused") else {}
-            yield {chats[name]: shown(conversation.turns), remarks[name]: render("demo.html", said=said)} | back
+            yield {chats[name]: shown(conversation.turns), remarks[name]: render("demo.html", said=said), **back}
 
     def clear(histories: dict[str, Conversation]) -> list[None]:
         histories.clear()

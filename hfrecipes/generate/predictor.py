@@ -61,8 +61,8 @@ class Predictor:
     """Whether each output is a list of numbers, as JSON."""
     takes_turns: ClassVar[bool] = False
     """Whether its first input column may hold a whole conversation."""
-    shown_as: ClassVar[Literal["text", "filled", "label", "labels", "spans", "fields", "passages"]] = "text"
-    """How the demo shows an output."""
+    shown_as: ClassVar[Literal["text", "filled", "label", "labels", "spans", "passages"]] = "text"
+    """How the demo shows an output that has no `output_fields`."""
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""

@@ -43,4 +43,4 @@ class WritingEvaluator(Evaluator[str]):
         name = name if name and not describe(name).fewest_words else "rouge_l"  # One text's BLEU is mostly 0.
         shares = [right / (whole or 1) for right, whole in self.stats(name, cases, outputs).counts]
         lowest = sorted((at for at, share in enumerate(shares) if share < 1), key=shares.__getitem__)
-        return Errors("", [], f'The rows that score lowest on "{title(name)}".', lowest[: SHOWN_MISTAKES // 2])
+        return Errors("", [], f"The rows that score lowest on {title(name)}.", lowest[: SHOWN_MISTAKES // 2])

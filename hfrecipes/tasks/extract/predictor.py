@@ -170,7 +170,6 @@ class Extractor(Predictor):
 
     must_stop = True
     reads_windows = True
-    shown_as = "fields"
 
     @property
     def output_fields(self) -> Sequence[str]:

@@ -159,8 +159,6 @@ class FieldTagEncoder(TagEncoder):
 class FieldTagger(Tagger):
     encoder: FieldTagEncoder
 
-    shown_as = "fields"
-
     @property
     def output_fields(self) -> Sequence[str]:
         return list(self.encoder.extraction.schema["properties"])
