@@ -128,6 +128,8 @@ def _side_by_side(gradio: Any, generators: dict[str, Generator]) -> tuple[dict[s
 
 
 def _kind(predictor: Predictor) -> str:
+    if predictor.shown_as == "label" and not predictor.gives_confidence:  # A number.
+        return "text"
     return "chat" if predictor.takes_turns else "fields" if predictor.output_fields else predictor.shown_as
 
 
@@ -137,8 +139,8 @@ def _refused(reason: str) -> Generation:
 
 def _answer(generator: Generator, cells: Json, options: GenerationOptions, passages: str) -> tuple[Any, Generation]:
     """The value of the output's component, and what the model said."""
-    predictor, is_empty = generator.predictor, not any(cells.values())
-    if predictor.shown_as == "label":
+    predictor, kind, is_empty = generator.predictor, _kind(generator.predictor), not any(cells.values())
+    if kind == "label":
         options = replace(options, samples=min(5, generator.spec.config.num_labels))
     try:
         if is_empty and not predictor.implied_inputs(options):
@@ -148,11 +150,11 @@ def _answer(generator: Generator, cells: Json, options: GenerationOptions, passa
         said = _refused(str(error))
     if said.status == "refused":
         return None, said
-    if predictor.shown_as == "label" and predictor.gives_confidence:
+    if kind == "label":
         return {each.output: each.confidence for each in (said, *others)}, said
-    if _kind(predictor) == "spans":
+    if kind == "spans":
         return {"text": said.input, "entities": [s | {"entity": s["label"]} for s in json.loads(said.output)]}, said
-    if predictor.shown_as == "passages":
+    if kind == "passages":
         if not (rows := [{"query": text, "_side": "passage"} for text in passages.splitlines() if text.strip()]):
             return None, _refused("give some passages to search.")
         vectors = [json.loads(each[0].output) for each in predict_batch(predictor, generator.engine, rows, options)]
@@ -160,7 +162,7 @@ def _answer(generator: Generator, cells: Json, options: GenerationOptions, passa
         return dict(zip((row["query"] for row in rows), cosines, strict=True)), replace(said, note="Ranked by cosine.")
     # Gradio's Label opens a file whose name ends in .json.
     shown = {"fields": dict(said.fields), "labels": f"{said.output or 'no label'} "}
-    return shown.get(_kind(predictor), said.output), said
+    return shown.get(kind, said.output), said
 
 
 def _chat(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> None:

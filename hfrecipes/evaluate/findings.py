@@ -169,6 +169,6 @@ def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
     for number in sorted(answers, key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]:
         row, loss = without_gaps(scored.table.rows[number]), float(sums[number] / counts[number])
         others = (name for name in data.columns if name not in data.input_columns and isinstance(row.get(name), str))
-        texts = {"input": describe_input(row, data)[:600], "reference": row.get(next(others, ""), "")[:600]}
+        texts = {"input": describe_input(row, data)[:2000], "reference": row.get(next(others, ""), "")[:2000]}
         found.append({"place": row["_place"], "loss": loss, **texts, "output": answers[number]})
     return found

@@ -39,8 +39,10 @@ class WritingEvaluator(Evaluator[str]):
         return list(OF_REFERENCES)
 
     def errors(self, cases: Sequence[Case], outputs: Sequence[str]) -> Errors | None:
-        name = self.default_primary(cases)
-        name = name if name and not describe(name).fewest_words else "rouge_l"  # One text's BLEU is mostly 0.
-        shares = [right / (whole or 1) for right, whole in self.stats(name, cases, outputs).counts]
-        lowest = sorted((at for at, share in enumerate(shares) if share < 1), key=shares.__getitem__)
-        return Errors("", [], f"The rows that score lowest on {title(name)}.", lowest[: SHOWN_MISTAKES // 2])
+        """By the first metric that tells rows apart. The BLEU of one text is mostly 0."""
+        for name in filter(None, (self.default_primary(cases), "rouge_l")):
+            counts = [] if describe(name).fewest_words else self.stats(name, cases, outputs).counts
+            if shares := {at: right / whole for at, (right, whole) in enumerate(counts) if right < whole}:
+                break
+        lowest = sorted(shares, key=shares.__getitem__)[: SHOWN_MISTAKES // 2]
+        return Errors("", [], f"The rows that score lowest on {title(name)}.", lowest)

@@ -194,6 +194,7 @@ def test_users_text_stays_text_in_the_report(page, hostile_run):
     assert "这家酒店很好" in section(page, "The worst rows").inner_text()
 
 
+@pytest.mark.slow_except("tag")
 @pytest.mark.parametrize("name", ["format_1", "reading_4/classify", "reading_4/tag", "reading_4/several_labels"])
 def test_a_stored_runs_report_is_written_again(page, name, tmp_path):
     folder = RunFolder(shutil.copytree(FIXTURES / name, tmp_path / "run"))
@@ -202,6 +203,18 @@ def test_a_stored_runs_report_is_written_again(page, name, tmp_path):
     analysis = folder.read_optional("analysis.json")
     worst = (analysis["worst"] or analysis["errors"]["mistakes"])[0]["text"]
     assert all(text in page.text_content("body") for text in (folder.read_lines("samples.jsonl")[0]["input"], worst))
+
+
+@pytest.mark.slow
+def test_a_matrix_of_many_long_labels_fits_a_phone(page, classifier, copy_of):
+    folder, labels = RunFolder(copy_of(classifier).path), [f"card_payment_not_recognised_{at}" for at in range(12)]
+    confusion = {"labels": labels, "counts": [[1000 + at for at in range(12)]] * 12}
+    folder.write_json("analysis.json", folder.read_optional("analysis.json") | {"confusion": confusion})
+    write_report(folder)
+    page.set_viewport_size({"width": 390, "height": 800})
+    open_report(page, folder)
+    assert page.locator(".matrix").bounding_box()["height"] < 1000
+    assert page.locator(".matrix td").evaluate_all("cells => cells.every(cell => cell.scrollWidth <= cell.clientWidth)")
 
 
 @pytest.fixture
@@ -245,6 +258,7 @@ def test_a_classifiers_demo_gives_the_label_or_unsure_below_the_pages_threshold(
     assert not re.search("Base|[Tt]rain", page.inner_text("body"))
 
 
+@pytest.mark.slow
 def test_a_taggers_demo_marks_the_text(page, demo, tagger):
     demo(tagger)
     ask(page, "text", "the dog and the sea", "Tag")
@@ -266,6 +280,7 @@ def held_reply(monkeypatch):
     go.set()
 
 
+@pytest.mark.slow
 def test_the_chat_demo_keeps_what_is_typed_and_stays_cleared(page, demo, chat_run, held_reply):
     demo(chat_run)
     (begun, go), box = held_reply, page.get_by_label("message", exact=True)
