@@ -56,9 +56,9 @@ def launch(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> Any
 
 
 def _generators(resolved: ResolvedRecipe) -> dict[str, Generator]:
-    """No base where the run started from random weights, or gave the model its labels or fields."""
+    """No base where the run started from random weights, or gave the model its labels, fields or columns."""
     tuned, base = open_generator(resolved), resolved.base
-    if not isinstance(base, Pretrained) or tuned.predictor.output_fields:
+    if not isinstance(base, Pretrained) or tuned.predictor.output_fields or tuned.predictor.trained_columns.used:
         return {"Tuned": tuned}
     try:
         if resolved.open_base().config.id2label == tuned.spec.config.id2label:
