@@ -95,7 +95,9 @@ def test_a_classifiers_first_lines_say_whether_to_ship_in_plain_words(page, clas
     assert page.locator("h2").all_inner_texts() == ["Can I use it?", "Where it fails", "How training went"]
     right = [each.output == row["label"] for each, row in zip(classifier.generate(SCORED), SCORED, strict=True)]
     verdict, bars = page.locator(".verdict").inner_text(), page.locator(".bars").inner_text()
-    assert verdict.startswith(("Yes", "Perhaps")) and page.locator(".verdict").bounding_box()["y"] < 250
+    is_behind = sum(right) / len(right) < classifier.metrics["base"]["frozen_accuracy"]
+    assert verdict.startswith("No" if is_behind else ("Yes", "Perhaps"))
+    assert page.locator(".verdict").bounding_box()["y"] < 250
     assert f"the right label to {sum(right) / len(right):.1%} of {len(right)}" in verdict
     assert not re.search(r"\bbase|frozen|untrained|(?<!words \()TF-IDF", verdict + bars)
     assert f"{classifier.metrics['base']['accuracy']:.1%}" not in verdict
