@@ -6,7 +6,7 @@ keywords   t5-small on CommonGen rows, with other keyword lists of its training 
 catalogue  table2text on the invented catalogue, with 600 more products that have no text.
 length     t5-small on CommonGen, with no constraint and a checker that wants 6 to 8 words.
 
-The outputs are written to FOLDER, to be read. A run that is already there is used again.
+The outputs are written to FOLDER, to be read. A run that is already there is not trained or judged again.
 """
 
 import argparse
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("settings", nargs="*")
-    parser.add_argument("--no-control", action="store_true")
+    parser.add_argument("--control", type=float, default=1, help="its time, as a share of the other run's; 0 for none")
     given = parser.parse_args()
     case = products() if given.case == "catalogue" else commongen(given.data, by_length=given.case == "length")
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -131,10 +131,12 @@ def main() -> None:
 
     taught = train("checker", unlabelled=inputs, **{"rejection_sampling.rounds": 3} | parse_pairs(given.settings))
     print(json.dumps(taught.metrics["rejection_sampling"]))
-    judge(taught, case)
-    if not given.no_control:
+    if not taught.path.with_suffix(".txt").exists():
+        judge(taught, case)
+    if given.control:
         tuning, sampling = (stage["seconds"] for stage in taught.metrics["stages"])
-        judge(train("control", max_steps=round(taught.metrics["train"]["steps"] * (1 + sampling / tuning))), case)
+        steps = given.control * taught.metrics["train"]["steps"] * (1 + sampling / tuning)
+        judge(train("control", max_steps=round(steps)), case)
 
 
 if __name__ == "__main__":
