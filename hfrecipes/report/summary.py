@@ -49,8 +49,8 @@ def findings(metrics: Json) -> list[str]:
 def headline(metrics: Json) -> list[str]:
     """The result in plain words, the best that could be had without fine-tuning, and whether the run beats that."""
     name = metrics["verdict"]["metric"]
-    best = metrics["tuned"] and _rival(metrics, _strongest(metrics), name)
-    return _sentences("headline.txt", metrics, best=best, tone=tone(metrics), sign=_sign(metrics, name))
+    best = metrics["tuned"] and _rival(metrics, strongest_rival(metrics), name)
+    return _sentences("headline.txt", metrics, best=best, tone=tone(metrics), sign=direction(metrics, name))
 
 
 def cautions(metrics: Json) -> list[str]:
@@ -64,18 +64,18 @@ def _sentences(template: str, metrics: Json, **values: object) -> list[str]:
 
 
 def _rival(metrics: Json, kind: str, name: str) -> _Rival:
-    change = _changes(metrics).get(kind) if name == metrics["verdict"]["metric"] else None
+    change = changes_by_rival(metrics).get(kind) if name == metrics["verdict"]["metric"] else None
     result = change["result"] if change else "unclear"
     result = "level" if result != "worse" and _beaten_by(metrics).get(kind) == name else result
     own = metrics["tuned"].get(name)
-    return _Rival(_way(metrics, kind, name), name, _score(metrics, kind, name), own, result, change)
+    return _Rival(rival_name(metrics, kind, name), name, rival_score(metrics, kind, name), own, result, change)
 
 
 def _other_rivals(metrics: Json) -> list[_Rival]:
     """The teacher, the dense model, and each way against which the run does worse than the headline suggests."""
-    name, best, lost = metrics["verdict"]["metric"], _strongest(metrics), _beaten_by(metrics)
+    name, best, lost = metrics["verdict"]["metric"], strongest_rival(metrics), _beaten_by(metrics)
     order, said = ["better", "unclear", "level", "worse"], _rival(metrics, best, name).result
-    pairs = dict.fromkeys([*((kind, name) for kind in _changes(metrics)), *lost.items()])
+    pairs = dict.fromkeys([*((kind, name) for kind in changes_by_rival(metrics)), *lost.items()])
     rivals = {pair: _rival(metrics, *pair) for pair in pairs}
     return [
         each
@@ -88,9 +88,9 @@ def is_fit_to_ship(metrics: Json) -> bool:
     """It need not clearly beat a serious rival, but must not be behind one."""
     if not metrics["tuned"] or all_leaked(metrics) or metrics.get("cut_off", {}).get("tuned", 0) > 0.5:
         return False
-    sign, changes = _sign(metrics, metrics["verdict"]["metric"]), _changes(metrics).items()
+    sign, changes = direction(metrics, metrics["verdict"]["metric"]), changes_by_rival(metrics).items()
     is_level = any(kind in TRIVIAL and each["interval"] and each["result"] == "unclear" for kind, each in changes)
-    is_behind = any(kind == _strongest(metrics) and sign * (each["difference"] or 0) < 0 for kind, each in changes)
+    is_behind = any(kind == strongest_rival(metrics) and sign * (each["difference"] or 0) < 0 for kind, each in changes)
     return not (is_level or is_behind or metrics["verdict"]["result"] == "worse" or _beaten_by(metrics))
 
 
@@ -98,15 +98,15 @@ def tone(metrics: Json) -> str:
     """The verdict's colour on a page: `better`, `worse` or `unclear`."""
     if metrics["verdict"]["result"] == "worse" or _beaten_by(metrics):
         return "worse"
-    change = _changes(metrics).get(_strongest(metrics)) if is_fit_to_ship(metrics) else None
+    change = changes_by_rival(metrics).get(strongest_rival(metrics)) if is_fit_to_ship(metrics) else None
     return str(change["result"]) if change else "unclear"
 
 
-def _sign(metrics: Json, name: str) -> int:
+def direction(metrics: Json, name: str) -> int:
     return 1 if metrics["verdict"].get("greater_is_better", {}).get(name, describe(name).greater_is_better) else -1
 
 
-def _score(metrics: Json, kind: str, name: str) -> float | None:
+def rival_score(metrics: Json, kind: str, name: str) -> float | None:
     """Where training moves a baseline, as it does by changing an encoder, the harder one counts."""
     if kind == "base":
         return metrics["base"].get(name)
@@ -114,7 +114,7 @@ def _score(metrics: Json, kind: str, name: str) -> float | None:
     return max(values, default=None)
 
 
-def _changes(metrics: Json) -> dict[str, Json]:
+def changes_by_rival(metrics: Json) -> dict[str, Json]:
     """The run against each other way, by the verdict's metric. An untrained base is one only if there is no other."""
     verdict = metrics["verdict"]
     rivals = {each["against"]: each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"]}
@@ -122,15 +122,15 @@ def _changes(metrics: Json) -> dict[str, Json]:
     return rivals if is_apart else {"base": verdict} | rivals
 
 
-def _strongest(metrics: Json) -> str:
+def strongest_rival(metrics: Json) -> str:
     """The best way that needs no fine-tuning. A run that only fitted a head is the frozen model itself."""
     name, own = metrics["verdict"]["metric"], () if metrics["train"]["steps"] else ("frozen",)
-    kinds = [kind for kind in (*_changes(metrics), *TRIVIAL) if kind not in (*_TRAINED, *own)]
-    scores = {kind: score for kind in kinds if (score := _score(metrics, kind, name)) is not None}
-    return max(scores, key=lambda kind: _sign(metrics, name) * scores[kind], default="base")
+    kinds = [kind for kind in (*changes_by_rival(metrics), *TRIVIAL) if kind not in (*_TRAINED, *own)]
+    scores = {kind: score for kind in kinds if (score := rival_score(metrics, kind, name)) is not None}
+    return max(scores, key=lambda kind: direction(metrics, name) * scores[kind], default="base")
 
 
-def _way(metrics: Json, kind: str, name: str) -> str:
+def rival_name(metrics: Json, kind: str, name: str) -> str:
     if kind == "base" and metrics["verdict"].get("untrained_base"):
         return "the untrained model"
     if kind == "baseline" and describe(name).ranked_as:  # A metric of its tokens.
@@ -156,7 +156,7 @@ def _beaten_by(metrics: Json) -> dict[str, str]:
             own, its = metrics["tuned"][name], metrics["base"][f"{kind}_{name}"]
             if own is None or its is None:
                 continue
-            lead = _sign(metrics, name) * (own - its)
+            lead = direction(metrics, name) * (own - its)
             if lead < 0 or (lead == 0 and name == verdict["metric"]):
                 winners[kind] = name
     return {each["against"]: each["metric"] for each in baselines if each["result"] == "worse"} | winners
