@@ -15,12 +15,14 @@ import numpy as np
 from hfrecipes import ranks
 from hfrecipes.data.spec import Row
 from hfrecipes.data.split import limit_rows, select
+from hfrecipes.data.table import Table
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.logits import primary_stats
 from hfrecipes.evaluate.scores import predict_all, score
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.recipe.spec import Metric
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.stages.answers import answered_row, mapped, new_inputs, questions_of, with_rows
@@ -132,12 +134,21 @@ def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence
     """With as many of the user's rows, so that the model keeps their style."""
     recipe = replace(state.recipe, training={**state.recipe.training, **UNEVALUATED})
     seed = state.train.seed + number + 1
-    own = select(state.train.table, np.array(state.train.stats.kept))
-    table = with_rows(limit_rows(own, len(learned), seed, whole_groups=False), learned, recipe.data)
+    table = with_rows(limit_rows(_own_rows(state), len(learned), seed, whole_groups=False), learned, recipe.data)
     task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
     train = Examples(table, recipe, task, seed=seed, scoring=False)
     job = Job(train, state.splits.validation, state.training | UNEVALUATED, adapter=adapter)
     train_and_export(job, its, None)
+
+
+def _own_rows(state: RunState) -> Table:
+    """Less those that the user's checker refuses, which would teach the opposite."""
+    kept, checker = np.array(state.train.stats.kept), state.recipe.objective.checker
+    if checker:
+        metric, cases_of = Metric("checker", checker), state.task.evaluator.cases
+        by_row = (cases_of([row]) for row in state.train.mapped_rows())
+        kept = kept[[all(metric.of_row(case.references[0], case.for_metrics)[0] for case in own) for own in by_row]]
+    return select(state.train.table, kept)
 
 
 def _adopt(its: RunFolder, folder: RunFolder) -> None:
