@@ -66,7 +66,7 @@ def learn_from_checks(state: RunState, folder: RunFolder) -> RunState:
             its.path.mkdir(parents=True, exist_ok=True)
             ranks.on_main(partial(its.write_lines, _ROWS, _passing_rows(state, folder, form, inputs, number)))
         if not (rows := its.read_lines(_ROWS)):
-            logger.warning("No output passed that free decoding had not passed already, so none is learned.")
+            logger.warning("Rejection sampling found no new output that passes, so it has nothing to learn.")
             break
         learned += rows
         if not ranks.on_main(its.model.is_dir):
@@ -117,10 +117,14 @@ def _judge(state: RunState, folder: RunFolder, form: AnswerForm, inputs: Sequenc
 def _passing_rows(
     state: RunState, folder: RunFolder, form: AnswerForm, inputs: Sequence[Row], number: int
 ) -> list[Row]:
-    """The outputs that took the constraint's search or the checker's choice. The others have nothing to teach."""
+    """A search mends the free output, and only where it had to is there something to learn.
+
+    A checker's samples are less likely than the free output, so those that passed freely are learned beside them.
+    """
     outputs = predict_all(_engine(state, folder), state.train, inputs, f"Round {number + 1}, outputs")
-    failed = ((row, each) for row, each in zip(inputs, outputs, strict=True) if not _as_row(form, row, each.free))
-    return list(filter(None, itertools.starmap(partial(_as_row, form), failed)))
+    pairs = zip(inputs, outputs, strict=True)
+    wanted = (pair for pair in pairs if state.recipe.objective.checker or not _as_row(form, pair[0], pair[1].free))
+    return list(filter(None, itertools.starmap(partial(_as_row, form), wanted)))
 
 
 def _as_row(form: AnswerForm, row: Row, prediction: Prediction | None) -> Row | None:

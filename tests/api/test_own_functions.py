@@ -100,7 +100,7 @@ def test_one_file_with_a_metric_a_checker_and_a_loss_trains_picks_resumes_and_ex
     curve = {each["step"]: each["eval_cost"] for each in logged(run) if "eval_cost" in each and "export" not in each}
     assert metrics["train"]["best_step"] == min(curve, key=curve.get)
     for page in ("report.html", "model/README.md"):
-        assert f"Cost {expected:.3f}" in (run.path / page).read_text()
+        assert f"Cost is {expected:.3f}" in (run.path / page).read_text()
     export = run.export("onnx", quantize="fp32")
     assert (export.metric, export.metrics["cost"], export.lost_quality) == ("cost", pytest.approx(expected), False)
 
@@ -160,7 +160,7 @@ def test_the_primary_metric_is_macro_f1_or_a_labels_recall_and_weights_raise_tha
         recall_score(LABELS, outputs_of(each), labels=["rare"], average=None)[0] for each in (plain, weighted)
     )
     assert before < after == weighted.metrics["tuned"]["recall:rare"]
-    assert f"Recall of rare {after:.1%}" in (weighted.path / "report.html").read_text()
+    assert f"Recall of rare is {after:.1%}" in (weighted.path / "report.html").read_text()
 
 
 def gradient(model, loss):
