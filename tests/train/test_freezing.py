@@ -40,8 +40,8 @@ def test_half_of_an_encoder_decoder_is_its_encoder(tiny_model):
 @pytest.mark.parametrize(
     ("settings", "tokens", "expected"),
     [
-        ({}, 10**6, {"freeze": 0.5, "dropout": False, "learning_rate": 4e-4}),
-        ({"learning_rate": 1e-5}, 10**6, {"freeze": 0.5, "dropout": False}),
+        ({}, 10**6, {"freeze": 0, "dropout": False}),
+        ({"dropout": True}, 10**6, {"freeze": 0}),
         ({}, 100, {}),
         ({"freeze": "none"}, 10**6, {}),
         ({"lora.r": 2}, 10**6, {}),

@@ -56,7 +56,7 @@ class CausalLM(Objective):
         return causal_class(spec)
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
-        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate}
+        return {"freeze": 0.0, "dropout": False}
 
     def build_task(self, spec: ModelSpec) -> Task:
         loader, window = GenerativeLoader(spec, self.model_class(spec), self.generation), self.window(spec)
