@@ -1,6 +1,6 @@
 """Training and decoding on an idle machine and with half its cores busy, with our threads' defaults and libgomp's.
 
-python benchmarks/busy_cores.py [SPINS ...]
+python benchmarks/busy_cores.py
 """
 
 import os
@@ -38,24 +38,25 @@ def work() -> None:
             count += 1
         return (time.perf_counter() - began) / count
 
-    idle = [mean_seconds(step), mean_seconds(decode)]
-    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range((os.cpu_count() or 2) // 2)]
+    print(mean_seconds(step), mean_seconds(decode))
+
+
+def timed(settings: dict[str, str], busy_cores: int) -> list[float]:
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy_cores)]
     try:
-        busy = [mean_seconds(step), mean_seconds(decode)]
+        return list(
+            map(float, subprocess.check_output([sys.executable, __file__, "--work"], env=os.environ | settings).split())
+        )
     finally:
         for other in others:
             other.kill()
-    figures = zip(("step", "decoding"), idle, busy, strict=True)
-    print(
-        f"GOMP_SPINCOUNT={os.environ['GOMP_SPINCOUNT']}:",
-        "; ".join(f"{name} {alone:.3f} s idle, {beside / alone:.1f}x busy" for name, alone, beside in figures),
-    )
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["--work"]:
-        work()
-    else:
-        for spins in ["300000", *(sys.argv[1:] or [None])]:
-            settings = {"GOMP_SPINCOUNT": spins} if spins else {}
-            subprocess.run([sys.executable, __file__, "--work"], env=os.environ | settings, check=True)
+if __name__ == "__main__" and sys.argv[1:] == ["--work"]:
+    work()
+elif __name__ == "__main__":
+    for name, settings in {"libgomp's": {"GOMP_SPINCOUNT": "300000"}, "ours": {}}.items():
+        figures = zip(
+            ("step", "decoding"), timed(settings, 0), timed(settings, (os.cpu_count() or 2) // 2), strict=True
+        )
+        print(f"{name}:", "; ".join(f"{job} {idle:.3f} s idle, {busy / idle:.1f}x busy" for job, idle, busy in figures))

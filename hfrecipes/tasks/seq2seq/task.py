@@ -95,12 +95,9 @@ class TextToText(Objective):
         return bool(self.checker or self.constraint) or type(self) is not TextToText
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
-        """A small encoder has too much to learn to stay as it is. A larger model's second epoch overfits."""
-        if not (self.constraint and spec.is_encoder_decoder):
-            return {}
-        if spec.config.hidden_size <= _SMALL_WIDTH:
-            return {"freeze": 0.0, "dropout": False}
-        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate, "num_train_epochs": 1}
+        """Only where that has been seen to learn as much."""
+        is_small_t5 = spec.is_encoder_decoder and spec.config.hidden_size <= _SMALL_WIDTH
+        return {"freeze": 0.0, "dropout": False} if self.constraint and is_small_t5 else {}
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
