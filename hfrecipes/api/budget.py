@@ -17,10 +17,10 @@ from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.arguments import global_batch
 from hfrecipes.train.pace import FEWEST_STEPS, saving_seconds
 
-TRIED_ROWS = 16
+TRIED_ROWS = 64
 FEWEST_SCORED = 30
 JUDGING_SHARE = 0.25
-_PASSES_A_STEP = 3
+_PASSES_A_STEP = 2
 _MARGIN = 1.1
 """The next timing will differ."""
 _SETTING_UP = 8.0

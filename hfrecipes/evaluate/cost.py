@@ -44,7 +44,7 @@ def passes_after_tuning(examples: Examples) -> int:
 def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
     task, evaluator, lengths = scored.task, scored.task.evaluator, scored.stats.lengths
     few = next((count for count in range(1, len(scored)) if sum(lengths[:count]) >= SCORED_TOKENS), len(scored))
-    measure(model, scored, "", only=1)  # A model's first pass also reads its weights, and runs the probes.
+    measure(model, scored, "", only=few)  # The first pass also reads the weights, and runs the probes.
     began = time.perf_counter()
     measured = measure(model, scored, "", only=few)
     a_token = (time.perf_counter() - began) / sum(lengths[:few])
@@ -62,7 +62,7 @@ def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
     if not model.can_generate():
         seconds, sample = write(rows)
         return JudgingCost(a_token, passes + scores * seconds * len(cases) / len(rows), 0, measured, sample)
-    write(rows[:1], max_new_tokens=2, free=True)
+    write(rows, max_new_tokens=2, free=True)  # Nor is the first decoding timed.
     prompting, _ = write(rows, max_new_tokens=1, free=True)
     seconds, sample = write(rows, max_new_tokens=1 + WRITTEN_TOKENS, free=True)
     a_step = max(seconds - prompting, 0) / WRITTEN_TOKENS

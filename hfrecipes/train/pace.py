@@ -15,7 +15,7 @@ from hfrecipes.data.records import counted
 
 logger = logging.getLogger("hfrecipes")
 
-FEWEST_STEPS = 10
+FEWEST_STEPS = 5
 _TIMED_STEPS = 50
 _SECONDS_TO_TELL = 3.0
 _BYTES_A_SECOND = 5e8
