@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hfrecipes import ranks
+from hfrecipes.clock import run_clock
 from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, as_others_choose, model_logits, primary_stats
 from hfrecipes.evaluate.scores import score
@@ -28,6 +29,8 @@ from hfrecipes.train.runner import Job, TrainingStats, export, train_and_export
 
 logger = logging.getLogger("hfrecipes")
 
+_CLOCK = "clock.json"
+
 Stage = Callable[[RunState, RunFolder], RunState]
 """A resumed run goes through every stage again. Each finds what it has done in the folder or the cache."""
 
@@ -40,7 +43,7 @@ def stages_of(state: RunState) -> list[Stage]:
         return [*heads, add_answers, tune_dense, ask_dense, add_answers, start_from_dense, tune]
     if state.recipe.rejection_sampling:
         return [add_answers, tune, learn_from_checks]
-    return [*heads, add_answers, tune, *([keep_best] if heads and not state.recipe.pruning else [])]
+    return [*heads, add_answers, tune_head if heads and not state.recipe.pruning else tune]
 
 
 def run_stages(state: RunState, folder: RunFolder) -> RunState:
@@ -69,6 +72,21 @@ def tune(state: RunState, folder: RunFolder) -> RunState:
     stats = train_and_export(job, folder, state.checkpoint, callbacks=state.callbacks)
     stages = (*state.stages, StageResult("tuning", stats.seconds))
     return replace(state, stats=stats, stages=stages)
+
+
+def tune_head(state: RunState, folder: RunFolder) -> RunState:
+    if ranks.on_main(partial(_is_out_of_time, state, folder)):
+        logger.info("The minutes leave no time to tune, so the frozen model with its head is the run's model.")
+        return export_head(state, folder)
+    return keep_best(tune(state, folder), folder)
+
+
+def _is_out_of_time(state: RunState, folder: RunFolder) -> bool:
+    """Tuning gains nothing in less time than the heads took. A resumed run finds the decision in its folder."""
+    if (minutes := state.training.get("minutes")) and not folder.read_optional(_CLOCK):
+        left = 60 * minutes - run_clock().spent - run_clock().judging
+        folder.write_json(_CLOCK, {"tunes": left > state.stages[0].seconds})
+    return not folder.read_optional(_CLOCK).get("tunes", True)
 
 
 def _taught(state: RunState) -> Examples:

@@ -34,6 +34,7 @@ class Outcome:
 def try_family(family):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    logging.getLogger("hfrecipes").addHandler(logging.NullHandler())  # A run then prints no summary.
     outcome = Outcome(family)
     with tempfile.TemporaryDirectory() as folder:
         try:

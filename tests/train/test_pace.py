@@ -15,6 +15,7 @@ from hfrecipes import UserError, clock, threads
 from hfrecipes.api import budget
 from hfrecipes.evaluate.cost import JudgingCost
 from hfrecipes.runs.folder import RunFolder
+from hfrecipes.stages.probe import fit_heads
 from hfrecipes.terminal import progress_bar
 from tests import tiny
 
@@ -90,6 +91,24 @@ def test_the_rows_are_cut_to_the_budget_and_too_little_says_the_least(train, tim
     assert run.metrics["data"]["eval_rows"] == chosen["data.eval_limit"] < 40
     assert run.metrics["data"]["train_rows"] == chosen["data.limit"] < 150
     assert train("run", resume=True).metrics == run.metrics
+
+
+def test_a_classifier_keeps_its_head_where_no_time_is_left_to_tune(tiny_model, tmp_path, time, monkeypatch):
+    def slowly(state, folder):
+        time.now += 100
+        return fit_heads(state, folder)
+
+    monkeypatch.setattr("hfrecipes.stages.pipeline.fit_heads", slowly)
+    settings = {"minutes": 1, "objective.head": "fitted", "objective.tune": True, "disable_tqdm": True}
+    run = hfrecipes.run(
+        "classify",
+        tiny.sample_rows("tickets.jsonl")[:60],
+        model=tiny_model("bert"),
+        output=tmp_path / "run",
+        **settings,
+    )
+    kept = [stage for stage in run.metrics["stages"] if stage["kept"]]
+    assert run.metrics["train"]["steps"] == 0 and kept[-1]["score"] == run.evaluate()["accuracy"]
 
 
 def test_a_part_shows_the_time_left_of_the_whole(time):
