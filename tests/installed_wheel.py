@@ -3,6 +3,7 @@
 The environment borrows this one's dependencies, but not its editable hfrecipes.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -36,7 +37,8 @@ def main(folder):
     assert str(packages) in (folder / "runs" / "wiki_ppl" / "run.json").read_text()
     words = ["run", "keywords2text", "--model", model, "max_steps=2", "data.eval_limit=1", "data.limit=8"]
     done = subprocess.run([environment / "bin" / "hfrecipes", *words], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0 and "all_covered" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "all_covered" in json.loads((folder / "runs" / "keywords2text" / "metrics.json").read_text())["tuned"]
     print("The wheel works.")
 
 
