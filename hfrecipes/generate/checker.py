@@ -16,9 +16,14 @@ _SEQUENCES_A_BATCH = 64
 
 @dataclass(frozen=True)
 class Checker:
-    passes: Callable[[str, Row], bool]
-    samples: int
+    function: Callable[[str, Row], bool]
+    samples: int = 1
     """How many more are drawn for an input whose output fails."""
+
+    def fault(self, output: str, row: Row) -> str:
+        """Empty if the output passes."""
+        name = name_of(self.function)
+        return "" if Metric(name, self.function).of_row(output, row)[0] else f"it fails {name}"
 
     def predict(
         self, predictor: Predictor, engine: Engine, rows: Sequence[Row], options: GenerationOptions
@@ -42,11 +47,8 @@ class Checker:
         return [list(map(_flagged, samples, own)) for samples, own in zip(results, faults, strict=True)]
 
     def _fault(self, prediction: Prediction, row: Row) -> str:
-        if prediction.status == "refused":
-            return ""
-        name = name_of(self.passes)
         try:
-            return "" if Metric(name, self.passes).of_row(prediction.output, row)[0] else f"it fails {name}"
+            return "" if prediction.status == "refused" else self.fault(prediction.output, row)
         except UserError as error:  # The other rows go on.
             return str(error)
 

@@ -19,10 +19,10 @@ from hfrecipes.data.table import Table
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.logits import primary_stats
 from hfrecipes.evaluate.scores import predict_all, score
+from hfrecipes.generate.checker import Checker
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.metrics.stats import MetricStats
-from hfrecipes.recipe.spec import Metric
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.stages.answers import answered_row, mapped, new_inputs, questions_of, with_rows
@@ -149,9 +149,9 @@ def _own_rows(state: RunState) -> Table:
     """Less those that the user's checker refuses, which would teach the opposite."""
     kept, checker = np.array(state.train.stats.kept), state.recipe.objective.checker
     if checker:
-        metric, cases_of = Metric("checker", checker), state.task.evaluator.cases
+        fault, cases_of = Checker(checker).fault, state.task.evaluator.cases
         by_row = (cases_of([row]) for row in state.train.mapped_rows())
-        kept = kept[[all(metric.of_row(case.references[0], case.for_metrics)[0] for case in own) for own in by_row]]
+        kept = kept[[not any(fault(case.references[0], case.for_metrics) for case in own) for own in by_row]]
     return select(state.train.table, kept)
 
 

@@ -11,11 +11,12 @@ from hfrecipes.data.labels import as_stored
 from hfrecipes.data.spec import Label, Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.batches import describe_input
+from hfrecipes.generate.checker import Checker
 from hfrecipes.language.schemas import fault, is_in_text, leaves, read_schema, without_absent
 from hfrecipes.modeling.conversation import uses_tools
 from hfrecipes.modeling.prompts import Shot, shot_turns
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.spec import Metric, Recipe, name_of
+from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.objective import objective_of
 
@@ -67,8 +68,8 @@ class AnswerForm:
         objective, output = objective_of(self.recipe), self.read(reply, row)
         if objective.output_faults(output, row, self.spec):
             raise Rejected("it breaks the recipe's constraint or facts")
-        if objective.checker and not Metric("checker", objective.checker).of_row(output, row)[0]:
-            raise Rejected(f"it fails {name_of(objective.checker)}")
+        if objective.checker and (failed := Checker(objective.checker).fault(output, row)):
+            raise Rejected(failed)
         return output
 
 
