@@ -173,7 +173,7 @@ def score_from(
     task, data, evaluator = examples.task, examples.recipe.data, examples.task.evaluator
     totals = {name: float(values.sum()) for name, values in measured.sums.items()}
     metrics, is_finite = dict(measured.metrics), math.isfinite(measured.metrics["loss"])
-    cases, rows, predictions, references, stats, errors = [], [], [], [], None, None
+    cases, rows, predictions, references, tallies, errors = [], [], [], [], {}, None
     if is_finite and evaluator.needs_outputs:
         cases = evaluator.cases(examples.mapped_rows())
         rows, predictions = [case.row for case in cases], evaluator.answer(cases, lambda rows: predict(rows, False))
@@ -184,6 +184,9 @@ def score_from(
             free = [each.free for each in predictions if each.free]
             free = free if len(free) == len(rows) else predict(rows, True)
             metrics |= evaluator.score_outputs(cases, outputs_of(free), prefix="free_").metrics
+        trivial = evaluator.trivial_scores(cases)
+        metrics |= trivial.metrics
+        tallies = {kind: asdict(each) for kind, each in (("own", stats), ("baseline", trivial.stats)) if each}
         if stats and samples:
             errors = evaluator.errors(cases, outputs_of(predictions))
     elif samples:
@@ -209,7 +212,7 @@ def score_from(
         outputs=[each.output for each in predictions],
         samples=list(map(shown, range(min(SAMPLES, len(rows))))),
         cut_off=sum(each.status == "cut_off" for each in predictions),
-        tallies={"own": asdict(stats)} if stats else {},
+        tallies=tallies,
         errors=asdict(errors) | {"mistakes": list(map(shown, errors.mistakes))} if errors else None,
     )
 

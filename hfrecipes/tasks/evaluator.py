@@ -133,6 +133,10 @@ class Evaluator(Generic[Output]):
         """Those that follow from the scored rows and the loss's sums over them."""
         return {}
 
+    def trivial_scores(self, cases: Sequence[Case]) -> OutputScores:
+        """As `baseline_*`, those of outputs that take no model and no training row."""
+        return OutputScores({}, None)
+
     def shots(self, row: Row) -> Iterator[Shot]:
         """A mapped training row as questions with their answers, where a prompt can hold such examples."""
         return iter(())

@@ -25,7 +25,7 @@ from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import GenerativeLoader, Task
 from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
-from hfrecipes.tasks.evaluator import Case
+from hfrecipes.tasks.evaluator import Case, OutputScores
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
@@ -113,7 +113,7 @@ class TextToText(Objective):
         loader = self._loader(spec)
         constrained, exact = bool(self.constraint and self.constrained), getattr(self.constraint, "exact", False)
         method = {"constrained": constrained, **self.generation}
-        if set(self.metric_names) & set(OF_REFERENCES) or self.own_metrics:
+        if {*self.metric_names, self.primary_metric} & set(OF_REFERENCES) or self.own_metrics:
             method["baseline"] = "the input copied out"
         return Task(
             loader,
@@ -274,11 +274,8 @@ class _TextEvaluator(WritingEvaluator):
     def shots(self, row: Row) -> Iterator[Shot]:
         yield Shot(row["source"], row["target"])
 
-    def other_metrics(self, rows: Iterable[Row], totals: Mapping[str, float]) -> dict[str, float]:
-        """Those of the input, copied out."""
+    def trivial_scores(self, cases: Sequence[Case]) -> OutputScores:
+        """Those of the input, copied out. It has every keyword, so only the references judge it."""
         evaluator = replace(self, wanted=[name for name in self.wanted if name in OF_REFERENCES])
-        if not (evaluator.wanted or self.own):
-            return {}
-        cases = self.cases(rows)
         copies = [" ".join(case.requirements) or case.question for case in cases]
-        return evaluator.score_outputs(cases, copies, prefix="baseline_").metrics
+        return evaluator.score_outputs(cases, copies, self.primary_metric(cases), "baseline_")

@@ -156,3 +156,14 @@ def test_sampling_spreads_keywords_over_the_usual_length_and_not_the_budget(tiny
     run = hfrecipes.run("keywords2text", rows, eval_data=rows, model=tiny_model("gpt2"), output=tmp_path / "run")
     for each in run.generate("dog, river", samples=8, seed=0, max_new_tokens=200):
         assert "dog" in each.output[:100].lower() and "river" in each.output[:100].lower()
+
+
+def test_the_verdict_has_an_interval_against_copying_the_input(tiny_model, tmp_path):
+    rows = [{"source": f"the dog ran {n} miles", "target": f"the dog ran {n} miles home"} for n in range(12)]
+    recipe = pairs_recipe(tiny_model("gpt2"), metrics=["bleu"], generation={"max_new_tokens": 2})
+    metrics = hfrecipes.run(recipe, [ROW], eval_data=rows, output=tmp_path / "run", max_steps=1).metrics
+    copied = sacrebleu.corpus_bleu([row["source"] for row in rows], [[row["target"] for row in rows]]).score
+    assert metrics["base"]["baseline_bleu"] == metrics["tuned"]["baseline_bleu"] == pytest.approx(copied)
+    rival = {(each["against"], each["metric"]): each for each in metrics["verdict"]["rivals"]}["baseline", "bleu"]
+    assert rival["difference"] == pytest.approx(metrics["tuned"]["bleu"] - copied)
+    assert rival["interval"][1] < 0 and rival["result"] == "worse"
