@@ -57,21 +57,15 @@ class LogFile(TrainerCallback):
             self.folder.append_log({"step": state.global_step, "examples": examples, **timeless})
 
 
-class EpochSetter(TrainerCallback):
-    """Tells the examples which epoch to draw for, which the data loader does not do after a resume."""
+class StepSeeds(TrainerCallback):
+    """All that is random depends on the seed, the step and the rank alone, and so not on what ran before a resume."""
 
     def __init__(self, examples: Examples) -> None:
         self.examples = examples
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.examples.epoch = int(state.epoch or 0)
-
-
-class StepSeeds(TrainerCallback):
-    """Dropout depends on the seed, the step and the rank alone, and so not on what ran before a resume."""
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _seed(args.seed, "epoch", int(state.epoch or 0))  # Length grouping shuffles with the global generator.
+        self.examples.epoch = int(state.epoch or 0)  # The data loader does not tell them after a resume.
+        _seed(args.seed, "epoch", self.examples.epoch)  # Length grouping shuffles with the global generator.
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _seed(args.seed, state.global_step, args.process_index)

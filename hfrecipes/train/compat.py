@@ -1,5 +1,7 @@
 """Every use of a private name of the Trainer or of accelerate, and what differs between their supported versions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -10,6 +12,20 @@ from transformers import Trainer
 
 # Among several CPU processes, older Trainers load the optimizer to "cpu:0", which older torch does not know.
 register_package(15, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None)
+
+
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """For as long as another library's code runs, where it has no hook."""
+    own = vars(owner)
+    previous = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(previous)
 
 
 class HookedTrainer(Trainer):
@@ -78,6 +94,11 @@ class HookedTrainer(Trainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if not self.control.should_training_stop:  # Resumed at its end, the Trainer would take one step more.
             super()._run_epoch(*args, **kwargs)
+
+    def _get_dataloader(self, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        """`dataloader_drop_last` is for training. A score is of all rows."""
+        with replaced(self.args, dataloader_drop_last=is_training and self.args.dataloader_drop_last):
+            return super()._get_dataloader(*args, is_training=is_training, **kwargs)
 
     def _get_eval_sampler(self, eval_dataset: Any) -> None:
         """Keeps the rows in order, which length grouping would not."""

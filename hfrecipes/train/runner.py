@@ -42,14 +42,7 @@ from hfrecipes.tasks.linear import Linear
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train import sharding
 from hfrecipes.train.arguments import build_arguments, global_batch, noam_schedule, warmup_count
-from hfrecipes.train.callbacks import (
-    EpochSetter,
-    EvalSaveCallback,
-    Interruption,
-    LogFile,
-    ProgressBar,
-    StepSeeds,
-)
+from hfrecipes.train.callbacks import EvalSaveCallback, Interruption, LogFile, ProgressBar, StepSeeds
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pace import Pace
 from hfrecipes.train.pruning import Pruner
@@ -359,14 +352,15 @@ def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[Trai
     )
     pruner = [Pruner(model, recipe.pruning)] if recipe.pruning and not recipe.pruning.speedup else []
     log = LogFile(folder, None if job.stream else len(job.train), global_batch(job.training))
-    return [StepSeeds(), EpochSetter(job.train), *pruner, log, eval_save]
+    return [StepSeeds(job.train), *pruner, log, eval_save]
 
 
 def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
     """Sharded weights are gathered into a fresh copy on the first process's CPU. The others get None."""
     if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
         return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    if (weights := sharding.gathered_weights(trainer)) is None:
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)  # Every process must ask for them.
+    if not ranks.is_main():
         return None
     model = load_for_training(train, torch.float32)
     model.load_state_dict(weights)

@@ -3,14 +3,12 @@
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import TrainingArguments
 
 from hfrecipes import ranks
 from hfrecipes.modeling import compat
-
-_EMBEDDINGS = ("get_input_embeddings", "get_output_embeddings")
+from hfrecipes.train.compat import replaced
 
 
 def is_sent_from_main(arguments: TrainingArguments) -> bool:
@@ -45,17 +43,7 @@ def keep_tied_weights_together(accelerator: Any, model: nn.Module) -> None:
         return
 
     def with_embeddings_hidden(*parts: Any, **options: Any) -> Any:
-        vars(model).update(dict.fromkeys(_EMBEDDINGS, lambda: None))
-        try:
+        with replaced(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None):
             return prepare(*parts, **options)
-        finally:
-            for name in _EMBEDDINGS:
-                del vars(model)[name]
 
     accelerator.prepare = with_embeddings_hidden
-
-
-def gathered_weights(trainer: Any) -> dict[str, torch.Tensor] | None:
-    """On the CPU of the first process. Every process must call it."""
-    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
-    return weights if ranks.is_main() else None

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -58,20 +58,6 @@ class MetricAccumulator:
         return next((step for (step, _), is_finite in zip(checked, finite, strict=True) if not is_finite), None)
 
 
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """DDP and FSDP run only a module's `forward`, and no hook can take its place."""
-    previous = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        if previous is None:
-            del vars(module)["forward"]
-        else:
-            vars(module)["forward"] = previous
-
-
 class RecipeTrainer(compat.HookedTrainer):
     """A drop-in for `transformers.Trainer` that logs and evaluates loss, perplexity and accuracy.
 
@@ -98,7 +84,9 @@ class RecipeTrainer(compat.HookedTrainer):
         self._evaluated: list[Sums] = []
         if self.is_fsdp_enabled:
             keep_tied_weights_together(self.accelerator, self.model)
-        self._choose_loss()
+        if not objective:
+            infer_loss(self.model)  # It refuses a model of an unknown kind.
+        self._built_loss: Loss | None = None
         # The Trainer has just switched the cache off, which would be saved and make generation slow.
         self.model.config.use_cache = use_cache
         self._accumulator = MetricAccumulator(partial(self.accelerator.reduce, reduction="sum"))
@@ -121,16 +109,10 @@ class RecipeTrainer(compat.HookedTrainer):
             if used:
                 raise UserError(f"RecipeTrainer computes the loss itself and cannot honour {name}. Leave it out.")
 
-    def _choose_loss(self) -> None:
-        self._build_loss: Callable[[], Loss] = (
-            partial(self._objective.training_loss, self.model, sharded=self._sharded)
-            if self._objective
-            else infer_loss(self.model, sharded=self._sharded)
-        )
-        self._built_loss: Loss | None = None
-
     def _new_loss(self) -> Loss:
-        return self._build_loss()
+        if self._objective:
+            return self._objective.training_loss(self.model, sharded=self._sharded)
+        return infer_loss(self.model, sharded=self._sharded)()
 
     @property
     def _model_loss(self) -> Loss:
@@ -172,11 +154,11 @@ class RecipeTrainer(compat.HookedTrainer):
         def forward(**inputs: Tensor) -> Tensor:
             # Only training is autocast: a score must not depend on the hardware.
             precision = self.accelerator.autocast() if module.training else nullcontext()
-            with replaced_forward(module, own_forward), precision:
+            with compat.replaced(module, forward=own_forward), precision:
                 found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
             return found[0].loss
 
-        with replaced_forward(module, forward):
+        with compat.replaced(module, forward=forward):  # DDP and FSDP run nothing else.
             loss = model(**batch)
         return replace(found[0], loss=loss)
 
@@ -188,7 +170,7 @@ class RecipeTrainer(compat.HookedTrainer):
         return result
 
     def get_train_dataloader(self) -> Any:
-        self._choose_loss()  # `model_init` makes a new model for each call of `train`.
+        self._built_loss = None  # `model_init` makes a new model for each call of `train`.
         self._accumulator.sums = {}
         loader = super().get_train_dataloader()
         if takes_gpu_path(self.args.device):
@@ -295,23 +277,6 @@ class RecipeTrainer(compat.HookedTrainer):
             self._catch_up()
             logs |= self._model_loss.metrics(self._accumulator.take_totals(self.args.device), {})
         super().log(logs, start_time)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with self._keeping_last_batch():
-            return super().get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self._keeping_last_batch():
-            return super().get_test_dataloader(test_dataset)
-
-    @contextmanager
-    def _keeping_last_batch(self) -> Iterator[None]:
-        """`dataloader_drop_last` is for training. A score is of all rows."""
-        asked, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
-        try:
-            yield
-        finally:
-            self.args.dataloader_drop_last = asked
 
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
