@@ -10,7 +10,6 @@ import pytest
 
 import hfrecipes
 from hfrecipes import constraints, models, objectives
-from hfrecipes.cli.commands import COMMANDS
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, load_recipe
 from hfrecipes.recipe.settings import settings_of
 
@@ -21,7 +20,7 @@ def public_names(cli, metrics):
     names["Run"] = [name for name in vars(hfrecipes.Run) if not name.startswith("_")]
     for part in (hfrecipes.Recipe, hfrecipes.Lora, hfrecipes.Pruning, hfrecipes.Teacher):
         names[part.__name__] = [field.name for field in dataclasses.fields(part)]
-    for command in COMMANDS:
+    for command in re.findall(r"^    (\w+)", cli("--help").out, re.MULTILINE):
         names[f"hfrecipes {command}"] = sorted(
             set(re.findall(r"^  (--[\w-]+)", cli(command, "--help").out, re.MULTILINE))
         )

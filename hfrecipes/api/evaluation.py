@@ -3,9 +3,8 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
@@ -19,8 +18,8 @@ from hfrecipes.api.sources import TEST_SPLITS, read_source, read_whole, within_e
 from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
-from hfrecipes.evaluate.bootstrap import ExampleScores, Verdict, paired_verdict
-from hfrecipes.evaluate.scores import SCORING_SETTINGS, Score, example_scores, score, with_reference
+from hfrecipes.evaluate.bootstrap import ExampleScores, paired_verdict
+from hfrecipes.evaluate.scores import SCORING_SETTINGS, example_scores, score, with_reference
 from hfrecipes.modeling.loading import stored_dtype
 from hfrecipes.modeling.lora import merge_adapters
 from hfrecipes.modeling.opening import open_model
@@ -86,17 +85,6 @@ def has_no_held_out_labels(folder: RunFolder) -> bool:
     return bool(folder.read_metrics().get("verdict", {}).get("scored_on") in ("cross_validation", "teacher"))
 
 
-def score_model(resolved: ResolvedRecipe, data: Any) -> tuple[Examples, Score]:
-    examples = examples_to_score(resolved, data)
-    return examples, score(load_for_use(examples.task, resolved.device), examples, "Scoring")
-
-
-def evaluate(resolved: ResolvedRecipe, data: Any = None) -> Json:
-    """The metrics, and under `scoring` how they were computed."""
-    examples, result = score_model(resolved, data)
-    return {**result.metrics, "scoring": {"data": examples.table.name, **result.method}}
-
-
 def _table_to_score(resolved: ResolvedRecipe, data: Any) -> Table:
     if data is not None:
         return read_whole(data, resolved, TEST_SPLITS).table
@@ -126,51 +114,45 @@ def _held_out_table(folder: RunFolder) -> Table:
     )
 
 
-@dataclass(frozen=True)
-class RankedModel:
-    name: str
-    metrics: dict[str, float]
-    method: Json
+class _Scored(NamedTuple):
+    model: str
+    metrics: Json
     scores: ExampleScores
-    verdict: Verdict | None = None
-    """Against the best model."""
-
-    def as_json(self) -> Json:
-        verdict = self.verdict and dataclasses.asdict(self.verdict)
-        return {
-            "model": self.name,
-            **self.metrics,
-            "scoring": self.method,
-            "ranked_by": self.scores.ranked_by,
-            "verdict": verdict,
-        }
 
 
-def rank(candidates: Sequence[ResolvedRecipe], data: Any, output: Path | None) -> list[RankedModel]:
-    """Best first. `output` gets each row's score under each model."""
+def evaluate(candidates: Sequence[ResolvedRecipe], data: Any = None, output: Path | None = None) -> Json:
+    """A model's metrics, and under `scoring` how they were computed. Several are listed under `models`, best first.
+
+    `output` gets each row's score under each model.
+    """
     if output:
         check_new_sheet(output)
         check_not_input(output, data, candidates[0])
     models, vocabularies = [], set()
     for resolved in candidates:
-        examples, score = score_model(resolved, data)
-        method = {"data": examples.table.name, **score.method}
-        models.append(RankedModel(examples.spec.name, score.metrics, method, example_scores(examples, score)))
+        examples = examples_to_score(resolved, data)
+        found = score(load_for_use(examples.task, resolved.device), examples, "Scoring")
+        metrics = {**found.metrics, "scoring": {"data": examples.table.name, **found.method}}
+        models.append(_Scored(examples.spec.name, metrics, example_scores(examples, found)))
         vocabularies.add(hash(frozenset(examples.spec.tokenizer.get_vocab())))
-    if len(vocabularies) > 1 and "perplexity" in models[0].metrics:
+    if len(vocabularies) > 1 and "perplexity" in metrics:
         logger.warning("These models have different tokenizers, so their loss, perplexity and accuracy do not compare.")
     if output:
-        _write_rows(output, list(examples.table.rows["_place"]), models)
-    best, *others = sorted(models, key=lambda each: -each.scores.stats.sign * each.scores.value)
-    return [best, *(dataclasses.replace(each, verdict=paired_verdict(best.scores, each.scores)) for each in others)]
-
-
-def _write_rows(path: Path, places: list[str], models: list[RankedModel]) -> None:
-    rows: list[list[object]] = [["place", "model", "metric", "value", "count"]]
-    for model in models:
-        for row, (total, count) in model.scores.by_row().items():
-            rows.append([places[row], model.name, model.scores.metric, total / count, round(count)])
-    write_sheet(path, rows)
+        places = list(examples.table.rows["_place"])
+        rows = [
+            [places[row], name, scores.metric, total / count, round(count)]
+            for name, _, scores in models
+            for row, (total, count) in scores.by_row().items()
+        ]
+        write_sheet(output, [["place", "model", "metric", "value", "count"], *rows])
+    if len(models) == 1:
+        return metrics
+    models.sort(key=lambda each: -each.scores.stats.sign * each.scores.value)
+    ranked, best = [], models[0].scores
+    for name, metrics, scores in models:
+        verdict = None if scores is best else dataclasses.asdict(paired_verdict(best, scores))
+        ranked.append({"model": name, **metrics, "ranked_by": scores.ranked_by, "verdict": verdict})
+    return {"models": ranked}
 
 
 def replay(resolved: ResolvedRecipe, folder: RunFolder, data: Any = None) -> list[Json]:

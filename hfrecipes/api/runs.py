@@ -129,7 +129,7 @@ class Run:
     @quiet_libraries()
     def evaluate(self, data: Any = None, *, model: str | None = None, **settings: Any) -> Json:
         """The metrics on all of `data`, by default the held-out rows, of the tuned model or of `model`."""
-        return evaluate(resolve(self._folder.path, self._trust | flatten(settings), model), data)
+        return evaluate([resolve(self._folder.path, self._trust | flatten(settings), model)], data)
 
     @quiet_libraries()
     def audit(

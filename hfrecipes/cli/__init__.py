@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from hfrecipes import ranks
-from hfrecipes.cli import commands, process
+from hfrecipes.cli import process
 from hfrecipes.cli.parser import parse
 from hfrecipes.clock import timed_run
 from hfrecipes.errors import RunFailed, UserError, fix_for
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         with process.prepared(verbose=arguments.verbose), timed_run():
-            return commands.COMMANDS[arguments.command](arguments) or 0
+            return arguments.handler(arguments) or 0
     except (UserError, RunFailed) as error:
         if not ranks.is_main():  # If the first has the same error, the launcher ends this one before it speaks.
             time.sleep(10)

@@ -6,7 +6,7 @@ import io
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -35,14 +35,26 @@ from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.terminal import as_cell, plain
 
 if TYPE_CHECKING:
+    from hfrecipes.api.request import ResolvedRecipe
     from hfrecipes.api.runs import Run
     from hfrecipes.generate.batches import Conversation, Generation
 
 _GENERATE_SETTING = re.compile(r"((data|objective|model)\.[\w.]+|use_cpu)=")
+_SOURCES = ("data", "eval_data", "test_data", "labels", "unlabelled", "model", "teacher", "config")
+_OF_EVERY_RUN = (*_SOURCES, "lora", "qlora", "trust_remote_code")
 
 
-def trust(arguments: Namespace) -> Settings:
-    return {"model.trust_remote_code": True} if arguments.trust_remote_code else {}
+def _resolve(arguments: Namespace, settings: Settings, model: str | None = None) -> "ResolvedRecipe":
+    """The command's run or recipe. A wrong name is told before torch is imported."""
+    target = arguments.run if "run" in arguments else arguments.target
+    if "run" in arguments:
+        RunFolder(target).read_record()
+    elif not RunFolder(Path(target)).exists():
+        catalog.find_recipe(target)
+    quiet_libraries()
+    from hfrecipes.api.request import resolve
+
+    return resolve(target, settings | ({"model.trust_remote_code": True} if arguments.trust_remote_code else {}), model)
 
 
 def _show_runs(found: Sequence[Json], arguments: Namespace) -> None:
@@ -86,14 +98,9 @@ def sweep(arguments: Namespace) -> int:
     from hfrecipes.api.sweep import sweep, winner
 
     recipe = catalog.find_recipe(arguments.recipe)
-    names = ("data", "eval_data", "test_data", "labels", "unlabelled", "model", "teacher", "config", "minutes")
-    values = {name: getattr(arguments, name) for name in names}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-    flags += [
-        f"--{name.replace('_', '-')}"
-        for name in ("lora", "qlora", "trust_remote_code", "verbose")
-        if getattr(arguments, name)
-    ]
+    given = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in (*_OF_EVERY_RUN, "minutes", "verbose")}
+    flags = [f"{flag}={value}" for flag, value in given.items() if isinstance(value, str)]
+    flags += [flag for flag, value in given.items() if value is True]
     folder = Path(arguments.output or f"runs/{recipe.stem}-sweep")
     found = sweep(arguments.recipe, parse_pairs(arguments.settings), flags, folder, resume=arguments.resume)
     _show_runs(found, arguments)
@@ -103,13 +110,10 @@ def sweep(arguments: Namespace) -> int:
 
 
 def replay(arguments: Namespace) -> None:
-    folder, settings = RunFolder(arguments.run), parse_pairs(arguments.settings)
-    folder.read_record()
-    quiet_libraries()
+    folder, resolved = RunFolder(arguments.run), _resolve(arguments, parse_pairs(arguments.settings))
     from hfrecipes.api.evaluation import replay
-    from hfrecipes.api.request import resolve
 
-    curve = replay(resolve(folder.path, settings | trust(arguments)), folder, arguments.data)
+    curve = replay(resolved, folder, arguments.data)
     if arguments.json:
         show(to_json(curve))
     else:
@@ -118,13 +122,10 @@ def replay(arguments: Namespace) -> None:
 
 
 def demo(arguments: Namespace) -> None:
-    folder = RunFolder(arguments.run)
-    folder.read_record()
-    quiet_libraries()
+    resolved = _resolve(arguments, {})
     from hfrecipes.api.demo import launch
-    from hfrecipes.api.request import resolve
 
-    launch(resolve(folder.path, trust(arguments)), folder, arguments.port).block_thread()
+    launch(resolved, RunFolder(arguments.run), arguments.port).block_thread()
 
 
 def _open(arguments: Namespace) -> "Run":
@@ -193,16 +194,11 @@ def _reply(conversation: "Conversation", text: str, *, is_typed: bool) -> str:
     return remark(reply.status, reply.note)
 
 
-def _check_target(target: str) -> None:
-    if not RunFolder(Path(target)).exists():
-        catalog.find_recipe(target)
-
-
-def _list(arguments: Namespace) -> None:
+def list_recipes(arguments: Namespace) -> None:
     show(display.recipe_list([catalog.describe(name) for name in catalog.bundled_names()]))
 
 
-def _copy(arguments: Namespace) -> None:
+def copy(arguments: Namespace) -> None:
     path = catalog.copy_recipe(arguments.recipe, arguments.file)
     show(f"Wrote {path}. Edit it, then: {program()} run {quoted(path)}")
 
@@ -212,8 +208,7 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
     settings = parse_pairs(arguments.settings) | ({"minutes": arguments.minutes} if arguments.minutes else {})
     catalog.find_recipe(arguments.recipe)
     in_file, configured = read_config(Path(arguments.config)) if arguments.config else ({}, {})
-    names: tuple[str, ...] = ("data", "eval_data", "test_data", "model", "output", "config", "lora", "push", "public")
-    names += ("labels", "unlabelled", "qlora", "teacher", "trust_remote_code")
+    names = (*_OF_EVERY_RUN, "output", "push", "public")
     for name in settings.keys() & {*names, "recipe", "resume"}:
         raise UserError(f"{name} is not a setting. Use the option --{name.replace('_', '-')}.")
     options = {name: getattr(arguments, name) for name in names}
@@ -237,7 +232,7 @@ def _check_files(recipe: str, settings: Settings, options: Settings) -> None:
             check_source(options[name], data, split)
 
 
-def _check(arguments: Namespace) -> None:
+def check(arguments: Namespace) -> None:
     if arguments.resume:
         raise UserError("`check` rehearses a run from its start. Leave --resume out.")
     options, settings = _run_options(arguments)
@@ -248,7 +243,7 @@ def _check(arguments: Namespace) -> None:
     show(to_json(found.as_json()) if arguments.json else check_summary(found))
 
 
-def _run(arguments: Namespace) -> None:
+def run(arguments: Namespace) -> None:
     options, settings = _run_options(arguments)
     from hfrecipes.api.finetune import run
 
@@ -262,43 +257,35 @@ def _run(arguments: Namespace) -> None:
         show(run_summary(RunFolder(result.path), program(), arguments.recipe, bool(arguments.push)))
 
 
-def _eval(arguments: Namespace) -> None:
+def evaluate(arguments: Namespace) -> None:
     settings = (read_config(arguments.config)[1] if arguments.config else {}) | parse_pairs(arguments.settings)
-    _check_target(arguments.target)
-    quiet_libraries()
-    from hfrecipes.api.evaluation import rank
-    from hfrecipes.api.request import resolve
+    settings |= {"objective.constrained": False} if arguments.free else {}
+    candidates = [_resolve(arguments, settings, model) for model in arguments.model or [None]]
+    from hfrecipes.api.evaluation import evaluate
 
-    settings |= trust(arguments) | ({"objective.constrained": False} if arguments.free else {})
-    candidates = [resolve(arguments.target, settings, model) for model in arguments.model or [None]]
-    models = rank(candidates, arguments.data, arguments.output)
-    if len(models) > 1:
-        found = [each.as_json() for each in models]
-        show(to_json({"models": found}) if arguments.json else display.ranking(found))
+    found = evaluate(candidates, arguments.data, arguments.output)
+    if arguments.json:
+        show(to_json(found))
     else:
-        metrics = {**models[0].metrics, "scoring": models[0].method}
-        show(to_json(metrics) if arguments.json else display.scores(metrics))
+        show(display.ranking(found["models"]) if len(candidates) > 1 else display.scores(found))
 
 
-def _generate(arguments: Namespace) -> int:
+def generate(arguments: Namespace) -> int:
     inputs = [word for word in arguments.inputs if not _GENERATE_SETTING.match(word)]
     settings = parse_pairs([word for word in arguments.inputs if _GENERATE_SETTING.match(word)])
     config = {key: guess(value) for key, value in parse_pairs(arguments.set).items()}
     check_generation(vars(arguments) | config)
     arguments.template = read_template(arguments.template)
-    _check_target(arguments.target)
     if arguments.engine and arguments.model:
         raise UserError("--engine and --model both name what to generate with. Give one of them.")
     if arguments.resume and not arguments.output:
         raise UserError("--resume goes on with a file. Name it with --output FILE.")
-    quiet_libraries()
+    resolved = _resolve(arguments, settings, arguments.model)
     from hfrecipes.api.generating import generate, generate_to_file
-    from hfrecipes.api.request import resolve
     from hfrecipes.generate.options import GenerationOptions
 
     names = GenerationOptions.__dataclass_fields__.keys() - {"config", "streamers"}
     options = GenerationOptions(config=config, **{name: getattr(arguments, name) for name in names})
-    resolved = resolve(arguments.target, settings | trust(arguments), arguments.model)
     if arguments.engine:
         resolved = resolved.with_export(arguments.engine)
     if arguments.output:
@@ -335,41 +322,19 @@ def _print_generations(generations: Iterable["Generation"], for_scripts: bool, a
     return refusals
 
 
-def _audit(arguments: Namespace) -> None:
-    record = RunFolder(arguments.run).read_record()
-    quiet_libraries()
+def audit(arguments: Namespace) -> None:
+    record, resolved = RunFolder(arguments.run).read_record(), _resolve(arguments, {})
     from hfrecipes.api.audit import audit
-    from hfrecipes.api.request import resolve
 
-    rows = audit(resolve(arguments.run, trust(arguments)), arguments.data, arguments.next, arguments.output)
+    rows = audit(resolved, arguments.data, arguments.next, arguments.output)
     again = re.sub(r""" --data ('[^']*'|"[^"]*"|\S+)""", "", record.command)
     next_run = f"{program()} {again} --data {quoted(str(arguments.output))}"
     show(render("audit.txt", rows=rows, output=arguments.output, next_run=next_run, table=display.table).rstrip())
 
 
-def _push(arguments: Namespace) -> None:
+def push(arguments: Namespace) -> None:
     from hfrecipes.report.push import push_run
 
     options = {"public": arguments.public, "samples": arguments.samples, "exports": arguments.export}
     address = push_run(RunFolder(arguments.run), arguments.repo, **options)
     show(f"Pushed to {address}")
-
-
-COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
-    "list": _list,
-    "copy": _copy,
-    "run": _run,
-    "check": _check,
-    "eval": _eval,
-    "generate": _generate,
-    "audit": _audit,
-    "push": _push,
-    "export": export,
-    "serve": serve,
-    "chat": chat,
-    "runs": runs,
-    "compare": compare,
-    "replay": replay,
-    "sweep": sweep,
-    "demo": demo,
-}

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import shtab
 
+from hfrecipes.cli import commands
 from hfrecipes.terminal import plain
 
 _DATA = "a file, a folder, a glob, `sample`, or a Hub data set as owner/name[:config]"
@@ -29,30 +30,41 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"hfrecipes {version('hfrecipes')}")
     shtab.add_argument_to(parser, "--completion", help="print a script that completes commands in this shell")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    listed = parser.add_subparsers(metavar="COMMAND")
 
-    def command(name: str, purpose: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=purpose, aliases=aliases, allow_abbrev=False)
+    def command(name: str, handler: Callable[..., object], purpose: str, *aliases: str) -> argparse.ArgumentParser:
+        added = listed.add_parser(name, help=purpose, description=purpose, aliases=aliases, allow_abbrev=False)
         added.add_argument("--verbose", action="store_true", help="also show the libraries' own warnings")
-        added.set_defaults(command=name)
+        added.set_defaults(handler=handler)
+        if name in ("audit", "push", "export", "serve", "chat", "replay", "demo"):
+            added.add_argument("run", metavar="RUN", type=Path)
+        if name not in ("list", "copy", "push", "runs", "compare"):  # They open no model.
+            added.add_argument(
+                "--trust-remote-code", action="store_true", help="run the code that comes with the model"
+            )
         return added
 
-    command("list", "show each recipe, its purpose and its columns")
-    copy = command("copy", "write a recipe out for editing")
+    command("list", commands.list_recipes, "show each recipe, its purpose and its columns")
+    copy = command("copy", commands.copy, "write a recipe out for editing")
     copy.add_argument("recipe", metavar="RECIPE")
     copy.add_argument("file", metavar="FILE", nargs="?", type=Path, help="by default, my_RECIPE.py")
-    _run_flags(command("run", "score the base model, train, score again, export and show samples"))
-    _run_flags(command("check", "describe the data, rehearse the run, and estimate its time, memory and disk space"))
-    _eval_flags(command("eval", "score a run, or any model under a recipe"))
-    _generate_flags(command("generate", "use a model, on typed inputs or on a whole file", ["predict"]))
-    audit = command("audit", "say which of a classifier's rows to label next, and which may be mislabelled")
-    audit.add_argument("run", metavar="RUN", type=Path)
+    _run_flags(command("run", commands.run, "score the base model, train, score again, export and show samples"))
+    _run_flags(
+        command(
+            "check", commands.check, "describe the data, rehearse the run, and estimate its time, memory and disk space"
+        )
+    )
+    _eval_flags(command("eval", commands.evaluate, "score a run, or any model under a recipe"))
+    _generate_flags(
+        command("generate", commands.generate, "use a model, on typed inputs or on a whole file", "predict")
+    )
+    audit = command(
+        "audit", commands.audit, "say which of a classifier's rows to label next, and which may be mislabelled"
+    )
     audit.add_argument("--data", metavar="D", help="the rows; by default those that the run was given")
     audit.add_argument("--next", metavar="N", type=int, default=50, help="how many unlabelled rows to ask for (50)")
     audit.add_argument("--output", metavar="FILE", type=Path, help="write every row to a .csv or .xlsx file")
-    _trust_flag(audit)
-    push = command("push", "upload a run's model and card to the Hub")
-    push.add_argument("run", metavar="RUN", type=Path)
+    push = command("push", commands.push, "upload a run's model and card to the Hub")
     push.add_argument("repo", metavar="REPO", help="owner/name")
     push.add_argument("--public", action="store_true", help="make a new repository public; by default it is private")
     push.add_argument(
@@ -62,62 +74,55 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _shipping_commands(command)
     _experiment_commands(command)
 
-    for action in (action for each in commands.choices.values() for action in each._actions):
+    for action in (action for each in listed.choices.values() for action in each._actions):
         if action.metavar in ("D", "M", "DIR", "RUN", "RECIPE", "RUN|RECIPE") or "FILE" in str(action.metavar):
             vars(action)["complete"] = shtab.FILE
 
-    if not argv or argv[0] not in commands.choices:
+    if not argv or argv[0] not in listed.choices:
         parser.parse_args(argv)
         parser.print_help()
         parser.exit()
     # Settings and inputs may stand between flags, which argparse allows only for a parser with no subcommands.
-    chosen = commands.choices[argv[0]]
+    chosen = listed.choices[argv[0]]
     arguments, unknown = chosen.parse_known_intermixed_args(argv[1:])
     if unknown:
         chosen.error(_unknown_flag(unknown[0], chosen))
     return arguments
 
 
-def _shipping_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    export = command("export", "write the model for another engine, and score it there")
+def _shipping_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    export = command("export", commands.export, "write the model for another engine, and score it there")
     export.add_argument("--to", required=True, choices=["gguf", "onnx", "ctranslate2"])
     export.add_argument("--quantize", metavar="Q", help="q8_0 or q4_k_m for GGUF, else int8")
     export.add_argument("--json", action="store_true", help="print one JSON object")
-    serve = command("serve", "answer over HTTP: /predict, and OpenAI's chat API")
+    serve = command("serve", commands.serve, "answer over HTTP: /predict, and OpenAI's chat API")
     serve.add_argument("--host", metavar="H", default="127.0.0.1", help="any but loopback needs an API key")
     serve.add_argument("--port", metavar="N", type=int, default=8000, help="0 takes a free one (8000)")
     serve.add_argument("--api-key", metavar="KEY", help="or set HFRECIPES_API_KEY, which other users cannot see")
     _confidence_flags(serve)
-    chat = command("chat", "talk to a chat model in the terminal")
+    chat = command("chat", commands.chat, "talk to a chat model in the terminal")
     chat.add_argument("--system", metavar="TEXT", help="the system message")
     chat.add_argument("--max-new-tokens", metavar="N", type=int)
     chat.add_argument("--temperature", metavar="T", type=float, help="sample; 0 takes the likeliest token")
     chat.add_argument("--seed", metavar="N", type=int, help="make sampling repeat")
-    for parser in (export, serve, chat):
-        parser.add_argument("run", metavar="RUN", type=Path)
-        _trust_flag(parser)
 
 
-def _experiment_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    runs = command("runs", "show every run as a row of a table")
+def _experiment_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    runs = command("runs", commands.runs, "show every run as a row of a table")
     runs.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path("runs"))
-    compare = command("compare", "show the settings in which two runs differ, and which is better")
+    compare = command("compare", commands.compare, "show the settings in which two runs differ, and which is better")
     compare.add_argument("first", metavar="RUN", type=Path)
     compare.add_argument("second", metavar="RUN", type=Path)
     compare.add_argument(
         "--output", metavar="FILE.html", type=Path, help="for their curves; by default in the second run"
     )
-    replay = command("replay", "score each kept checkpoint after the fact")
-    replay.add_argument("run", metavar="RUN", type=Path)
+    replay = command("replay", commands.replay, "score each kept checkpoint after the fact")
     replay.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as objective.metrics=bleu")
     replay.add_argument("--data", metavar="D", help=f"{_DATA}; by default the held-out rows")
-    sweep = command("sweep", "make one run for each combination of key=a,b,c")
+    sweep = command("sweep", commands.sweep, "make one run for each combination of key=a,b,c")
     _run_flags(sweep, push=False)
-    demo = command("demo", "serve a local page for trying the model beside its base")
-    demo.add_argument("run", metavar="RUN", type=Path)
+    demo = command("demo", commands.demo, "serve a local page for trying the model beside its base")
     demo.add_argument("--port", metavar="N", type=int, help="by default the first free one from 7860")
-    for parser in (replay, demo):
-        _trust_flag(parser)
     for parser in (runs, compare, replay):
         parser.add_argument("--json", action="store_true", help="print JSON")
     for parser in (runs, sweep):
@@ -136,12 +141,7 @@ def _unknown_flag(word: str, parser: argparse.ArgumentParser) -> str:
     return f"unexpected argument '{word}'"
 
 
-def _trust_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-
-
 def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
-    _trust_flag(parser)
     parser.add_argument("recipe", metavar="RECIPE", help="a bundled name, or a path to a .py file")
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help=_SETTINGS)
     parser.add_argument("--data", metavar="D", help=f"{_DATA}; by default the recipe's sample")
@@ -168,7 +168,6 @@ def _run_flags(parser: argparse.ArgumentParser, *, push: bool = True) -> None:
 
 
 def _eval_flags(parser: argparse.ArgumentParser) -> None:
-    _trust_flag(parser)
     parser.add_argument("target", metavar="RUN|RECIPE")
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as objective.stride=1024")
     parser.add_argument(
@@ -182,7 +181,6 @@ def _eval_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _generate_flags(parser: argparse.ArgumentParser) -> None:
-    _trust_flag(parser)
     parser.add_argument("target", metavar="RUN|RECIPE")
     parser.add_argument(
         "inputs", metavar="INPUT", nargs="*", default=[], help="an input, or a setting such as data.sheet=2"
