@@ -30,12 +30,12 @@ def write_table(path, rows, labels, words):
 
 
 def measure(folder):
-    from hfrecipes.api.plan import make_plan
-    from hfrecipes.api.request import resolve
+    from hfrecipes.api.plan import Planner
+    from hfrecipes.api.request import gather_request
 
-    resolved = resolve("classify", {"model.name": str(folder / "model")})
+    request = gather_request("classify", {}, data=folder / "rows.csv", model=folder / "model")
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    make_plan(resolved, folder / "rows.csv", None, None).data_counts()
+    Planner(request).plan().data_counts()
     return time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 

@@ -37,7 +37,7 @@ def step(folder: str, flag: str) -> None:
     tune_allocator()
     import torch
 
-    from hfrecipes.api.plan import make_plan
+    from hfrecipes.api.plan import Planner
     from hfrecipes.api.request import gather_request
     from hfrecipes.train.arguments import build_arguments
     from hfrecipes.train.runner import Job, build_trainer, load_for_training
@@ -51,7 +51,9 @@ def step(folder: str, flag: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     rows, settings = [{"text": " word" * (TOKENS - 1)}], {"max_steps": 1, "eval_strategy": "no", "bf16": False}
-    plan = make_plan(gather_request("causal_lm", settings, model=folder, **{flag: True}).resolved(), rows, rows, None)
+    plan = Planner(
+        gather_request("causal_lm", settings, data=rows, eval_data=rows, model=folder, **{flag: True})
+    ).plan()
     model, arguments = load_for_training(plan.train, torch.float32), build_arguments(plan.training, folder)
     with build_trainer(model, arguments, Job(plan.train, plan.scored, {"disable_tqdm": True})) as trainer:
         trainer.train()

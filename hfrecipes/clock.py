@@ -13,7 +13,7 @@ class RunClock:
     expected: float | None = None
     """The seconds of the whole run, once training has shown its speed."""
     judging: float = 0.0
-    """The seconds that will follow the last step."""
+    """The seconds that scoring the tuned model will take."""
 
     @property
     def spent(self) -> float:

@@ -15,7 +15,7 @@ from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.arguments import global_batch
-from hfrecipes.train.pace import FEWEST_STEPS, saving_seconds
+from hfrecipes.train.pace import FEWEST_STEPS, finishing_seconds
 
 TRIED_ROWS = 64
 FEWEST_SCORED = 30
@@ -23,8 +23,8 @@ JUDGING_SHARE = 0.25
 _PASSES_A_STEP = 2
 _MARGIN = 1.1
 """The next timing will differ."""
-_SETTING_UP = 8.0
-"""Seconds, for loading the model three times, the Trainer and the report."""
+_LOADS_TO_COME = 3
+"""The model is loaded again to be scored, to have a head fitted, and to be trained."""
 
 
 def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Settings) -> Settings:
@@ -33,13 +33,15 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     if not len(rows.train.rows):  # Only the labels' names and the unlabelled rows are read.
         return {}
     tried = limit_rows(rows.scored if tunes else rows.train, TRIED_ROWS, resolved.seed, whole_groups=False)
+    began = run_clock().spent
     model = load_for_use(task, resolved.device, announce=False, lean=bool(recipe.lora and recipe.lora.quantized))
+    loading = run_clock().spent - began
     examples = Examples(tried, recipe, task, seed=resolved.seed, scoring=True)
     cost = judging_cost(model, examples)
     a_pass, a_score = cost.a_token * examples.stats.tokens / _count(tried), cost.of_rows / _count(tried)
     seconds, train, scored = 60 * minutes, _count(rows.train), _count(rows.scored)
 
-    needed = run_clock().spent + cost.fixed + _SETTING_UP + saving_seconds(16 * model.num_parameters())
+    needed = run_clock().spent + cost.fixed + _LOADS_TO_COME * loading + finishing_seconds(model)
     if task.loader.fits_head and rows.unlabelled:
         needed += a_pass * min(len(rows.unlabelled.rows), MOST_TEXTS)
     fewest_train, fewest_scored = train, scored

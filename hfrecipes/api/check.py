@@ -15,7 +15,7 @@ import numpy as np
 from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes.api.lifecycle import choose_folder
-from hfrecipes.api.plan import NeedsAnswers, Plan, make_plan
+from hfrecipes.api.plan import Plan, Planner
 from hfrecipes.api.request import RunRequest
 from hfrecipes.clock import run_clock, timed_run
 from hfrecipes.data.overlap import row_keys
@@ -175,11 +175,10 @@ class _Stopwatch(TrainerCallback):
 @timed_run()
 def check(request: RunRequest) -> Check | Cost:
     """No teacher is asked. Where the run would have only its answers, their cost is all that can be said."""
-    target = choose_folder(request.output, request.file.name, resume=False).path
-    try:
-        plan = make_plan(request.resolved(), request.data, request.eval_data, request.test_data, may_ask=False)
-    except NeedsAnswers as unplanned:
-        return unplanned.lesson.cost(None)
+    target, planner = choose_folder(request).path, Planner(request)
+    if planner.lesson:
+        return planner.lesson.cost(None)
+    plan = planner.plan()
     planning = run_clock().spent
     found = inspect_data(plan)
     with tempfile.TemporaryDirectory(prefix="hfrecipes-", ignore_cleanup_errors=True) as folder, writing_to(folder):

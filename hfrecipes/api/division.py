@@ -66,7 +66,7 @@ def divide(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, re
     given = [each.table for each in (sources.eval_source, sources.test_source) if each]
     is_random = _is_random(source.table)
     held_out: list[Table] = []
-    if sources.eval_source or (sources.test_source and training["eval_strategy"] == "no"):
+    if sources.eval_source or (sources.test_source and (sources.is_answered or training["eval_strategy"] == "no")):
         train = limit_rows(source.table, spec.limit, resolved.seed, whole_groups=False)
     elif is_random.any() and not is_random.all():
         train, *held_out = (select(source.table, np.flatnonzero(side)) for side in (~is_random, is_random))
@@ -89,6 +89,8 @@ def divide(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, re
     if source.stream and resolved.reading >= Since.UNFLATTERED:
         all_leaked = leaks["leaked"] and not leaks["leaked_left_out"]
         source.stream.leave_out_near_duplicates(held_out if all_leaked else [*validation, scored])
+    if sources.is_answered and not given:  # A teacher's rows are never scored.
+        validation, scored = [scored], select(scored, np.arange(0))
     return Division(
         **vars(dataclasses.replace(sources, chosen=sources.chosen | chosen)),
         train=with_mix,
@@ -99,14 +101,6 @@ def divide(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, re
         held_out=held_out,
         leaks=leaks,
     )
-
-
-def divide_answers(sources: Sources, resolved: ResolvedRecipe, training: Settings, *, resuming: bool) -> Division:
-    """For a teacher's rows, which are never scored. Some are held out only where the user gave no rows to score."""
-    rows = divide(sources, resolved, training | {"eval_strategy": "no"}, resuming=resuming)
-    if sources.eval_source or sources.test_source:
-        return rows
-    return dataclasses.replace(rows, validation=rows.scored, scored=select(rows.scored, np.arange(0)))
 
 
 def all_to_train(sources: Sources, resolved: ResolvedRecipe) -> Division:

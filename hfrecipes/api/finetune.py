@@ -14,10 +14,9 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes import ranks
 from hfrecipes.api.lifecycle import choose_folder, claimed, has_work_left, resumed
-from hfrecipes.api.plan import Plan, make_plan
+from hfrecipes.api.plan import Plan, Planner
 from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request
 from hfrecipes.api.runs import Run, with_summary
-from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.clock import run_clock, timed_run
 from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
@@ -52,8 +51,6 @@ logger = logging.getLogger("hfrecipes")
 
 INPUTS_KEPT = 200
 """For an export to be compared on, where no row is scored."""
-FINISHING_SECONDS = 3.0
-"""For loading the export, the verdict and the pages."""
 _PACKAGES = ("hfrecipes", "torch", "transformers", "datasets", "peft", "accelerate", "evaluate")
 
 
@@ -97,17 +94,11 @@ def run(
         "push": push,
         "public": public,
     }
-    request = gather_request(recipe, settings, model=model, config=config, **flags, **places)
-    folder = choose_folder(request.output, request.file.name, resume=resume)
+    request = gather_request(recipe, settings, model=model, config=config, callbacks=callbacks, **flags, **places)
+    folder = choose_folder(request, resume=resume)
     request = resumed(request, folder) if resume else request
-    earlier = folder.read_record() if resume else None
-    resolved = request.resolved()
-    if earlier:
-        resolved = dataclasses.replace(resolved.pinned(earlier), reading=earlier.reading)
-        resolved = with_stored_encodings(resolved, request, earlier)
-    given, answers = (request.data, request.eval_data, request.test_data), folder.read_lines(ANSWERS)
-    plan = make_plan(resolved, *given, resuming=resume, has_callbacks=bool(callbacks), stored_answers=answers)
-    record = _record(request, plan, earlier)
+    plan = Planner(request, folder.read_lines(ANSWERS)).plan()
+    record = _record(request, plan)
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None)) if resume else None
     if not resume or ranks.on_main(partial(has_work_left, folder, record, checkpoint)):
         _announce(plan)
@@ -117,7 +108,7 @@ def run(
         with claimed(request, record, folder if resume else None) as folder:
             ranks.on_main(partial(_begin, plan, folder, checkpoint))
             base = Score(**stored) if stored else _score_base(base_model.pop(), plan)
-            _train_and_judge(request, plan, folder, base, checkpoint, callbacks)
+            _train_and_judge(request, dataclasses.replace(plan, checkpoint=checkpoint), folder, base)
     ranks.wait_for_all()
     result = Run(folder.path, trust_remote_code=plan.spec.trust_remote_code)
     if push and ranks.is_main():
@@ -163,7 +154,7 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
     clock = run_clock()
     began = clock.spent
     base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
-    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored) + FINISHING_SECONDS
+    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored)
     base = with_output_baselines(base, model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:
         base = lesson.with_score(base, plan.scored)
@@ -184,18 +175,11 @@ def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None
         logger.info(f"Resuming from step {checkpoint.step:,}.")
 
 
-def _train_and_judge(
-    request: RunRequest,
-    plan: Plan,
-    folder: RunFolder,
-    base: Score,
-    checkpoint: Checkpoint | None,
-    callbacks: Sequence[TrainerCallback],
-) -> None:
+def _train_and_judge(request: RunRequest, plan: Plan, folder: RunFolder, base: Score) -> None:
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
-    state = run_stages(dataclasses.replace(plan, checkpoint=checkpoint, callbacks=callbacks), folder)
+    state = run_stages(plan, folder)
     assert state.stats
     if ranks.is_main():
         folder.update_metrics(train=dataclasses.asdict(state.stats), data=plan.data_counts(), **state.sections)
@@ -267,8 +251,8 @@ def _stage_entries(stages: Sequence[StageResult], metrics: Json) -> list[Json]:
     ]
 
 
-def _record(request: RunRequest, plan: Plan, earlier: RunRecord | None) -> RunRecord:
-    settings = settings_of(dataclasses.replace(plan.recipe, training=plan.training))
+def _record(request: RunRequest, plan: Plan) -> RunRecord:
+    earlier, settings = request.earlier, settings_of(dataclasses.replace(plan.recipe, training=plan.training))
     if isinstance(plan.recipe.model, Pretrained):
         revision = plan.spec.adapter_revision if plan.spec.adapter else plan.spec.revision
         settings |= {"model.revision": revision, "model.template_date": plan.spec.template_date}

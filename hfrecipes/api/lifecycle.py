@@ -15,7 +15,6 @@ from hfrecipes import ranks
 from hfrecipes.api.request import RunRequest, configured, stored_recipe
 from hfrecipes.errors import RunFailed, UserError, fix_for, lack_of_room
 from hfrecipes.invocation import program, quoted
-from hfrecipes.ranks import is_main
 from hfrecipes.recipe.settings import settings_of
 from hfrecipes.report.page import write_report
 from hfrecipes.runs.checkpoints import Checkpoint
@@ -32,11 +31,11 @@ _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _RESERVED_BYTES = 2**18
 
 
-def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: bool) -> RunFolder:
-    folder = RunFolder(Path(output).expanduser()) if output else _default_folder(name, resume)
+def choose_folder(request: RunRequest, *, resume: bool = False) -> RunFolder:
+    folder = RunFolder(Path(request.output or _default_folder(request.file.name, resume)).expanduser())
     if resume and not folder.exists():
         raise UserError(f"{folder.path} holds no run to resume. Name one with --output, or leave --resume out.")
-    if folder.exists() and is_main() and folder.status() == "running":
+    if folder.exists() and ranks.is_main() and folder.status() == "running":
         raise UserError(f"Another process is writing {folder.path}. Wait for it, or choose another --output.")
     if not resume and folder.exists():
         raise UserError(
@@ -47,17 +46,12 @@ def choose_folder(output: str | os.PathLike[str] | None, name: str, *, resume: b
     return folder
 
 
-def _default_folder(name: str, resume: bool) -> RunFolder:
+def _default_folder(name: str, resume: bool) -> Path:
     """runs/NAME, then runs/NAME-2 and so on: the last one to resume, or the one after it."""
-
-    def numbered(number: int) -> Path:
-        return Path("runs") / (name if number == 1 else f"{name}-{number}")
-
-    suffixes = (
-        path.name.removeprefix(f"{name}-") for path in Path("runs").glob("*") if path.name.startswith(f"{name}-")
-    )
-    last = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=1 if numbered(1).exists() else 0)
-    return RunFolder(numbered(max(last, 1) if resume else last + 1))
+    found = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*"))
+    last = max((int(match[1] or 1) for match in found if match), default=0)
+    number = last if resume else last + 1
+    return Path("runs", f"{name}-{number}" if number > 1 else name)
 
 
 def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
@@ -79,7 +73,7 @@ def resumed(request: RunRequest, folder: RunFolder) -> RunRequest:
     }
     if None in places.values():
         raise UserError(f"{folder.path} was started on rows from Python. Pass them again to resume it.")
-    return dataclasses.replace(request, file=file, settings=stored | given, **places)
+    return dataclasses.replace(request, file=file, settings=stored | given, earlier=record, **places)
 
 
 def _is_same_folder(now: object, then: object, record: RunRecord) -> bool:
@@ -136,10 +130,10 @@ def claimed(request: RunRequest, record: RunRecord, resumed: RunFolder | None) -
             yield folder
         except (KeyboardInterrupt, SystemExit):
             _finish(folder, dataclasses.replace(record, status="stopped"))
-            logger.warning(f"Stopped. To go on: {_resume_command(folder, record)}")
+            logger.warning(f"Stopped. To go on: {_resume_command(folder)}")
             raise
         except Exception as error:
-            explained = _explained(error, folder, record)
+            explained = _explained(error, folder)
             _finish(folder, dataclasses.replace(record, status="failed", error=_TOKEN.sub("hf_…", str(explained))))
             if explained is error:
                 raise
@@ -149,7 +143,7 @@ def claimed(request: RunRequest, record: RunRecord, resumed: RunFolder | None) -
 
 def _claim(request: RunRequest, record: RunRecord, resumed: RunFolder | None, stack: ExitStack) -> RunFolder:
     while True:
-        folder = resumed or choose_folder(request.output, request.file.name, resume=False)
+        folder = resumed or choose_folder(request)
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
             with ExitStack() as attempt:
@@ -184,16 +178,16 @@ def _finish(folder: RunFolder, record: RunRecord) -> None:
         logger.warning(f"{folder.report} could not be written ({error}).")
 
 
-def _resume_command(folder: RunFolder, record: RunRecord) -> str:
+def _resume_command(folder: RunFolder) -> str:
     """The run remembers its settings and where its data is. Its own copy of the recipe is what runs."""
     return f"{program()} run {quoted(folder.recipe)} --output {quoted(folder.path)} --resume"
 
 
-def _explained(error: Exception, folder: RunFolder, record: RunRecord) -> Exception:
+def _explained(error: Exception, folder: RunFolder) -> Exception:
     kept = folder.checkpoints.all() or folder.dense.checkpoints.all()
     saved = f"The model is whole, in {folder.model}." if folder.model.is_dir() else ""
     saved = saved or (f"Step {kept[-1].step:,} is saved." if kept else "No checkpoint was saved.")
-    go_on = f"go on with: {_resume_command(folder, record)}"
+    go_on = f"go on with: {_resume_command(folder)}"
     if code := lack_of_room(error):
         cause = f"A file in {folder.path} is too large" if code == errno.EFBIG else f"The disk of {folder.path} is full"
         return RunFailed(f"{cause}. {saved} {fix_for(code)}, and {go_on}")

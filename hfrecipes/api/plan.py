@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes import ranks
 from hfrecipes.api.budget import row_limits
-from hfrecipes.api.division import Division, all_to_train, divide, divide_answers
+from hfrecipes.api.division import Division, all_to_train, divide
 from hfrecipes.api.idle import (
     refuse_idle_for_data,
     refuse_idle_for_model,
@@ -21,13 +21,15 @@ from hfrecipes.api.idle import (
     refuse_idle_without_tuning,
     tuning_settings,
 )
-from hfrecipes.api.request import ResolvedRecipe, check_window
+from hfrecipes.api.request import ResolvedRecipe, RunRequest, check_window
 from hfrecipes.api.sources import LoadedData, Sources, read_sources, rows_and_labels
+from hfrecipes.api.stored_encodings import with_stored_encodings
 from hfrecipes.api.teaching import (
     lesson_without_labels,
     more_to_score,
     open_answering,
     sharing_probabilities,
+    teacher_positions,
     with_answers,
     with_fewer_epochs,
     with_teacher_settled,
@@ -52,11 +54,10 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.stages.answers import Answers, Lesson
 from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.state import RunState
-from hfrecipes.stages.teacher import Teacher
 from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
-from hfrecipes.tasks.objective import Suggestion, is_english, objective_of, open_task
+from hfrecipes.tasks.objective import Objective, Suggestion, is_english, objective_of, open_task
 from hfrecipes.train.arguments import (
     best_model_settings,
     build_arguments,
@@ -77,13 +78,6 @@ REVIEWED_ROWS = 1000
 SHORT_RUN_TOKENS = 300_000
 SMALL_MODEL = 50_000_000
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
-
-
-@dataclass
-class NeedsAnswers(Exception):
-    """No row has an answer, so the run cannot be planned before its teacher is asked."""
-
-    lesson: Lesson
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,148 +119,142 @@ class Plan(RunState):
         } | (self.stream.data_counts() if self.stream else {})
 
 
-def make_plan(
-    resolved: ResolvedRecipe,
-    data: Any,
-    eval_data: Any,
-    test_data: Any,
-    *,
-    resuming: bool = False,
-    has_callbacks: bool = False,
-    stored_answers: Sequence[Row] = (),
-    may_ask: bool = True,
-) -> Plan:
-    recipe, device = resolved.recipe, resolved.device
-    training = resolve_training(recipe.training, device)
-    arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this also joins the other processes.
-    if not resuming:  # A run goes on with whatever it was allowed to start with.
-        refuse_idle({key.partition(".")[0] for key in resolved.settings}, {**training, **recipe.training}, arguments)
-    _check_combination(recipe, training)
-    planner = _Planner(resolved, resuming)
-    refuse_idle_for_recipe(planner.given, recipe)
+class Planner:
+    """Settles the recipe as the rows and the model become known. Making one checks the settings and reads the data."""
 
-    sources = planner.read(data, eval_data, test_data)
-    teacher, answered = open_answering(planner.resolved, sources, stored_answers), None
-    if teacher and isinstance(teacher.model, Endpoint):
-        planner.choose({"teacher.model": teacher.model.model})
-    if teacher and not len(sources.source.table.rows):
-        lesson = lesson_without_labels(teacher, planner.resolved, sources)
-        if not may_ask:
-            raise NeedsAnswers(lesson)
-        answered = lesson, lesson.answers()
-        sources = with_answers(sources, answered[1], recipe)
-    elif teacher and teacher.model.is_prompted and not resuming:
-        planner.follow(more_to_score(sources))
-    rows = planner.divide(sources, training, has_callbacks)
-    refuse_idle_for_data(planner.given, rows, is_own=data is not None)
+    def __init__(self, request: RunRequest, stored_answers: Sequence[Row] = ()) -> None:
+        self.request, self.resuming, self.chosen = request, bool(request.earlier), Settings()
+        self.resolved = with_stored_encodings(request)
+        self.given = {} if self.resuming else request.settings
+        self.names_model = any(key.startswith("model.") for key in request.settings)
+        recipe, training = self.recipe, self.training
+        arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this joins the other processes.
+        if not self.resuming:  # A run goes on with whatever it was allowed to start with.
+            refuse_idle({key.partition(".")[0] for key in self.given}, {**training, **recipe.training}, arguments)
+        _check_combination(recipe, training, request.settings)
+        refuse_idle_for_recipe(self.given, recipe)
+        if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
+            self._choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
+        self.sources = self._read()
+        self.teacher = open_answering(self.resolved, self.sources, stored_answers)
+        if self.teacher and isinstance(self.teacher.model, Endpoint):
+            self._choose({"teacher.model": self.teacher.model.model})
+        self.lesson = lesson_without_labels(self.teacher, self.resolved, self.sources)
+        """Where no row has an answer, the run cannot be planned before its teacher is asked."""
 
-    task, model = planner.open_task(rows, teacher)
-    if training.get("minutes") and not resuming:
-        if teacher or recipe.pruning or recipe.rejection_sampling:
-            raise UserError("--minutes cannot plan a teacher's answers, pruning or rejection sampling. Leave one out.")
-        if limits := ranks.from_all(row_limits(planner.resolved, rows, task, planner.given))[0]:
-            planner.follow(Suggestion(limits, f"It has {training['minutes']:g} minutes"))
-            rows = divide(planner.read(data, eval_data, test_data), planner.resolved, training, resuming=False)
-            task, model = planner.open_task(rows, None, chooses=False)
-    splits = planner.encode(rows, task, model, training)
-    train, stream = splits.train, None
-    if objective_of(train.recipe).tunes:
-        device, training = settle_hardware(train, model, device)
-    else:
-        training |= {"bf16": False, "fp16": False}
-    if rows.source.stream:
-        held_out = {group for table in rows.held_out for group in table.rows["_group"]}
-        stream = StreamedExamples(rows.source.stream, train, held_out)
-        # The stream finds its own place, and each rank reads for itself.
-        training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
-    return Plan(
-        splits=splits,
-        unlabelled=rows.unlabelled if teacher else _usable(rows.unlabelled, train, planner.given),
-        lesson=Lesson.of(teacher, rows.unlabelled, splits) if teacher and rows.unlabelled else None,
-        answered=answered,
-        training=training,
-        device=device,
-        stream=stream,
-        teacher=sharing_probabilities(planner.resolved, train, answers=bool(teacher)),
-        rows=rows,
-        chosen=planner.chosen,
-    )
+    @property
+    def recipe(self) -> Recipe:
+        return self.resolved.recipe
 
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.recipe)
 
-class _Planner:
-    """The steps of a plan, each of which may choose defaults from what it finds."""
+    @property
+    def training(self) -> Settings:
+        return resolve_training(self.recipe.training, self.resolved.device)
 
-    def __init__(self, resolved: ResolvedRecipe, resuming: bool) -> None:
-        self.resolved, self.resuming, self.chosen = resolved, resuming, Settings()
-        self.given = {} if resuming else resolved.settings
-        self.names_model = any(key.startswith("model.") for key in resolved.settings)
-        self.named: ModelSpec | None = None
+    def plan(self) -> Plan:
+        sources, teacher, answered = self.sources, self.teacher, None
+        if self.lesson:
+            answered = self.lesson, self.lesson.answers()
+            sources = with_answers(sources, answered[1], self.recipe)
+        if not self.resuming:
+            self._follow(more_to_score(teacher, sources))
+            asked = bool(self.request.callbacks or tuning_settings(self.given))
+            all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
+            self._follow(self.objective.untuned_defaults(self.recipe, all_rows, self.named, asked=asked))
+        rows = self._divide(sources)
+        refuse_idle_for_data(self.given, rows, is_own=self.request.data is not None)
+        task = self._open_task(rows, chooses=self.objective.tunes and not self.resuming)
+        model = skeleton(task.loader.auto_class, task.spec)
+        self._check_task(task, model)
+        minutes = None if self.resuming else self.recipe.training.get("minutes")
+        if minutes and (limits := ranks.from_all(row_limits(self.resolved, rows, task, self.given))[0]):
+            self._follow(Suggestion(limits, f"It has {minutes:g} minutes"))
+            # As a resumed run will: a limit also decides which rows of the Hub are read, and so the labels.
+            rows = self._divide(self._read())
+            task = self._open_task(rows, chooses=False)
+        splits = self._encode(rows, self._settle_window(rows, task, model), model)
 
-    def choose(self, settings: Settings) -> None:
+        train, stream = splits.train, None
+        if self.objective.tunes:
+            device, training = settle_hardware(train, model, self.resolved.device)
+        else:
+            device, training = self.resolved.device, self.training | {"bf16": False, "fp16": False}
+        if rows.source.stream:
+            held_out = {group for table in rows.held_out for group in table.rows["_group"]}
+            stream = StreamedExamples(rows.source.stream, train, held_out)
+            # The stream finds its own place, and each rank reads for itself.
+            training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}
+        return Plan(
+            splits=splits,
+            unlabelled=rows.unlabelled if teacher else _usable(rows.unlabelled, train, self.given),
+            lesson=Lesson.of(teacher, rows.unlabelled, splits) if teacher and rows.unlabelled else None,
+            answered=answered,
+            training=training,
+            device=device,
+            stream=stream,
+            teacher=sharing_probabilities(self.resolved, train, answers=bool(teacher)),
+            callbacks=self.request.callbacks,
+            rows=rows,
+            chosen=self.chosen,
+        )
+
+    def _choose(self, settings: Settings) -> None:
         self.chosen |= settings
         self.resolved = self.resolved.with_settings(settings)
 
-    def follow(self, suggestion: Suggestion | None) -> None:
+    def _follow(self, suggestion: Suggestion | None) -> None:
         """Its settings, less those that the user gave."""
         taken = {*self.given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in self.given)}
         settings = {key: value for key, value in suggestion.settings.items() if key not in taken} if suggestion else {}
         if suggestion and settings:
             used = " ".join(f"{key}={value}" for key, value in settings.items())
             logger.info(f"{suggestion.reason}, so the run takes {used}.")
-            self.choose(settings)
+            self._choose(settings)
 
-    def read(self, data: Any, eval_data: Any, test_data: Any) -> Sources:
-        if "data.eval_size" in self.given and "data.eval_limit" not in self.resolved.settings:
-            self.choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
+    def _read(self) -> Sources:
         with downloads_aside():
-            sources, model = read_sources(self.resolved, data, eval_data, test_data), self.resolved.recipe.model
-        self.choose(sources.chosen)
-        if self.names_model and not isinstance(model, Scratch):
-            self.named = open_model(model)
+            sources = read_sources(self.resolved, self.request.data, self.request.eval_data, self.request.test_data)
+        self._choose(sources.chosen)
+        model = self.recipe.model
+        self.named = open_model(model) if self.names_model and not isinstance(model, Scratch) else None
         return sources
 
-    def divide(self, sources: Sources, training: Settings, has_callbacks: bool) -> Division:
-        if not self.resuming:
-            recipe, asked = self.resolved.recipe, has_callbacks or bool(tuning_settings(self.given))
-            all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
-            self.follow(objective_of(recipe).untuned_defaults(recipe, all_rows, self.named, asked=asked))
-        if not objective_of(self.resolved.recipe).tunes:
-            refuse_idle_without_tuning(self.given, self.resolved.recipe)
+    def _divide(self, sources: Sources) -> Division:
+        if not self.objective.tunes:
+            refuse_idle_without_tuning(self.given, self.recipe)
             return all_to_train(sources, self.resolved)
-        division = divide_answers if sources.is_answered else divide
-        return division(sources, self.resolved, training, resuming=self.resuming)
+        rows = divide(sources, self.resolved, self.training, resuming=self.resuming)
+        self._choose(rows.chosen)
+        return rows
 
-    def open_task(
-        self, rows: Division, teacher: Teacher | None, *, chooses: bool = True
-    ) -> tuple[Task, PreTrainedModel]:
-        """The task for the base model, and that model with no weights."""
-        recipe = self.resolved.recipe
-        tunes = objective_of(recipe).tunes
+    def _open_task(self, rows: Division, *, chooses: bool) -> Task:
+        """For the base model, which the rows may choose."""
         named = self.named or (_open_base(self.resolved, rows.train) if self.names_model else None)
-        if tunes and chooses and not self.resuming:
+        if chooses:
             own_rows = rows_and_labels(rows.train, None, self.resolved)
-            suggestion = objective_of(recipe).data_defaults(recipe, own_rows, named)
-            if suggestion and teacher and rows.unlabelled:
-                added = min(len(rows.unlabelled.rows), teacher.max_rows)
-                suggestion = with_fewer_epochs(suggestion, recipe, len(rows.train.rows), added)
-            self.follow(suggestion)
-        self.choose(rows.chosen)
-        resolved, recipe, objective = self.resolved, self.resolved.recipe, objective_of(self.resolved.recipe)
-        spec = named or _open_base(resolved, rows.train)
+            suggestion = self.objective.data_defaults(self.recipe, own_rows, named)
+            self._follow(with_fewer_epochs(suggestion, self.recipe, rows, self.teacher))
+        spec, objective = named or _open_base(self.resolved, rows.train), self.objective
         objective.model_class(spec)
-        spec = dataclasses.replace(spec, cuts_texts=resolved.reading < Since.WHOLE_TEXTS)
-        spec = objective.update_config(spec, rows_and_labels(rows.train, None if tunes else rows.unlabelled, resolved))
+        spec = dataclasses.replace(spec, cuts_texts=self.resolved.reading < Since.WHOLE_TEXTS)
+        unlabelled = None if objective.tunes else rows.unlabelled
+        spec = objective.update_config(spec, rows_and_labels(rows.train, unlabelled, self.resolved))
         refuse_idle_for_model(self.given, spec)
-        task = open_task(recipe, spec)
-        model = skeleton(task.loader.auto_class, spec)
-        if task.needs_reference and rows.source.stream:
+        return open_task(self.recipe, spec)
+
+    def _check_task(self, task: Task, model: PreTrainedModel) -> None:
+        recipe, spec = self.recipe, task.spec
+        if task.needs_reference and recipe.data.streaming:
             raise UserError(
                 "This recipe runs the base model over all rows first. Use data.limit in place of data.streaming."
             )
         if recipe.pruning and not prunable_weights(model):
             raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
         if recipe.rejection_sampling and not (
-            task.loader.prompter and answer_column(recipe) and objective.checks_outputs
+            task.loader.prompter and answer_column(recipe) and self.objective.checks_outputs
         ):
             raise UserError(
                 "Rejection sampling is for a model that writes answers, under a constraint or a checker. "
@@ -274,37 +262,35 @@ class _Planner:
             )
         if recipe.lora:
             candidates(model, spec.name, recipe.lora)
-        check_window(resolved, spec)
-        return task, model
+        check_window(self.resolved, spec)
+        self.resolved = dataclasses.replace(self.resolved, recipe=with_teacher_settled(recipe, task))
 
-    def encode(self, rows: Division, task: Task, model: PreTrainedModel, training: Settings) -> Splits:
-        """The examples, under a recipe with the defaults that follow their lengths and their number."""
-        resolved, spec, seed = self.resolved, task.spec, self.resolved.seed
-        recipe = with_teacher_settled(resolved.recipe, task, resolved.settings)
-        objective = objective_of(recipe)
-        if not self.resuming and (window := wider_window(recipe, task, rows.train, seed, model, resolved.device)):
-            logger.info(f"Some rows are long, so the run takes objective.max_length={window}.")
-            self.chosen["objective.max_length"] = window
-            objective = dataclasses.replace(objective, max_length=window)
-            recipe = dataclasses.replace(recipe, objective=objective)
-            task = open_task(recipe, spec)
-        train = Examples(rows.train, recipe, task, seed=seed, scoring=False)
+    def _settle_window(self, rows: Division, task: Task, model: PreTrainedModel) -> Task:
+        most = teacher_positions(self.resolved, task.spec, answers=bool(self.teacher))
+        if self.resuming or not (window := wider_window(self.resolved, task, rows.train, model, most)):
+            return task
+        logger.info(f"Some rows are long, so the run takes objective.max_length={window}.")
+        self._choose({"objective.max_length": window})
+        return open_task(self.recipe, task.spec)
+
+    def _encode(self, rows: Division, task: Task, model: PreTrainedModel) -> Splits:
+        """The examples, under the recipe with the defaults that follow their lengths and their number."""
+        spec, seed, training = task.spec, self.resolved.seed, self.training
+        train = Examples(rows.train, self.recipe, task, seed=seed, scoring=False)
         if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
             logger.info(remark)
-        recipe = dataclasses.replace(
-            recipe,
-            objective=objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
-            training={**recipe.training, "learning_rate": _learning_rate(resolved, model, len(train))},
-        )
-        if not self.resuming and _is_short_run(train, model):
-            quicker = objective.short_run_defaults(spec, recipe.training["learning_rate"])
-            self.follow(Suggestion(quicker, "The text is short"))
-            recipe = dataclasses.replace(
-                recipe, training={**recipe.training, **{key: self.chosen[key] for key in quicker if key in self.chosen}}
-            )
-        train.task = task = open_task(recipe, spec)
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
+        rate = _learning_rate(self.resolved, model, len(train))
+        quicker = {} if self.resuming else self.objective.short_run_defaults(spec, rate)
+        if quicker and _is_short_run(train, model):
+            self._follow(Suggestion(quicker, "The text is short"))
+        recipe = dataclasses.replace(
+            self.recipe,
+            objective=self.objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
+            training={**self.recipe.training, "learning_rate": self.chosen.get("learning_rate", rate)},
+        )
+        train.task = task = open_task(recipe, spec)
         tables = filter(None, (rows.validation, rows.scored))
         scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in tables]
         of_outputs = None if is_sharded(training) else output_metric(scored[0])
@@ -331,7 +317,7 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
     return None
 
 
-def _check_combination(recipe: Recipe, training: Settings) -> None:
+def _check_combination(recipe: Recipe, training: Settings, given: Settings) -> None:
     if recipe.lora and (reason := objective_of(recipe).without_lora):
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
     if recipe.lora and recipe.lora.quantized:
@@ -348,6 +334,13 @@ def _check_combination(recipe: Recipe, training: Settings) -> None:
         raise UserError("Pruning needs whole weights, which fsdp and deepspeed split. Leave one of them out.")
     if recipe.rejection_sampling and (recipe.pruning or recipe.data.streaming):
         raise UserError("Rejection sampling does not go with pruning or data.streaming. Leave one of them out.")
+    if training.get("minutes") and (recipe.pruning or recipe.rejection_sampling):
+        raise UserError("--minutes cannot plan pruning or rejection sampling. Leave one out.")
+    if recipe.pruning and recipe.pruning.speedup:
+        if recipe.data.streaming:
+            raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
+        if zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}:
+            raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
     if recipe.data.streaming:
         if training.get("max_steps", -1) < 1:
             raise UserError("A stream has no known length, so data.streaming needs one, as in max_steps=10000.")

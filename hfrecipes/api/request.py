@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainerCallback
 
 from hfrecipes.data.records import READING_VERSION, Reading
 from hfrecipes.errors import UserError
@@ -17,7 +18,7 @@ from hfrecipes.modeling.hardware import best_device
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import RecipeFile, bundled_folder, find_recipe, load_recipe
-from hfrecipes.recipe.settings import Settings, apply_settings, flatten, read_config
+from hfrecipes.recipe.settings import Settings, apply_settings, coerce, flatten, read_config
 from hfrecipes.recipe.source import as_file
 from hfrecipes.recipe.spec import Lora, Pretrained, Recipe, Scratch
 from hfrecipes.report.push import check_can_push
@@ -34,6 +35,12 @@ RecipeSource = str | os.PathLike[str] | Recipe
 _FITTED = ("objective.generation.", "objective.constraint.usual_tokens")
 # How the training file was saved says nothing about the next file.
 _ABOUT_ONE_FILE = ("data.encoding", "data.separator", "data.sheet", "data.quoted", "data.cut_at")
+_FLAG_SETTINGS = {
+    "model": "model.name",
+    "teacher": "teacher.name",
+    "labels": "data.labels",
+    "unlabelled": "data.unlabelled",
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -66,23 +73,22 @@ class ResolvedRecipe:
     def device(self) -> torch.device:
         return best_device(bool(self.recipe.training.get("use_cpu")))
 
+    @property
+    def trusts_code(self) -> bool:
+        """Only this command can allow a model's code to run, and no run's stored settings can."""
+        return bool(coerce("model.trust_remote_code", self.settings.get("model.trust_remote_code", False), bool))
+
     def with_settings(self, settings: Settings) -> "ResolvedRecipe":
-        if not settings:
-            return self
         recipe = apply_settings(self.recipe, settings, TRAINING_TYPES)
         return dataclasses.replace(self, recipe=recipe, settings=self.settings | settings)
 
     def with_model(self, name: str | os.PathLike[str]) -> "ResolvedRecipe":
-        """Another model under the same recipe, prompted in the same way.
-
-        A run's export already has its tokenizer and new tokens. Only this command can allow a model's code to run.
-        """
+        """Another model under the same recipe. A run's export already has its tokenizer and new tokens."""
         own = self.recipe.model if isinstance(self.recipe.model, Pretrained) else Pretrained("")
         keeps_revision = str(name) == own.name or "model.revision" in self.settings
         model = dataclasses.replace(own, name=str(name), revision=own.revision if keeps_revision else None)
         if self.folder:
-            trusted = bool(self.settings.get("model.trust_remote_code"))
-            model = dataclasses.replace(model, tokenizer=None, new_tokens=(), trust_remote_code=trusted)
+            model = dataclasses.replace(model, tokenizer=None, new_tokens=(), trust_remote_code=self.trusts_code)
         recipe = dataclasses.replace(self.recipe, model=model)
         return dataclasses.replace(self, recipe=recipe, base=self.base or self.recipe.model)
 
@@ -96,7 +102,7 @@ class ResolvedRecipe:
     def open_base(self) -> ModelSpec:
         model = self.base or self.recipe.model
         if self.folder and isinstance(model, Pretrained):
-            model = dataclasses.replace(model, trust_remote_code=bool(self.settings.get("model.trust_remote_code")))
+            model = dataclasses.replace(model, trust_remote_code=self.trusts_code)
         return open_model(model)
 
     def pinned(self, record: RunRecord) -> "ResolvedRecipe":
@@ -182,10 +188,13 @@ def check_window(resolved: ResolvedRecipe, spec: ModelSpec) -> None:
 class RunRequest:
     file: RecipeFile
     settings: Settings
-    data: Any
-    eval_data: Any
-    test_data: Any
-    output: PathLike | None
+    data: Any = None
+    eval_data: Any = None
+    test_data: Any = None
+    output: PathLike | None = None
+    callbacks: Sequence[TrainerCallback] = ()
+    earlier: RunRecord | None = None
+    """That of the run which is resumed."""
 
     def command(self, changes: Settings | None = None) -> str:
         """The words after `hfrecipes` that ask for the same run, but for `changes`."""
@@ -193,10 +202,9 @@ class RunRequest:
         words = ["run", self.file.name if bundled else f"{self.file.name}.py"]
         settings = self.settings | (changes or {})
         flags = {"data": self.data, "eval-data": self.eval_data, "test-data": self.test_data}
-        flags |= {part: settings.pop(f"{part}.name", None) for part in ("model", "teacher")}
-        for name in ("labels", "unlabelled"):
-            if isinstance(settings.get(f"data.{name}"), str):
-                flags[name] = settings.pop(f"data.{name}")
+        for flag, key in _FLAG_SETTINGS.items():
+            if isinstance(settings.get(key), str | os.PathLike):
+                flags[flag] = settings.pop(key)
         for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}", os.fspath(value) if isinstance(value, str | os.PathLike) else "ROWS_FROM_PYTHON"]
@@ -204,47 +212,35 @@ class RunRequest:
         return " ".join(map(quoted, words))
 
     def resolved(self) -> ResolvedRecipe:
-        return ResolvedRecipe(self.file, configured(self.file, self.settings), self.settings)
+        reading = self.earlier.reading if self.earlier else READING_VERSION
+        resolved = ResolvedRecipe(self.file, configured(self.file, self.settings), self.settings, reading=reading)
+        return resolved.pinned(self.earlier) if self.earlier else resolved
 
 
-def gather_request(
-    recipe: RecipeSource,
-    settings: Mapping[str, Any],
-    *,
-    model: PathLike | Mapping[str, Any] | None = None,
-    labels: PathLike | Sequence[str] | Mapping[str, str] | None = None,
-    unlabelled: PathLike | None = None,
-    config: PathLike | None = None,
-    lora: bool | Mapping[str, Any] = False,
-    qlora: bool = False,
-    teacher: PathLike | Mapping[str, Any] | None = None,
-    trust_remote_code: bool = False,
-    push: str | None = None,
-    public: bool = False,
-    **places: Any,
-) -> RunRequest:
-    """`places` are `data`, `eval_data`, `test_data` and `output`."""
-    if public and not push:
+def gather_request(recipe: RecipeSource, settings: Mapping[str, Any], **flags: Any) -> RunRequest:
+    """`flags` are any of the options of `hfrecipes.run`."""
+    if flags.get("public") and not flags.get("push"):
         raise UserError("--public is about the repository that --push REPO makes. Add that, or leave it out.")
-    if push:
-        check_can_push(push)
-    file = open_recipe(recipe)
+    if flags.get("push"):
+        check_can_push(flags["push"])
+    file, config = open_recipe(recipe), flags.get("config")
     in_file, given = read_config(Path(config)) if config else ({}, {})
     if "model.trust_remote_code" in given:
         raise UserError(f"{config} cannot allow a model's own code to run. Only --trust-remote-code can.")
     given |= flatten(settings)
-    for part, value in {"model": model, "teacher": teacher}.items():
-        if value is not None:
-            given |= flatten({part: value}) if isinstance(value, Mapping) else {f"{part}.name": str(value)}
-    for name, source in {"labels": labels, "unlabelled": unlabelled}.items():
-        if source is not None:
-            given |= flatten({f"data.{name}": os.fspath(source) if isinstance(source, os.PathLike) else source})
-    if trust_remote_code:
+    for flag, key in _FLAG_SETTINGS.items():
+        value = flags.get(flag)
+        if isinstance(value, Mapping):  # The settings of a model, or labels with their descriptions.
+            given |= flatten({key.removesuffix(".name"): value})
+        elif value is not None:
+            given[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if flags.get("trust_remote_code"):
         given["model.trust_remote_code"] = True
-    if qlora:
+    if flags.get("qlora"):
         given["lora.quantized"] = True
-    if lora or qlora:
+    if (lora := flags.get("lora")) or flags.get("qlora"):
         given |= flatten({"lora": lora}) if isinstance(lora, Mapping) else {}
         given.setdefault("lora.r", (file.recipe.lora or Lora()).r)
     names = ("data", "eval_data", "test_data", "output")
-    return RunRequest(file, given, *(in_file.get(name) if places.get(name) is None else places[name] for name in names))
+    places: Settings = {name: in_file.get(name) if flags.get(name) is None else flags[name] for name in names}
+    return RunRequest(file, given, **places, callbacks=flags.get("callbacks", ()))

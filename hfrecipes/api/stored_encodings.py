@@ -10,18 +10,18 @@ from typing import Any
 from hfrecipes.api.request import ResolvedRecipe, RunRequest
 from hfrecipes.api.sources import LoadedData, read_source, read_whole
 from hfrecipes.data.decoding import has_code_page
-from hfrecipes.data.records import Reading, Request
+from hfrecipes.data.records import Request
 from hfrecipes.data.sources import locate
 from hfrecipes.data.table import read_table
 from hfrecipes.data.versions import Since, earlier_encodings
 from hfrecipes.errors import UserError
-from hfrecipes.runs.folder import RunRecord
 
 logger = logging.getLogger("hfrecipes")
 
 
-def with_stored_encodings(resolved: ResolvedRecipe, request: RunRequest, record: RunRecord) -> ResolvedRecipe:
-    if record.reading >= Since.DETECTED_ENCODING:
+def with_stored_encodings(request: RunRequest) -> ResolvedRecipe:
+    resolved, record = request.resolved(), request.earlier
+    if not record or record.reading >= Since.DETECTED_ENCODING:
         return resolved
     read_scored = partial(read_whole, splits=("train",))
     for stored, data, read in (
@@ -36,8 +36,7 @@ def with_stored_encodings(resolved: ResolvedRecipe, request: RunRequest, record:
 
 
 def _read_mixed(data: Any, resolved: ResolvedRecipe) -> LoadedData:
-    reading = Reading(resolved.reading, encodings=resolved.encodings)
-    return LoadedData(read_table(data, resolved.file.recipe.data, reading=reading))
+    return LoadedData(read_table(data, resolved.file.recipe.data, reading=resolved.read_as))
 
 
 def _reproducing(

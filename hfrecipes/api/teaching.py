@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hfrecipes.api.division import Division
 from hfrecipes.api.generating import open_generator
 from hfrecipes.api.request import ResolvedRecipe, resolve
 from hfrecipes.api.sources import Sources
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import bundled_folder
-from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.answers import Answers, Lesson, new_inputs, with_rows
@@ -45,6 +46,8 @@ def open_answering(resolved: ResolvedRecipe, sources: Sources, of_run: Sequence[
         raise UserError("This recipe's rows have no answer that a teacher could give. Leave --unlabelled out.")
     if recipe.data.streaming:
         raise UserError("A teacher's answers cannot be added to a stream. Use data.limit in place of data.streaming.")
+    if recipe.training.get("minutes"):
+        raise UserError("--minutes cannot plan a teacher's answers. Leave one out.")
     model = Endpoint(settings.name, settings.model) if settings.is_url else _open_local(settings.name, resolved)
     return Teacher(model, settings.max_rows, of_run)
 
@@ -52,7 +55,7 @@ def open_answering(resolved: ResolvedRecipe, sources: Sources, of_run: Sequence[
 def _open_local(name: str, student: ResolvedRecipe) -> LocalTeacher:
     """A run answers by its own recipe, a chat model is prompted, and any other model takes the student's recipe."""
     settings = {key: value for key, value in student.settings.items() if key in ("use_cpu", "model.trust_remote_code")}
-    model = Pretrained(name, trust_remote_code=bool(settings.get("model.trust_remote_code")))
+    model = Pretrained(name, trust_remote_code=student.trusts_code)
     spec = open_model(model)
     has_head = any("Classification" in each for each in spec.config.architectures or ())
     if RunFolder(path := Path(name).expanduser()).exists():
@@ -67,9 +70,10 @@ def _open_local(name: str, student: ResolvedRecipe) -> LocalTeacher:
     return LocalTeacher(open_generator(resolved), is_prompted=its.is_conversation)
 
 
-def lesson_without_labels(teacher: Teacher, resolved: ResolvedRecipe, sources: Sources) -> Lesson:
+def lesson_without_labels(teacher: Teacher | None, resolved: ResolvedRecipe, sources: Sources) -> Lesson | None:
     """A teacher that was trained on the task knows its labels or its schema."""
-    assert sources.unlabelled
+    if not (teacher and sources.unlabelled) or len(sources.source.table.rows):
+        return None
     recipe, model = resolved.recipe, teacher.model
     spec = model.generator.spec if isinstance(model, LocalTeacher) and not model.is_prompted else None
     given = [each.table for each in (sources.eval_source, sources.test_source) if each]
@@ -83,18 +87,30 @@ def with_answers(sources: Sources, answers: Answers, recipe: Recipe) -> Sources:
     return replace(sources, source=replace(sources.source, table=table), is_answered=True)
 
 
-def more_to_score(sources: Sources) -> Suggestion | None:
-    if sources.eval_source or sources.test_source or len(sources.source.table.rows) >= FEW_BESIDE_A_TEACHER:
+def more_to_score(teacher: Teacher | None, sources: Sources) -> Suggestion | None:
+    if not (teacher and teacher.model.is_prompted and sources.unlabelled) or sources.eval_source or sources.test_source:
         return None
-    return Suggestion({"data.eval_size": 0.5}, "The teacher adds rows to train on, and only yours can score")
+    suggestion = Suggestion({"data.eval_size": 0.5}, "The teacher adds rows to train on, and only yours can score")
+    return suggestion if len(sources.source.table.rows) < FEW_BESIDE_A_TEACHER else None
 
 
-def with_fewer_epochs(suggestion: Suggestion, recipe: Recipe, own: int, added: int) -> Suggestion:
+def with_fewer_epochs(
+    suggestion: Suggestion | None, recipe: Recipe, rows: Division, teacher: Teacher | None
+) -> Suggestion | None:
     """Epochs that make up for few rows, less what the teacher's rows make up for."""
-    if not (epochs := suggestion.settings.get("num_train_epochs")):
+    if not (suggestion and teacher and rows.unlabelled and (epochs := suggestion.settings.get("num_train_epochs"))):
         return suggestion
+    own, added = len(rows.train.rows), min(len(rows.unlabelled.rows), teacher.max_rows)
     fewer = max(math.ceil(epochs * own / (own + added)), recipe.training.get("num_train_epochs", 1))
     return replace(suggestion, settings=suggestion.settings | {"num_train_epochs": min(epochs, fewer)})
+
+
+def teacher_positions(resolved: ResolvedRecipe, student: ModelSpec, *, answers: bool) -> int | None:
+    """The most tokens that a teacher takes, where it has to read every example for its probabilities."""
+    teacher, only_answers = resolved.recipe.teacher, answers and not resolved.settings.keys() & OF_PROBABILITIES
+    if not (teacher and teacher.name) or teacher.is_url or only_answers:
+        return None
+    return open_model(Pretrained(teacher.name, trust_remote_code=student.trust_remote_code)).positions
 
 
 def sharing_probabilities(resolved: ResolvedRecipe, train: Examples, *, answers: bool) -> TeacherModel | None:
@@ -111,17 +127,13 @@ def sharing_probabilities(resolved: ResolvedRecipe, train: Examples, *, answers:
     return None
 
 
-def with_teacher_settled(recipe: Recipe, task: Task, given: Settings) -> Recipe:
+def with_teacher_settled(recipe: Recipe, task: Task) -> Recipe:
     """Pruning does without a dense model where it could not learn from one, or would have to read a stream twice."""
     pruning, named = recipe.pruning, recipe.teacher and recipe.teacher.name
     speedup = pruning and pruning.speedup
     if not task.takes_teacher and (named or speedup):
         what = "--teacher" if named else "pruning.speedup"
         raise UserError(f"{what} is for recipes that predict tokens or labels, which this one does not. Leave it out.")
-    if speedup and recipe.data.streaming:
-        raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
-    if speedup and (zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}):
-        raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
     if pruning and (recipe.data.streaming or not task.takes_teacher):
         pruning = replace(pruning, from_dense=False)
     if recipe.teacher and not named and not (pruning and pruning.from_dense):

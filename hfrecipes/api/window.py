@@ -3,14 +3,13 @@
 from dataclasses import replace
 from functools import cache
 
-import torch
 from transformers import PreTrainedModel
 
+from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.data.clipping import characters, clipped
 from hfrecipes.data.table import Table
 from hfrecipes.modeling.hardware import total_memory
 from hfrecipes.modeling.memory import training_bytes, way_of
-from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.encoding import Encoder
@@ -20,21 +19,21 @@ WIDEST = 16_384
 
 
 def wider_window(
-    recipe: Recipe, task: Task, table: Table, seed: int, model: PreTrainedModel, device: torch.device
+    resolved: ResolvedRecipe, task: Task, table: Table, model: PreTrainedModel, most: int | None
 ) -> int | None:
-    """None where the window was set, or stays as it is. `model` needs no weights."""
-    window = task.encoder.window
+    """None where the window was set, or stays as it is. `model` needs no weights, and `most` is a teacher's limit."""
+    recipe, window, memory = resolved.recipe, task.encoder.window, total_memory(resolved.device)
     if recipe.objective.max_length or not task.encoder.cuts_rows:
         return None
-    widest = min(task.spec.positions or window, WIDEST)
-    while widest > window and training_bytes(model, way_of(recipe.lora), widest, half=False) > total_memory(device):
+    widest = min(task.spec.positions or window, most or WIDEST, WIDEST)
+    while widest > window and training_bytes(model, way_of(recipe.lora), widest, half=False) > memory:
         widest //= 2
 
     @cache
     def encoder(size: int) -> Encoder:
         return open_task(replace(recipe, objective=replace(recipe.objective, max_length=size)), task.spec).encoder
 
-    for row in preview_rows(table, recipe, seed):
+    for row in preview_rows(table, recipe, resolved.seed):
         if window >= widest:
             break
         is_long = characters(list(row.values())) > window / 4  # A character is at most four tokens.

@@ -45,7 +45,7 @@ def new_inputs(
 
     The first `most` in an order that follows from the texts alone, so that another run asks about the same ones.
     """
-    rows = list(questions_of(inputs, data).rows)
+    rows = [_question_of(row, data) for row in inputs.rows]
     held = [row for table in held_out for row in table.rows]
     texts = [_input_text(row, data) for row in (*held, *rows)]
     keys: Sequence[object] = texts
@@ -66,23 +66,25 @@ def new_inputs(
 
 
 def questions_of(table: Table, data: Data) -> Table:
-    """A conversation ends with its last question."""
     if not data.is_conversation:
         return table
-    rows = [_up_to_last_question(row, data.input_columns[0]) for row in table.rows]
-    return with_rows(select(table, np.arange(0)), rows, data)
+    return with_rows(select(table, np.arange(0)), [_question_of(row, data) for row in table.rows], data)
 
 
-def _up_to_last_question(row: Row, column: str) -> Row:
-    last = max((at for at, turn in enumerate(row[column]) if turn["role"].startswith("user")), default=0)
-    return row | {column: row[column][: last + 1]}
+def _question_of(row: Row, data: Data) -> Row:
+    """A conversation ends with its last question."""
+    if not data.is_conversation:
+        return row
+    turns = row[data.input_columns[0]]
+    last = max((at for at, turn in enumerate(turns) if turn["role"].startswith("user")), default=0)
+    return row | {data.input_columns[0]: turns[: last + 1]}
 
 
 def _input_text(row: Row, data: Data) -> str:
     column = data.input_columns[0]
     value = row.get("prompt") or row.get(column) or ""
     if data.is_conversation:
-        value = _up_to_last_question(row, column)[column][-1]["content"]
+        value = _question_of(row, data)[column][-1]["content"]
     if isinstance(value, list):
         return group_of(value)
     return " ".join(f"{value} {row.get('text_pair') or ''}".casefold().split())

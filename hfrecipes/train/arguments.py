@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import logging
 import math
 import os
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,8 +21,6 @@ from hfrecipes.metrics.terms import describe
 from hfrecipes.modeling.hardware import bf16_is_faster, takes_gpu_path
 from hfrecipes.ranks import world_size
 from hfrecipes.recipe.settings import Settings
-
-logger = logging.getLogger("hfrecipes")
 
 TRAINING_TYPES: Settings = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
 TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
@@ -134,8 +130,6 @@ def resolve_training(given: Mapping[str, Any], device: torch.device) -> Settings
     }
     if takes_gpu_path(device) and not (bf16_is_faster(device) or "bf16" in given):
         defaults["fp16"] = True  # The Trainer scales the loss.
-    if given.get("bf16") and device.type == "cpu" and not bf16_is_faster(device):
-        logger.warning("On this CPU, bf16 is slower than leaving it off.")
     resolved = defaults | dict(given) | _schedules(given)
     if device.type == "cpu":
         resolved["use_cpu"] = True
@@ -151,7 +145,7 @@ def is_sharded(training: Mapping[str, Any]) -> bool:
 def _check_sharding(given: Mapping[str, Any], device: torch.device) -> None:
     """Each of these would run as DDP, or in one process, and say nothing."""
     for name in ("fsdp", "deepspeed"):
-        if given.get(name) and int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        if given.get(name) and world_size() < 2:
             raise UserError(
                 f"{name} shards over the processes of torchrun or accelerate launch, and there is only one."
             )
@@ -325,8 +319,4 @@ def noam_peak(factor: float, width: int, warmup: int) -> float:
 
 def noam_schedule(optimizer: Optimizer, warmup: int) -> LambdaLR:
     """The optimizer's own rate is the peak. transformers' `inverse_sqrt` differs: it counts from 0."""
-    return LambdaLR(optimizer, partial(_share_of_peak, warmup))
-
-
-def _share_of_peak(warmup: int, done: int) -> float:
-    return min((done + 1) / warmup, math.sqrt(warmup / (done + 1)))
+    return LambdaLR(optimizer, lambda done: min((done + 1) / warmup, math.sqrt(warmup / (done + 1))))

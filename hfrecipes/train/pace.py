@@ -6,6 +6,7 @@ from collections import deque
 from datetime import datetime, timedelta
 from typing import Any
 
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
@@ -19,10 +20,18 @@ FEWEST_STEPS = 5
 _TIMED_STEPS = 50
 _SECONDS_TO_TELL = 3.0
 _BYTES_A_SECOND = 5e8
+_CLOSING_SECONDS = 3.0
+"""For loading the export, the verdict and the pages."""
 
 
 def saving_seconds(size: float) -> float:
     return size / _BYTES_A_SECOND
+
+
+def finishing_seconds(model: nn.Module) -> float:
+    """All that follows the last step but scoring, from the last checkpoint with Adam's two moments to the pages."""
+    size = sum(weight.numel() * (16 if weight.requires_grad else 8) for weight in model.parameters())
+    return saving_seconds(size) + _CLOSING_SECONDS
 
 
 class Pace(TrainerCallback):
@@ -40,9 +49,7 @@ class Pace(TrainerCallback):
         self.scheduled, self.began = state.max_steps, self.clock.spent
         if self.minutes and self.resumed_last:
             state.max_steps = min(state.max_steps, self.resumed_last)
-        # The last checkpoint, with Adam's two moments, and the export.
-        size = sum(weight.numel() * (16 if weight.requires_grad else 8) for weight in model.parameters())
-        self.afterwards = self.clock.judging + saving_seconds(size)
+        self.afterwards = self.clock.judging + finishing_seconds(model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **kwargs: Any) -> None:
         self.step_ends.append(now := self.clock.spent)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.compat import RECOMPUTING
-from hfrecipes.modeling.hardware import release_memory, training_dtype
+from hfrecipes.modeling.hardware import bf16_is_faster, release_memory, training_dtype
 from hfrecipes.modeling.memory import check_training_fits, way_of
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks.dataset import Examples
@@ -27,6 +27,8 @@ def settle_hardware(train: Examples, skeleton: nn.Module, device: torch.device) 
     """The device, and the training settings for it. Refuses a run that cannot fit, before it loads any weight."""
     given = train.recipe.training
     training = resolve_training(given, device)
+    if given.get("bf16") and device.type == "cpu" and not bf16_is_faster(device):
+        logger.warning("On this CPU, bf16 is slower than leaving it off.")
     _check_fits(train, skeleton, training, device)
     if device.type == "mps" and not _takes_a_step(train, device):
         device = torch.device("cpu")

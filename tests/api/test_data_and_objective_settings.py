@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from hfrecipes import UserError
-from hfrecipes.api.plan import make_plan
-from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import RunRequest, open_recipe
 from hfrecipes.data.spec import Data
 from hfrecipes.evaluate.scores import Measurement, score_from
 from hfrecipes.generate.engine import TorchEngine
@@ -297,7 +297,7 @@ def test_a_setting_is_honoured_or_refused(key, case, tiny_model, files, monkeypa
     def plan(more):
         file, settings = open_recipe(case.recipe), {"use_cpu": True, "bf16": False} | beside | more
         given = [case.data if case.scored == name else None for name in ("eval_data", "test_data")]
-        return make_plan(ResolvedRecipe(file, configured(file, settings), settings), case.data, *given)
+        return Planner(RunRequest(file, settings, case.data, *given)).plan()
 
     if case.what == "refused":
         with pytest.raises(UserError, match=key):
@@ -324,4 +324,4 @@ def test_a_setting_is_honoured_or_refused(key, case, tiny_model, files, monkeypa
 def test_the_size_that_a_user_gives_overrules_the_recipes_limit(tiny_model):
     file, settings = open_recipe("poetry"), {"model.name": tiny_model("llama"), "data.eval_size": 20}
     assert file.recipe.data.eval_limit < 20
-    assert len(make_plan(ResolvedRecipe(file, configured(file, settings), settings), None, None, None).scored) == 20
+    assert len(Planner(RunRequest(file, settings)).plan().scored) == 20

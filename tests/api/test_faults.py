@@ -214,6 +214,7 @@ def test_a_models_own_code_runs_only_with_the_flag(cli, tiny_model, tmp_path):
     assert (refused.code, "--trust-remote-code" in refused.err, Path("ran").exists()) == (2, True, False)
     assert cli(*words, "--trust-remote-code").code == 0
     assert cli("generate", "runs/causal_lm", "The").code == 2
+    assert cli("generate", "runs/causal_lm", "The", "model.trust_remote_code=false").code == 2
 
 
 def test_a_run_of_format_1_opens_scores_generates_and_goes_on(cli, tmp_path):

@@ -30,5 +30,5 @@ def test_a_stored_run_goes_on_with_the_text_that_it_began_with(is_edited, word, 
         reading=4,
     )
     request = gather_request("classify", {}, data=path)
-    table = read_source(path, with_stored_encodings(replace(request.resolved(), reading=4), request, record)).table
+    table = read_source(path, with_stored_encodings(replace(request, earlier=record))).table
     assert (table.fingerprint == FINGERPRINT, word in table.rows[0]["text"]) == (not is_edited, True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hfrecipes import Data, UserError
-from hfrecipes.api.plan import make_plan
+from hfrecipes.api.plan import Planner
 from hfrecipes.api.request import gather_request
 from hfrecipes.data import stream
 from hfrecipes.objectives import CausalLM
@@ -23,8 +23,8 @@ def small_blocks(monkeypatch):
 
 def test_a_lap_has_each_training_row_once_shuffled_and_no_held_out_one(tiny_model, tmp_path):
     file = tiny.write_rows(tmp_path / "a.jsonl", [*ROWS, *ROWS[:20], {"text": "", "id": 1}])
-    request = gather_request("causal_lm", {"data.streaming": True, "max_steps": 9}, model=tiny_model("gpt2"))
-    plan = make_plan(request.resolved(), file, None, None)
+    request = gather_request("causal_lm", {"data.streaming": True, "max_steps": 9}, data=file, model=tiny_model("gpt2"))
+    plan = Planner(request).plan()
     held_out = set(plan.scored.table.rows["text"])
     texts = [plan.spec.detokenize(each.input_ids) for each in itertools.islice(plan.stream, 2 * 112)]
     expected = [row["text"] for row in ROWS + ROWS[:20] if row["text"] not in held_out]
@@ -72,4 +72,4 @@ def test_one_long_text_is_streamed_in_pieces_without_losing_a_byte(tmp_path):
 
 def test_a_stream_needs_a_length(tiny_model):
     with pytest.raises(UserError, match="max_steps"):
-        make_plan(gather_request("causal_lm", {"data.streaming": True}).resolved(), None, None, None)
+        Planner(gather_request("causal_lm", {"data.streaming": True}))

@@ -30,3 +30,9 @@ def test_a_window_that_was_set_stays_and_so_does_one_that_fills_the_memory(tiny_
     assert plan_with_a_long_row("text2text", tiny_model, **{"objective.max_length": 64}).train.stats.longest == 64
     monkeypatch.setattr(window, "total_memory", lambda device: 2**30)
     assert plan_with_a_long_row("text2text", tiny_model).train.stats.longest == 2048
+
+
+def test_it_grows_only_as_far_as_a_teacher_can_read(tiny_model):
+    teacher = tiny_model("llama", chat=True, max_position_embeddings=2100)
+    plan = plan_with_a_long_row("text2text", tiny_model, **{"teacher.name": str(teacher)})
+    assert plan.teacher.task.spec.positions == plan.train.stats.longest == 2100

@@ -28,6 +28,7 @@ MISTAKES = [
     ("run causal_lm output_dir=x", "Use --output"),
     ("run causal_lm hub_token=x", "hf auth login"),
     ("run causal_lm per_device_train_batch_size=0", "at least 1"),
+    ("run causal_lm --model far/away --minutes 5 pruning.sparsity=0.5", "--minutes cannot plan pruning"),
     ("run causal_lm --learning-rate 1", "learning_rate=VALUE"),
     ("run causal_lm learning_rate 1", "key=value"),
     ("run causal_lm --config bad.yaml", "bad.yaml, line 2"),

@@ -9,8 +9,8 @@ import transformers as tf
 from sklearn.metrics import f1_score
 
 import hfrecipes
-from hfrecipes.api.plan import make_plan
-from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import RunRequest, open_recipe
 from hfrecipes.evaluate.bootstrap import ExampleScores, pick_best
 from hfrecipes.metrics.classification import calibrate, calibration_error, choose_thresholds
 from hfrecipes.metrics.folds import folds
@@ -26,7 +26,7 @@ QUICK = {"disable_tqdm": True, "bf16": False, "learning_rate": 1e-2}
 def plan(tiny_model):
     def make(data=TICKETS[:200], eval_data=None, test_data=None, **settings):
         file, settings = open_recipe("classify"), {"model.name": tiny_model("bert"), **settings}
-        return make_plan(ResolvedRecipe(file, configured(file, settings), settings), data, eval_data, test_data)
+        return Planner(RunRequest(file, settings, data, eval_data, test_data)).plan()
 
     return make
 
@@ -70,7 +70,7 @@ def test_other_rows_pick_the_checkpoint_where_asked_or_where_the_file_is_large(p
 @pytest.mark.parametrize(("rows", "picks"), [(100, True), (5, False)])
 def test_a_recipe_that_names_its_metric_picks_on_all_but_the_smallest_file(tiny_model, rows, picks):
     file, settings = open_recipe("next_sentence"), {"model.name": tiny_model("bert"), "data.limit": rows}
-    found = make_plan(ResolvedRecipe(file, configured(file, settings), settings), None, None, None)
+    found = Planner(RunRequest(file, settings)).plan()
     assert found.training["load_best_model_at_end"] == (found.splits.validation is not found.scored) == picks
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 import hfrecipes
 from hfrecipes import RunFailed, UserError
-from hfrecipes.api.plan import make_plan
+from hfrecipes.api.plan import Planner
 from hfrecipes.api.request import gather_request, open_recipe
 from hfrecipes.data.store import cache_folder
 from hfrecipes.evaluate.scores import NO_SCORE
@@ -87,7 +87,7 @@ def inputs(rows, *columns):
 
 
 def plan_of(recipe, rows, eval_data=None, **flags):
-    return make_plan(gather_request(recipe, {}, **flags).resolved(), rows, eval_data, None)
+    return Planner(gather_request(recipe, {}, data=rows, eval_data=eval_data, **flags)).plan()
 
 
 def test_failures_cost_no_row_and_no_request_is_paid_for_twice(serve, cli, tiny_model, monkeypatch):
@@ -176,6 +176,14 @@ def test_a_useless_teacher_is_not_paid_for_long(serve, tiny_model):
     with pytest.raises(UserError, match="'Purple', and it is none of the labels"):
         plan.lesson.answers()
     assert len(server.requests) == TRIAL_ROWS < len(plan.lesson.inputs.rows)
+
+
+def test_minutes_are_refused_before_a_teacher_is_asked(serve, tiny_model):
+    server, texts = serve(LABELS.get), inputs(TICKETS, "text")
+    flags = {"labels": sorted({*LABELS.values()}), "unlabelled": texts, "teacher": server.url}
+    with pytest.raises(UserError, match="--minutes cannot plan a teacher's answers"):
+        hfrecipes.run("classify", model=tiny_model("bert"), minutes=5, **flags)
+    assert not server.requests
 
 
 def is_short(output, row):

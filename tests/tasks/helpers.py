@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from hfrecipes.api.plan import make_plan
-from hfrecipes.api.request import ResolvedRecipe, configured, open_recipe
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import RunRequest, open_recipe
 from hfrecipes.evaluate.scores import measure, with_reference
 from hfrecipes.train.arguments import build_arguments
 from hfrecipes.train.runner import Job, build_trainer, load_for_training
@@ -17,7 +17,7 @@ SCRATCH = {"model.width": 32, "model.depth": 2, "model.heads": 2, "model.dropout
 def plan_for(recipe, rows, **settings):
     file = open_recipe(recipe)
     settings = {"use_cpu": True, "bf16": False, **settings}
-    return make_plan(ResolvedRecipe(file, configured(file, settings), settings), rows, rows, None)
+    return Planner(RunRequest(file, settings, rows, rows)).plan()
 
 
 def model_for(plan):

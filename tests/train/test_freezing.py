@@ -15,8 +15,7 @@ ROWS = [{"text": row["text"]} for row in tiny.sample_rows("sentences.jsonl")[:40
 
 
 def plan_of(recipe, rows, **settings):
-    request = gather_request(recipe, settings, data=rows)
-    return plan.make_plan(request.resolved(), rows, None, None)
+    return plan.Planner(gather_request(recipe, settings, data=rows)).plan()
 
 
 def test_only_the_upper_layers_change_and_a_vocabulary_that_has_to(tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ from transformers import TrainerCallback
 
 import hfrecipes
 from hfrecipes import UserError, clock, threads
-from hfrecipes.api import budget
+from hfrecipes.api import budget, finetune, plan
+from hfrecipes.api.request import gather_request
 from hfrecipes.evaluate.cost import JudgingCost
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.probe import fit_heads
@@ -91,6 +93,16 @@ def test_the_rows_are_cut_to_the_budget_and_too_little_says_the_least(train, tim
     assert run.metrics["data"]["eval_rows"] == chosen["data.eval_limit"] < 40
     assert run.metrics["data"]["train_rows"] == chosen["data.limit"] < 150
     assert train("run", resume=True).metrics == run.metrics
+
+
+def test_a_classifier_whose_rows_were_cut_resumes_on_the_same_rows(tiny_model, monkeypatch):
+    monkeypatch.setattr(plan, "row_limits", lambda *_: {"data.limit": 40})
+    settings = {"minutes": 1, "objective.tune": True}
+    request = gather_request("classify", settings, data=tiny.sample_rows("tickets.jsonl"), model=tiny_model("bert"))
+    first = plan.Planner(request).plan()
+    record = finetune._record(request, first)
+    again = plan.Planner(replace(request, settings=record.overrides, earlier=record)).plan()
+    assert len(first.train) == 40 and first.train.table.rows.to_list() == again.train.table.rows.to_list()
 
 
 def test_a_classifier_keeps_its_head_where_no_time_is_left_to_tune(tiny_model, tmp_path, time, monkeypatch):
