@@ -131,11 +131,9 @@ def _rows_to_stream(spec: Data) -> int | None:
 def read_whole(data: Any, resolved: ResolvedRecipe, splits: tuple[str, ...]) -> LoadedData:
     """Data to score all of. Of a Hub data set, that is the first of `splits` that it has."""
     spec = dataclasses.replace(resolved.recipe.data, limit=None, group_by=None, streaming=False)
-    reading = (
-        dataclasses.replace(resolved.read_as, splits=splits)
-        if resolved.reading >= Since.HUB_SPLITS
-        else resolved.read_as
-    )
+    reading = resolved.read_as
+    if resolved.reading >= Since.HUB_SPLITS:
+        reading = dataclasses.replace(reading, splits=splits)
     source = _read_given(data, resolved.file, spec, reading)
     return dataclasses.replace(source, table=within_eval_limit(source.table, resolved))
 

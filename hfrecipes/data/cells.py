@@ -1,12 +1,12 @@
 """Turns the user's cells into a row of the recipe's columns, with its prompt and its group."""
 
 import hashlib
-import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hfrecipes.data.columns import (
@@ -24,24 +24,18 @@ from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import (
     Part,
     Request,
-    TrainedColumns,
     Unusable,
     as_text,
     as_written,
-    first_fault,
     is_empty,
     listing,
     read_object,
-    sheet_fault,
+    sheet_value,
     text_cell,
     written_list,
 )
 from hfrecipes.data.spec import PROMPT_COLUMNS, TEXT_OR_TURNS, Row
-from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
-
-Facts = list[list[str]]
-"""As a table stores them: pairs of a name and a value. A mapper gets a dict."""
 
 _BRACKETED = re.compile(r"\s?([^\[\],]{1,200})\[([^\[\]]*)\]\s*(?:,|$)")
 
@@ -52,35 +46,23 @@ _LINES = ("lines", "verses", "lyrics", "paragraphs", "sentences")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
-def fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str]:
+def _fact_columns(part: Part, request: Request, taken: Iterable[str]) -> list[str]:
     """Those of `data.inputs`, or else all that the recipe does not read otherwise."""
     wanted = [name for name in request.spec.inputs if name not in request.spec.columns]
-    if not wanted or request.for_inputs:
-        others = [column for column in part.columns if column not in set(taken)]
-        if absent := _absent(request.trained.used or wanted, others):
-            raise UserError(
-                f"{part.name} lacks {_named(absent)}, which the model was trained with. "
-                f"Its columns are: {listing(part.columns)}.\n"
-                "Give a table (--data) or a dict that has each under that name, empty where there is no value."
-            )
-        if not others and request.spec.facts in request.spec.required:
-            raise UserError(f"{part.name} has no columns of facts, only {listing(part.columns)}. Add one for each.")
-        return others
-    found = {name: find_column(name, part.columns) for name in wanted}
-    if absent := [name for name, column in found.items() if column is None]:
+    if wanted and not request.for_inputs:
+        if absent := [name for name in wanted if not find_column(name, part.columns)]:
+            raise part.lacks(f"{absent[0]!r} (data.inputs)")
+        return [find_column(name, part.columns) for name in wanted]
+    others = [column for column in part.free if column not in taken]
+    if absent := _absent(request.trained.used or wanted, others):
         raise UserError(
-            f"{part.name} has no column {absent[0]!r} (data.inputs). Its columns are: {listing(part.columns)}."
+            f"{part.name} lacks {_named(absent)}, which the model was trained with. "
+            f"Its columns are: {listing(part.columns)}.\n"
+            "Give a table (--data) or a dict that has each under that name, empty where there is no value."
         )
-    return list(filter(None, found.values()))
-
-
-def misnamed(facts: Facts, trained: TrainedColumns) -> Unusable | None:
-    """One cell of facts may leave some out. With a strange name as well, it has probably renamed one."""
-    names = [name for name, _ in facts]
-    absent, unknown = _absent(trained.used, names), _absent(names, [*trained.used, *trained.unused])
-    if absent and unknown:
-        return Unusable(f"the model was trained with {_named(absent)}, and not with {listing(unknown)}")
-    return None
+    if not others and request.spec.facts in request.spec.required:
+        raise UserError(f"{part.name} has no columns of facts, only {listing(part.columns)}. Add one for each.")
+    return others
 
 
 def _absent(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -92,26 +74,37 @@ def _named(columns: Sequence[str]) -> str:
     return f"the column{'s' if len(columns) > 1 else ''} {listing(columns)}"
 
 
-def gathered(cells: Mapping[str, Any]) -> Facts | Unusable | None:
-    """Empty cells are left out."""
-    if fault := first_fault(sheet_fault(name, value) for name, value in cells.items()):
-        return fault
-    return [[name, " ".join(as_text(value).split())] for name, value in cells.items() if not is_empty(value)] or None
+def _gathered(cells: Mapping[str, Any], request: Request) -> list[list[str]] | None:
+    """Facts as a table stores them: pairs of a name and a value, less the empty ones. A mapper gets a dict."""
+    filled = {name: sheet_value(name, value, request) for name, value in cells.items() if not is_empty(value)}
+    return [[name, " ".join(as_text(value).split())] for name, value in filled.items()] or None
 
 
-def read_facts(value: Any) -> Facts | Unusable | None:
+def _with_facts(part: Part, name: str, columns: list[str], request: Request) -> Part:
+    def make(cells: Row) -> Row:
+        return {name: _gathered({column: cells.get(column) for column in columns}, request)}
+
+    return part.making(make, **{name: columns}) if columns else part
+
+
+def _read_facts(value: Any, request: Request) -> list[list[str]] | None:
     """One cell that has them all: an object, `name: Zizzi | area: riverside` or `name[Zizzi], area[riverside]`."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    if isinstance(value, Mapping):
-        return gathered(value)
-    text = as_text(value).strip()
-    pairs = _BRACKETED.findall(text) if text.endswith("]") and not _BRACKETED.sub("", text) else []
-    pairs = pairs or [part.split(":", 1) for part in re.split(r"[|\n]", text) if part.strip()]
-    if any(len(pair) != 2 for pair in pairs):
-        return Unusable("the facts are not named, as in 'name: Zizzi | area: riverside'")
-    return gathered({name.strip(): value for name, value in pairs})
+    if not isinstance(value, Mapping):
+        text = as_text(value).strip()
+        pairs = _BRACKETED.findall(text) if text.endswith("]") and not _BRACKETED.sub("", text) else []
+        pairs = pairs or [part.split(":", 1) for part in re.split(r"[|\n]", text) if part.strip()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise Unusable("the facts are not named, as in 'name: Zizzi | area: riverside'")
+        value = {name.strip(): fact for name, fact in pairs}
+    facts, trained = _gathered(value, request), request.trained
+    names = [name for name, _ in facts or ()]
+    absent, unknown = _absent(trained.used, names), _absent(names, [*trained.used, *trained.unused])
+    if absent and unknown:  # It may leave some out. With a strange name as well, it has probably renamed one.
+        raise Unusable(f"the model was trained with {_named(absent)}, and not with {listing(unknown)}")
+    return facts
 
 
 def is_facts(value: Any) -> bool:
@@ -138,50 +131,53 @@ class RowMaker:
     """Makes rows from the records of one part, in whatever layout it is."""
 
     def __init__(self, part: Part, request: Request) -> None:
-        self.part = part = laid_out(part, request)
-        self._request, self._spec, uses = request, request.spec, dict(part.uses)
+        self._request, self._spec, self.part = request, request.spec, part
+        self.columns: dict[str, str] = {}
+        if not part.columns:  # Each of its records is empty or broken.
+            return
+        spec, part = request.spec, laid_out(part, request)
         self._filled = [name for name in request.needed if not (name == "label" and request.reading.keeps_unlabelled)]
         self.columns = matched_columns(part, request)
         if missing := missing_columns(part, request, self.columns):
             raise UserError(missing + nearest_layout(part, request))
-        facts, taken = self._spec.facts, [*self.columns.values(), *itertools.chain(*uses.values())]
-        self._facts = fact_columns(part, request, taken) if facts and facts not in self.columns else []
-        uses = uses | ({facts: self._facts} if facts and self._facts else {})
-        self.present = {*self.columns, *(name for name in uses if uses[name])}
+        if spec.facts and spec.facts not in self.columns:
+            part = _with_facts(part, spec.facts, _fact_columns(part, request, self.columns.values()), request)
+        self.part = part
+        self._makers: list[Callable[[Row], Row]] = [partial(self._own_column, name) for name in self.columns]
+        self._makers += part.makers
         self._labels = LabelReader(part, self.columns.get("label", ""), request)
-        self._splitters = {
-            name: self._find_splitter(name, theirs)
-            for name, theirs in self.columns.items()
-            if self._spec.columns[name] is list
-        }
-        fields = [match[1] for match in _FIELD.finditer(self._spec.prompt or "") if match[1] is not None]
+        self._splitters = {name: self._find_splitter(name) for name in self.columns if spec.columns[name] is list}
+        fields = [match[1] for match in _FIELD.finditer(spec.prompt or "") if match[1] is not None]
         self._fields = {field: self._find(field.strip(), f"{{{field}}} in data.prompt") for field in fields}
-        group_by = None if request.for_inputs else self._spec.group_by
-        self._group_by = self._find(group_by, "data.group_by") if group_by else None
-        uses = uses | {name: [theirs] for name, theirs in self.columns.items()}
-        uses |= {
-            "data.prompt": list(self._fields.values()),
-            "data.group_by": [self._group_by] if self._group_by else [],
-        }
-        account_for_columns(part, request, {name: columns for name, columns in uses.items() if columns})
+        self._group_by = self._find(spec.group_by, "data.group_by") if spec.group_by and not request.for_inputs else ""
+        uses = {**part.uses, **{name: [theirs] for name, theirs in self.columns.items()}}
+        uses |= {"data.prompt": list(self._fields.values()), "data.group_by": [self._group_by]}
+        account_for_columns(part, request, {name: columns for name, columns in uses.items() if any(columns)})
 
-    def row(self, cells: Row) -> Row:
-        row = {name: self._value(name, cells.get(theirs)) for name, theirs in self.columns.items()}
-        if self._spec.facts and self._facts:
-            row[self._spec.facts] = gathered({column: cells.get(column) for column in self._facts})
-        for make in self.part.makers:
-            row |= make(cells)
-        if self._spec.prompt:
+    def row(self, cells: Row) -> tuple[Row, str | None]:
+        """The columns that can be made, and why the row cannot be used, if so."""
+        row, faults = Row(), []
+        makers = [*self._makers, lambda cells: self._prompt(row, cells)]  # The prompt is filled from what they made.
+        for make in makers:
+            try:
+                row |= make(cells)
+            except Unusable as fault:
+                faults.append(str(fault))
+        faults += [f"{name} is empty" for name in self._filled if row.get(name) is None]
+        return row, faults[0] if faults else None
 
-            def fill(match: re.Match[str]) -> str:
-                if match[1] is None:
-                    return match[0][0]
-                return as_text(self._get(self._fields[match[1]], row, cells)).strip()
+    def _own_column(self, name: str, cells: Row) -> Row:
+        return {name: self._value(name, cells.get(self.columns[name]))}
 
-            faults = (sheet_fault(column, cells.get(column)) for column in self._fields.values())
-            fault = first_fault(faults) if self._request.has(Since.SHOWN_CELLS) else None
-            row["prompt"] = fault or _FIELD.sub(fill, self._spec.prompt)
-        return row
+    def _prompt(self, row: Row, cells: Row) -> Row:
+        def fill(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return match[0][0]
+            column = self._fields[match[1]]
+            sheet_value(column, cells.get(column), self._request)
+            return as_text(self._get(column, row, cells)).strip()
+
+        return {"prompt": _FIELD.sub(fill, self._spec.prompt)} if self._spec.prompt else {}
 
     def count_turns(self, row: Row) -> None:
         for turns in (row[name] for name, kind in self._spec.columns.items() if kind == list[dict] and row.get(name)):
@@ -191,11 +187,6 @@ class RowMaker:
             unlearned["turn", "marked with the weight 0"] += roles.count(UNLEARNED)
             unlearned["turn", "the assistant speaks first, with nothing to prompt it"] += roles[0] == "assistant"
             unlearned["turn", "no reply follows"] += len(roles) - 1 - replies[-1] if replies else 0
-
-    def problem(self, row: Row) -> str | None:
-        if fault := first_fault(row.values()):
-            return fault.reason
-        return next((f"{name} is empty" for name in self._filled if row.get(name) is None), None)
 
     def group(self, row: Row, cells: Mapping[str, Any]) -> str:
         value = self._get(self._group_by, row, cells) if self._group_by else None
@@ -207,11 +198,10 @@ class RowMaker:
 
     def _get(self, column: str, row: Row, cells: Mapping[str, Any]) -> Any:
         """A column that the recipe reads is taken as the recipe sees it, so its keywords are already split."""
-        return next((row[name] for name, theirs in self.columns.items() if theirs == column), cells.get(column))
+        return next((row.get(name) for name, theirs in self.columns.items() if theirs == column), cells.get(column))
 
     def _find(self, wanted: str, setting: str) -> str:
-        column = find_column(wanted, self.part.columns)
-        if column is not None:
+        if column := find_column(wanted, self.part.columns):
             return column
         for name, theirs in self.columns.items():
             if name_key(wanted) in (name_key(name), name_key(self._spec.names.get(name, name))):
@@ -219,19 +209,16 @@ class RowMaker:
             if self._request.for_inputs and name_key(wanted) in usual_names(name, self._spec):
                 return theirs
         fix = " Give the inputs as a table that has it, with --data." if self._request.for_inputs else ""
-        raise UserError(
-            f"{self.part.name} has no column {wanted!r} for {setting}. "
-            f"Its columns are: {listing(self.part.columns)}.{fix}"
-        )
+        raise self.part.lacks(f"{wanted!r} for {setting}", fix)
 
-    def _find_splitter(self, name: str, theirs: str) -> re.Pattern[str]:
+    def _find_splitter(self, name: str) -> re.Pattern[str]:
         if self._spec.list_separator:
             return re.compile(re.escape(self._spec.list_separator))
         if self._spec.unit == "poem":
             return re.compile("\n")
         lists, has_bars, has_spaces = 0, False, False
         for record in self.part.records():
-            value = written_list(record.cells.get(theirs))
+            value = written_list(record.cells.get(self.columns[name]))
             if isinstance(value, str):
                 if _MARK.search(value):
                     return _AT_MARKS
@@ -248,48 +235,37 @@ class RowMaker:
         return re.compile(r"\|" if has_bars else r"\s+")
 
     def _value(self, name: str, value: Any) -> Any:
-        if isinstance(value, LongText):
+        request, spec, kind = self._request, self._spec, self._spec.columns[name]
+        if isinstance(sheet_value(name, value, request), LongText):
             return value
-        if self._request.has(Since.SHOWN_CELLS) and (fault := sheet_fault(name, value)):
-            return fault
-        is_verse = self._spec.unit == "poem" and name in self._spec.required
-        if is_verse or name in self._splitters:
+        is_verse = spec.unit == "poem" and name in spec.required
+        if is_verse or kind is list:
             value = written_list(value)
-        if self._spec.columns[name] is object:
+        if kind is object:
             is_one_text = name == "negatives" and isinstance(written_list(value), str) and not is_empty(value)
             return read_object(name, [value] if is_one_text else value)
-        if name != "label" and self._spec.columns[name] in (str, list) and not isinstance(value, str):
-            is_lines = is_verse or name in self._splitters or name_key(self.columns[name]) in _LINES
-            items = value if is_lines and isinstance(value, list | tuple) else [value]
-            if fault := first_fault(text_cell(self.columns[name], item, self._request) for item in items):
-                return fault
-        if name == "text" and self._spec.annotations:
-            return as_written(value) if self._request.for_inputs or not is_empty(value) else None
+        if name != "label" and kind in (str, list) and not isinstance(value, str):
+            is_lines = is_verse or kind is list or name_key(self.columns[name]) in _LINES
+            for item in value if is_lines and isinstance(value, list | tuple) else [value]:
+                text_cell(self.columns[name], item, request)
+        if name == "text" and spec.annotations:
+            return as_written(value) if request.for_inputs or not is_empty(value) else None
         if is_empty(value):
             return None
-        if self._spec.columns[name] is dict:
-            facts = read_facts(value)
-            return (isinstance(facts, list) and misnamed(facts, self._request.trained)) or facts
-        if self._spec.columns[name] == list[dict]:
-            return read_messages(value, self._request, text_role="user" if self._request.for_inputs else None)
-        if self._spec.columns[name] == TEXT_OR_TURNS:
-            return read_messages(
-                value, self._request, text_role="user" if name in self._spec.input_columns else "assistant"
-            )
-        if name in self._splitters:
+        if kind is dict:
+            return _read_facts(value, request)
+        if kind == list[dict]:
+            return read_messages(value, request, text_role="user" if request.for_inputs else None)
+        if kind == TEXT_OR_TURNS:
+            return read_messages(value, request, text_role="user" if name in spec.input_columns else "assistant")
+        if kind is list:
             items = value if isinstance(value, list | tuple) else self._splitters[name].split(as_text(value))
             texts = (as_text(item) for item in items if not is_empty(item))
             return [text.rstrip() if is_verse else text.strip() for text in texts] or None
         if is_verse:
             return "\n".join(line.rstrip() for line in as_text(value, "\n").split("\n")).strip("\n")
-        if self._spec.is_running_text:
+        if spec.is_running_text:
             return as_text(value, "\n")
-        if name == "label" and not self._request.for_inputs:
+        if name == "label" and not request.for_inputs:
             return self._labels.read(value)
         return as_text(value, "\n" if name == "text" else ", ").strip()
-
-
-def with_maker(part: Part, request: Request) -> tuple[Part, RowMaker | None]:
-    """The records to make rows from, and what makes them. A part with no columns has only broken ones."""
-    maker = RowMaker(part, request) if part.columns else None
-    return maker.part if maker else part, maker

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hfrecipes.data.records import Part, Request, as_text, first_fault, listing, text_cell
+from hfrecipes.data.records import Part, Request, as_text, is_nested, listing
 from hfrecipes.data.spec import PROMPT_COLUMNS, Data
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
@@ -91,14 +91,12 @@ def known_columns(header: Sequence[str], request: Request) -> set[str]:
     return found
 
 
-def find_column(wanted: str, columns: Sequence[str]) -> str | None:
-    """The column with that name, else the one at that position, counted from 1."""
-    if wanted in columns:
-        return wanted
-    named = next((column for column in columns if name_key(column) == name_key(wanted)), None)
-    if named is None and re.fullmatch(r"\d{1,9}", wanted) and 1 <= int(wanted) <= len(columns):
+def find_column(wanted: str, columns: Sequence[str]) -> str:
+    """The column with that name, else the one at that position from 1. The name is empty where there is none."""
+    found = [wanted] if wanted in columns else [column for column in columns if name_key(column) == name_key(wanted)]
+    if not found and re.fullmatch(r"\d{1,9}", wanted) and 1 <= int(wanted) <= len(columns):
         return columns[int(wanted) - 1]
-    return named
+    return found[0] if found else ""
 
 
 def named(part: Part, *names: str) -> list[str]:
@@ -148,9 +146,7 @@ def missing_columns(part: Part, request: Request, chosen: Mapping[str, str]) -> 
     message = f"{part.name} has no column for {lacked}. Its columns are: {listing(part.columns)}."
     spare = [column for column in part.free if column not in chosen.values()]
     if all(spec.columns[name] is str for name in missing) and missing != ["label"]:
-        spare = [
-            name for name in spare if not first_fault(text_cell(name, cell, request) for cell in part.filled(name))
-        ]
+        spare = [name for name in spare if not any(map(is_nested, part.filled(name)))]
     if len(spare) >= len(missing) or request.for_inputs:
         message += f"\nSay which to use, as in {' '.join(f'data.columns.{name}=NAME' for name in missing)}"
         message += ", or give a prompt column and a completion column" if spec.is_conversation else ""
@@ -216,20 +212,13 @@ def with_sentences(part: Part, columns: list[str]) -> list[str]:
 def stated_columns(part: Part, request: Request) -> dict[str, str]:
     chosen = {}
     for name, theirs in request.spec.names.items():
-        if name in part.uses and not find_column(theirs, part.columns):
-            continue  # It names several.
-        if request.for_inputs and theirs.isdecimal() and find_column(name, part.columns):
-            continue  # A position was set for the training file, and says nothing about this one.
         column = find_column(theirs, part.columns)
-        if request.for_inputs and theirs.isdecimal() and is_row_number(column or ""):
-            continue
-        if column is not None:
+        if request.for_inputs and theirs.isdecimal() and (find_column(name, part.columns) or is_row_number(column)):
+            continue  # A position was set for the training file, and says nothing about this one.
+        if column:
             chosen[name] = column
-        elif not request.for_inputs:
-            raise UserError(
-                f"{part.name} has no column {theirs!r} (data.columns.{name}). "
-                f"Its columns are: {listing(part.columns)}; positions count from 1."
-            )
+        elif not (request.for_inputs or name in part.uses):  # For a layout, it may name several.
+            raise part.lacks(f"{theirs!r} (data.columns.{name})", " Positions count from 1.")
     return chosen
 
 

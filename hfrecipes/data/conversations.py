@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from hfrecipes.data.records import (
@@ -12,8 +13,8 @@ from hfrecipes.data.records import (
     as_text,
     is_empty,
     listing,
+    one_text,
     read_object,
-    text_cell,
     written_list,
 )
 from hfrecipes.data.versions import Since
@@ -38,46 +39,37 @@ _CALL_ROLES = ("function_call", "tool_call")
 _OF_RESULTS = ("name", "tool_call_id")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _WEIGHTS = ("weight", "train", "training", "loss")
-_KNOWN_FIELDS = {
-    "role",
-    "from",
-    "content",
-    "value",
-    "masked",
-    "tool_calls",
-    "function_call",
-    "tools",
-    *_REASONING,
-    *_WEIGHTS,
-}
+_OF_TOOLS = ("tools", "tool_calls", "function_call")
+_KNOWN_FIELDS = {"role", "from", "content", "value", "masked", *_OF_TOOLS, *_REASONING, *_WEIGHTS}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | Unusable:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     functions = [each.get("function", each) for each in _objects(value) or ()]
     if not functions or not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
-        return Unusable('the tools are not a list of objects such as {"name": …, "parameters": …}')
+        raise Unusable('the tools are not a list of objects such as {"name": …, "parameters": …}')
     return [{"type": "function", "function": _without_nulls(each)} for each in functions]
 
 
-def read_calls(value: Any) -> list[Call] | Unusable:
+def _read_calls(value: Any) -> list[Call]:
     calls = []
     for given in _objects(value) or [{}]:
         function = given.get("function") or given
         if not (isinstance(function, dict) and isinstance(name := function.get("name"), str) and name):
-            return Unusable("a tool call has no name")
+            raise Unusable("a tool call has no name")
         written = function.get("arguments", function.get("parameters"))
         arguments = {} if is_empty(written) else _parsed(written)
         if not isinstance(arguments, dict):
-            return Unusable("a tool call's arguments are not a JSON object")
+            raise Unusable("a tool call's arguments are not a JSON object")
         call = {"type": "function", "function": {"name": name, "arguments": _without_nulls(arguments)}}
         calls.append(call | ({"id": str(given["id"])} if given.get("id") else {}))
     return calls
 
 
 def _parsed(value: Any) -> Any:
-    return None if isinstance(text := read_object("", value), Unusable) else json.loads(text)
+    with suppress(Unusable):
+        return json.loads(read_object("", value))
 
 
 def _objects(value: Any) -> list[dict[str, Any]] | None:
@@ -99,28 +91,19 @@ def as_turns(value: Any) -> list[Mapping[str, Any]] | None:
     return turns if _is_objects(turns) and any("role" in turn or "from" in turn for turn in turns) else None
 
 
-def read_messages(value: Any, request: Request, *, text_role: str | None = None) -> Turns | Unusable:
+def read_messages(value: Any, request: Request, *, text_role: str | None = None) -> Turns:
     """OpenAI's and ShareGPT's turns. With `text_role`, anything else is the text of one such turn."""
     if (turns := as_turns(value)) is None:
         if not text_role:
-            return Unusable('the conversation is not a list of {"role": …, "content": …} objects')
-        text = None if isinstance(value, str) else text_cell(f"the {text_role}'s turn", value, request)
-        return text if isinstance(text, Unusable) else [{"role": text_role, "content": as_text(value).strip()}]
-    messages = []
-    for turn in turns:
-        if isinstance(message := _read_turn(turn, request), Unusable):
-            return message
-        if message["content"].strip() or message["role"] == "tool" or _is_silent_reply(message["role"], request):
-            messages.append(message)
-    return messages or Unusable("the conversation has no text")
+            raise Unusable('the conversation is not a list of {"role": …, "content": …} objects')
+        return [{"role": text_role, "content": as_text(one_text(f"the {text_role}'s turn", value, request)).strip()}]
+    read = (_read_turn(turn, request) for turn in turns)
+    if messages := [each for each in read if each["content"].strip() or each["role"] != "system"]:
+        return messages
+    raise Unusable("the conversation has no text")
 
 
-def _is_silent_reply(role: str, request: Request) -> bool:
-    """A client sends back whatever the model said, even if that was nothing."""
-    return role == "assistant" and request.for_inputs
-
-
-def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Unusable:
+def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str]:
     if str(turn.get("role")).endswith(_AS_JSON):  # As in a run's held-out rows.
         fields = written_list(f"[{turn.get('content')}]")
         turn = {**fields[0], "role": role_of(turn)} if _is_objects(fields) else turn
@@ -128,37 +111,34 @@ def _read_turn(turn: Mapping[str, Any], request: Request) -> dict[str, str] | Un
     content = turn.get("value") if turn.get("content") is None else turn["content"]
     calls = content if given in _CALL_ROLES else turn.get("tool_calls") or turn.get("function_call")
     if (calls or given in _RESULT_ROLES) and not request.takes_tools:
-        return Unusable("the conversation has a tool call")
+        raise Unusable("the conversation has a tool call")
     if given in _RESULT_ROLES:
-        parts = _read_parts(content, request)
-        text = json.dumps(content, ensure_ascii=False, default=str) if isinstance(parts, Unusable) else parts[0]
+        try:
+            text = _read_parts(content, request)[0]
+        except Unusable:
+            text = json.dumps(content, ensure_ascii=False, default=str)
         return stored_turn("tool", text, **{key: as_text(turn[key]) for key in _OF_RESULTS if turn.get(key)})
     if given in _CALL_ROLES:
         given, content = "assistant", ""
     if calls and _ROLES.get(given) != "assistant":
-        return Unusable("a tool call is not the assistant's")
-    if isinstance(calls := read_calls(calls) if calls else [], Unusable):
-        return calls
-    if isinstance(tools := read_tools(turn["tools"]) if turn.get("tools") and request.takes_tools else [], Unusable):
-        return tools
+        raise Unusable("a tool call is not the assistant's")
+    calls = _read_calls(calls) if calls else []
+    tools = read_tools(turn["tools"]) if turn.get("tools") and request.takes_tools else []
     if given not in _ROLES:
-        return Unusable(f'a turn\'s role, "{listing([given])}", is none of system, user and assistant')
-    role, parts = _ROLES[given], _read_parts(content, request)
-    if isinstance(parts, Unusable):
-        return parts
-    content, reasoning = parts
-    if not (content.strip() or calls or role == "system" or _is_silent_reply(role, request)):
-        return Unusable("a turn has no text")
+        raise Unusable(f'a turn\'s role, "{listing([given])}", is none of system, user and assistant')
+    role, (content, reasoning) = _ROLES[given], _read_parts(content, request)
+    is_silent_reply = role == "assistant" and request.for_inputs  # A client sends back whatever the model said.
+    if not (content.strip() or calls or role == "system" or is_silent_reply):
+        raise Unusable("a turn has no text")
     for name in turn.keys() - _KNOWN_FIELDS:
         if not (is_empty(turn[name]) or request.for_inputs):
             request.tell(f'The field "{listing([name])}" of a turn is not used.')
     if role == "assistant" and request.has(Since.CONVERSATIONS):
-        content = with_reasoning(
-            content, reasoning or next((as_text(turn[key]) for key in _REASONING if turn.get(key)), None)
-        )
+        reasoning = reasoning or next((as_text(turn[key]) for key in _REASONING if turn.get(key)), "")
+        content = with_reasoning(content, reasoning)
         marks = [_truth(turn[key]) for key in _WEIGHTS if turn.get(key) is not None]
         if None in marks:
-            return Unusable("a turn's weight is neither 0 nor 1")
+            raise Unusable("a turn's weight is neither 0 nor 1")
         if (False in marks or _truth(turn.get("masked")) or given == UNLEARNED) and not request.for_inputs:
             role = UNLEARNED
     return stored_turn(role, content.replace("\r\n", "\n"), tool_calls=calls, tools=tools)
@@ -174,19 +154,19 @@ def role_of(turn: Mapping[str, str]) -> str:
     return turn["role"].removesuffix(_AS_JSON)
 
 
-def _read_parts(content: Any, request: Request) -> tuple[str, str] | Unusable:
+def _read_parts(content: Any, request: Request) -> tuple[str, str]:
     """The text and the reasoning."""
     if not _is_objects(content):
         if isinstance(content, str | int | float | None):
             return "" if content is None else str(getattr(content, "written", content)), ""
-        return Unusable("a turn's content is neither text nor a list of parts")
+        raise Unusable("a turn's content is neither text nor a list of parts")
     text = reasoning = ""
     keys = ("text", "value", "content", "thinking") if request.has(Since.CONVERSATIONS) else ("text",)
     for part in content:
         kind = part.get("type")
         found = next((part[key] for key in keys if isinstance(part.get(key), str)), None)
         if found is None or kind not in (*_TEXT_PARTS, *_REASONING):
-            return Unusable(f'a turn has a part of the type "{listing([kind])}", and only text can be learned from')
+            raise Unusable(f'a turn has a part of the type "{listing([kind])}", and only text can be learned from')
         if kind in _REASONING:
             reasoning += found
         else:

@@ -5,13 +5,14 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
 import chardet
 
-from hfrecipes.data.records import File, Request
+from hfrecipes.data.records import File, Record, Request, numbered
+from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_CHARACTERS
 
@@ -60,7 +61,11 @@ class TextFile:
     def __init__(self, file: File, request: Request, *, unfence: bool = False) -> None:
         self.file = file
         self.name = file.name
-        self.encoding = request.spec.encoding or request.reading.encodings.get(file.path) or _detect(file, request)
+        stated = request.spec.encoding or request.reading.encodings.get(file.path)
+        self.encoding, word = (stated, "") if stated else _detect(file)
+        if word:
+            read_as = f'{self.encoding} (as in "{word}")'
+            request.warn(f"{file.name} is read as {read_as}. If that is wrong, set data.encoding.")
         _check_decodes(file, self.encoding)
         self._request = request
         with self._open() as text:
@@ -106,42 +111,28 @@ class TextFile:
                 # Files joined with `cat` keep their byte-order marks.
                 yield self._clean(line.removeprefix("\ufeff"))
 
+    def records(self, cells_of: Callable[[str], Row | None]) -> Iterator[Record]:
+        return numbered(f"{self.name}, line", self.lines(), cells_of)
 
-def _sample(file: File) -> bytes:
-    """The bytes that tell encodings apart, wherever they are: long runs of ASCII would drown them."""
+
+def _detect(file: File) -> tuple[str, str]:
+    """The file's encoding. If that is a code page, neither Unicode nor plain ASCII, also a word to check it by."""
     sample = b""
-    for chunk in _byte_chunks(file):
+    for chunk in _byte_chunks(file):  # The bytes that tell encodings apart: long runs of ASCII would drown them.
         sample = _ASCII_RUN.sub(rb"\1\2", sample + (chunk[:4096] if chunk.isascii() else chunk))
         if len(sample) > _SAMPLE_BYTES and not sample.isascii():
             break
-    return sample
-
-
-def _encoding_of(sample: bytes) -> str:
-    found = chardet.detect(
-        sample, max_bytes=len(sample) or 1, prefer_superset=True, encoding_era=chardet.EncodingEra.MODERN_WEB
-    )
-    return codecs.lookup(found["encoding"] or "utf-8").name
-
-
-def _is_code_page(encoding: str, sample: bytes) -> bool:
-    return not (encoding.startswith("utf") or sample.isascii())
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(sample, max_bytes=len(sample) or 1, prefer_superset=True, encoding_era=era)
+    encoding = codecs.lookup(found["encoding"] or "utf-8").name
+    if encoding.startswith("utf") or sample.isascii():
+        return encoding, ""
+    word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", sample.decode(encoding, "replace"))
+    return encoding, word[0] if word else ""
 
 
 def has_code_page(file: File) -> bool:
-    """Whether it is text that is neither Unicode nor plain ASCII."""
-    sample = _sample(file)
-    return _is_code_page(_encoding_of(sample), sample)
-
-
-def _detect(file: File, request: Request) -> str:
-    sample = _sample(file)
-    encoding = _encoding_of(sample)
-    if _is_code_page(encoding, sample):
-        word = re.search(r"\w{0,8}[^\x00-\x7f]\w{0,8}", sample.decode(encoding, "replace"))
-        example = f' (as in "{word[0]}")' if word else ""
-        request.warn(f"{file.name} is read as {encoding}{example}. If that is wrong, set data.encoding.")
-    return encoding
+    return bool(_detect(file)[1])
 
 
 def _check_decodes(file: File, encoding: str) -> None:

@@ -46,10 +46,7 @@ def read_delimited(text: TextFile, request: Request) -> Part:
 
 def _unescaped(row: GridRow) -> GridRow:
     """Without the apostrophe that keeps a formula text, which we write, as other programs do."""
-    for at, cell in enumerate(row.cells):
-        if cell.startswith("'") and is_formula(cell):
-            row.cells[at] = cell[1:]
-    return row
+    return row._replace(cells=[cell[1:] if cell.startswith("'") and is_formula(cell) else cell for cell in row.cells])
 
 
 def _every_line(text: TextFile, dialect: _Dialect) -> Iterator[GridRow]:
@@ -186,14 +183,11 @@ def _quotes_are_syntax(text: TextFile, dialect: _Dialect, request: Request) -> b
             return any(len(each.cells) != columns for each in following)
     if not misfits_quoted and dialect.separator != "\t":
         return True
-    misfits, stray, wrapped = 0, 0, 0
+    misfits, well_quoted = 0, Counter[bool]()
     for row in body(quoted=False):
         misfits += len(row.cells) != columns
-        for cell in row.cells:
-            if '"' in cell:
-                well_quoted = _WELL_QUOTED.fullmatch(cell) is not None
-                wrapped += well_quoted
-                stray += not well_quoted
+        well_quoted.update(bool(_WELL_QUOTED.fullmatch(cell)) for cell in row.cells if '"' in cell)
+    wrapped, stray = well_quoted[True], well_quoted[False]
     if dialect.separator == "\t":
         return misfits > misfits_quoted or not stray or (misfits > 0 and wrapped > stray)
     # In a comma file that quotes its cells, one bad quote is a broken line and not another dialect.

@@ -1,7 +1,9 @@
 """Reads data whose cells already have types: Parquet, `datasets`, pandas, and lists of dicts."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfrecipes.data.json_files import keyed_part
-from hfrecipes.data.records import File, Part, Record, Request, listing
+from hfrecipes.data.records import File, Part, Request, Unusable, listing, numbered
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 
@@ -24,13 +26,9 @@ def labelled(rows: Iterable[Row], features: Mapping[str, Any]) -> Iterator[Row]:
     `features` are as `datasets` saves them. A list's kind is that of its items.
     """
     kinds = {key: kind.get("feature", kind) for key, kind in features.items() if isinstance(kind, dict)}
-    classes = {key: kind["names"] for key, kind in kinds.items() if _is_class_label(kind)}
+    classes = {key: kind["names"] for key, kind in kinds.items() if "_type" in kind and kind["_type"] == "ClassLabel"}
     for row in rows:
         yield row | {key: _class_name(row[key], names) for key, names in classes.items() if key in row}
-
-
-def _is_class_label(kind: object) -> bool:
-    return isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
 
 
 def _class_name(value: Any, names: list[str]) -> Any:
@@ -41,27 +39,31 @@ def _class_name(value: Any, names: list[str]) -> Any:
     return value
 
 
-def _numbered(name: str, rows: Iterable[Row]) -> Iterator[Record]:
-    return (Record(cells, f"{name}, row {number}") for number, cells in enumerate(rows, 1))
+def _arrow_part(name: str, columns: list[str], batches: Callable[[], Iterable[Any]], features: Row) -> Part:
+    def rows() -> Iterator[Row]:
+        return labelled((row for batch in batches() for row in batch.to_pylist()), features)
+
+    return Part(name, columns, lambda: numbered(f"{name}, row", rows(), dict))
 
 
 def read_parquet(file: File) -> Part:
-    damaged = UserError(f"{file.name} is not a readable Parquet file. Download or save it again.")
-    try:
-        schema = pq.read_schema(file.path)
-    except (pa.ArrowException, OSError):
-        raise damaged from None
+    def batches() -> Iterator[pa.RecordBatch]:
+        with _opened(file) as parquet:
+            yield from parquet.iter_batches(_BATCH_ROWS)
+
+    with _opened(file) as parquet:
+        schema = parquet.schema_arrow
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    return _arrow_part(file.name, schema.names, batches, features)
 
-    def rows() -> Iterator[Row]:
-        try:
-            with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-                for batch in parquet.iter_batches(_BATCH_ROWS):
-                    yield from batch.to_pylist()
-        except (pa.ArrowException, OSError):
-            raise damaged from None
 
-    return Part(file.name, schema.names, lambda: _numbered(file.name, labelled(rows(), features)))
+@contextmanager
+def _opened(file: File) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError):
+        raise UserError(f"{file.name} is not a readable Parquet file. Download or save it again.") from None
 
 
 def read_saved_dataset(folder: Path, name: str, request: Request) -> Part:
@@ -81,12 +83,8 @@ def read_dataset(dataset: Any, name: str, request: Request) -> Part:
         split = "train" if "train" in dataset else next(iter(dataset))
         request.tell(f"{name}: reading the split {split}.")
         dataset = dataset[split]
-
-    def rows() -> Iterator[Row]:
-        for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
-            yield from batch.to_pylist()
-
-    return Part(name, dataset.column_names, lambda: _numbered(name, labelled(rows(), dataset.features.to_dict())))
+    batches = partial(dataset.with_format("arrow").iter, _BATCH_ROWS)
+    return _arrow_part(name, dataset.column_names, batches, dataset.features.to_dict())
 
 
 def read_memory(source: Any, request: Request) -> Part:
@@ -95,24 +93,23 @@ def read_memory(source: Any, request: Request) -> Part:
     if isinstance(source, datasets.Dataset | datasets.DatasetDict):
         return read_dataset(source, MEMORY_NAME, request)
     if hasattr(source, "itertuples"):
-        return _read_frame(source)
+        if source.columns.map(str).has_duplicates:
+            raise UserError(f"The frame has several columns of the same name: {listing(source.columns)}. Rename them.")
+        source = source.to_dict("records")
     if not isinstance(source, Sequence) or isinstance(source, bytes):
         raise UserError(
             f"The data is of type {type(source).__name__}. "
             "Give a path, a Hub id, a datasets.Dataset, a pandas frame or a list of dicts."
         )
 
-    def records() -> Iterator[Record]:
-        for number, item in enumerate(source, 1):
-            place = f"{MEMORY_NAME}, row {number}"
-            if isinstance(item, Mapping):
-                yield Record(python_cells(item), place)
-            elif isinstance(item, str) and len(request.needed) == 1:
-                yield Record({request.main_column: item}, place)
-            else:
-                yield Record({}, place, f"it is of type {type(item).__name__}, not a dict")
+    def cells_of(item: object) -> Row:
+        if isinstance(item, Mapping):
+            return python_cells(item)
+        if isinstance(item, str) and len(request.needed) == 1:
+            return {request.main_column: item}
+        raise Unusable(f"it is of type {type(item).__name__}, not a dict")
 
-    return keyed_part(MEMORY_NAME, records)
+    return keyed_part(MEMORY_NAME, lambda: numbered(f"{MEMORY_NAME}, row", source, cells_of))
 
 
 def python_cells(cells: Mapping[Any, Any]) -> Row:
@@ -125,15 +122,3 @@ def _python_value(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return None if type(value).__name__ in ("NAType", "NaTType") else value  # pandas' missing values.
-
-
-def _read_frame(frame: Any) -> Part:
-    columns = [str(column) for column in frame.columns]
-    if len(set(columns)) < len(columns):
-        raise UserError(f"The frame has several columns of the same name: {listing(columns)}. Rename them.")
-
-    def rows() -> Iterator[Row]:
-        for values in frame.itertuples(index=False, name=None):
-            yield python_cells(dict(zip(columns, values, strict=True)))
-
-    return Part(MEMORY_NAME, columns, lambda: _numbered(MEMORY_NAME, rows()))

@@ -1,8 +1,9 @@
 """Turns a grid of cells, from a delimited file or a sheet, into records: finds the header and names the cells."""
 
 import re
+import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def sample_rows(rows: Iterator[GridRow]) -> list[GridRow]:
 def named_header(sample: list[GridRow], request: Request) -> tuple[int, GridRow | None]:
     """The row near the top that names the most of the recipe's columns, and how many it names."""
     best: tuple[int, GridRow | None] = (0, None)
-    full = _usual_filling(sample)
+    full = _commonest(map(_filling, sample))
     full_rows_above = 0
     for row in sample[:_MOST_TITLE_ROWS]:
         known = len(known_columns(row.cells, request))
@@ -67,7 +68,7 @@ def grid_part(name: str, rows: Callable[[], Iterator[GridRow]], request: Request
     header = named_header(sample, request)[1] or _unnamed_header(name, sample, request)
     if header is None:
         start, titles = 0, []
-        columns = [str(position + 1) for position in range(_usual_width(sample))]
+        columns = [str(position + 1) for position in range(_commonest(width(row.cells) for row in sample))]
         request.tell(f"{name}: no header found, so the first {unit} is read as data.")
     else:
         start, titles = header.number, header.cells[: width(header.cells)]
@@ -111,8 +112,8 @@ def grid_part(name: str, rows: Callable[[], Iterator[GridRow]], request: Request
 
 def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridRow | None:
     """The header of a table in which no name is known, or None where columns are taken by position."""
-    full = _usual_filling(sample)
-    first = next(row for row in sample if _filling(row) >= full or width(row.cells) >= _usual_width(sample))
+    full, wide = _commonest(map(_filling, sample)), _commonest(width(row.cells) for row in sample)
+    first = next(row for row in sample if _filling(row) >= full or width(row.cells) >= wide)
     if len(first.cells) > 1 and first.cells == [str(position) for position in range(len(first.cells))]:
         return first  # What pandas writes for a frame without names.
     if any(theirs.isdecimal() for theirs in request.spec.names.values()):
@@ -121,7 +122,7 @@ def _unnamed_header(name: str, sample: list[GridRow], request: Request) -> GridR
         raise UserError(f"{name}, line {first.number} does not parse: {first.broken}.")
     if _looks_like_data(first, sample):
         settings = " ".join(f"data.columns.{column}={at + 1}" for column, at in _likely_positions(sample, request))
-        if _usual_width(sample) == len(request.needed) == 1 and len(first.cells[0]) < 30:
+        if wide == len(request.needed) == 1 and len(first.cells[0]) < 30:
             settings += f" (or data.columns.{request.main_column}={quoted(first.cells[0])} if that is its name)"
         raise UserError(
             f"{name} seems to have no header: it starts with {listing(first.cells, 3)!r}.\n"
@@ -155,29 +156,21 @@ def _is_markdown_rule(row: GridRow) -> bool:
 
 def _with_empty_rows(rows: Iterator[GridRow], *, gaps_are_rows: bool) -> Iterator[GridRow]:
     """A blank line is an empty row where there is one column, since that leaves no separator. At the end it is none."""
-    gap: list[int] = []
+    gap: list[GridRow] = []
     for row in rows:
-        if not (row.cells or row.broken):
-            gap.append(row.number)
-            continue
-        if gaps_are_rows:
-            yield from (GridRow(number, []) for number in gap)
-        gap = []
-        yield row
+        if row.cells or row.broken:
+            yield from (*gap, row)
+            gap = []
+        elif gaps_are_rows:
+            gap.append(row)
 
 
 def _filling(row: GridRow) -> int:
     return sum(bool(cell.strip()) for cell in row.cells)
 
 
-def _usual_filling(sample: list[GridRow]) -> int:
-    counts = Counter(map(_filling, sample))
-    return max(counts, key=lambda filling: (counts[filling], filling), default=0)
-
-
-def _usual_width(sample: list[GridRow]) -> int:
-    counts = Counter(width(row.cells) for row in sample)
-    return max(counts, key=lambda cells: (counts[cells], cells))
+def _commonest(counts: Iterable[int]) -> int:
+    return max(statistics.multimode(counts), default=0)
 
 
 def _distinct(header: list[str]) -> list[str]:

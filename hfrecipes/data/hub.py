@@ -3,10 +3,10 @@
 import heapq
 import random
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import datasets
@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from hfrecipes.data.frames import labelled
-from hfrecipes.data.records import Part, Record, Request, as_text, counted, listing
+from hfrecipes.data.records import Part, Record, Request, as_text, counted, listing, numbered
 from hfrecipes.errors import UserError
 
 PROBE_SECONDS = 4.0
@@ -42,10 +42,9 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
         with _hub_errors(name):
             if max_rows is not None and request.reading.sample:
                 yield from _sample(stream, name, max_rows, request)
-                return
-            rows = islice(labelled(stream, _features(stream)), None if max_rows is None else max_rows + 1)
-            for number, cells in enumerate(rows, 1):
-                yield Record(cells, f"{name}, row {number}")
+            else:
+                rows = islice(_rows(stream), None if max_rows is None else max_rows + 1)
+                yield from numbered(f"{name}, row", rows, dict)
 
     if max_rows is None:
         return Part(name, columns, records)
@@ -53,8 +52,8 @@ def read_hub(name: str, request: Request, max_rows: int | None) -> Part:
     return Part(name, columns, lambda: iter(kept))
 
 
-def _features(stream: Any) -> dict[str, Any]:
-    return stream.features.to_dict() if stream.features else {}
+def _rows(stream: Any) -> Iterator[dict[str, Any]]:
+    return labelled(stream, stream.features.to_dict() if stream.features else {})
 
 
 def _choose_split(address: str, splits: list[str], named: str, request: Request) -> str:
@@ -80,7 +79,7 @@ def _sample(stream: Any, name: str, count: int, request: Request) -> Iterator[Re
     seen, characters, whole = 0, 0, True
     for index in range(shards):
         shard, share = stream.shard(shards, index, contiguous=True), (index + 1) / shards
-        for number, cells in enumerate(labelled(shard, _features(stream)), 1):
+        for number, cells in enumerate(_rows(shard), 1):
             if seen > share * count and (seen >= share * SCANNED_ROWS or characters >= share * SCANNED_CHARACTERS):
                 whole = False
                 break
@@ -108,43 +107,30 @@ def _commit(repo: str) -> str:
     except RepositoryNotFoundError:
         # A mirror that serves only models says "not found" of every data set, and cannot list any.
         try:
-            listed = list(api.list_datasets(limit=1))
-        except HfHubHTTPError:
-            listed = []
-        if not listed:
+            next(iter(api.list_datasets(limit=1)))
+        except (HfHubHTTPError, StopIteration):
             raise ConnectionError from None
         raise
 
 
 def _probe(repo: str) -> str:
     """The data set's commit. It is asked for once, because `datasets` would retry for minutes."""
-    outcome: list[str | Exception] = []
-
-    def ask() -> None:
-        try:
-            outcome.append(_commit(repo))
-        except Exception as error:
-            outcome.append(error)
-
-    # A thread bounds the name lookup too, which no timeout does.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(PROBE_SECONDS)
-    answer = outcome[0] if outcome else TimeoutError()
-    if not isinstance(answer, Exception):
-        return answer
-    if isinstance(answer, GatedRepoError):
-        raise UserError(f"{repo} is gated. Ask for access on its Hub page, then run `hf auth login`.")
-    if isinstance(answer, HfHubHTTPError) and answer.response.status_code == 429:
-        raise HubUnreachable(
-            f"The Hub is limiting your requests for {repo}. Wait a few minutes, or give a file with --data."
-        )
-    if isinstance(answer, RepositoryNotFoundError):
+    try:
+        with ThreadPool(1) as pool:  # A thread bounds the name lookup too, which no timeout does.
+            return pool.apply_async(_commit, [repo]).get(PROBE_SECONDS)
+    except GatedRepoError:
+        raise UserError(f"{repo} is gated. Ask for access on its Hub page, then run `hf auth login`.") from None
+    except RepositoryNotFoundError:
         raise UserError(
             f"{repo} is neither a local file or folder nor a data set on the Hub. "
             "Check the spelling; for a private one, run `hf auth login`."
+        ) from None
+    except Exception as error:
+        reason = f"HTTP {error.response.status_code}" if isinstance(error, HfHubHTTPError) else type(error).__name__
+    if reason == "HTTP 429":
+        raise HubUnreachable(
+            f"The Hub is limiting your requests for {repo}. Wait a few minutes, or give a file with --data."
         )
-    reason = f"HTTP {answer.response.status_code}" if isinstance(answer, HfHubHTTPError) else type(answer).__name__
     raise HubUnreachable(
         f"{repo} is not a local file or folder, and the Hub's data sets cannot be reached ({reason}). "
         "Check the connection, or give a file with --data."

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hfrecipes.data.cells import RowMaker, with_maker
+from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.conversations import is_stored_turns, with_weights
 from hfrecipes.data.declared import with_declared_labels
-from hfrecipes.data.records import Part, Reading, Record, Request, TrainedColumns, Unusable, is_encodable
+from hfrecipes.data.plain import one_record
+from hfrecipes.data.records import Reading, Record, Request, TrainedColumns, is_encodable
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
@@ -36,7 +37,7 @@ def check_source(source: str, spec: Data, split: str) -> None:
     with file_errors():
         origin = locate(source, request)
         if origin.files and origin.files[0].path.stat().st_size < _QUICK_BYTES:
-            with_maker(origin.parts[0](), request)
+            RowMaker(origin.parts[0](), request)
 
 
 def read_inputs(
@@ -48,26 +49,24 @@ def read_inputs(
     with file_errors():
         origin = locate(source, request)
         for open_part in origin.parts:
-            part, maker = with_maker(open_part(), request)
-            for record in part.records():
-                if record.broken or maker:
+            maker = RowMaker(open_part(), request)
+            for record in maker.part.records():
+                if record.broken or maker.part.columns:
                     count += 1
-                    yield _input_row(record, part, maker)
+                    yield _input_row(record, maker)
     if not count:
         raise UserError(f"{origin.name} has no rows.")
 
 
-def _input_row(record: Record, part: Part, maker: RowMaker | None) -> InputRow:
-    cells = dict.fromkeys(part.columns) | record.cells
-    columns = maker.columns if maker else {}
-    if record.broken or maker is None:
-        return InputRow(cells, dict.fromkeys(columns), record.place, f"does not parse: {record.broken}", columns)
-    row = maker.row(cells)
-    problem = record.unwanted or maker.problem(row)
-    if not is_encodable(row):
-        problem = "it holds a broken character"
-    usable = {name: value for name, value in row.items() if not isinstance(value, Unusable)}
-    return InputRow(cells, _with_whole_turns(usable), record.place, problem, columns)
+def _input_row(record: Record, maker: RowMaker) -> InputRow:
+    cells = dict.fromkeys(maker.part.columns) | record.cells
+    if record.broken:
+        row, problem = Row.fromkeys(maker.columns), f"does not parse: {record.broken}"
+        return InputRow(cells, row, record.place, problem, maker.columns)
+    row, fault = maker.row(cells)
+    row = {name: with_weights(value) if is_stored_turns(value) else value for name, value in row.items()}
+    fault = (record.unwanted or fault) if is_encodable(row) else "it holds a broken character"
+    return InputRow(cells, row, record.place, fault, maker.columns)
 
 
 def parse_input(text: str, spec: Data, trained: TrainedColumns | None = None) -> Row:
@@ -86,13 +85,11 @@ def row_from_cells(cells: Mapping[str, Any], spec: Data, trained: TrainedColumns
 
 
 def _single_row(cells: Row, spec: Data, trained: TrainedColumns | None, *, plain: bool) -> Row:
-    part = Part("The input", list(cells), lambda: iter([Record(cells, "The input")]), plain)
-    maker = RowMaker(part, Request(spec, for_inputs=True, quiet=True, trained=trained or TrainedColumns()))
-    row = maker.row(cells)
-    if problem := maker.problem(row):
-        raise UserError(f"The input cannot be used: {problem}.")
-    return _with_whole_turns(row)
-
-
-def _with_whole_turns(row: Row) -> Row:
-    return {name: with_weights(value) if is_stored_turns(value) else value for name, value in row.items()}
+    request = Request(spec, for_inputs=True, quiet=True, trained=trained or TrainedColumns())
+    part = one_record("The input", cells, plain=plain)
+    if not cells:
+        raise part.lacks(f"for {' or '.join(request.needed)}")
+    read = _input_row(next(part.records()), RowMaker(part, request))
+    if read.problem:
+        raise UserError(f"The input cannot be used: {read.problem}.")
+    return read.row

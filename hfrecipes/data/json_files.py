@@ -7,22 +7,21 @@ from typing import Any
 
 from hfrecipes.data.columns import known_columns, name_key
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.records import Part, Record, Request, WrittenNumber, check_columns, listing
+from hfrecipes.data.records import Part, Record, Request, Unusable, WrittenNumber, check_columns, listing, numbered
+from hfrecipes.data.spec import Row
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_JSON_CHARACTERS, MAX_NESTING
 
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
 
 
 def read_json(text: TextFile, request: Request) -> Part:
     if _is_json_lines(text, request):
-        return keyed_part(text.name, lambda: _line_records(text, request))
+        return keyed_part(text.name, lambda: text.records(lambda line: _line_cells(line, request)))
     items = _items(_parse_whole(text), text.name, request)
-    return keyed_part(
-        text.name, lambda: (_record(item, f"{text.name}, item {n}", request) for n, item in enumerate(items, 1))
-    )
+    return keyed_part(text.name, lambda: numbered(f"{text.name}, item", items, lambda item: _cells(item, request)))
 
 
 def looks_like_json(text: TextFile) -> bool:
@@ -63,35 +62,32 @@ def _is_json_lines(text: TextFile, request: Request) -> bool:
     return bool(rest.strip()) or (isinstance(value, dict) and _is_row(value, request) and text.file.suffix != ".json")
 
 
-def _line_records(text: TextFile, request: Request) -> Iterator[Record]:
-    for number, line in enumerate(text.lines(), 1):
-        if line.isspace() or not line:
-            continue
-        place = f"{text.name}, line {number}"
-        try:
-            value = _DECODER.decode(line.rstrip().removesuffix(","))
-        except json.JSONDecodeError as error:
-            yield Record({}, place, f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
-        except RecursionError:
-            yield Record({}, place, _TOO_DEEP)
-        except ValueError:
-            yield Record({}, place, "it holds a number with thousands of digits")
-        else:
-            yield _record(value, place, request, shallow=line.count("[") + line.count("{") <= MAX_NESTING)
+def _line_cells(line: str, request: Request) -> Row | None:
+    if not line.strip():
+        return None
+    try:
+        value = _DECODER.decode(line.rstrip().removesuffix(","))
+    except (ValueError, RecursionError) as error:
+        raise Unusable(f"it {_fault(error)}") from None
+    return _cells(value, request, shallow=line.count("[") + line.count("{") <= MAX_NESTING)
 
 
-def _record(value: Any, place: str, request: Request, *, shallow: bool = False) -> Record:
+def _fault(error: ValueError | RecursionError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return _TOO_DEEP if isinstance(error, RecursionError) else "holds a number with thousands of digits"
+
+
+def _cells(value: Any, request: Request, *, shallow: bool = False) -> Row:
     if not shallow and _is_too_deep(value):
-        return Record({}, place, _TOO_DEEP)
-    if isinstance(value, dict):
-        return Record(value, place)
-    if value is None:
-        return Record({}, place)
+        raise Unusable(f"it {_TOO_DEEP}")
+    if isinstance(value, dict | None):
+        return value or {}
     if _is_pair(value, request):
-        return Record({"1": value[0], "2": value[1]}, place)
+        return {"1": value[0], "2": value[1]}
     if isinstance(value, str) and len(request.needed) == 1:
-        return Record({request.main_column: value}, place)
-    return Record({}, place, f'it is not an object such as {{"{request.main_column}": …}}')
+        return {request.main_column: value}
+    raise Unusable(f'it is not an object such as {{"{request.main_column}": …}}')
 
 
 def _is_pair(value: Any, request: Request) -> bool:
@@ -120,15 +116,9 @@ def _parse_whole(text: TextFile) -> Any:
         while start := re.compile(r"\S").search(content, position):
             value, position = _DECODER.raw_decode(content, start.start())
             values.append(value)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{text.name}, line {error.lineno} is not valid JSON ({error.msg.removesuffix(' at')} "
-            f"at column {error.colno})."
-        ) from None
-    except RecursionError:
-        raise UserError(f"{text.name} cannot be read: {_TOO_DEEP}.") from None
-    except ValueError:
-        raise UserError(f"{text.name} cannot be read: it holds a number with thousands of digits.") from None
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise UserError(f"{text.name}{line} {_fault(error)}.") from None
     return values[0] if len(values) == 1 else values
 
 
@@ -141,10 +131,8 @@ def _items(value: Any, name: str, request: Request) -> list[Any]:
         return value if isinstance(value, list) else [value]
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
     tables = [key for key, items in lists.items() if isinstance(items[0], dict)]
-    tables = (
-        tables
-        or [key for key, items in lists.items() if _is_pair(items[0], request) and isinstance(items[0][1], dict)][:1]
-    )
+    of_pairs = [key for key, (first, *_) in lists.items() if _is_pair(first, request) and isinstance(first[1], dict)]
+    tables = tables or of_pairs[:1]
     if len(tables) > 1:
         tables = [key for key in tables if _is_row(lists[key][0], request)] or tables
     if len(tables) > 1 and "train" not in tables:

@@ -7,18 +7,17 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from hfrecipes.data.records import (
     Part,
     Request,
     RowError,
     SheetCell,
-    Unusable,
     as_text,
     is_empty,
     listing,
-    sheet_fault,
+    sheet_value,
     written_list,
 )
 from hfrecipes.data.versions import Since
@@ -82,6 +81,12 @@ def with_minus(cell: str) -> str:
     return signed if readings(signed) else cell
 
 
+class LabelColumn(NamedTuple):
+    texts: set[str]
+    has_lists: bool
+    """Whether some cell lists more than one label."""
+
+
 class LabelReader:
     """Reads a cell of one column as one label."""
 
@@ -89,14 +94,12 @@ class LabelReader:
         self._part, self._column, self._request = part, column, request
         self.declared = {folded(name) for name, _ in request.spec.declared_labels}
 
-    def read(self, value: Any) -> str | Unusable | None:
-        request, label = self._request, label_text(value)
+    def read(self, value: Any) -> str | None:
+        request, label = self._request, label_text(sheet_value("label", value, self._request))
         if is_empty(value):
             return None
         if not request.has(Since.WHOLE_COLUMNS):
             return first_spelling(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", label), request)
-        if fault := sheet_fault("label", value):
-            return fault
         if self.is_declared(value) or (self.declared and isinstance(value, SheetCell)):
             return first_spelling(label, request)
         if (items := label_items(value)) is not None:
@@ -115,29 +118,16 @@ class LabelReader:
     def is_declared(self, value: Any) -> bool:
         return bool(self.declared) and folded(label_text(value)) in self.declared
 
-    @property
-    def cells(self) -> set[str]:
-        """The column's different texts."""
-        return self._scan[0]
-
-    @property
-    def has_lists(self) -> bool:
-        """Whether some cell lists more than one label."""
-        return self._scan[1]
-
     @cached_property
-    def _scan(self) -> tuple[set[str], bool]:
+    def column(self) -> LabelColumn:
         texts, has_lists = set(), False
         for record in itertools.islice(self._part.records(), _STREAMED_ROWS if self._request.spec.streaming else None):
-            value = record.cells.get(self._column)
-            if (
-                isinstance(value, str)
-                and 0 < len(value) <= _LONGEST
-                and not isinstance(getattr(value, "value", ""), int | float)
-            ):
-                texts.add(label_text(value))
-            has_lists = has_lists or len(label_items(value) or ()) > 1
-        return texts, has_lists
+            cell = record.cells.get(self._column)
+            is_number = isinstance(cell, SheetCell) and isinstance(cell.value, int | float)
+            if isinstance(cell, str) and 0 < len(cell) <= _LONGEST and not is_number:
+                texts.add(label_text(cell))
+            has_lists = has_lists or len(label_items(cell) or ()) > 1
+        return LabelColumn(texts, has_lists)
 
     def _as_one_label(self, cell: str) -> str:
         cell = self.signed(cell)
@@ -159,9 +149,9 @@ class LabelReader:
     @cached_property
     def _has_amounts(self) -> bool:
         """Whether (2) or 2- is a negative number. Among (1), (2) and (3), or 2-, 2 and 2+, it is a class."""
-        if any(re.fullmatch(r"\d+\+", cell) for cell in self.cells):
+        if any(re.fullmatch(r"\d+\+", cell) for cell in self.column.texts):
             return False
-        return not all(re.fullmatch(r"\(\d+\)|\D*", cell) for cell in self.cells)
+        return not all(re.fullmatch(r"\(\d+\)|\D*", cell) for cell in self.column.texts)
 
     def _ambiguous(self, cell: str, found: dict[str, str]) -> UserError:
         ways = [f"the number {value} (data.labels={name})" for name, value in found.items() if name != _SEVERAL]
@@ -174,7 +164,7 @@ class LabelReader:
     def _readings(self) -> set[str]:
         """Those that fit every number in the column. A lone whole number may be a list of one."""
         possible = set(_MARKS) if self._part.has_semicolons else {*_MARKS, _SEVERAL}
-        for cell in map(self.signed, self.cells):
+        for cell in map(self.signed, self.column.texts):
             if found := readings(cell):
                 possible &= {*found, _SEVERAL} if re.fullmatch(r"0|[1-9]\d*", cell) else found.keys()
         return possible

@@ -268,11 +268,8 @@ def prose(cell: Any) -> str:
     """A text, a poem's lines or a conversation's turns as one text."""
     if not isinstance(cell, list):
         return cell or ""
-    return "\n".join(each if isinstance(each, str) else each["content"] for each in cell if not _is_system(each))
-
-
-def _is_system(turn: Any) -> bool:
-    return isinstance(turn, dict) and turn["role"] == "system"
+    said = (each for each in cell if isinstance(each, str) or each["role"] != "system")
+    return "\n".join(each if isinstance(each, str) else each["content"] for each in said)
 
 
 def cells_of(table: Table, column: str) -> Iterable[Any]:
@@ -345,11 +342,8 @@ def _exchanges(turns: Turns | None) -> list[tuple[str, str]]:
 def content_fingerprint(table: Table) -> str:
     """The same for the same rows in the same order, whatever file or settings they came by."""
     digest = hashlib.sha256()
+    names = [name for name in table.rows.column_names if not name.startswith("_") and name != "prompt"]
     for row in table.rows:
-        cells = {
-            name: value
-            for name, value in row.items()
-            if value is not None and not name.startswith("_") and name != "prompt"
-        }
+        cells = {name: row[name] for name in names if row[name] is not None}
         digest.update(json.dumps(cells, sort_keys=True).encode())
     return digest.hexdigest()[:32]

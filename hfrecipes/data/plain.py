@@ -1,12 +1,13 @@
 """Reads plain text as documents, or as one text for each line or paragraph."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.records import Part, Record, Request
+from hfrecipes.data.spec import Row
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_ROW_CHARACTERS
@@ -43,28 +44,21 @@ def read_document(text: TextFile, request: Request) -> Part:
             request.tell(f"{text.name}: each line is one text. For one document, set data.cut_at=none.")
             return read_lines(text, request)
         request.tell(f"{text.name} is read as one document. For a text a line, set data.cut_at=lines.")
-
-    def records() -> Iterator[Record]:
-        head = text.head(LONG_TEXT_CHARACTERS + 1)
-        if len(head) <= LONG_TEXT_CHARACTERS:
-            yield Record({request.main_column: head}, text.name)
-        elif request.spec.is_running_text and not request.spec.prompt:
-            yield Record({request.main_column: LongText(text)}, text.name)
-        else:
-            yield Record({request.main_column: joined(text.chunks(), "", text.name)}, text.name)
-
-    return Part(text.name, [request.main_column], records, plain=True)
+    is_long = len(text.head(LONG_TEXT_CHARACTERS + 1)) > LONG_TEXT_CHARACTERS
+    if is_long and request.spec.is_running_text and not request.spec.prompt:
+        return one_record(text.name, {request.main_column: LongText(text)})
+    return one_record(text.name, {request.main_column: joined(text.chunks(), "", text.name)})
 
 
-def read_lines(text: TextFile, request: Request) -> Part:
-    column = request.main_column
+def one_record(name: str, cells: Row, *, plain: bool = True) -> Part:
+    return Part(name, list(cells), lambda: iter([Record(cells, name)]), plain)
 
-    def records() -> Iterator[Record]:
-        for number, line in enumerate(text.lines(), 1):
-            if line.strip():
-                yield Record({column: line.removesuffix("\n")}, f"{text.name}, line {number}")
 
-    return Part(text.name, [column], records, plain=True)
+def read_lines(text: TextFile, request: Request, read: Callable[[str], object] = str) -> Part:
+    def cells_of(line: str) -> Row | None:
+        return {request.main_column: read(line.removesuffix("\n"))} if line.strip() else None
+
+    return Part(text.name, [request.main_column], lambda: text.records(cells_of), plain=True)
 
 
 def read_texts(text: TextFile, request: Request) -> Part:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from hfrecipes.data.decoding import TextFile
-from hfrecipes.data.plain import joined, read_lines
-from hfrecipes.data.records import File, Part, Record, Request, counted, listing
-from hfrecipes.data.spec import Data
+from hfrecipes.data.plain import joined, one_record, read_lines
+from hfrecipes.data.records import File, Part, Record, Request, Unusable, counted, listing
+from hfrecipes.data.spec import Data, Row
 from hfrecipes.errors import UserError
 from hfrecipes.limits import MAX_INPUT_CHARACTERS, check_template
 
@@ -52,12 +52,10 @@ def read_poems(text: TextFile, request: Request) -> Part:
     title = next((name for name in ("title", "tune") if name in request.spec.columns), "title")
     first_line = text.head(10_000).lstrip().partition("\n")[0]
     if _VERSE_END.search(first_line) or request.spec.cut_at == "lines":
-        lines = read_lines(text, request).records
-        return Part(text.name, [body], lambda: (_split_verses(record, body) for record in lines()), plain=True)
+        return read_lines(text, request, _verses)
     if text.file.in_folder and request.spec.cut_at is None:
         stem = Path(text.file.path.name.removesuffix(".gz")).stem
-        record = Record({body: joined(text.chunks(), "", text.name), title: stem}, text.name)
-        return Part(text.name, [body, title], lambda: iter([record]), plain=True)
+        return one_record(text.name, {body: joined(text.chunks(), "", text.name), title: stem})
 
     cut = _choose_cut(text, request)
     headings = [block.text for block in _blocks(text) if block.kind == "title"]
@@ -83,22 +81,16 @@ def _verses(line: str) -> list[str]:
     return [verse.strip() for verse in _VERSE_END.split(line) if verse.strip()]
 
 
-def _split_verses(record: Record, column: str) -> Record:
-    return record._replace(cells={column: _verses(record.cells[column])})
-
-
 def _read_records(text: TextFile, request: Request) -> Part:
-    def records() -> Iterator[Record]:
-        for number, line in enumerate(text.lines(), 1):
-            place = f"{text.name}, line {number}"
-            if match := _RECORD.match(line):
-                yield Record({"author": match[1], title: match[2], body: _verses(match[3])}, place)
-            elif line.strip():
-                yield Record({}, place, "it is not of the form author<s1>tune<s2>line</s>line")
+    def cells_of(line: str) -> Row | None:
+        if match := _RECORD.match(line):
+            return dict(zip(columns, (match[1], match[2], _verses(match[3])), strict=True))
+        if line.strip():
+            raise Unusable("it is not of the form author<s1>tune<s2>line</s>line")
+        return None
 
-    body = request.spec.required[0]
-    title = "tune" if "tune" in request.spec.columns else "title"
-    return Part(text.name, ["author", title, body], records, plain=True)
+    columns = ["author", "tune" if "tune" in request.spec.columns else "title", request.spec.required[0]]
+    return Part(text.name, columns, lambda: text.records(cells_of), plain=True)
 
 
 def _book_lines(text: TextFile) -> Iterator[tuple[int, str]]:

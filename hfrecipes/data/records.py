@@ -85,12 +85,14 @@ class Part:
 
     def filled(self, column: str) -> list[Any]:
         """The column's first cells that are not empty."""
-        return (
-            [cells[column] for cells in self.head if not is_empty(cells.get(column))] if column in self.columns else []
-        )
+        head = self.head if column in self.columns else []
+        return [cells[column] for cells in head if not is_empty(cells.get(column))]
 
     def making(self, make: Callable[[Row], Row], /, **uses: Sequence[str]) -> "Part":
         return replace(self, makers=(*self.makers, make), uses={**self.uses, **uses})
+
+    def lacks(self, what: str, advice: str = "") -> UserError:
+        return UserError(f"{self.name} has no column {what}. Its columns are: {listing(self.columns)}.{advice}")
 
 
 def check_columns(name: str, count: int) -> None:
@@ -104,11 +106,18 @@ class RowError(UserError):
     """Stops the reading. Its message goes on from the row's place."""
 
 
-@dataclass(frozen=True)
-class Unusable:
-    """Stands in a row for a cell that cannot be used."""
+class Unusable(Exception):
+    """Says why a cell cannot be used. Its row is dropped, and the reading goes on."""
 
-    reason: str
+
+def numbered(where: str, items: Iterable[Any], cells_of: Callable[[Any], Row | None]) -> Iterator[Record]:
+    """A record for each item that gives cells, and a broken one for each that is `Unusable`."""
+    for number, item in enumerate(items, 1):
+        try:
+            if (cells := cells_of(item)) is not None:
+                yield Record(cells, f"{where} {number}")
+        except Unusable as fault:
+            yield Record({}, f"{where} {number}", str(fault))
 
 
 class SheetCell(str):
@@ -278,34 +287,36 @@ def written_list(value: Any) -> Any:
     return items if isinstance(items, list) else value
 
 
-def text_cell(column: str, value: Any, request: Request, *, exact: bool = False) -> str | Unusable | None:
-    """A cell as one text. A list or an object is never trained on as its JSON, nor joined."""
-    if is_empty(value):
-        return None
-    is_list = isinstance(value, list | tuple) and (len(value) > 1 or not isinstance(value[0], str))
-    if (is_list or isinstance(value, Mapping)) and request.has(Since.FIELD_LAYOUTS) and not request.for_inputs:
-        return Unusable(f"{column} is {'a list' if is_list else 'an object'}, and not one text")
-    if exact:
-        return as_written(value)
-    return (request.has(Since.SHOWN_CELLS) and sheet_fault(column, value)) or as_text(value).strip()
+def is_nested(value: Any) -> bool:
+    if isinstance(value, list | tuple) and not is_empty(value):
+        return len(value) > 1 or not isinstance(value[0], str)
+    return isinstance(value, Mapping)
+
+
+def one_text(column: str, value: Any, request: Request) -> Any:
+    """The cell, unless it is a list or an object, which is never trained on as its JSON, nor joined."""
+    if is_nested(value) and request.has(Since.FIELD_LAYOUTS) and not request.for_inputs:
+        raise Unusable(f"{column} is {'an object' if isinstance(value, Mapping) else 'a list'}, and not one text")
+    return value
+
+
+def sheet_value(column: str, value: Any, request: Request) -> Any:
+    """The cell, unless it is what a spreadsheet puts in place of a value, which its CSV files have too."""
+    if isinstance(value, SheetCell) and value.is_unsaved_formula:
+        raise Unusable(f"{column} is a formula with no saved value: open the workbook in a spreadsheet, and save it")
+    if isinstance(value, str) and len(value) < 12 and value.strip() in _SHEET_ERRORS and request.has(Since.SHOWN_CELLS):
+        raise Unusable(f"{column} is the spreadsheet error {value.strip()}")
+    return value
+
+
+def text_cell(column: str, value: Any, request: Request) -> str | None:
+    one_text(column, sheet_value(column, value, request), request)
+    return None if is_empty(value) else as_text(value).strip()
 
 
 def as_written(value: Any) -> str:
     """With its own line ends and spaces, since offsets point into it."""
     return str(value) if isinstance(value, str) else as_text(value)
-
-
-def first_fault(values: Iterable[object]) -> Unusable | None:
-    return next((value for value in values if isinstance(value, Unusable)), None)
-
-
-def sheet_fault(column: str, value: Any) -> Unusable | None:
-    """What a spreadsheet puts in place of a value, which its CSV files have too."""
-    if isinstance(value, SheetCell) and value.is_unsaved_formula:
-        return Unusable(f"{column} is a formula with no saved value: open the workbook in a spreadsheet, and save it")
-    if isinstance(value, str) and len(value) < 12 and value.strip() in _SHEET_ERRORS:
-        return Unusable(f"{column} is the spreadsheet error {value.strip()}")
-    return None
 
 
 def is_formula(text: str) -> bool:
@@ -314,14 +325,14 @@ def is_formula(text: str) -> bool:
     return bare.lstrip().startswith(("=", "+", "-", "@")) and not _HARMLESS.fullmatch(bare)
 
 
-def read_object(column: str, value: Any) -> str | Unusable:
+def read_object(column: str, value: Any) -> str:
     """A cell as JSON text. A table has it written out, by pandas in Python's way. An empty cell is null."""
     if isinstance(value, str) and not is_empty(value):
         with suppress(*_NOT_PARSED):
             if (found := parsed(value)) is not value:
                 return json.dumps(found, ensure_ascii=False, allow_nan=False)
-        return Unusable(f"{column} is not JSON")
+        raise Unusable(f"{column} is not JSON")
     try:
         return json.dumps(None if is_empty(value) else value, ensure_ascii=False, allow_nan=False, default=str)
     except (ValueError, TypeError):
-        return Unusable(f"{column} holds what JSON cannot, such as NaN")
+        raise Unusable(f"{column} holds what JSON cannot, such as NaN") from None

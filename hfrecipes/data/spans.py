@@ -38,16 +38,14 @@ def as_list(value: Any) -> list[str]:
     return [as_text(each) for each in value] if isinstance(value, list | tuple) else as_text(value).split()
 
 
-def from_tags(
-    places: Sequence[tuple[int, int]], tags: Sequence[str], request: Request, word_by_word: bool
-) -> str | Unusable:
+def from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str], request: Request, word_by_word: bool) -> str:
     """BIO, IOB1, IO, BIOES, BILOU and BMES. An inner tag with nothing to continue starts a span."""
     if len(tags) != len(places):
-        return Unusable("there are not as many tags as tokens")
+        raise Unusable("there are not as many tags as tokens")
     if request.spec.declared_labels:
         tags = [named_by_number(tag, request) or tag for tag in tags]
     if any(tag.strip("[],").isdecimal() for tag in tags):
-        return Unusable("the tags are numbers: give their names in order, as in --labels O,B-NAME,I-NAME")
+        raise Unusable("the tags are numbers: give their names in order, as in --labels O,B-NAME,I-NAME")
     outside = ("O", "o", "", "_") if request.has(Since.FIELD_LAYOUTS) else ("O", "o", "")
     spans: list[dict[str, Any]] = []
     going = None
@@ -55,12 +53,9 @@ def from_tags(
         if tag in outside:
             going = None
             continue
-        found = _TAG.fullmatch(tag)
-        mark, label = (
-            (found[1] or found[4] or found[5], found[2] or found[3] or "span")
-            if found
-            else ("S" if word_by_word else "I", tag)
-        )
+        mark, label = "S" if word_by_word else "I", tag
+        if found := _TAG.fullmatch(tag):
+            mark, label = found[1] or found[4] or found[5], found[2] or found[3] or "span"
         label = first_spelling(label, request)
         if mark in "IMEL" and label == going:
             spans[-1]["end"] = end
@@ -70,7 +65,7 @@ def from_tags(
     return json.dumps(spans, ensure_ascii=False)
 
 
-def from_offsets(text: str, value: Any, request: Request) -> str | Unusable:
+def from_offsets(text: str, value: Any, request: Request) -> str:
     is_current = request.has(Since.FIELD_LAYOUTS)
     value = [] if is_empty(value) else parsed(value) if is_current else written_list(value)
     if isinstance(value, Mapping) and all(isinstance(each, list) for each in value.values()):
@@ -82,27 +77,23 @@ def from_offsets(text: str, value: Any, request: Request) -> str | Unusable:
         if fields.get("answer") in ("reject", "ignore"):
             continue
         if isinstance(fields.get("labels"), list) and len(fields["labels"]) > 1:
-            return Unusable("a span has several labels")
-        if isinstance(span := _one_span(text, given), Unusable):
-            return span
-        spans.append(span)
+            raise Unusable("a span has several labels")
+        spans.append(_one_span(text, given))
     return _as_stored(spans, request)
 
 
-def from_fields(text: str, value: Any, request: Request) -> str | Unusable:
+def from_fields(text: str, value: Any, request: Request) -> str:
     """Longer values go first, so that the 4 of "at 4 pm" is not also the 4 of "a table for 4"."""
     fields = {} if is_empty(value) else parsed(value)
     if not isinstance(fields, Mapping):
-        return Unusable("the fields are not an object")
+        raise Unusable("the fields are not an object")
     spans: list[dict[str, Any]] = []
     for name, written in sorted(_values(fields), key=lambda pair: -len(pair[1])):
         exact = re.escape(written)
         patterns = (rf"(?<!\w){exact}(?!\w)", rf"(?i)(?<![a-z\d]){exact}(?![a-z\d])", rf"(?<!\d){exact}(?!\d)")
         places = (found.span() for pattern in patterns for found in re.finditer(pattern, text))
-        free = (
-            place for place in places if all(place[1] <= each["start"] or each["end"] <= place[0] for each in spans)
-        )
-        if place := next(free, None):
+        taken = [(each["start"], each["end"]) for each in spans]
+        if place := next((at for at in places if all(at[1] <= start or end <= at[0] for start, end in taken)), None):
             spans.append({"start": place[0], "end": place[1], "label": name})
         else:
             request.unlearned["value", "it does not stand in the text"] += 1
@@ -123,7 +114,7 @@ def _as_stored(spans: list[dict[str, Any]], request: Request) -> str:
     return json.dumps(sorted(spans, key=lambda span: (span["start"], span["end"])), ensure_ascii=False)
 
 
-def _one_span(text: str, given: Any) -> dict[str, Any] | Unusable:
+def _one_span(text: str, given: Any) -> dict[str, Any]:
     if isinstance(given, list | tuple) and len(given) == 3:
         given = dict(zip(_KEYS, given, strict=True))
     fields = given if isinstance(given, Mapping) else {}
@@ -132,13 +123,11 @@ def _one_span(text: str, given: Any) -> dict[str, Any] | Unusable:
         for keys in _KEYS.values()
     )
     if not (label and all(re.fullmatch(r"\d{1,9}(\.0)?", each) for each in (start, end))):
-        return Unusable('a span is not like {"start": 0, "end": 5, "label": "city"}')
+        raise Unusable('a span is not like {"start": 0, "end": 5, "label": "city"}')
     first, last = int(float(start)), int(float(end))
     if not (covered := text[first:last]).strip() or last > len(text):
-        return Unusable("a span is empty or outside the text: offsets count characters from 0, and end is exclusive")
+        raise Unusable("a span is empty or outside the text: offsets count characters from 0, and end is exclusive")
     if isinstance(fields.get("text"), str) and fields["text"].strip() != covered.strip():
-        return Unusable(
-            "a span's own text is not at its offsets: they must count characters, not bytes or UTF-16 units"
-        )
+        raise Unusable("a span's own text is not at its offsets: they must count characters, not bytes or UTF-16 units")
     first += len(covered) - len(covered.lstrip())
     return {"start": first, "end": first + len(covered.strip()), "label": label}

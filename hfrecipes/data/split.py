@@ -2,9 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from hfrecipes.data import plain, store
 from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
 from hfrecipes.data.plain import PASSAGE_BYTES
 from hfrecipes.data.records import READING_VERSION, counted, logger
-from hfrecipes.data.spec import Data
+from hfrecipes.data.spec import Data, Row
 from hfrecipes.data.table import Table
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
@@ -24,11 +23,8 @@ TRAINING_PIECE_BYTES = 1_000_000
 RARE_GROUPS = 30
 FEWEST_TO_SCORE = 5
 
-
-class _Span(NamedTuple):
-    row: int
-    start: int
-    end: int
+_Span = tuple[int, int, int]
+"""A document's row, and the first byte and the end of a piece of it."""
 
 
 def split(
@@ -36,17 +32,14 @@ def split(
 ) -> tuple[Table, Table]:
     """The training rows and the held-out rows, each in file order. With `labels`, rare ones get a fair share."""
     groups = _shuffled_groups(table, seed)
-    sizes = np.bincount(groups)
     if table.running_text and not spec.group_by and (longest := _document_to_cut(table, spec, groups)) is not None:
         return _split_document(table, longest, spec, seed)
-    if len(sizes) < 2:
+    if not groups.any():
         shared = f"the same {spec.group_by}" if spec.group_by else f"the same {table.rows.column_names[0]}"
         found = "only 1 row" if len(groups) == 1 else f"{len(groups):,} rows that all have {shared}"
         raise _too_small(table, f"has {found}")
-    if (
-        reading >= Since.UNFLATTERED and (merged := _with_near_duplicates(table, spec, groups)).any()
-    ):  # Two groups are left.
-        groups = merged
+    if reading >= Since.UNFLATTERED and (merged := _with_near_duplicates(table, spec, groups)).any():
+        groups = merged  # At least two are left.
     wanted = max(1, round(len(groups) * spec.eval_size)) if spec.eval_size < 1 else int(spec.eval_size)
     if spec.eval_size >= 1 and wanted >= len(groups):
         raise UserError(
@@ -77,13 +70,13 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
     if table.running_text and len(table.rows) == 1:
         text = _text(table, 0)
         if not whole_groups:
-            return _limit_by_passages(table, [_Span(0, 0, len(text))], count, seed) or table
+            return _limit_by_passages(table, [len(text)], count, seed) or table
         if len(text) <= count * PASSAGE_BYTES:
             return table
         logger.warning(
             "%s: using its first %s of about %d bytes.", table.name, counted(count, "passage"), PASSAGE_BYTES
         )
-        return _from_spans(table, [_Span(0, 0, plain.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))])
+        return _from_spans(table, [(0, 0, plain.nearest_break(text, count * PASSAGE_BYTES, PASSAGE_BYTES // 2))])
     if not whole_groups or len(table.rows) <= count:
         return _limit_by_rows(table, count, seed)
     return select(table, np.flatnonzero(_take_groups(_shuffled_groups(table, seed), count)))
@@ -91,9 +84,7 @@ def limit_rows(table: Table, count: int | None, seed: int, *, whole_groups: bool
 
 def size_of(table: Table) -> float:
     """In rows, or in passages of running text."""
-    if table.running_text:
-        return sum(len(_text(table, row)) for row in range(len(table.rows))) / PASSAGE_BYTES
-    return len(table.rows)
+    return sum(_lengths(table)) / PASSAGE_BYTES if table.running_text else len(table.rows)
 
 
 def mixed_count(table: Table, share: float) -> int:
@@ -104,8 +95,7 @@ def mixed_count(table: Table, share: float) -> int:
 def with_mixed(table: Table, general: Table, count: int, seed: int) -> Table:
     """The table, and after it `count` of the general rows. Too few of them are repeated."""
     if general.running_text:
-        whole = [_Span(row, 0, len(_text(general, row))) for row in range(len(general.rows))]
-        general = _from_spans(general, _cut_spans(general, whole, PASSAGE_BYTES))
+        general = _from_spans(general, _cut(general, _lengths(general), PASSAGE_BYTES))
     laps, rest = divmod(count, total := len(general.rows))
     if count > total:
         logger.warning(f"data.mix_share asks for {count:,} rows, and {general.name} has {total:,}, so they repeat.")
@@ -120,8 +110,7 @@ def _too_small(table: Table, found: str) -> UserError:
 
 def _shuffled_groups(table: Table, seed: int) -> np.ndarray:
     """Each row's group as its rank in a seeded order, which does not depend on the order of the rows."""
-    batches = table.rows.select_columns("_group").with_format("arrow").iter(10_000)
-    names = (name for batch in batches for name in batch.column(0).to_pylist())
+    names = cells_of(table, "_group")
     hashes = (int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=8).digest()) for name in names)
     return np.unique(np.fromiter(hashes, np.uint64, len(table.rows)), return_inverse=True)[1]
 
@@ -197,11 +186,15 @@ def _text(table: Table, row: int) -> memoryview:
     return memoryview(content).cast("B")[start:end]
 
 
+def _lengths(table: Table) -> list[int]:
+    return [len(_text(table, row)) for row in range(len(table.rows))]
+
+
 def _document_to_cut(table: Table, spec: Data, groups: np.ndarray) -> int | None:
     """The longest document, where there are too few for whole ones to make up the share."""
     if len(groups) * spec.eval_size >= 1 if spec.eval_size < 1 else len(groups) > 1:
         return None
-    lengths = [len(_text(table, row)) for row in range(len(groups))]
+    lengths = _lengths(table)
     longest = max(range(len(groups)), key=lambda row: (lengths[row], row))
     has_copy = np.count_nonzero(groups == groups[longest]) > 1
     # Where the share is most of a document anyway, as among a few short rows, a whole one is held out.
@@ -210,10 +203,8 @@ def _document_to_cut(table: Table, spec: Data, groups: np.ndarray) -> int | None
 
 
 def _split_document(table: Table, row: int, spec: Data, seed: int) -> tuple[Table, Table]:
-    spans = [_Span(index, 0, len(_text(table, index))) for index in range(len(table.rows))]
-    text = _text(table, row)
-    total = sum(span.end for span in spans)
-    wanted = round(total * spec.eval_size) if spec.eval_size < 1 else int(spec.eval_size) * PASSAGE_BYTES
+    text, ends = _text(table, row), _lengths(table)
+    wanted = round(sum(ends) * spec.eval_size) if spec.eval_size < 1 else int(spec.eval_size) * PASSAGE_BYTES
     if spec.eval_limit:
         wanted = min(wanted, spec.eval_limit * PASSAGE_BYTES)
     if spec.eval_size >= 1 and wanted >= len(text):
@@ -225,23 +216,20 @@ def _split_document(table: Table, row: int, spec: Data, seed: int) -> tuple[Tabl
     end = plain.nearest_break(text, len(text) - wanted, min(wanted, len(text) - wanted) * 3 // 4)
     if len(text) < 32 or not (plain.has_text(text[:end]) and plain.has_text(text[end:])):
         raise _too_small(table, f"has only {counted(len(text), 'byte')} of text")
-    spans[row] = _Span(row, 0, end)
-    train = _limit_by_passages(table, spans, spec.limit, seed) if spec.limit else None
-    train = train or _from_spans(table, _cut_spans(table, spans, TRAINING_PIECE_BYTES))
-    return train, _from_spans(table, [_Span(row, end, len(text))])
+    ends[row] = end
+    train = _limit_by_passages(table, ends, spec.limit, seed) if spec.limit else None
+    train = train or _from_spans(table, _cut(table, ends, TRAINING_PIECE_BYTES))
+    return train, _from_spans(table, [(row, end, len(text))])
 
 
-def _cut_spans(table: Table, spans: Sequence[_Span], size: int) -> list[_Span]:
-    return [
-        _Span(span.row, start, end)
-        for span in spans
-        for start, end in plain.cut(_text(table, span.row)[: span.end], size)
-    ]
+def _cut(table: Table, ends: Sequence[int], size: int) -> list[_Span]:
+    """Each document up to its end, in pieces of about `size` bytes."""
+    return [(row, *bounds) for row, end in enumerate(ends) for bounds in plain.cut(_text(table, row)[:end], size)]
 
 
-def _limit_by_passages(table: Table, spans: Sequence[_Span], count: int, seed: int) -> Table | None:
+def _limit_by_passages(table: Table, ends: Sequence[int], count: int, seed: int) -> Table | None:
     """A seeded choice of passages, or None where the limit leaves all of them."""
-    pieces = _cut_spans(table, spans, PASSAGE_BYTES)
+    pieces = _cut(table, ends, PASSAGE_BYTES)
     if len(pieces) <= count:
         return None
     logger.info("%s: using %d of %d passages of about %d bytes.", table.name, count, len(pieces), PASSAGE_BYTES)
@@ -249,19 +237,16 @@ def _limit_by_passages(table: Table, spans: Sequence[_Span], count: int, seed: i
 
 
 def _from_spans(table: Table, spans: Sequence[_Span]) -> Table:
-    key = store.digest(table.rows._fingerprint, spans)
-    if kept := store.load(key):
-        rows = kept[0]
-    else:
+    def pieces() -> Iterator[Row]:
         column = table.rows.column_names[0]
         others = table.rows.remove_columns(column)
-        with store.writing(pa.schema(list(table.rows.features.arrow_schema))) as writer:
-            documents = {index: (others[index], _text(table, index)) for index in {span.row for span in spans}}
-            for index, start, end in spans:
-                row, text = dict(documents[index][0]), documents[index][1]
-                if end - start < len(text):
-                    row["_place"] += f", from byte {start:,}"
-                    row["_group"] += f":{start}"
-                writer.add_bytes(row, column, pa.py_buffer(text[start:end]))
-            rows = writer.keep(key, {})
+        documents = {index: (others[index], _text(table, index)) for index in {span[0] for span in spans}}
+        for index, start, end in spans:
+            row, text = documents[index]
+            if end - start < len(text):
+                row = row | {"_place": f"{row['_place']}, from byte {start:,}", "_group": f"{row['_group']}:{start}"}
+            yield row | {column: text[start:end]}
+
+    key = store.digest(table.rows._fingerprint, spans)
+    rows, _ = store.load(key) or store.write(pieces(), pa.schema(list(table.rows.features.arrow_schema)), key)
     return replace(table, rows=rows, fingerprint=store.digest(table.fingerprint, spans))

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,103 +63,73 @@ def load(key: str) -> tuple[datasets.Dataset, dict[str, Any]] | None:
     return datasets.Dataset(table, fingerprint=key), facts
 
 
-class RowWriter:
-    """Collects rows in a folder of its own, which takes its final name only once it is whole."""
+def write(
+    rows: Iterable[Row], schema: pa.Schema, key: str | None, facts_of: Callable[[], Row] = dict
+) -> tuple[datasets.Dataset, dict[str, Any]]:
+    """Keeps the rows under the key, or else under the digest of their file. Their folder is named once it is whole.
 
-    def __init__(self, folder: Path, schema: pa.Schema) -> None:
-        self._folder, self._schema = folder, schema
-        self._sink = pa.OSFile(str(folder / "rows.arrow"), "wb")
-        self._writer = pa.ipc.new_stream(self._sink, schema)
-        self._batch: list[Row] = []
-        self._characters = 0
-        self._content = hashlib.sha256()
-
-    def add(self, row: Row) -> None:
-        pieces = []
-        for name in self._schema.names:
-            value = row.get(name)
-            if isinstance(value, LongText):
-                return self._add_long(row, name, value)
-            if name != "_place":
-                pieces.append(
-                    "\x1d" if value is None else value if isinstance(value, str) else "\x1e".join(map(str, value))
-                )
-        content = ("\x1f".join(pieces) + "\0").encode()
-        self._content.update(content)
-        self._batch.append(row)
-        self._characters += len(content)
-        if len(self._batch) >= _BATCH_ROWS or self._characters >= _BATCH_CHARACTERS:
-            self._flush()
-        return None
-
-    def add_bytes(self, row: Row, column: str, text: pa.Buffer) -> None:
-        """Adds a row whose text is UTF-8 in a mapped file, without copying it into memory."""
-        self._flush()
-        offsets = pa.py_buffer(np.array([0, text.size], np.int32))
-        arrays = [
-            pa.Array.from_buffers(pa.string(), 1, [None, offsets, text])
-            if field.name == column
-            else pa.array([row.get(field.name)], field.type)
-            for field in self._schema
-        ]
-        self._writer.write_batch(pa.record_batch(arrays, schema=self._schema))
-
-    def _add_long(self, row: Row, column: str, text: LongText) -> None:
-        path = self._folder / "document"
-        with path.open("wb") as stream:
-            for chunk in text.file.chunks():
-                content = chunk.encode()
-                self._content.update(content)
-                stream.write(content)
-                if stream.tell() > MAX_DOCUMENT_BYTES:
-                    raise UserError(f"{text.file.name} is over 2 GB, the limit for a document. Split it into files.")
-        with pa.memory_map(str(path)) as mapped:
-            self.add_bytes(row, column, mapped.read_buffer())
-        path.unlink()
-
-    def _flush(self) -> None:
-        if self._batch:
-            self._writer.write_batch(pa.RecordBatch.from_pylist(self._batch, self._schema))
-        self._batch, self._characters = [], 0
-
-    @property
-    def content_digest(self) -> str:
-        """Of the rows without their places, so the same rows have the same digest in any file format."""
-        return self._content.hexdigest()
-
-    def close(self) -> None:
-        if not self._sink.closed:
-            self._writer.close()
-            self._sink.close()
-
-    def keep(self, key: str | None, facts: dict[str, Any]) -> datasets.Dataset:
-        """Moves the rows into the cache: under the key, or else under the digest of their file."""
-        self._flush()
-        self.close()
-        path = self._folder / "rows.arrow"
-        key = key or file_digest(path)[:32]
-        (self._folder / "facts.json").write_text(json.dumps({**facts, "bytes": path.stat().st_size}), "utf-8")
-        target = self._folder.with_name(key)
-        if target.exists() and load(key) is None:
-            shutil.rmtree(target, ignore_errors=True)
-        with contextlib.suppress(OSError):  # Another process may have prepared the same rows first.
-            self._folder.rename(target)
-        kept = load(key)
-        if kept is None:
-            raise UserError(f"The rows cannot be kept in {target.parent}. Set HF_DATASETS_CACHE to another folder.")
-        return kept[0]
-
-
-@contextlib.contextmanager
-def writing(schema: pa.Schema) -> Iterator[RowWriter]:
-    cache = cache_folder()
+    The facts are asked for after the last row, and gain `content`: a digest that is the same in any file format.
+    """
+    cache, content = cache_folder(), hashlib.sha256()
     _remove_unused(cache.iterdir())
-    folder = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
-    try:
-        with writing_to(cache), contextlib.closing(RowWriter(folder, schema)) as writer:
-            yield writer
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with writing_to(cache), tempfile.TemporaryDirectory(prefix="partial-", dir=cache) as folder:
+        path = Path(folder, "rows.arrow")
+        with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+            for batch in _batches(rows, schema, content, path.with_name("document")):
+                writer.write_batch(batch)
+        facts = {**facts_of(), "content": content.hexdigest(), "bytes": path.stat().st_size}
+        path.with_name("facts.json").write_text(json.dumps(facts), "utf-8")
+        key = key or file_digest(path)[:32]
+        if (cache / key).exists() and load(key) is None:
+            shutil.rmtree(cache / key, ignore_errors=True)
+        with contextlib.suppress(OSError):  # Another process may have prepared the same rows first.
+            path.parent.rename(cache / key)
+    if kept := load(key):
+        return kept[0], facts
+    raise UserError(f"The rows cannot be kept in {cache}. Set HF_DATASETS_CACHE to another folder.")
+
+
+def _batches(rows: Iterable[Row], schema: pa.Schema, content: Any, scratch: Path) -> Iterator[pa.RecordBatch]:
+    """A row whose first cell is a `LongText`, or UTF-8 in a mapped file, goes alone and is not copied into memory."""
+    batch, size, names = list[Row](), 0, [name for name in schema.names if name != "_place"]
+    for row in rows:
+        text = row.get(names[0])
+        is_long = isinstance(text, LongText | memoryview)
+        if batch and (is_long or len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS):
+            yield pa.RecordBatch.from_pylist(batch, schema)
+            batch, size = [], 0
+        if isinstance(text, LongText):
+            _copy(text, scratch, content)
+            with pa.memory_map(str(scratch)) as mapped:
+                yield _around(mapped.read_buffer(), row, schema)
+            scratch.unlink()
+        elif is_long:
+            yield _around(pa.py_buffer(text), row, schema)
+        else:
+            cells = ("\x1f".join(_digested(row.get(name)) for name in names) + "\0").encode()
+            content.update(cells)
+            batch.append(row)
+            size += len(cells)
+    if batch:
+        yield pa.RecordBatch.from_pylist(batch, schema)
+
+
+def _digested(cell: Any) -> str:
+    return "\x1d" if cell is None else cell if isinstance(cell, str) else "\x1e".join(map(str, cell))
+
+
+def _around(text: pa.Buffer, row: Row, schema: pa.Schema) -> pa.RecordBatch:
+    first = pa.Array.from_buffers(pa.string(), 1, [None, pa.py_buffer(np.array([0, text.size], np.int32)), text])
+    return pa.RecordBatch.from_pylist([row | {schema.names[0]: None}], schema).set_column(0, schema.field(0), first)
+
+
+def _copy(text: LongText, path: Path, content: Any) -> None:
+    with path.open("wb") as stream:
+        for chunk in map(str.encode, text.file.chunks()):
+            content.update(chunk)
+            stream.write(chunk)
+            if stream.tell() > MAX_DOCUMENT_BYTES:
+                raise UserError(f"{text.file.name} is over 2 GB, the limit for a document. Split it into files.")
 
 
 def _remove_unused(entries: Iterable[Path]) -> None:

@@ -3,25 +3,18 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
-from hfrecipes.data import plain, store
-from hfrecipes.data.cells import with_maker
-from hfrecipes.data.checks import CHECKED_ROWS
+from hfrecipes.data import plain
 from hfrecipes.data.declared import with_declared_labels
 from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Reading, Record, Request, as_text
 from hfrecipes.data.sources import Source, file_errors, locate
 from hfrecipes.data.spec import Data, Row
-from hfrecipes.data.table import (
-    RowCounts,
-    Table,
-    schema_of,
-    usable_rows,
-)
+from hfrecipes.data.table import RowReader, Table
 
 BLOCK_CHARACTERS = 2_000_000
 BLOCK_ROWS = 10_000
@@ -31,9 +24,9 @@ PIECE_BYTES = 16_000
 
 @dataclass
 class Block:
-    rows: list[Row] = field(default_factory=list)
-    read: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
+    rows: list[Row]
+    read: int
+    dropped: Counter[str]
     """Both count from the start of the source."""
 
 
@@ -61,57 +54,41 @@ class RowStream:
 
     def blocks(self, shuffle: str | None = None) -> Iterator[Block]:
         """`shuffle` seeds the order of the files."""
-        counts, block, size = RowCounts(), Block(), 0
         parts = list(self._origin.parts)
         if shuffle is not None:
             random.Random(shuffle).shuffle(parts)
-        with file_errors():
-            for open_part in parts:
-                part, maker = with_maker(open_part(), self._request)
-                for row in usable_rows(
-                    replace(part, records=partial(self._records, part)), maker, self._request, counts
-                ):
-                    block.rows.append(row)
-                    size += sum(len(as_text(value)) for value in row.values())
-                    if size >= BLOCK_CHARACTERS or len(block.rows) >= BLOCK_ROWS:
-                        yield Block(self._unseen(block.rows), counts.read, counts.dropped.copy())
-                        block, size = Block(), 0
-        yield Block(self._unseen(block.rows), counts.read, counts.dropped)
+        return self._blocks(RowReader(self._origin, self._request), parts)
 
-    def _records(self, part: Part) -> Iterator[Record]:
-        for record in part.records():
-            if not (part.plain and self.spec.is_running_text):
-                yield record
-                continue
-            ((column, text),) = record.cells.items()
-            chunks, rest, done = text.file.chunks() if isinstance(text, LongText) else [text], b"", 0
-            for chunk in chunks:
-                content = rest + chunk.encode()
-                *bounds, (last, _) = plain.cut(memoryview(content), PIECE_BYTES)
-                for start, end in bounds:
-                    yield Record({column: content[start:end].decode()}, f"{record.place}, from byte {done + start:,}")
-                rest, done = content[last:], done + last
-            yield Record({column: rest.decode()}, f"{record.place}, from byte {done:,}" if done else record.place)
+    def _blocks(self, reader: RowReader, parts: Sequence[Callable[[], Part]]) -> Iterator[Block]:
+        rows, size = [], 0
+        with file_errors():
+            for row in reader.rows(self._in_pieces(open_part()) for open_part in parts):
+                rows.append(row)
+                size += sum(len(as_text(value)) for value in row.values())
+                if size >= BLOCK_CHARACTERS or len(rows) >= BLOCK_ROWS:
+                    yield Block(self._unseen(rows), reader.read, reader.dropped.copy())
+                    rows, size = [], 0
+        yield Block(self._unseen(rows), reader.read, reader.dropped)
+
+    def _in_pieces(self, part: Part) -> Part:
+        return replace(part, records=partial(_pieces, part)) if part.plain and self.spec.is_running_text else part
 
     def head(self) -> Table:
         """The first block. The held-out rows come from it, and so do a vocabulary and labels."""
-        block, origin = next(self.blocks()), self._origin
-        with store.writing(schema_of(self.spec)) as writer:
-            for row in block.rows:
-                writer.add(row)
-            sizes = [(file.name, file.path.stat().st_size) for file in origin.files]
-            fingerprint, rows = store.digest(writer.content_digest, sizes), writer.keep(None, {})
-        RowCounts(block.read, block.dropped, first=block.rows[:CHECKED_ROWS]).report(origin.name, self._request)
-        absent = [name for name in self.spec.columns if not any(name in row for row in block.rows)]
-        rows = rows.remove_columns(absent, new_fingerprint=store.digest(rows._fingerprint, absent)) if absent else rows
-        return Table(
-            rows,
-            origin.name,
-            origin.kind,
-            block.read,
-            dict(block.dropped),
-            fingerprint,
-            True,
-            self.spec.is_running_text,
-            self._request.chosen,
-        )
+        reader = RowReader(self._origin, self._request)
+        rows, facts = reader.keep(next(self._blocks(reader, self._origin.parts)).rows, None)
+        sizes = [(file.name, file.path.stat().st_size) for file in self._origin.files]
+        return reader.table(rows, facts | {"capped": True}, sizes)
+
+
+def _pieces(part: Part) -> Iterator[Record]:
+    for record in part.records():
+        ((column, text),) = record.cells.items()
+        chunks, rest, done = text.file.chunks() if isinstance(text, LongText) else [text], b"", 0
+        for chunk in chunks:
+            content = rest + chunk.encode()
+            *bounds, (last, _) = plain.cut(memoryview(content), PIECE_BYTES)
+            for start, end in bounds:
+                yield Record({column: content[start:end].decode()}, f"{record.place}, from byte {done + start:,}")
+            rest, done = content[last:], done + last
+        yield Record({column: rest.decode()}, f"{record.place}, from byte {done:,}" if done else record.place)

@@ -1,7 +1,7 @@
 """Reads a source into a table of the recipe's columns, accounting for every row."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 
 from hfrecipes.data import store
-from hfrecipes.data.cells import RowMaker, with_maker
+from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.checks import CHECKED_ROWS, check_sense, shown_row
 from hfrecipes.data.columns import LABEL_HISTORY
 from hfrecipes.data.declared import with_declared_labels
@@ -73,25 +73,14 @@ def read_table(
         ]
         rules = (request.reading.version, request.reading.keeps_unlabelled, for_inputs, _code_digest())
         key = store.digest(files, origin.name, settings, spec.declared_labels, rules) if files else None
-        kept = store.load(key) if key else None
-        rows, facts = kept or _prepare(origin, request, key, max_rows if origin.kind == "hub" else None)
+        reader = RowReader(origin, request, max_rows if origin.kind == "hub" else None)
+        parts = (open_part() for open_part in origin.parts)
+        rows, facts = (store.load(key) if key else None) or reader.keep(reader.rows(parts), key)
     for message, level in facts["notices"].items():
         request.tell(message, level)
     if request.has(Since.FIELD_LAYOUTS):  # They may be guessed at first, and stated when the run resumes.
         del settings["names"]
-    if facts["absent"]:
-        rows = rows.remove_columns(facts["absent"], new_fingerprint=store.digest(rows._fingerprint, facts["absent"]))
-    return Table(
-        rows=rows,
-        name=origin.name,
-        kind=origin.kind,
-        read=facts["read"],
-        dropped=facts["dropped"],
-        fingerprint=store.digest(facts["content"], settings),
-        capped=facts["capped"],
-        running_text=spec.is_running_text,
-        chosen=facts["chosen"],
-    )
+    return reader.table(rows, facts, settings)
 
 
 @cache
@@ -100,121 +89,104 @@ def _code_digest() -> str:
     return store.digest([store.file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
-@dataclass
-class RowCounts:
-    read: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    present: set[str] = field(default_factory=set)
-    first: list[Row] = field(default_factory=list)
-    unwanted: int = 0
-    """Of the dropped rows, those that the file itself says are none to learn."""
-    advice: str = ""
-    capped: bool = False
-
-    def drop(self, reason: str, place: str) -> None:
-        self.dropped[reason] += 1
-        if len(self.places[reason]) < 5:
-            self.places[reason].append(place)
-
-    def describe(self, reason: str, name: str) -> str:
-        places = [place.removeprefix(f"{name}, ") for place in self.places[reason]]
-        more = ", …" if self.dropped[reason] > len(places) else ""
-        return f"{reason} ({', '.join(places)}{more})"
-
-    def report(self, name: str, request: Request) -> None:
-        if not self.read:
-            raise UserError(f"{name} has no rows.")
-        dropped = self.dropped.total()
-        if dropped == self.read or dropped - self.unwanted > self.read * request.spec.max_dropped:
-            fix = "" if dropped == self.read else ", or go on without them with data.max_dropped=1"
-            raise UserError(
-                f"{name}: {dropped:,} of {counted(self.read, 'row')} would be dropped, mostly because "
-                f"{self.describe(self.dropped.most_common(1)[0][0], name)}.\nCheck the file and its columns{fix}."
-                + self.advice
-            )
-        if self.first and not request.for_inputs:
-            check_sense(self.first, request)
-            request.tell(f"As read, {shown_row(self.first[0], request.spec)}")
-        for reason, count in self.dropped.items():
-            request.warn(f"{name}: dropped {counted(count, 'row')}: {self.describe(reason, name)}.")
-        for (noun, reason), count in (+request.unlearned).items():
-            request.tell(f"{name}: {counted(count, noun)} not learned: {reason}.")
-
-
 def schema_of(spec: Data, *more: str) -> pa.Schema:
     kinds = {name: _ARROW_TYPES[kind] for name, kind in spec.columns.items()}
     texts = ("prompt", "_place", "_group") if spec.prompt else ("_place", "_group")
     return pa.schema(kinds | dict.fromkeys((*texts, *more), pa.string()))
 
 
-def _prepare(
-    origin: Origin, request: Request, key: str | None, max_rows: int | None
-) -> tuple[datasets.Dataset, dict[str, Any]]:
-    spec = request.spec
-    counts = RowCounts(present={"prompt"} if spec.prompt else set())
-    history = [f"_{name}" for name in LABEL_HISTORY] if request.reading.keeps_unlabelled else []
-    with store.writing(schema_of(spec, *history)) as writer:
-        for open_part in origin.parts:
-            before = counts.read
-            part, maker = with_maker(open_part(), request)
-            counts.present.update(maker.present if maker else ())
-            for row in usable_rows(part, maker, request, counts, max_rows):
-                writer.add(row)
-                if len(counts.first) < CHECKED_ROWS:
-                    counts.first.append(row)
-            if counts.read == before and len(origin.parts) > 1:
-                request.warn(f"{part.name} is empty.")
-            if counts.dropped.total() > counts.read / 2:
-                counts.advice = counts.advice or nearest_layout(part, request)
-        counts.report(origin.name, request)
-        facts = {
-            "read": counts.read,
-            "dropped": dict(counts.dropped),
-            "capped": counts.capped,
-            "absent": [name for name in (*spec.columns, *history) if name not in counts.present],
-            "content": writer.content_digest,
-            "notices": request.notices,
-            "chosen": request.chosen,
-        }
-        return writer.keep(key, facts), facts
+class RowReader:
+    """One pass over a source, in which every row is either given or counted as dropped."""
 
+    def __init__(self, origin: Origin, request: Request, max_rows: int | None = None) -> None:
+        self._origin, self._request, self._max_rows = origin, request, max_rows
+        self.read, self.dropped, self.capped = 0, Counter[str](), False
+        self._unwanted = 0  # Of the dropped rows, those that the file itself says are none to learn.
+        self._places: dict[str, list[str]] = defaultdict(list)
+        self._first: list[Row] = []
+        self._present: set[str] = set()
+        self._advice = ""
 
-def usable_rows(
-    part: Part, maker: RowMaker | None, request: Request, counts: RowCounts, max_rows: int | None = None
-) -> Iterator[Row]:
-    """The part's rows, each with its place and its group. The others are counted in `counts`."""
-    spec = request.spec
-    for index, record in enumerate(part.records()):
-        if index == max_rows:
-            counts.capped = True
-            return
-        if not record.broken and all(map(is_empty, record.cells.values())):
-            continue
-        counts.read += 1
-        reason = record.unwanted
-        counts.unwanted += bool(reason and not record.broken)
-        if record.broken or maker is None:
-            reason = _skip_or_stop(record, spec)
-        elif not reason:
-            try:
-                row = maker.row(record.cells)
-            except RowError as error:
-                advice = "" if spec.declared_labels else nearest_layout(part, request)
-                raise UserError(f"{record.place} {error}{advice}") from None
-            reason = maker.problem(row)
-            if not reason and not is_encodable(row):
-                reason = _skip_or_stop(record._replace(broken="it holds a broken character"), spec)
-            if not reason:
-                maker.count_turns(row)
-                yield {**row, "_place": record.place, "_group": maker.group(row, record.cells)}
-        if reason:
-            counts.drop(reason, record.place)
+    def rows(self, parts: Iterable[Part]) -> Iterator[Row]:
+        """The usable rows, each with its place and its group."""
+        for part in parts:
+            maker, before = RowMaker(part, self._request), self.read
+            for index, record in enumerate(maker.part.records()):
+                if index == self._max_rows:
+                    self.capped = True
+                    break
+                if record.broken or not all(map(is_empty, record.cells.values())):
+                    yield from self._usable(record, maker)
+            if self.read == before and len(self._origin.parts) > 1:
+                self._request.warn(f"{part.name} is empty.")
+            if self.dropped.total() > self.read / 2:
+                self._advice = self._advice or nearest_layout(maker.part, self._request)
 
+    def _usable(self, record: Record, maker: RowMaker) -> list[Row]:
+        self.read += 1
+        self._unwanted += bool(record.unwanted and not record.broken)
+        spec, broken = self._request.spec, record.broken
+        try:
+            row, reason = (Row(), record.unwanted) if broken or record.unwanted else maker.row(record.cells)
+        except RowError as error:
+            advice = "" if spec.declared_labels else nearest_layout(maker.part, self._request)
+            raise UserError(f"{record.place} {error}{advice}") from None
+        if not (reason or is_encodable(row)):
+            broken = "it holds a broken character"
+        if broken and not spec.skip_bad_lines:
+            raise UserError(
+                f"{record.place} does not parse: {broken}.\nFix it, or skip such lines with data.skip_bad_lines=true"
+            )
+        if reason := "does not parse" if broken else reason:
+            self.dropped[reason] += 1
+            if len(self._places[reason]) < 5:
+                self._places[reason].append(record.place.removeprefix(f"{self._origin.name}, "))
+            return []
+        maker.count_turns(row)
+        row |= {"_place": record.place, "_group": maker.group(row, record.cells)}
+        self._present.update(row)
+        if len(self._first) < CHECKED_ROWS:
+            self._first.append(row)
+        return [row]
 
-def _skip_or_stop(record: Record, spec: Data) -> str:
-    if not spec.skip_bad_lines:
-        raise UserError(
-            f"{record.place} does not parse: {record.broken}.\nFix it, or skip such lines with data.skip_bad_lines=true"
+    def keep(self, rows: Iterable[Row], key: str | None) -> tuple[datasets.Dataset, dict[str, Any]]:
+        history = [f"_{name}" for name in LABEL_HISTORY] if self._request.reading.keeps_unlabelled else []
+        return store.write(rows, schema_of(self._request.spec, *history), key, self._report)
+
+    def table(self, rows: datasets.Dataset, facts: dict[str, Any], made_by: object) -> Table:
+        if absent := [name for name in rows.column_names if name not in facts["present"]]:
+            rows = rows.remove_columns(absent, new_fingerprint=store.digest(rows._fingerprint, absent))
+        return Table(
+            rows,
+            self._origin.name,
+            self._origin.kind,
+            fingerprint=store.digest(facts["content"], made_by),
+            running_text=self._request.spec.is_running_text,
+            **{name: facts[name] for name in ("read", "dropped", "capped", "chosen")},
         )
-    return "does not parse"
+
+    def _describe(self, reason: str) -> str:
+        more = ", …" if self.dropped[reason] > len(self._places[reason]) else ""
+        return f"{reason} ({', '.join(self._places[reason])}{more})"
+
+    def _report(self) -> dict[str, Any]:
+        """Refuses the reading, or tells of it and gives the facts that are kept with its rows."""
+        name, request, dropped = self._origin.name, self._request, self.dropped.total()
+        if not self.read:
+            raise UserError(f"{name} has no rows.")
+        if dropped == self.read or dropped - self._unwanted > self.read * request.spec.max_dropped:
+            fix = "" if dropped == self.read else ", or go on without them with data.max_dropped=1"
+            raise UserError(
+                f"{name}: {dropped:,} of {counted(self.read, 'row')} would be dropped, mostly because "
+                f"{self._describe(self.dropped.most_common(1)[0][0])}.\nCheck the file and its columns{fix}."
+                + self._advice
+            )
+        if not request.for_inputs:
+            check_sense(self._first, request)
+            request.tell(f"As read, {shown_row(self._first[0], request.spec)}")
+        for reason, count in self.dropped.items():
+            request.warn(f"{name}: dropped {counted(count, 'row')}: {self._describe(reason)}.")
+        for (noun, reason), count in (+request.unlearned).items():
+            request.tell(f"{name}: {counted(count, noun)} not learned: {reason}.")
+        counts = {"read": self.read, "dropped": dict(self.dropped), "capped": self.capped}
+        return counts | {"present": sorted(self._present), "notices": request.notices, "chosen": request.chosen}

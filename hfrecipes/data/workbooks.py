@@ -75,11 +75,8 @@ def read_workbook(file: File, request: Request) -> Part:
 
 def _without_gaps(rows: list[GridRow]) -> Iterator[GridRow]:
     """With the empty rows, which a sheet does not store."""
-    last = 0
-    for row in rows:
-        yield from (GridRow(number, []) for number in range(last + 1, row.number))
-        yield row
-        last = row.number
+    stored = {row.number: row for row in rows}
+    return (stored.get(number, GridRow(number, [])) for number in range(1, max(stored, default=0) + 1))
 
 
 @contextmanager
@@ -108,8 +105,7 @@ def _visible(book: Any) -> list[str]:
 def _choose_sheet(book: Any, file: File, request: Request) -> str:
     titles = [sheet.title for sheet in book.worksheets]
     if request.spec.sheet is not None:
-        title = find_column(request.spec.sheet, titles)
-        if title is not None:
+        if title := find_column(request.spec.sheet, titles):
             return title
         if not request.for_inputs:
             raise UserError(f"{file.name} has no sheet {request.spec.sheet!r}. Set data.sheet to: {listing(titles)}.")
@@ -149,13 +145,8 @@ class _Parser(WorkSheetParser):
             return cell.column, unescape(cell.value or "")
         number_format = cell.number_format or "General"
         text = _shown(cell.value, number_format if self.as_shown or not number_format.strip("0") else "")
-        is_negative = isinstance(cell.value, int | float) and cell.value < 0
-        if (
-            is_negative
-            and self.version >= Since.SHEET_SIGNS
-            and not re.search("[-−–(]", text)
-            and re.search("[1-9]", text)
-        ):
+        is_signed = isinstance(cell.value, int | float) and cell.value < 0 and self.version >= Since.SHEET_SIGNS
+        if is_signed and not re.search("[-−–(]", text) and re.search("[1-9]", text):
             text = f"-{text}"  # The format tells it only by its colour, or by a word.
         shown = SheetCell(text)
         shown.value, shown.number_format = cell.value, number_format

@@ -169,17 +169,14 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Held for as long as a process writes the run. The system lets go of it if that process is killed."""
-        lock = FileLock(self.path / ".lock", timeout=0.5)
         try:
-            lock.acquire()
+            lock = FileLock(self.path / ".lock", timeout=0.5).acquire()
         except Timeout as error:
             raise FolderInUse(
                 f"Another process is writing {self.path}. Wait for it, or choose another --output."
             ) from error
-        try:
+        with lock:
             yield
-        finally:
-            lock.release()
 
     def status(self) -> str:
         """As in `run.json`, or `killed` where that says `running` and no process is."""

@@ -1,7 +1,6 @@
 """Writes files and folders so that a kill or a full disk leaves the old one or the new one, and never a part."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,15 +16,8 @@ Json = dict[str, Any]
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: plain(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(entry) for entry in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(plain(value), indent=indent, ensure_ascii=False, default=str)
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent, ensure_ascii=False)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

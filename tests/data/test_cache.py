@@ -12,7 +12,7 @@ def test_a_second_reading_reuses_the_rows_and_repeats_the_notices(save, caplog, 
     first = read_table(path, PAIRS)
     notices = caplog.messages
     caplog.clear()
-    monkeypatch.delattr(store, "writing")
+    monkeypatch.delattr(store, "write")
     second = read_table(path, PAIRS)
     assert second.rows.to_list() == first.rows.to_list()
     assert (second.read, second.dropped, second.fingerprint) == (3, {"target is empty": 1}, first.fingerprint)

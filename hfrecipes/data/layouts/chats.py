@@ -21,11 +21,10 @@ from hfrecipes.data.records import (
     Request,
     Unusable,
     as_text,
-    first_fault,
     is_empty,
+    one_text,
     parsed,
-    sheet_fault,
-    text_cell,
+    sheet_value,
     written_list,
 )
 from hfrecipes.data.spec import TEXT_OR_TURNS, Row
@@ -44,9 +43,9 @@ def openai_preferences(part: Part, request: Request) -> Part | None:
     def make(cells: Row) -> Row:
         given = parsed(cells.get(columns[0]))
         if not isinstance(given, Mapping) or given.get("tools"):
-            return {"prompt": Unusable('input is not {"messages": […]}, with no tools')}
-        chosen, rejected = (read_messages(cells.get(column), request) for column in columns[1:])
-        return {"prompt": read_messages(given.get("messages"), request), "chosen": chosen, "rejected": rejected}
+            raise Unusable('input is not {"messages": […]}, with no tools')
+        row = {"prompt": given.get("messages"), "chosen": cells.get(columns[1]), "rejected": cells.get(columns[2])}
+        return {name: read_messages(each, request) for name, each in row.items()}
 
     return part.making(make, prompt=columns[:1], chosen=columns[1:2], rejected=columns[2:])
 
@@ -66,9 +65,9 @@ def transcripts(part: Part, request: Request) -> Part | None:
     def make(cells: Row) -> Row:
         turns, other = _spoken(cells.get(column)), _spoken(cells.get(rejected))
         if not turns:
-            return {first: Unusable(f"{column} does not start with Human:")}
+            raise Unusable(f"{column} does not start with Human:")
         if rejected and (turns[:-1] != other[:-1] or len(turns) < 2):
-            return {first: Unusable("chosen and rejected are not two replies to one conversation")}
+            raise Unusable("chosen and rejected are not two replies to one conversation")
         row = {"prompt": turns[:-1], "chosen": turns[-1:], "rejected": other[-1:]} if rejected else {first: turns}
         return {name: read_messages(each, request) for name, each in row.items()}
 
@@ -144,9 +143,8 @@ def _as_conversation(part: Part, request: Request, columns: Mapping[str, str]) -
 
     def make(cells: Row) -> Row:
         pieces = {piece: cells[column] for piece, column in columns.items() if not is_empty(cells.get(column))}
-        turns = _fault(pieces, columns, request) or _turns(pieces, request)
-        if isinstance(turns, Unusable):
-            return {first: turns}
+        _check(pieces, columns, request)
+        turns = _turns(pieces, request)
         if first == "prompt" and len(turns) > 1 and turns[-1]["role"] == "assistant" and "turns" in pieces:
             turns.pop()
         return _source_and_target(turns, request) if is_pair else {first: turns}
@@ -156,29 +154,27 @@ def _as_conversation(part: Part, request: Request, columns: Mapping[str, str]) -
     return part.making(make, **uses, tools=of("tools"))
 
 
-def _fault(pieces: Mapping[str, Any], columns: Mapping[str, str], request: Request) -> Unusable | None:
+def _check(pieces: Mapping[str, Any], columns: Mapping[str, str], request: Request) -> None:
     if "media" in pieces:
-        return Unusable(f'it has something under "{columns["media"]}", and only text can be learned from')
+        raise Unusable(f'it has something under "{columns["media"]}", and only text can be learned from')
     for piece in ("turns", "prompt") if request.for_inputs else ("turns", "prompt", "reply"):
         if piece in columns and piece not in pieces:
-            return Unusable(f"{columns[piece]} is empty")
-    texts = (piece for piece in ("system", "context", "reasoning") if piece in pieces)
-    faults = [sheet_fault(columns[piece], value) for piece, value in pieces.items()]
-    return first_fault([*faults, *(text_cell(columns[piece], pieces[piece], request) for piece in texts)])
+            raise Unusable(f"{columns[piece]} is empty")
+    for piece, value in pieces.items():
+        sheet_value(columns[piece], value, request)
+        if piece in ("system", "context", "reasoning"):
+            one_text(columns[piece], value, request)
 
 
-def _turns(pieces: Mapping[str, Any], request: Request) -> Turns | Unusable:
+def _turns(pieces: Mapping[str, Any], request: Request) -> Turns:
     history = written_list(pieces.get("history", []))
     if not (isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history)):
-        return Unusable("history is not a list of [question, answer] pairs")
+        raise Unusable("history is not a list of [question, answer] pairs")
     texts = [(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
     texts.append(("user", pieces["prompt"]) if "prompt" in pieces else ("", pieces["turns"]))
     turns: Turns = []
     for role, value in [*texts, *([("assistant", pieces["reply"])] if "reply" in pieces else [])]:
-        read = read_messages(value, request, text_role=role or ("user" if request.for_inputs else None))
-        if isinstance(read, Unusable):
-            return read
-        turns += read
+        turns += read_messages(value, request, text_role=role or ("user" if request.for_inputs else None))
     asked = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
     if "context" in pieces:
         turns[asked]["content"] += "\n\n" + as_text(pieces["context"], "\n").strip()
@@ -188,18 +184,15 @@ def _turns(pieces: Mapping[str, Any], request: Request) -> Turns | Unusable:
         own = turns.pop(0)["content"] if turns[0]["role"] == "system" else system
         turns.insert(0, {"role": "system", "content": own if own.strip() == system else f"{system}\n\n{own}"})
     if written_list(pieces.get("tools")):
-        if isinstance(tools := read_tools(pieces["tools"]), Unusable):
-            return tools
-        turns.insert(
-            0, stored_turn("system", turns.pop(0)["content"] if turns[0]["role"] == "system" else "", tools=tools)
-        )
+        said = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
+        turns.insert(0, stored_turn("system", said, tools=read_tools(pieces["tools"])))
     return turns
 
 
 def _source_and_target(turns: Turns, request: Request) -> Row:
     *before, last = turns
     if last["role"] == UNLEARNED:
-        return {"target": Unusable("its reply is marked with the weight 0")}
+        raise Unusable("its reply is marked with the weight 0")
     if last["role"] != "assistant":
         return {"source": _as_source(turns), "target": None}
     if earlier := sum(turn["role"] in ("assistant", UNLEARNED) for turn in before):

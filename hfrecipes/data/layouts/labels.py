@@ -19,7 +19,6 @@ from hfrecipes.data.records import (
     Request,
     Unusable,
     as_text,
-    first_fault,
     is_empty,
     listing,
     parsed,
@@ -74,12 +73,10 @@ def fasttext(text: TextFile, request: Request) -> Part | None:
     if not ("text" in request.spec.columns and text.file.is_plain_text and _FASTTEXT_LABEL.search(first_line)):
         return None
 
-    def records() -> Iterator[Record]:
-        for number, line in enumerate(text.lines(), 1):
-            cells = {"label": _FASTTEXT_LABEL.findall(line), "text": _FASTTEXT_LABEL.sub("", line).strip()}
-            yield Record(cells, f"{text.name}, line {number}")
+    def cells_of(line: str) -> Row:
+        return {"label": _FASTTEXT_LABEL.findall(line), "text": _FASTTEXT_LABEL.sub("", line).strip()}
 
-    return Part(text.name, ["label", "text"], records, plain=True)
+    return Part(text.name, ["label", "text"], lambda: text.records(cells_of), plain=True)
 
 
 def several_texts(part: Part, request: Request) -> Part | None:
@@ -88,17 +85,16 @@ def several_texts(part: Part, request: Request) -> Part | None:
     if part.plain or "label" not in request.spec.columns or (stated and find_column(stated, part.columns)):
         return None
     if stated:
-        columns = [find_column(name.strip(), part.columns) or "" for name in re.split("[+,]", stated)]
+        columns = [find_column(name.strip(), part.columns) for name in re.split("[+,]", stated)]
         if not all(columns):  # An input may have them as one.
             columns = named(part, "text") if len(columns) > 1 and request.for_inputs else []
     elif columns := [] if request.for_inputs else _heading_and_body(part, request):
         request.chosen["data.columns.text"] = "+".join(columns)
 
     def make(cells: Row) -> Row:
-        texts = [text_cell(column, cells.get(column), request) for column in columns]
-        *headings, body = [text for text in texts if isinstance(text, str)] or [""]
+        *headings, body = [text for each in columns if (text := text_cell(each, cells.get(each), request))] or [""]
         lines = [heading for heading in headings if not body.lstrip("# ").startswith(heading)]
-        return {"text": first_fault(texts) or "\n".join([*lines, body]) or None}
+        return {"text": "\n".join([*lines, body]) or None}
 
     return part.making(make, text=columns) if columns else None
 
@@ -144,9 +140,11 @@ def scored_labels(part: Part, request: Request) -> Part | None:
         return None
 
     def make(cells: Row) -> Row:
-        if found := scores(cells.get(column)):
+        if is_empty(cells.get(column)):
+            return {"label": None}
+        if found := scores(cells[column]):
             return {"label": spelled((name for name, score in found.items() if (score or 0) >= 0.5), request)}
-        return {"label": None if is_empty(cells.get(column)) else Unusable(f"{column} is not each label's score")}
+        raise Unusable(f"{column} is not each label's score")
 
     return part.making(make, label=[column])
 
@@ -175,7 +173,7 @@ def multi_hot(part: Part, request: Request) -> Part | None:
     def make(cells: Row) -> Row:
         marks = bits(cells.get(column))
         if len(marks) != size:
-            return {"label": Unusable(f"{column} is not a list of {size} ones and zeros")}
+            raise Unusable(f"{column} is not a list of {size} ones and zeros")
         return {"label": as_stored(name for name, mark in zip(names, marks, strict=True) if mark)}
 
     return part.making(make, label=[column])
@@ -197,7 +195,7 @@ def flag_columns(part: Part, request: Request) -> Part | None:
     def make(cells: Row) -> Row:
         flags = {column: _flag(cells.get(column)) for column in columns}
         if unclear := [column for column in columns if flags[column] is None]:
-            return {"label": Unusable(f"{unclear[0]} is neither 1 nor 0")}
+            raise Unusable(f"{unclear[0]} is neither 1 nor 0")
         marked = [column for column in columns if flags[column]]
         return {"label": spelled(marked, request) if spec.declared_labels else as_stored(marked)}
 
@@ -215,7 +213,7 @@ def listed_labels(part: Part, request: Request) -> Part | None:
         return None
     reader, is_audit_sheet = LabelReader(part, column, request), {"label_next", "label_reason"} <= set(part.columns)
     mark = re.compile(re.escape(spec.list_separator)) if spec.list_separator else SEPARATOR
-    if not (spec.label_format or reader.has_lists or (is_audit_sheet and "[]" in reader.cells)):
+    if not (spec.label_format or reader.column.has_lists or (is_audit_sheet and "[]" in reader.column.texts)):
         joining = _joining_mark(reader, part.name, request)
         if joining is None:
             return None
@@ -235,9 +233,9 @@ def listed_labels(part: Part, request: Request) -> Part | None:
 
 def _joining_mark(reader: LabelReader, name: str, request: Request) -> re.Pattern[str] | None:
     """A mark joins labels if a cell's pieces also occur alone, or in another order."""
-    is_current, stated = request.has(Since.FIELD_LAYOUTS), request.spec.list_separator
-    alone = {label.casefold() for label in [*reader.cells, *reader.declared]}
-    cells = sorted(cell for cell in reader.cells if not reader.is_declared(cell) and not readings(reader.signed(cell)))
+    is_current, stated, texts = request.has(Since.FIELD_LAYOUTS), request.spec.list_separator, reader.column.texts
+    alone = {label.casefold() for label in [*texts, *reader.declared]}
+    cells = sorted(cell for cell in texts if not reader.is_declared(cell) and not readings(reader.signed(cell)))
     if stated and is_current:
         return re.compile(re.escape(stated)) if any(stated in cell for cell in cells) else None
     for sign in ["", *_OTHER_MARKS] if is_current else [""]:

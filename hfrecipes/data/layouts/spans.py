@@ -14,9 +14,10 @@ from hfrecipes.data.records import (
     Record,
     Request,
     as_text,
+    as_written,
     is_empty,
+    one_text,
     parsed,
-    text_cell,
     written_list,
 )
 from hfrecipes.data.spans import as_list, from_fields, from_offsets, from_tags, is_tag, joined_tokens
@@ -74,9 +75,10 @@ def extracted_fields(part: Part, request: Request) -> Part | None:
 
 def _marked(part: Part, request: Request, text: str, marks: str, read_spans: Callable[..., object]) -> Part:
     def make(cells: Row) -> Row:
-        written = text_cell(text, cells.get(text), request, exact=True)
-        spans = read_spans(written, cells.get(marks), request) if isinstance(written, str) else None
-        return {"text": written, "spans": spans}
+        if is_empty(cells.get(text)):
+            return {"text": None}
+        written = as_written(one_text(text, cells[text], request))
+        return {"text": written, "spans": read_spans(written, cells.get(marks), request)}
 
     return part.making(make, text=[text], spans=[marks])
 

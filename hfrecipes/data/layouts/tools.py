@@ -29,15 +29,12 @@ def spacy_pairs(part: Part, request: Request) -> Part | None:
     if part.columns != ["1", "2"] or not any(isinstance(cell, Mapping) for cell in part.filled("2")):
         return None
 
-    def records() -> Iterator[Record]:
-        for record in part.records():
-            marked = record.cells.get("2")
-            if isinstance(marked, Mapping):
-                yield record._replace(cells={"text": record.cells["1"], **marked})
-            else:
-                yield record._replace(cells={}, broken="it is no pair" if record.cells else record.broken)
+    def read(record: Record) -> Record:
+        if isinstance(marked := record.cells.get("2"), Mapping):
+            return record._replace(cells={"text": record.cells["1"], **marked})
+        return record._replace(cells={}, broken="it is no pair" if record.cells else record.broken)
 
-    return keyed_part(part.name, records)
+    return keyed_part(part.name, lambda: map(read, part.records()))
 
 
 def label_studio(part: Part, request: Request) -> Part | None:
