@@ -216,6 +216,12 @@ def test_a_stream_reads_a_layout_as_a_table_does(saved):
         assert [row["_group"] for row in block.rows] == [row["_group"] for row in rows_of(twin, recipe)]
 
 
+def test_a_stream_accounts_for_rejected_rows_as_a_table_does(save, caplog):
+    path = save("a.jsonl", lines(*(ONE[0] | {"answer": answer} for answer in ("reject", "accept", "reject"))))
+    assert len(RowStream(path, spec("classify")).head().rows) == 1
+    assert "(answer is reject) (line 1, line 3)" in caplog.text
+
+
 def test_a_run_shows_a_row_as_it_understood_it(caplog):
     rows_of(TAGGED, "tag")
     assert caplog.messages[-1].endswith("row 1 is text: Ada King saw 1 story | spans: Ada King (who)")
