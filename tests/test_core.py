@@ -23,7 +23,7 @@ METHODS = {"forward", "generate", "compute_loss", "training_step", "predict", "e
 
 def kinds_of_task():
     """The subclasses of an objective and of a task's parts."""
-    bases, kinds = {"Objective", "Loader", "Encoder", "Predictor", "Evaluator", "OutputConstraint", "_Override"}, set()
+    bases, kinds = {"Objective", "Predictor", "Evaluator", "OutputConstraint", "_Override"}, set()
     while True:
         known = bases | kinds
         found = {each.name for each in CLASSES if any(names_in(base) & known for base in each.bases)}
@@ -83,7 +83,7 @@ def patches_a_method(node):
 @pytest.mark.parametrize(
     ("breaks", "example", "exempt"),
     [
-        (asks_for_a_task, "isinstance(task.loader, GenerativeLoader)", []),
+        (asks_for_a_task, "isinstance(task, GenerativeTask)", []),
         (asks_for_a_metric, "name.endswith(('perplexity', 'nll'))", ["metrics/*"]),  # They are defined there.
         # These mend other libraries, which have no hook: DDP runs only `forward`, and FSDP refuses tied weights.
         (patches_a_method, "model.forward = faster", ["*/compat.py", "train/trainer.py", "train/sharding.py"]),

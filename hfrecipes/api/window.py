@@ -12,7 +12,6 @@ from hfrecipes.modeling.hardware import total_memory
 from hfrecipes.modeling.memory import training_bytes, way_of
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import preview_rows
-from hfrecipes.tasks.encoding import Encoder
 from hfrecipes.tasks.objective import open_task
 
 WIDEST = 16_384
@@ -30,7 +29,7 @@ def wider_window(
         widest //= 2
 
     @cache
-    def encoder(size: int) -> Encoder:
+    def encoder(size: int) -> Task:
         return open_task(replace(recipe, objective=replace(recipe.objective, max_length=size)), task.spec).encoder
 
     for row in preview_rows(table, recipe, resolved.seed):

@@ -72,7 +72,7 @@ def _from_shots(
 ) -> Iterator[Baseline]:
     nearest = nearest_shots([case.question for case in cases], shots)
     # A tagger has no prompt, and a model from scratch has not learned to follow examples.
-    if scored.task.loader.prompter and not scored.spec.has_own_vocabulary:
+    if scored.task.prompter and not scored.spec.has_own_vocabulary:
         rows = [case.row | {"_shots": _fitting(own, scored)} for case, own in zip(cases, nearest, strict=True)]
         generated = predict_all(TorchEngine(model, scored.spec), scored, rows, "Few-shot, outputs")
         explanation = f"few-shot is the base model with the {SHOTS} nearest training rows in its prompt"
@@ -149,7 +149,7 @@ def _linear_logits(
             parts = list(folds(splits.scored.documents()))
             logits[rows.scored] = as_others_choose([each[rows.scored] for each in tried], best, parts)
         yield "tfidf", logits
-    names = name_examples(train.recipe, train.task) if train.task.loader.fits_head and labels.ndim == 1 else []
+    names = name_examples(train.recipe, train.task) if train.task.fits_head and labels.ndim == 1 else []
     title = "" if train.recipe.training.get("disable_tqdm") else "Baselines"
     if (read := mean_vectors(model, [*rows.examples, *names], train.spec.pad_id, title)) is None:
         return

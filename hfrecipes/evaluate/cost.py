@@ -38,7 +38,7 @@ class JudgingCost:
 
 def passes_after_tuning(examples: Examples) -> int:
     """Over the scored rows, in units of the base model's score. A confidence is calibrated first."""
-    return 3 if examples.task.evaluator.has_labels else 2 if examples.task.predictor.gives_confidence else 1
+    return 3 if examples.task.evaluator.has_labels else 2 if examples.task.gives_confidence else 1
 
 
 def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
@@ -50,12 +50,12 @@ def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
     a_token = (time.perf_counter() - began) / sum(lengths[:few])
     scores = 1 + passes_after_tuning(scored)
     cases = [case.row for case in evaluator.cases(scored.mapped_rows())] if evaluator.needs_outputs else []
-    rows = cases[: batch_size(scored)] or [task.predictor.sample_input(next(scored.mapped_rows()))]
+    rows = cases[: batch_size(scored)] or [task.sample_input(next(scored.mapped_rows()))]
     engine = TorchEngine(model, scored.spec)
 
     def write(rows: Sequence[Row], **options: Any) -> tuple[float, Prediction]:
         began = time.perf_counter()
-        batch = predict_batch(task.predictor, engine, rows, GenerationOptions(seed=0, **options))
+        batch = predict_batch(task, engine, rows, GenerationOptions(seed=0, **options))
         return time.perf_counter() - began, batch[0][0]
 
     passes = scores * a_token * scored.stats.tokens

@@ -46,7 +46,7 @@ def write_findings(
         rest: Json = {"rivals": [], "scored_on": splits.scored_on, "warnings": []}
         folder.update_metrics(tuned={}, verdict=dataclasses.asdict(unknown) | rest)
         return
-    predictor, base = splits.scored.task.predictor, _with_unigram_baseline(splits, base)
+    predictor, base = splits.scored.task, _with_unigram_baseline(splits, base)
     evaluator, verdict, warnings = splits.scored.task.evaluator, _verdict(splits.scored, base, tuned), []
     if evaluator.own:  # A report is written without the recipe.
         verdict["greater_is_better"] = {metric.name: metric.greater_is_better for metric in evaluator.own}

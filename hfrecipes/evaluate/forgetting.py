@@ -26,7 +26,7 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
 
     The likelihood of a given answer would miss a model that still knows a fact and no longer says it.
     """
-    spec, prompter = task.spec, task.loader.prompter
+    spec, prompter = task.spec, task.prompter
     if not prompter or spec.has_own_vocabulary:
         return score
     rows = bundled_rows("general.jsonl")

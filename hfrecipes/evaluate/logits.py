@@ -127,7 +127,7 @@ class LogitScorer:
         def answer(row: Row) -> Prediction:
             at = numbers[row["_place"]]
             entries = next(each.entries for each in fitted if each.examples[at])
-            return examples.task.predictor.of_logits(torch.from_numpy(logits[at]), entries, GenerationOptions())[0]
+            return examples.task.of_logits(torch.from_numpy(logits[at]), entries, GenerationOptions())[0]
 
         return score_from(measured, lambda rows, free: list(map(answer, rows)), examples, samples=samples)
 

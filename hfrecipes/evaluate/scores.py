@@ -192,9 +192,9 @@ def score_from(
     elif samples:
         different: dict[str, Row] = {}
         for row in itertools.islice(examples.mapped_rows(), 100):
-            different.setdefault(describe_input(task.predictor.sample_input(row), data), row)
+            different.setdefault(describe_input(task.sample_input(row), data), row)
         chosen = list(different.items())[:3]
-        rows = [task.predictor.sample_input(row) for _, row in chosen]
+        rows = [task.sample_input(row) for _, row in chosen]
         predictions, references = predict(rows, False), [_reference(task, row, given) for given, row in chosen]
     if is_finite:
         metrics |= evaluator.other_metrics(examples.mapped_rows(), totals)
@@ -206,7 +206,7 @@ def score_from(
     counts = {"rows": len(examples.stats.kept), "scored": int(totals["count"])}
     return Score(
         metrics,
-        method={"window": task.encoder.window, **evaluator.method, "precision": precision, **counts},
+        method={"window": task.window, **evaluator.method, "precision": precision, **counts},
         sums={name: values.tolist() for name, values in measured.sums.items()},
         details={name: values.tolist() for name, values in measured.details.items() if name in _KEPT_DETAILS},
         outputs=[each.output for each in predictions],
@@ -234,7 +234,7 @@ def _reference(task: Task, row: Row, given: str) -> str | None:
     if blank:
         return rest.partition(after or " ")[0]
     following = (each for each in candidates if rest.lstrip().startswith(each))
-    return rest[:_REFERENCE_CHARACTERS] if task.predictor.writes_text else next(following, None)
+    return rest[:_REFERENCE_CHARACTERS] if task.writes_text else next(following, None)
 
 
 def with_baseline(base: Score, kind: str, other: Score, task: Task) -> Score:
@@ -269,7 +269,7 @@ def predict_all(engine: Engine, examples: Examples, rows: Sequence[Row], label: 
     options = GenerationOptions(seed=examples.seed, batch_size=batch_size(examples), **given)
 
     def predict(numbers: range) -> list[list[Prediction]]:
-        return predict_batch(examples.task.predictor, engine, [rows[at] for at in numbers], options, numbers.start)
+        return predict_batch(examples.task, engine, [rows[at] for at in numbers], options, numbers.start)
 
     batches = in_batches(examples, label, len(rows), options.batch_size, predict)
     predictions = [samples[0] for batch in batches for samples in batch]

@@ -1,14 +1,17 @@
-"""A task is an encoder, a loss, a predictor and an evaluator, around one way to load the model."""
+"""A task is an objective's settings with one model: how that is loaded, trained, used and judged."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from transformers import PreTrainedModel
 
+from hfrecipes.compute.batch import Batch
 from hfrecipes.compute.linear import speed_up_inference
+from hfrecipes.data.spec import Row
 from hfrecipes.generate.options import task_generation_config
 from hfrecipes.generate.predictor import Predictor
 from hfrecipes.losses.base import Loss
@@ -16,15 +19,45 @@ from hfrecipes.modeling.loading import load_model, skeleton, without_dropout
 from hfrecipes.modeling.memory import scoring_device, scoring_dtype
 from hfrecipes.modeling.prompts import Prompter, language_start
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.tasks.encoding import Encoder, Example
+from hfrecipes.tasks.encoding import Draw, Encoded, Example, collate, show_sequence
 from hfrecipes.tasks.evaluator import Evaluator
 
 
-@dataclass(frozen=True)
-class Loader:
+class Parts:
+    """A task is its own loader, encoder and predictor."""
+
+    @property
+    def loader(self) -> Self:
+        return self
+
+    encoder = predictor = loader
+
+
+@dataclass
+class Task(Parts, Predictor):
+    """Only `encode` and `predict` have to be written."""
+
+    settings: Any
+    """The `Objective`, whose type each task declares."""
     spec: ModelSpec
-    auto_class: Any
-    has_dropout: bool = field(default=True, kw_only=True)
+    evaluator: Evaluator
+
+    cuts_rows: ClassVar[bool] = False
+    """Whether it keeps only what fits the window, so that a huge text can be clipped before it is tokenized."""
+    has_dropout: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = True
+    """Whether the loss is that of tokens or labels, to which a teacher's can be added."""
+    needs_reference: ClassVar[bool] = False
+    """Whether the loss compares with the model that the run started from.
+
+    That model then goes over the examples once. What the loss gives there as its `reference` detail comes back in
+    each later batch, under the same name.
+    """
+
+    def __post_init__(self) -> None:
+        self.auto_class = self.settings.model_class(self.spec)
+        self.window: int = self.settings.window(self.spec)
+        """The most tokens in a sequence."""
 
     @property
     def prompter(self) -> Prompter | None:
@@ -51,17 +84,49 @@ class Loader:
         """What to save, by the name of its folder in the run."""
         return {"model": model}
 
+    def loss(self, model: PreTrainedModel) -> Loss:
+        return self.settings.build_loss(model)
 
-@dataclass(frozen=True)
-class GenerativeLoader(Loader):
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """A mapped row as examples, to train on or to score."""
+        raise NotImplementedError
+
+    def draw(self, example: Example, rng: random.Random) -> Example:
+        """The example with its random parts, such as masks, from a generator of its own."""
+        return example
+
+    def sampler(self, examples: Iterable[Example]) -> Draw:
+        """`draw` for one of these examples, where its random parts come from the others."""
+        return self.draw
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return collate(examples, self.spec.pad_id)
+
+    def review(self, rows: Iterable[Row]) -> str | None:
+        """What the user should know about the first mapped training rows, before any run."""
+        return None
+
+    def describe(self, rows: Iterable[Row]) -> list[str]:
+        """What `check` says of the mapped training rows."""
+        return []
+
+    def show(self, example: Example) -> str:
+        """A drawn example as text, with special tokens, and with what is scored between ⟦ and ⟧."""
+        return "\n".join(show_sequence(each, self.spec, self.spec.spell) for each in example.sequences)
+
+
+class GenerativeTask(Task):
     """Gives the model the task's way of generating, which its export then keeps."""
 
-    generation: Mapping[str, Any]
-    allow_chat: bool = False
+    writes_text = True
 
     @property
     def prompter(self) -> Prompter:
-        return Prompter(self.spec, self.allow_chat)
+        return Prompter(self.spec, False)
+
+    @property
+    def generation(self) -> Mapping[str, Any]:
+        return self.settings.generation
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         model, end_id = super().load(dtype, announce=announce), self.prompter.end_id()
@@ -70,31 +135,10 @@ class GenerativeLoader(Loader):
         return model
 
 
-@dataclass(frozen=True)
-class Task:
-    loader: Loader
-    encoder: Encoder
-    loss: Callable[[PreTrainedModel], Loss]
-    predictor: Predictor
-    evaluator: Evaluator
-    takes_teacher: bool = field(default=True, kw_only=True)
-    """Whether the loss is that of tokens or labels, to which a teacher's can be added."""
-    needs_reference: bool = False
-    """Whether the loss compares with the model that the run started from.
-
-    That model then goes over the examples once. What the loss gives there as its `reference` detail comes back in
-    each later batch, under the same name.
-    """
-
-    @property
-    def spec(self) -> ModelSpec:
-        return self.loader.spec
-
-
 def load_for_use(task: Task, device: torch.device, *, announce: bool = True, lean: bool = False) -> PreTrainedModel:
     """The model on its device, to score or to generate with."""
-    parameters = skeleton(task.loader.auto_class, task.spec).num_parameters()
+    parameters = skeleton(task.auto_class, task.spec).num_parameters()
     device = scoring_device(parameters, device)
-    model = task.loader.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
+    model = task.load(scoring_dtype(task.spec.name, parameters, device), announce=announce)
     speed_up_inference(model.to(device), lean=lean)
     return model

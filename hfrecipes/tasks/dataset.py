@@ -102,13 +102,13 @@ class Examples(torch.utils.data.Dataset[Example]):
             )
         if len(table.rows):
             self._report()
-        self.draw = task.encoder.sampler(pickle.loads(each["example"]) for each in self._encoded)
+        self.draw = task.sampler(pickle.loads(each["example"]) for each in self._encoded)
 
     def _encode_batch(self, columns: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
         examples, rows = [], []
         for at, index in enumerate(indices):
             row = {name: values[at] for name, values in columns.items()}
-            result = self.task.encoder.encode(self._mapped(row), scoring=self.scoring)
+            result = self.task.encode(self._mapped(row), scoring=self.scoring)
             self._count(index, row, result)
             examples += [pickle.dumps(example) for example in result.examples]
             rows += [index] * len(result.examples)
@@ -121,8 +121,8 @@ class Examples(torch.utils.data.Dataset[Example]):
         row = without_gaps(row)
         drawn = objective_of(self.recipe).complete(row, rng)
         self.stats.varies |= drawn is not None
-        mapped, encoder = self.recipe.map(drawn or row), self.task.encoder
-        return clipped(mapped, encoder.window) if encoder.cuts_rows else mapped
+        mapped = self.recipe.map(drawn or row)
+        return clipped(mapped, self.task.window) if self.task.cuts_rows else mapped
 
     def _rng(self, purpose: str, identity: object) -> random.Random:
         return random.Random(f"{self.seed}/{self.epoch}/{purpose}/{identity}")
@@ -147,7 +147,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             if unknown_id not in (self.spec.tokenizer.eos_token_id, self.spec.tokenizer.bos_token_id):
                 stats.unknown += ids.count(unknown_id)
             # Of a text in pieces, a step learns from only some.
-            held = len(ids) if example.label is None else min(len(ids), max(self.task.encoder.window, LEARNED_TOKENS))
+            held = len(ids) if example.label is None else min(len(ids), max(self.task.window, LEARNED_TOKENS))
             stats.longest = max(stats.longest, held)
             stats.longest_label = max(stats.longest_label, *map(len, targets))
 
@@ -172,7 +172,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             for what, count in stats.warned.items():
                 logger.warning(f"In {count:,} of the {rows:,} {which}, {what}. First: {stats.first_warned[what]}.")
         if stats.truncated:
-            window = self.task.encoder.window
+            window = self.task.window
             logger.warning(f"Cut {stats.truncated:,} of the {which} to {window} tokens. Raise objective.max_length.")
         share = stats.unknown / stats.tokens
         unknown = f"{share:.2%} of the tokens in the {which} are unknown to the tokenizer of {self.spec.name}"
@@ -197,7 +197,7 @@ class Examples(torch.utils.data.Dataset[Example]):
         example = pickle.loads(stored["example"])
         if self.stats.varies and self.epoch:
             row = self._mapped(self.table.rows[stored["row"]])
-            again = self.task.encoder.encode(row, scoring=self.scoring).examples
+            again = self.task.encode(row, scoring=self.scoring).examples
             example = again[0] if len(again) == 1 else example
         # A scored example is known by its content, so that its masks do not depend on the rows around it.
         identity = zlib.crc32(repr(example.input_ids).encode()) if self.scoring else index
@@ -207,7 +207,7 @@ class Examples(torch.utils.data.Dataset[Example]):
         return replace(example, reference=tuple(self._reference[index].tolist()))
 
     def batch(self, numbers: Iterable[int], device: torch.device) -> Batch:
-        return to_device(self.task.encoder.collate([self[at] for at in numbers]), device)
+        return to_device(self.task.collate([self[at] for at in numbers]), device)
 
     def with_reference(self, values: ArrayLike) -> "Examples":
         """The same examples, each with its share of a loss's `reference` detail."""

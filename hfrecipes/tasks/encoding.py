@@ -2,9 +2,9 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -95,41 +95,6 @@ def collate(examples: Sequence[Example], pad_id: int) -> Batch:
 
 
 Draw = Callable[[Example, random.Random], Example]
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """Only `encode` has to be written."""
-
-    spec: ModelSpec
-    window: int
-    """The most tokens in a sequence."""
-
-    cuts_rows: ClassVar[bool] = False
-    """Whether it keeps only what fits the window, so that a huge text can be clipped before it is tokenized."""
-
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        """A mapped row as examples, to train on or to score."""
-        raise NotImplementedError
-
-    def sampler(self, examples: Iterable[Example]) -> Draw:
-        """What gives one of these examples its random parts, such as masks, from a generator of its own."""
-        return lambda example, rng: example
-
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        return collate(examples, self.spec.pad_id)
-
-    def review(self, rows: Iterable[Row]) -> str | None:
-        """What the user should know about the first mapped training rows, before any run."""
-        return None
-
-    def describe(self, rows: Iterable[Row]) -> list[str]:
-        """What `check` says of the mapped training rows."""
-        return []
-
-    def show(self, example: Example) -> str:
-        """A drawn example as text, with special tokens, and with what is scored between ⟦ and ⟧."""
-        return "\n".join(show_sequence(each, self.spec, self.spec.spell) for each in example.sequences)
 
 
 def show_sequence(sequence: TokenSequence, spec: ModelSpec, spell_labels: Callable[[Sequence[int]], str]) -> str:

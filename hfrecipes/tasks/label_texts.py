@@ -39,7 +39,7 @@ def name_examples(recipe: Recipe, task: Task) -> list[Example]:
     examples: list[Example] = []
     for name in config.id2label.values():
         for text in filter(None, [as_words(name), descriptions.get(label_map.label_key(name))]):
-            examples += task.encoder.encode({"text": text, "label": name}, scoring=False).examples
+            examples += task.encode({"text": text, "label": name}, scoring=False).examples
     return examples
 
 
@@ -47,7 +47,7 @@ def input_examples(table: Table, recipe: Recipe, task: Task, seed: int) -> dict[
     """By the number of each unlabelled row that the model can read. Their labels only stand in."""
     examples, unread = {}, []
     for number, row in enumerate(preview_rows(table, recipe, seed)):
-        encoded = task.encoder.encode(row | {"label": task.spec.config.id2label[0]}, scoring=True)
+        encoded = task.encode(row | {"label": task.spec.config.id2label[0]}, scoring=True)
         if encoded.examples:
             examples[number] = encoded.examples[0]
         else:

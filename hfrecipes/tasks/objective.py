@@ -7,7 +7,7 @@ import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, cast
 
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -19,16 +19,16 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.checker import Checker
 from hfrecipes.generate.engine import Engine, TorchEngine
-from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor
+from hfrecipes.generate.options import GenerationOptions, check_generation_fields
+from hfrecipes.generate.predictor import Prediction
 from hfrecipes.losses.base import Loss, OwnLoss
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.metrics.terms import BUILT_IN, PREFIXES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import ObjectiveSettings, Recipe, RejectionSampling
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, show_sequence, text_field
+from hfrecipes.tasks.base import Parts, Task
+from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, collate, show_sequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
 
 # The window of a model that has no limit of its own, and the most that any gets unasked.
@@ -93,16 +93,16 @@ class Objective(ObjectiveSettings, ABC):
 
     def encode(self, row: Row, spec: ModelSpec, *, scoring: bool) -> Encoded[Features]:
         """A mapped row as examples, to train on or to score."""
-        encoder = self._bundled_task(spec).encoder
-        row = clipped(row, encoder.window) if encoder.cuts_rows else row
-        return _converted(encoder.encode(row, scoring=scoring), as_features)
+        task = self._bundled_task(spec)
+        row = clipped(row, task.window) if task.cuts_rows else row
+        return _converted(task.encode(row, scoring=scoring), as_features)
 
     def predict(
         self, model: PreTrainedModel, spec: ModelSpec, rows: Sequence[Row], options: GenerationOptions
     ) -> Iterable[list[Prediction]]:
         """`options.samples` predictions for each mapped row of one batch."""
         engine = model.engine if isinstance(model, _ExportedModel) else TorchEngine(model, spec)
-        return self._bundled_task(spec).predictor.predict(engine, rows, options)
+        return self._bundled_task(spec).predict(engine, rows, options)
 
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Objective, method)
@@ -118,13 +118,12 @@ class Objective(ObjectiveSettings, ABC):
         return collate([as_example(each) for each in examples], spec.pad_id)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        """The parts that the package supplies. `open_task` wraps a subclass's own methods around them."""
+        """What the package supplies. `open_task` wraps a subclass's own methods around it."""
         for method in ("encode", "predict"):
             if not self.overrides(method):
                 raise UserError(f"The objective {type(self).__name__} has no method `{method}`. Write one.")
-        loader = Loader(spec, self.model_class(spec))
-        encoder_class = _ClassesEncoder if "Classification" in loader.auto_class.__name__ else Encoder
-        return Task(loader, encoder_class(spec, self.window(spec)), self.build_loss, Predictor(), Evaluator())
+        has_classes = "Classification" in self.model_class(spec).__name__
+        return (_ClassesTask if has_classes else Task)(self, spec, Evaluator())
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
         # Adapters leave a mixture's router as it is, so only full tuning needs the loss that balances it.
@@ -192,6 +191,16 @@ class Objective(ObjectiveSettings, ABC):
         return self
 
 
+@dataclass(frozen=True, kw_only=True)
+class GenerativeObjective(Objective):
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows any training targets."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_generation_fields(self.generation, "objective.generation.")
+
+
 def objective_of(recipe: Recipe) -> Objective:
     if not isinstance(recipe.objective, Objective):
         raise UserError("Recipe(objective=…) takes an objective such as CausalLM(), from hfrecipes.objectives.")
@@ -203,32 +212,27 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
     objective = copy.copy(objective_of(recipe))
     task = objective.build_task(spec)
     object.__setattr__(objective, "_task", task)
-    encoder, predictor = task.encoder, task.predictor
-    if objective.overrides("encode"):
-        encoder = cast(Encoder, _OwnEncode(encoder, objective, spec))
-    if objective.overrides("collate"):
-        encoder = cast(Encoder, _OwnCollate(encoder, objective, spec))
-    if objective.overrides("predict"):
-        predictor = cast(Predictor, _OwnPredict(predictor, objective, spec))
-    evaluator = task.evaluator
-    if objective.checker:
-        checker = Checker(objective.checker, (recipe.rejection_sampling or RejectionSampling()).samples)
-        predictor = cast(Predictor, _Checked(predictor, objective, spec, checker))
-        evaluator = replace(evaluator, has_free=True) if predictor.writes_text else evaluator
     primary = objective.primary_metric
     if not primary and objective.metrics and not isinstance(objective.metrics[0], str):
         primary = objective.own_metrics[0].name
-    evaluator = evaluator.with_own(objective.own_metrics, primary, predictor.sample_input)
-    return replace(task, encoder=encoder, predictor=predictor, evaluator=evaluator)
+    if objective.checker and task.writes_text:
+        task.evaluator = replace(task.evaluator, has_free=True)
+    task.evaluator = task.evaluator.with_own(objective.own_metrics, primary, task.sample_input)
+    for method, wrapper in (("encode", _OwnEncode), ("collate", _OwnCollate), ("predict", _OwnPredict)):
+        if objective.overrides(method):
+            task = cast(Task, wrapper(task, task.evaluator))
+    if objective.checker:
+        checker = Checker(objective.checker, (recipe.rejection_sampling or RejectionSampling()).samples)
+        task = cast(Task, _Checked(task, task.evaluator, checker))
+    return task
 
 
 @dataclass(frozen=True)
-class _Override:
-    """A task's part, with one method taken from a user's objective."""
+class _Override(Parts):
+    """A task, with one method taken from a user's objective."""
 
-    wrapped: Any
-    objective: Objective
-    spec: ModelSpec
+    wrapped: Task
+    evaluator: Evaluator
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Unpickling asks for these before `wrapped` is set.
@@ -240,12 +244,12 @@ class _OwnEncode(_Override):
     cuts_rows = False
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        return _converted(self.objective.encode(row, self.spec, scoring=scoring), as_example)
+        return _converted(self.settings.encode(row, self.spec, scoring=scoring), as_example)
 
 
 class _OwnCollate(_Override):
     def collate(self, examples: Sequence[Example]) -> Batch:
-        batch = self.objective.collate([as_features(each) for each in examples], self.spec)
+        batch = self.settings.collate([as_features(each) for each in examples], self.spec)
         if examples[0].reference:  # A `collate` that is written from scratch does not know of it.
             return {"reference": self.wrapped.collate(examples)["reference"], **batch}
         return batch
@@ -255,7 +259,7 @@ class _OwnPredict(_Override):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterable[list[Prediction]]:
         model = engine.in_torch().model if engine.steers else _ExportedModel(engine)
         # It may change the outputs, so they are not streamed before it has seen them.
-        predicted = self.objective.predict(model, self.spec, rows, replace(options, streamers=()))
+        predicted = self.settings.predict(model, self.spec, rows, replace(options, streamers=()))
         return [[replace(each, free=None) for each in samples] for samples in predicted]
 
 
@@ -316,7 +320,7 @@ def _converted(encoded: Encoded[Any], convert: Callable[[Any], Any]) -> Encoded[
     return replace(encoded, examples=[convert(example) for example in encoded.examples])
 
 
-class _ClassesEncoder(Encoder):
+class _ClassesTask(Task):
     """Its labels are classes, and no tokens."""
 
     def show(self, example: Example) -> str:

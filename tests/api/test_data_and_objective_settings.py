@@ -84,7 +84,8 @@ def observe(plan, what):
     if what == "generation":
         return model.generation_config.to_dict()
     if what == "predictor":
-        return repr({key: value for key, value in vars(plan.task.predictor).items() if key != "settings"})
+        rows, options = [next(plan.scored.mapped_rows())], GenerationOptions(max_new_tokens=4)
+        return plan.task.predict(TorchEngine(model.eval(), plan.spec), rows, options)
     if what == "candidates":
         with mock.patch("hfrecipes.tasks.table.task.search", side_effect=empty_outputs) as search:
             rows = [next(plan.scored.mapped_rows())]

@@ -36,7 +36,7 @@ def test_a_missing_context_column_is_refused_by_name(extractor, cli):
 
 
 def test_an_empty_context_cell_is_read_as_in_training(extractor, cli, monkeypatch):
-    from hfrecipes.tasks.extract.predictor import Extraction
+    from hfrecipes.tasks.extract.fields import Extraction
 
     sources, source = set(), Extraction.source
     monkeypatch.setattr(Extraction, "source", lambda *args: sources.add(source(*args)) or source(*args))

@@ -1,7 +1,7 @@
 """Tell which tokens of a document were replaced (Clark, Luong, Le and Manning, ICLR 2020)."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +17,17 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.losses.base import Loss, Sums, safe_exp, sum_by_example
 from hfrecipes.metrics.classification import auc
 from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
 from hfrecipes.modeling.kinds import require_kind, unfitting
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.research.electra.model import load_pair, new_discriminator
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import Draw, Example, text_field
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Example, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-from hfrecipes.tasks.lm.masked import MaskedLM, MaskEncoder
+from hfrecipes.tasks.lm.masked import MaskedLM, MaskFiller
 
 NOISE_STEPS = 2**24
 """A batch's `noise` is a whole number below this for each token. Others are UNSCORED, and so is padding."""
@@ -158,43 +158,33 @@ class ReplacedTokens(MaskedLM):
     def build_task(self, spec: ModelSpec) -> Task:
         of_discriminator = (f"discriminator_{name}" for name in ("loss", "auc", "accuracy", "precision", "recall"))
         names = (*of_discriminator, "generator_loss", "generator_accuracy", "loss", "perplexity", "accuracy")
-        return Task(
-            _PairLoader(spec, self.model_class(spec), self.generator, self.share_embeddings),
-            _NoiseEncoder(spec, self.window(spec), self.mask_share, self.whole_word),
-            self.build_loss,
-            _Spotter(),
-            Evaluator(names=names, method={"temperature": self.temperature, "baseline": 'always answering "original"'}),
-            takes_teacher=False,
-        )
+        method = {"temperature": self.temperature, "baseline": 'always answering "original"'}
+        return _Spotter(self, spec, Evaluator(names=names, method=method))
 
 
-@dataclass(frozen=True)
-class _PairLoader(Loader):
-    generator: str | None
-    share_embeddings: bool | None
+class _Spotter(MaskFiller):
+    settings: ReplacedTokens
+
+    takes_teacher = False
+    shown_as = "text"  # type: ignore[assignment]
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         # A run's own export comes with its own generator, whichever the run started from.
         exported = getattr(self.spec.config, "exported_with_generator", False) and not self.spec.hub_id
-        return load_pair(self.spec, dtype, None if exported else self.generator, self.share_embeddings)
+        return load_pair(
+            self.spec, dtype, None if exported else self.settings.generator, self.settings.share_embeddings
+        )
 
     def exports(self, model: PreTrainedModel) -> dict[str, PreTrainedModel]:
         model.discriminator.config.exported_with_generator = True
         return {"model": model.discriminator, "generator": model.generator}
 
-
-class _NoiseEncoder(MaskEncoder):
-    def sampler(self, examples: Iterable[Example]) -> Draw:
-        return self._draw
-
-    def _draw(self, example: Example, rng: random.Random) -> Example:
+    def draw(self, example: Example, rng: random.Random) -> Example:
         """As in the paper, 85% of the chosen tokens become the mask token, and the rest stay."""
         noise = [rng.randrange(NOISE_STEPS) if unit >= 0 else UNSCORED for unit in example.features["units"]]
         masked = self.masked(example, rng, swap_share=0, keep_share=0.15)
         return Example.of(masked.input_ids, masked.labels, noise=noise)
 
-
-class _Spotter(Predictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The text, with brackets around each token that is more likely replaced than not."""
         options.refuse_search("A discriminator", samples=False)

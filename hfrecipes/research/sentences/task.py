@@ -19,14 +19,14 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.research.sentences.loss import CoherenceLoss, NextSentenceLoss, Sentence, SentenceVectors, unflatten
 from hfrecipes.research.sentences.model import CoherenceModel, NextSentenceConfig, NextSentenceModel, SentenceModel
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, text_field
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Draw, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Evaluator
 from hfrecipes.tasks.objective import Objective
 
@@ -100,11 +100,8 @@ class Coherence(_Sentences):
         return CoherenceLoss(model, self.scale, PASSAGE)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader = _SentenceLoader(spec, self.model_class(spec), CoherenceModel, self.dropout, self.train_encoder)
-        encoder = _PassageEncoder(spec, self.window(spec), first=0, overlap=2, spare=1)
         names = ("order_accuracy", "hard_accuracy", "easy_accuracy", "accuracy", "loss")
-        evaluator = Evaluator[str](names=names, method=_METHOD)
-        return Task(loader, encoder, self.build_loss, _CoherenceRater(encoder), evaluator, takes_teacher=False)
+        return _CoherenceRater(self, spec, Evaluator(names=names, method=_METHOD), self.train_encoder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,42 +123,35 @@ class NextSentence(_Sentences):
         return NextSentenceLoss(model, self.scale, model.config.context)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader = _SentenceLoader(spec, self.model_class(spec), NextSentenceModel, self.dropout, train_encoder=False)
-        context = NextSentenceConfig.context
-        encoder = _CandidateEncoder(spec, self.window(spec), context - 1, context, 0, self.candidates)
-        ranker, method = _SentenceRanker(encoder, self.scale), _METHOD | {"candidates": self.candidates}
-        evaluator = Evaluator[str](names=("mrr", "accuracy", "recall_at_10", "loss"), method=method)
-        return Task(loader, encoder, self.build_loss, ranker, evaluator, takes_teacher=False)
+        names, method = ("mrr", "accuracy", "recall_at_10", "loss"), _METHOD | {"candidates": self.candidates}
+        return _SentenceRanker(self, spec, Evaluator(names=names, method=method))
 
 
-@dataclass(frozen=True)
-class _SentenceLoader(Loader):
-    architecture: type[SentenceModel]
-    dropout: float
-    train_encoder: bool
+@dataclass
+class _PassageTask(Task):
+    """Even passages. Predictions start after sentence `first`, and the last `spare` sentences are no one's target."""
+
+    settings: _Sentences
+    train_encoder: bool = False
+
+    first: ClassVar[int]
+    overlap: ClassVar[int]
+    spare: ClassVar[int]
+    takes_teacher = False
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model = super().load(dtype)
-        if not isinstance(model, self.architecture):
+        model, architecture = super().load(dtype), self.settings.architecture
+        if not isinstance(model, architecture):
             if announce:
                 logger.info(f"{self.spec.name} gets a new predictor, which starts as the mean of the sentences so far.")
             encoder = model
-            config = self.architecture.config_class(text_config=copy.deepcopy(encoder.config), dropout=self.dropout)
+            config = architecture.config_class(text_config=copy.deepcopy(encoder.config), dropout=self.settings.dropout)
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                model = self.architecture(config).to(dtype)
+                model = architecture(config).to(dtype)
             model.encoder, model.config.text_config = encoder, encoder.config
         model.encoder.requires_grad_(self.train_encoder)
         return model.eval()
-
-
-@dataclass(frozen=True)
-class _PassageEncoder(Encoder):
-    """Even passages. Predictions start after sentence `first`, and the last `spare` sentences are no one's target."""
-
-    first: int
-    overlap: int
-    spare: int
 
     def tokens(self, sentences: Sequence[str]) -> tuple[list[Sentence], bool]:
         """Each sentence's tokens, and whether any was cut."""
@@ -192,29 +182,13 @@ class _PassageEncoder(Encoder):
         sentences = enumerate(map(self.spec.spell, _sentences_of(example)))
         return "\n".join(f"⟦{text}⟧" if at in example.labels else text for at, text in sentences)
 
+    def _prediction(self, output: str, note: str, is_cut: bool) -> Prediction:
+        if not is_cut:
+            return Prediction(output, note=note)
+        return Prediction(output, "unsure", f"{note}; a sentence was cut to {self.window} tokens")
 
-@dataclass(frozen=True)
-class _CandidateEncoder(_PassageEncoder):
-    candidates: int
-
-    def sampler(self, examples: Iterable[Example]) -> Draw:
-        passages = [_sentences_of(example) for example in examples]
-        pool = sorted({sentence for passage in passages for sentence in passage})
-        if any(len(set(passage)) == len(pool) for passage in passages):
-            raise UserError(
-                "There are no sentences to draw wrong candidates from: the training and the scored rows each need two "
-                "different passages. Add data, or raise data.eval_size."
-            )
-
-        def draw(example: Example, rng: random.Random) -> Example:
-            own = set(_sentences_of(example))
-            drawn = rng.sample(pool, min(len(pool), self.candidates - 1 + len(own)))
-            negatives = [sentence for sentence in drawn if sentence not in own][: self.candidates - 1]
-            ids, lengths = _flattened(negatives)
-            features = {**example.features, "negative_ids": ids, "negative_lengths": lengths}
-            return Example.of(example.input_ids, example.labels, **features)
-
-        return draw
+    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
+        return Usage("sentence-similarity", _USAGE)
 
 
 def _flattened(sentences: Sequence[Sentence]) -> tuple[list[int], list[int]]:
@@ -225,20 +199,9 @@ def _sentences_of(example: Example) -> list[Sentence]:
     return unflatten(torch.tensor([example.input_ids]), torch.tensor([example.features["lengths"]]))[0]
 
 
-@dataclass(frozen=True)
-class _SentencePredictor(Predictor):
-    encoder: _PassageEncoder
+class _CoherenceRater(_PassageTask):
+    first, overlap, spare = 0, 2, 1
 
-    def _prediction(self, output: str, note: str, is_cut: bool) -> Prediction:
-        if not is_cut:
-            return Prediction(output, note=note)
-        return Prediction(output, "unsure", f"{note}; a sentence was cut to {self.encoder.window} tokens")
-
-    def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        return Usage("sentence-similarity", _USAGE)
-
-
-class _CoherenceRater(_SentencePredictor):
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The mean over sentences of how much better each fits its place than the text's sentences on average."""
         options.refuse_search("A coherence model", samples=False)
@@ -249,7 +212,7 @@ class _CoherenceRater(_SentencePredictor):
             if len(sentences) < 2:
                 results.append([Prediction("", "refused", "the text has fewer than 2 sentences")])
                 continue
-            tokens, is_cut = self.encoder.tokens(sentences)
+            tokens, is_cut = self.tokens(sentences)
             (vectors,) = vectors_of([tokens]).to(model.dtype)
             windows = vectors[:-1].unfold(0, min(PASSAGE, len(vectors) - 1), 1).mT
             predicted = model.predictor(windows)
@@ -264,9 +227,29 @@ class _CoherenceRater(_SentencePredictor):
         return {"text": " ".join(split_sentences(row["text"])[:FEWEST])}
 
 
-@dataclass(frozen=True)
-class _SentenceRanker(_SentencePredictor):
-    scale: float
+class _SentenceRanker(_PassageTask):
+    settings: NextSentence
+
+    first, overlap, spare = NextSentenceConfig.context - 1, NextSentenceConfig.context, 0
+
+    def sampler(self, examples: Iterable[Example]) -> Draw:
+        passages = [_sentences_of(example) for example in examples]
+        pool = sorted({sentence for passage in passages for sentence in passage})
+        if any(len(set(passage)) == len(pool) for passage in passages):
+            raise UserError(
+                "There are no sentences to draw wrong candidates from: the training and the scored rows each need two "
+                "different passages. Add data, or raise data.eval_size."
+            )
+
+        def draw(example: Example, rng: random.Random) -> Example:
+            own = set(_sentences_of(example))
+            drawn = rng.sample(pool, min(len(pool), self.settings.candidates - 1 + len(own)))
+            negatives = [sentence for sentence in drawn if sentence not in own][: self.settings.candidates - 1]
+            ids, lengths = _flattened(negatives)
+            features = {**example.features, "negative_ids": ids, "negative_lengths": lengths}
+            return Example.of(example.input_ids, example.labels, **features)
+
+        return draw
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The input is "text | candidate | candidate". The first sample is the best candidate, and so on."""
@@ -280,10 +263,10 @@ class _SentenceRanker(_SentencePredictor):
                 reason = f'it takes a text and {options.samples} or more candidates: "text | candidate | candidate"'
                 results.append(refused(reason, options))
                 continue
-            tokens, is_cut = self.encoder.tokens(context + offered)
+            tokens, is_cut = self.tokens(context + offered)
             (vectors,) = vectors_of([tokens]).to(model.dtype)
             predicted = model.predictor(vectors[None, : len(context)])[0, -1]
-            best = (self.scale * vectors[len(context) :] @ predicted).softmax(0).topk(options.samples)
+            best = (self.settings.scale * vectors[len(context) :] @ predicted).softmax(0).topk(options.samples)
             ranked = zip(best.values.tolist(), best.indices.tolist(), strict=True)
             results.append([self._prediction(offered[at], f"probability {share:.3f}", is_cut) for share, at in ranked])
         return results

@@ -12,8 +12,8 @@ from hfrecipes.compute.batch import UNSCORED, to_device
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched, decode, split_end, with_budget
-from hfrecipes.generate.options import GenerationOptions, check_generation_fields
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.modeling.architectures import ARCHITECTURES, Architecture
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec
@@ -33,10 +33,10 @@ from hfrecipes.research.songnet.patterns import (
     usual_patterns,
 )
 from hfrecipes.research.songnet.processor import CiProcessor, refusal
-from hfrecipes.tasks.base import GenerativeLoader, Task
-from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example
+from hfrecipes.tasks.base import GenerativeTask, Task
+from hfrecipes.tasks.encoding import Encoded, Example
 from hfrecipes.tasks.evaluator import OF_TOKENS, Case, Evaluator
-from hfrecipes.tasks.objective import Objective
+from hfrecipes.tasks.objective import GenerativeObjective
 
 _USAGE = """\
 import hfrecipes.models  # Registers SongNet with the Auto classes.
@@ -58,7 +58,7 @@ ARCHITECTURES["songnet"] = Architecture(new_songnet)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RigidFormat(Objective):
+class RigidFormat(GenerativeObjective):
     """Reads the fields `lines` and, if there is one, `tune`."""
 
     reveal: float = 0.2
@@ -73,7 +73,6 @@ class RigidFormat(Objective):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_generation_fields(self.generation, "objective.generation.")
         if not 0 <= self.reveal <= 1 / 3:
             raise UserError(f"objective.reveal must be from 0 to 0.33, not {self.reveal}.")
 
@@ -87,28 +86,24 @@ class RigidFormat(Objective):
         return row.get("tune", "") + "".join(poem_lines(row)).replace(LOST, "")
 
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
-        encoder = self.build_task(spec).encoder
-        usable = (row for row in rows if encoder.encode(row, scoring=True).examples)
+        task = self.build_task(spec)
+        usable = (row for row in rows if task.encode(row, scoring=True).examples)
         spec.config.tunes = (spec.config.tunes or {}) | usual_patterns(usable)
         return spec
 
     def build_task(self, spec: ModelSpec) -> Task:
-        window, method = self.window(spec), {"constrained": self.constrained, **self.generation}
+        method = {"constrained": self.constrained, **self.generation}
         wanted = [*self.metric_names, "integrity"] if self.integrity_model else self.metric_names
-        return Task(
-            GenerativeLoader(spec, self.model_class(spec), {"max_new_tokens": window - 1, **self.generation}),
-            _StreamEncoder(spec, window, self.reveal),
-            self.build_loss,
-            _FormFiller(spec, window, self.constrained),
-            _FormEvaluator(
-                self.integrity_model, names=OF_TOKENS, wanted=wanted, has_free=self.constrained, method=method
-            ),
-        )
+        evaluator = _FormEvaluator(judge=self.integrity_model, wanted=wanted, has_free=self.constrained, method=method)
+        return _FormFiller(self, spec, evaluator)
 
 
-@dataclass(frozen=True)
-class _StreamEncoder(Encoder):
-    reveal: float
+class _FormFiller(GenerativeTask):
+    settings: RigidFormat
+
+    @property
+    def generation(self) -> Mapping[str, Any]:
+        return {"max_new_tokens": self.window - 1, **self.settings.generation}
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         lines, tokenizer = poem_lines(row), self.spec.tokenizer
@@ -124,29 +119,17 @@ class _StreamEncoder(Encoder):
             features["revealable"] = [1]
         return Encoded([Example.of([tokenizer.bos_token_id, *ids], [UNSCORED, *ids], **features)])
 
-    def sampler(self, examples: Iterable[Example]) -> Draw:
-        return self._draw
-
-    def _draw(self, example: Example, rng: random.Random) -> Example:
+    def draw(self, example: Example, rng: random.Random) -> Example:
         features = dict(example.features)
         # Half of the poems show nothing, as when a poem is written afresh. The rest show twice the share on average.
         if features.pop("revealable", None) and rng.random() < 0.5:
-            share = rng.uniform(self.reveal, 3 * self.reveal)
+            share = rng.uniform(self.settings.reveal, 3 * self.settings.reveal)
             pairs = zip(features["format_ids"], example.input_ids[1:], strict=True)
             features["format_ids"] = [token if rng.random() < share else symbol for symbol, token in pairs]
         return Example.of(example.input_ids, example.labels, **features)
 
-
-@dataclass(frozen=True)
-class _FormFiller(Predictor):
-    spec: ModelSpec
-    window: int
-    constrained: bool
-
-    writes_text = True
-
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
-        constrained, tokenizer = self.constrained and not options.free, self.spec.tokenizer
+        constrained, tokenizer = self.settings.constrained and not options.free, self.spec.tokenizer
         limit = min(options.max_new_tokens or self.window, self.window - 1)
         results, patterns = {}, {}
         for at, row in enumerate(rows):
@@ -206,11 +189,13 @@ class _FormFiller(Predictor):
         return Usage("text-generation", _USAGE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _FormEvaluator(Evaluator[str]):
     """Each held-out poem's form is filled anew. `free_*` is the same metric where the model ends its own lines."""
 
-    integrity_model: str | None
+    judge: str | None
+    """The model that measures `integrity`."""
+    names: tuple[str, ...] = OF_TOKENS
 
     def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> dict[str, float]:
         poems, references = [output.split() for output in outputs], [poem_lines(case.row) for case in cases]
@@ -219,7 +204,7 @@ class _FormEvaluator(Evaluator[str]):
             "rhyme": rhyme_f1(poems, references),
             "distinct": distinct(poems),
         }
-        if self.integrity_model:
+        if self.judge:
             sentences = [as_sentences(lines) for lines in poems]
-            groups["integrity"] = {"integrity": integrity(*load_judge(self.integrity_model), sentences)}
+            groups["integrity"] = {"integrity": integrity(*load_judge(self.judge), sentences)}
         return {name: value for group in names for name, value in groups[group].items()}

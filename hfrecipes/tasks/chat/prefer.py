@@ -18,10 +18,10 @@ from hfrecipes.errors import UserError
 from hfrecipes.losses.base import Loss, Sums, divide, safe_exp, sum_by_example
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.chat.metrics import Messages
-from hfrecipes.tasks.chat.task import Chat, ChatPredictor, reply_warnings, shorter_histories
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, text_field
+from hfrecipes.tasks.chat.task import Chat, Replier, reply_warnings, shorter_histories
+from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
 
 
@@ -106,20 +106,14 @@ class Prefer(Chat):
 
     def build_task(self, spec: ModelSpec) -> Task:
         method = {"beta": self.beta, "unit": "pairs", "baseline": "always preferring the longer reply"}
-        return Task(
-            # Dropout would set the model apart from its reference before it has learned anything.
-            GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True, has_dropout=False),
-            _PreferenceEncoder(spec, self.window(spec)),
-            self.build_loss,
-            _Replier(spec),
-            Evaluator(names=("reward_accuracy", "loss", "reward_margin", "perplexity"), method=method),
-            needs_reference=True,
-            takes_teacher=False,
-        )
+        names = ("reward_accuracy", "loss", "reward_margin", "perplexity")
+        return _Preferences(self, spec, Evaluator(names=names, method=method))
 
 
-class _PreferenceEncoder(Encoder):
-    cuts_rows = True
+class _Preferences(Replier):
+    needs_reference = True
+    takes_teacher = False
+    has_dropout = False  # It would set the model apart from its reference before it has learned anything.
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """Both replies follow the same prompt, which loses its oldest exchanges before a reply is cut."""
@@ -152,8 +146,6 @@ class _PreferenceEncoder(Encoder):
         reply = [label for label in rejected.labels or () if label != UNSCORED]
         return f"{super().show(replace(example, sequences=(chosen,)))}\nand not ⟦{self.spec.spell(reply)}⟧"
 
-
-class _Replier(ChatPredictor):
     def turns(self, row: Row) -> Messages:
         return _conversation(row, "chosen")[:-1] if row.get("chosen") else _turns(row, "prompt")
 

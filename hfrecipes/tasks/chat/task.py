@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jinja2 import TemplateError
@@ -13,17 +13,17 @@ from hfrecipes.data.conversations import split_reasoning
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts, refused
+from hfrecipes.generate.options import GenerationOptions, output_budget
+from hfrecipes.generate.predictor import Prediction, Usage, continue_prompts, refused
 from hfrecipes.modeling.conversation import Exchange, chat_format, uses_tools
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.prompts import Prompter, shot_turns
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.modeling.tool_calls import TOOLS_AS_TEXT, as_output, calls_of
-from hfrecipes.tasks.base import GenerativeLoader, Task
+from hfrecipes.tasks.base import GenerativeTask, Task
 from hfrecipes.tasks.chat.metrics import Messages, ReplyEvaluator, learned_replies, messages_of
-from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, changed_by_tokenizer
-from hfrecipes.tasks.objective import Objective
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, changed_by_tokenizer
+from hfrecipes.tasks.objective import GenerativeObjective
 from hfrecipes.tasks.writing import OF_REFERENCES
 
 logger = logging.getLogger("hfrecipes")
@@ -39,17 +39,10 @@ _LOST_REASONING = DataWarning("the reasoning is not learned, since the template'
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chat(Objective):
+class Chat(GenerativeObjective):
     """Reads the field `messages`, and scores only the assistant's turns."""
 
-    generation: Mapping[str, Any] = field(default_factory=dict)
-    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training replies."""
-
     known_metrics: ClassVar[tuple[str, ...]] = OF_REFERENCES
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_generation_fields(self.generation, "objective.generation.")
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -75,13 +68,17 @@ class Chat(Objective):
         return dataclasses.replace(self, generation=generation)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader = GenerativeLoader(spec, self.model_class(spec), self.generation, allow_chat=True)
-        encoder, evaluator = ChatEncoder(spec, self.window(spec)), ReplyEvaluator(wanted=self.metric_names)
-        return Task(loader, encoder, self.build_loss, ChatPredictor(spec), evaluator)
+        return Replier(self, spec, ReplyEvaluator(wanted=self.metric_names))
 
 
-class ChatEncoder(Encoder):
+class Replier(GenerativeTask):
     cuts_rows = True
+    must_stop = True
+    takes_turns = True
+
+    @property
+    def prompter(self) -> Prompter:
+        return Prompter(self.spec, True)
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         """Each reply follows the very tokens that would prompt it, so a template needs no generation markers.
@@ -112,15 +109,6 @@ class ChatEncoder(Encoder):
             "the prompt leaves no room for a reply (raise objective.max_length)" if truncated else "no reply to learn"
         )
         return Encoded(examples, truncated, reason, warnings)
-
-
-@dataclass(frozen=True)
-class ChatPredictor(Predictor):
-    spec: ModelSpec
-
-    writes_text = True
-    must_stop = True
-    takes_turns = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         chat, prompts, results = chat_format(self.spec), {}, {}
@@ -153,8 +141,8 @@ class ChatPredictor(Predictor):
         return {"messages": self.turns(row)}
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        prompter = Prompter(self.spec, True)
-        return Usage("text-generation", prompter.setup_code("Hello! What can you do?") + prompter.output_code())
+        code = self.prompter.setup_code("Hello! What can you do?") + self.prompter.output_code()
+        return Usage("text-generation", code)
 
 
 def reply_warnings(

@@ -16,7 +16,7 @@ from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.classify.inputs import is_declared, labels_of
+from hfrecipes.tasks.classify.classifier import is_declared, labels_of
 from hfrecipes.tasks.objective import Suggestion, is_english
 
 # A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.

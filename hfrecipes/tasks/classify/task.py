@@ -5,11 +5,9 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
@@ -20,29 +18,27 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, least_confidence
+from hfrecipes.generate.predictor import Prediction, Usage, least_confidence
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
-from hfrecipes.modeling.loading import last_layer
-from hfrecipes.modeling.pooling import add_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.base import Loader, Task
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.classify import multilabel
-from hfrecipes.tasks.classify.defaults import Survey, head_defaults, model_defaults, untuned_defaults
-from hfrecipes.tasks.classify.inputs import (
+from hfrecipes.tasks.classify.classifier import (
     MEASURED_ROWS,
-    TextEncoder,
+    ClassifierTask,
+    LabelEvaluator,
     is_declared,
-    require_head,
     set_piece_sizes,
 )
+from hfrecipes.tasks.classify.defaults import Survey, head_defaults, model_defaults, untuned_defaults
 from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case, Evaluator
-from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
+from hfrecipes.tasks.matching import Item, Items
 from hfrecipes.tasks.objective import Objective, Suggestion
 
 NO_LABEL = "-"
@@ -175,20 +171,16 @@ class Classify(Objective):
         return loss
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader, encoder = _ClassifierLoader(spec, self.model_class(spec), self), _LabelEncoder(spec, self.window(spec))
-        labels = list(spec.config.id2label.values())
-        if label_map.is_multilabel(spec.config):
-            own = multilabel.MultilabelEncoder(spec, encoder.window)
-            judge = multilabel.MultilabelEvaluator(encoder=own, kinds=labels, method={"unit": "labels"})
-            return Task(loader, own, self.build_loss, multilabel.MultilabelPredictor(own), judge)
-        has_usual = hasattr(spec.config, "usual_label")
-        if label_map.is_regression(spec.config):
-            method = {"unit": "labels", "baseline": "the mean training label" if has_usual else None}
+        config, labels = spec.config, list(spec.config.id2label.values())
+        if label_map.is_multilabel(config):
+            judge = multilabel.MultilabelEvaluator(config=config, kinds=labels, method={"unit": "labels"})
+            return multilabel.MultilabelTask(self, spec, judge)
+        usual = "the mean training label" if label_map.is_regression(config) else "the commonest training label"
+        method = {"unit": "labels", "baseline": usual if hasattr(config, "usual_label") else None}
+        if label_map.is_regression(config):
             evaluator = Evaluator[str](names=("loss", "pearson", "spearman"), method=method, has_labels=True)
-        else:
-            method = {"unit": "labels", "baseline": "the commonest training label" if has_usual else None}
-            evaluator = _LabelEvaluator(encoder=encoder, kinds=labels, method=method)
-        return Task(loader, encoder, self.build_loss, _Labeller(encoder), evaluator)
+            return _Labeller(self, spec, evaluator)
+        return _Labeller(self, spec, _ClassEvaluator(config=config, kinds=labels, method=method))
 
 
 def _class_weights(given: str | Mapping[str, float], config: PreTrainedConfig, rows: Counter[str]) -> list[float]:
@@ -210,17 +202,9 @@ def _class_weights(given: str | Mapping[str, float], config: PreTrainedConfig, r
 
 
 @dataclass(frozen=True, kw_only=True)
-class _LabelEvaluator(MatchEvaluator):
-    encoder: "_LabelEncoder"
+class _ClassEvaluator(LabelEvaluator):
     names: tuple[str, ...] = ("accuracy", "loss", "f1", "mcc")
-    has_labels: bool = True
     has_classes: bool = True
-
-    f1 = "micro_f1"
-    kind = "label"
-
-    def cases(self, rows: Iterable[Row]) -> list[Case]:
-        return [Case(row, row["text"], [self.encoder.name(row)]) for row in rows]
 
     def items(self, output: str) -> Items:
         return Counter([Item(output)] if output else [])
@@ -232,49 +216,11 @@ class _LabelEvaluator(MatchEvaluator):
         return calibrate(logits, labels).entries() if np.isfinite(logits).all() else {}
 
 
-@dataclass(frozen=True)
-class _ClassifierLoader(Loader):
-    settings: Classify
-
-    @property
-    def fits_head(self) -> bool:
-        return self.spec.new_head and (self.settings.head == "fitted" or not self.settings.tune)
-
-    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
-        model, spec = super().load(dtype, announce=announce and not self.fits_head), self.spec
-        if self.fits_head and last_layer(model).bias is None:
-            raise UserError(f"A fitted head needs a bias, which that of {spec.name} lacks. Choose another --model.")
-        if spec.new_head and self.settings.pooling == "mean":
-            add_mean_pooling(model)
-        if spec.new_head and label_map.is_regression(spec.config):  # Start at the mean, which may be far from 0.
-            bias = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1].bias
-            if bias is not None:
-                bias.data.fill_(spec.config.usual_label)
-        # A causal model finds a row's last token by the padding after it.
-        model.config.get_text_config().pad_token_id = spec.pad_id
-        if spec.tokenizer.pad_token is None:
-            spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
-        return model
-
-    def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
-        """Of several labels most are rare, and a head at even odds would spend its first steps on learning that."""
-        bias = last_layer(model).bias
-        if self.spec.new_head and label_map.is_multilabel(self.spec.config) and bias is not None:
-            shares = torch.tensor([example.label for example in itertools.islice(examples, 10_000)]).mean(0)
-            bias.data.copy_(shares.logit(1e-3))
-
-
-class _LabelEncoder(TextEncoder):
-    @cached_property
-    def _label_ids(self) -> dict[str | float, int]:
-        return label_map.label_ids(self.spec.config)
-
-    def name(self, row: Row) -> str:
-        """The row's label as the model spells it."""
-        return str(self.spec.config.id2label[label_map.find_label(_label(row), self._label_ids)])
+class _Labeller(ClassifierTask):
+    shown_as = "label"
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        require_head(self.spec)
+        _require_head(self.spec)
         if stored_labels(row.get("label")) is not None:
             return Encoded([], dropped="it has a list of labels, and every training row has one")
         config, label = self.spec.config, _label(row)
@@ -283,7 +229,7 @@ class _LabelEncoder(TextEncoder):
         if label_map.is_regression(config):
             if (target := label_map.as_quantity(label)) is None:
                 return Encoded([], dropped="the label is not a number")
-        elif (target := label_map.find_label(label, self._label_ids)) is None:
+        elif (target := label_map.find_label(label, self.label_ids)) is None:
             known = listing(config.id2label.values(), 6)
             reason = f'the label "{listing([label])}" is not among those that the model is trained on ({known})'
             return Encoded([], dropped=reason)
@@ -302,30 +248,22 @@ class _LabelEncoder(TextEncoder):
         label = example.label if label_map.is_regression(config) else config.id2label[example.label]
         return f"{self.spell(example)} → ⟦{label}⟧"
 
-
-@dataclass(frozen=True)
-class _Labeller(Predictor):
-    encoder: _LabelEncoder
-
-    reads_windows = True
-    shown_as = "label"
-
     @property
     def gives_confidence(self) -> bool:
-        return not label_map.is_regression(self.encoder.spec.config)
+        return not label_map.is_regression(self.spec.config)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample is the likeliest label, the second the next, and so on."""
-        spec = self.encoder.spec
-        require_head(spec)
+        spec = self.spec
+        _require_head(spec)
         options.refuse_search("A classifier")
         if options.samples > spec.config.num_labels:
             raise UserError(f"--samples {options.samples} is more than the model's {spec.config.num_labels} outputs.")
         least_confidence(options, Calibration.of(vars(spec.config)), spec.name)  # It may be refused.
-        return self.encoder.answers(engine, rows, options, self.of_logits)
+        return super().predict(engine, rows, options)
 
     def of_logits(self, logits: Tensor, entries: Mapping[str, Any], options: GenerationOptions) -> list[Prediction]:
-        spec = self.encoder.spec
+        spec = self.spec
         if label_map.is_regression(spec.config):
             return [Prediction(f"{float(logits):.4f}")]
         calibration = Calibration.of(entries)
@@ -337,14 +275,19 @@ class _Labeller(Predictor):
         ]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        config = self.encoder.spec.config
-        pairs = getattr(config, "takes_pairs", False)
-        given = {"text": "It rained.", "text_pair": "The street is wet."} if pairs else "It has not arrived."
-        if label_map.is_regression(config):
-            code = _USAGE.format(options=', function_to_apply="none"', given=given, field="score")
+        if label_map.is_regression(self.spec.config):
+            code = _USAGE.format(options=', function_to_apply="none"', given=self.usage_input, field="score")
         else:
-            code = _USAGE.format(options="", given=given, field="label")
+            code = _USAGE.format(options="", given=self.usage_input, field="label")
         return Usage("text-classification", code)
+
+
+def _require_head(spec: ModelSpec) -> None:
+    if not (spec.new_head or label_map.has_head(spec.config)):
+        raise UserError(
+            f"{spec.name} has no classification head yet. Train one with `hfrecipes run classify`, or name a "
+            "classifier, as in --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        )
 
 
 def _label(row: Row) -> str:

@@ -22,7 +22,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage
+from hfrecipes.generate.predictor import Prediction, Usage
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.modeling.embedding import Embedding, read_embedding
@@ -30,9 +30,9 @@ from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
-from hfrecipes.tasks.base import Loader, Task
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.embed.metrics import RetrievalEvaluator, negatives_of
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, text_field
+from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, text_field
 from hfrecipes.tasks.objective import Objective, Suggestion, is_english
 from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces
 
@@ -228,20 +228,24 @@ class Embed(Objective):
         prompts = {"query_prompt": self.query_prompt, "passage_prompt": self.passage_prompt}
         given: dict[str, Any] = {name: prompt for name, prompt in prompts.items() if prompt is not None}
         embedding = replace(own, max_length=window, **given)
-        encoder, method = _PairEncoder(spec, window, embedding), {"unit": "queries", "pooling": "+".join(own.modes)}
-        return Task(
-            _EmbedderLoader(spec, self.model_class(spec), embedding, has_dropout=False),
-            encoder,
-            self.build_loss,
-            _Embedder(encoder, self.side),
-            RetrievalEvaluator(names=("loss", "accuracy"), method=method),
-            takes_teacher=False,
-        )
+        method = {"unit": "queries", "pooling": "+".join(own.modes)}
+        return _Embedder(self, spec, RetrievalEvaluator(names=("loss", "accuracy"), method=method), embedding)
 
 
-@dataclass(frozen=True)
-class _EmbedderLoader(Loader):
+@dataclass
+class _Embedder(Task):
+    settings: Embed
     embedding: Embedding
+
+    has_dropout = False
+    takes_teacher = False
+    reads_windows = True
+    gives_vectors = True
+    shown_as = "passages"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.window = self.embedding.max_length or self.window
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         model = super().load(dtype, announce=False)
@@ -254,11 +258,6 @@ class _EmbedderLoader(Loader):
 
     def write_beside(self, folder: Path) -> None:
         self.embedding.write(folder, self.spec.config.get_text_config().hidden_size)
-
-
-@dataclass(frozen=True)
-class _PairEncoder(Encoder):
-    embedding: Embedding
 
     def sequences(self, text: str, side: str, number: int = 0) -> list[TokenSequence]:
         """Of a text that fits the window, or else of each of its sentences. `number` tells an example's texts apart."""
@@ -310,22 +309,12 @@ class _PairEncoder(Encoder):
         query, passage, *negatives = (" ".join(self.spec.spell(each.input_ids) for each in own) for _, own in texts)
         return "\nand not ".join([f"{query} → ⟦{passage}⟧", *negatives])
 
-
-@dataclass(frozen=True)
-class _Embedder(Predictor):
-    encoder: _PairEncoder
-    side: str
-
-    reads_windows = True
-    gives_vectors = True
-    shown_as = "passages"
-
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("An embedding model", samples=False)
-        embedding, vectors = self.encoder.embedding, []
-        texts = [self.encoder.sequences(text_field(row, "query"), row.get("_side", self.side)) for row in rows]
+        embedding, vectors = self.embedding, []
+        texts = [self.sequences(text_field(row, "query"), row.get("_side", self.settings.side)) for row in rows]
         for sequences in batched(itertools.chain(*texts), _SEQUENCES_AT_ONCE):
-            batch = collate([Example((sequence,)) for sequence in sequences], self.encoder.spec.pad_id)
+            batch = self.collate([Example((sequence,)) for sequence in sequences])
             vectors.append(pooled(embedding, batch, engine.token_states(batch)).cpu())
         for pieces in torch.cat(vectors).split([len(text) for text in texts]):
             yield [Prediction(json.dumps([float(f"{each:.8g}") for each in embedding.join(pieces).tolist()]))]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hfrecipes.data.records import TrainedColumns
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.predictor import Usage
@@ -25,9 +24,9 @@ from hfrecipes.language.schemas import (
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
 from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.extract.decoding import Field, FieldDecoder, spans_by_window
-from hfrecipes.tasks.extract.predictor import NO_PLACE, Extraction
+from hfrecipes.tasks.extract.fields import NO_PLACE, Extraction, FieldTask
 from hfrecipes.tasks.tag.decoding import NoRoom, Span
-from hfrecipes.tasks.tag.task import TagEncoder, Tagger
+from hfrecipes.tasks.tag.task import Tagger
 from hfrecipes.tasks.windows import TOO_LONG_TO_READ
 
 _USAGE = """\
@@ -120,9 +119,8 @@ def check_taggable(extraction: Extraction, rows: Sequence[Row]) -> list[Field]:
     return fields
 
 
-@dataclass(frozen=True)
-class FieldTagEncoder(TagEncoder):
-    extraction: Extraction
+@dataclass
+class FieldTagger(FieldTask, Tagger):
     fields: list[Field]
 
     @cached_property
@@ -136,15 +134,14 @@ class FieldTagEncoder(TagEncoder):
             text_tokens=self.extraction.text_tokens,
         )
 
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+    def encode_fields(self, row: Row, fields: dict[str, Any], scoring: bool) -> Encoded[Example]:
         if len(text_field(row, "text")) > MAX_INPUT_CHARACTERS:
             return Encoded([], dropped=TOO_LONG_TO_READ)
         try:
             reading = self.read(row)
         except NoRoom as error:
             return Encoded([], dropped=str(error))
-        values = json.loads(self.extraction.target(row))
-        spans, by_name = _spans(reading.text, _copies(values, self.fields)), dict(leaves(values))
+        spans, by_name = _spans(reading.text, _copies(fields, self.fields)), dict(leaves(fields))
         chosen = [field for field in self.fields if field.choices]
         tags = [field.choice_tag(by_name[field.name]) if field.name in by_name else "O" for field in chosen]
         if not spans and len(reading.windows) > 1 and set(tags) - {"O"} and not scoring:
@@ -154,20 +151,7 @@ class FieldTagEncoder(TagEncoder):
         choices = [tags if count or not any(counts) else ["O"] * len(tags) for count in counts]
         return self.tagged(reading, spans, choices)
 
-
-@dataclass(frozen=True)
-class FieldTagger(Tagger):
-    encoder: FieldTagEncoder
-
-    @property
-    def output_fields(self) -> Sequence[str]:
-        return list(self.encoder.extraction.schema["properties"])
-
-    @property
-    def trained_columns(self) -> TrainedColumns:
-        return TrainedColumns(used=self.encoder.extraction.context, unused=self.encoder.extraction.columns)
-
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        lines = [f"{field.name}?\n" for field in self.encoder.fields if field.choices]
-        lines += [f"{name}: …\n" for name in self.encoder.extraction.context]
+        lines = [f"{field.name}?\n" for field in self.fields if field.choices]
+        lines += [f"{name}: …\n" for name in self.extraction.context]
         return Usage("token-classification", _USAGE.format(lead="".join(lines)))

@@ -4,63 +4,34 @@ import itertools
 import json
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from transformers import AddedToken
 
-from hfrecipes.data.clipping import clipped
 from hfrecipes.data.columns import is_row_number
 from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.json import check_schema, grammar_for
-from hfrecipes.language.schemas import (
-    alternatives,
-    as_written,
-    copied_fields,
-    fault,
-    infer_schema,
-    is_in_text,
-    leaves,
-    read_schema,
-    without_absent,
-)
+from hfrecipes.language.schemas import copied_fields, infer_schema, leaves, read_schema, without_absent
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
-from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.kinds import model_kind
 from hfrecipes.modeling.opening import open_model
-from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Pretrained, Recipe
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, text_field
-from hfrecipes.tasks.evaluator import OF_TOKENS, Baseline, BaselineInputs, Case
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import text_field
+from hfrecipes.tasks.evaluator import OF_TOKENS
 from hfrecipes.tasks.extract.decoding import Field
-from hfrecipes.tasks.extract.predictor import (
-    NO_PLACE,
-    Extraction,
-    Extractor,
-    parsed,
-    window_schema,
-    window_targets,
-    windows_of,
-)
-from hfrecipes.tasks.extract.tagger import (
-    FieldTagEncoder,
-    FieldTagger,
-    NeedsWriter,
-    all_tags,
-    check_taggable,
-    tagged_fields,
-)
-from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
+from hfrecipes.tasks.extract.fields import Extraction, FieldEvaluator
+from hfrecipes.tasks.extract.tagger import FieldTagger, NeedsWriter, all_tags, check_taggable, tagged_fields
+from hfrecipes.tasks.extract.writer import FieldWriter
 from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
-from hfrecipes.tasks.seq2seq.task import PairEncoder, TextToText
+from hfrecipes.tasks.seq2seq.task import TextToText
 from hfrecipes.tasks.tag.task import has_head, tagger_class, tags_of, with_tags
 
 logger = logging.getLogger("hfrecipes")
@@ -99,6 +70,7 @@ class Extract(TextToText):
     metrics: Sequence[str] = ("field_f1", "exact_match", "valid")
 
     known_metrics = ("field_f1", "exact_match", "valid", "precision", "recall")
+    has_own_guarantee = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,27 +172,16 @@ class Extract(TextToText):
         return stored if self.schema in (None, stored.schema_file) else replace(stored, schema=self._given_schema())
 
     def build_task(self, spec: ModelSpec) -> Task:
-        return self._tagger_task(spec) if _is_tagger(spec) else self._writer_task(_with_braces(spec))
-
-    def _tagger_task(self, spec: ModelSpec) -> Task:
-        extraction, window = self._extraction(spec), self.window(spec)
+        extraction = self._extraction(spec)
+        evaluator = FieldEvaluator(names=OF_TOKENS, wanted=self.metric_names, extraction=extraction)
+        if not _is_tagger(spec):
+            method = {"constrained": self.constrained, **self.generation, "baseline": None}
+            return FieldWriter(self, _with_braces(spec), replace(evaluator, method=method), extraction)
         fields = tagged_fields(extraction)
         if all_tags(fields) != tags_of(spec):
             raise UserError(f"{spec.name} has not been trained to tag these fields. Train it with this schema.")
-        tagger = FieldTagEncoder(spec, window, extraction, fields)
-        evaluator = _FieldEvaluator(
-            names=("loss", "accuracy"), wanted=self.metric_names, method={"unit": "words"}, extraction=extraction
-        )
-        encoder = _FieldEncoder(spec, window, extraction, tagger)
-        return Task(Loader(spec, tagger_class(spec)), encoder, self.build_loss, FieldTagger(tagger), evaluator)
-
-    def _writer_task(self, spec: ModelSpec) -> Task:
-        extraction, loader, window = self._extraction(spec), self._loader(spec), self.window(spec)
-        method = {"constrained": self.constrained, **self.generation, "baseline": None}
-        encoder = _FieldEncoder(spec, window, extraction, _JsonEncoder(spec, window, loader.prompter, None, extraction))
-        predictor = Extractor(extraction, loader.prompter, window, self.constrained)
-        evaluator = _FieldEvaluator(wanted=self.metric_names, method=method, extraction=extraction)
-        return Task(loader, encoder, self.build_loss, predictor, evaluator)
+        evaluator = replace(evaluator, names=("loss", "accuracy"), method={"unit": "words"})
+        return FieldTagger(self, spec, evaluator, extraction, fields)
 
 
 def _is_tagger(spec: ModelSpec) -> bool:
@@ -270,120 +231,3 @@ def _find(wanted: Sequence[str], columns: Sequence[str], setting: str) -> list[s
             f"The other columns are: {listing(columns) or 'none'}."
         )
     return [known[name.casefold()] for name in wanted]
-
-
-@dataclass(frozen=True)
-class _JsonEncoder(PairEncoder):
-    extraction: Extraction
-
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        target = self.extraction.target(row)
-        pair = clipped({"source": self.extraction.source(row), "target": target}, self.window)
-        encoded = super().encode(pair, scoring=scoring)
-        if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
-            encoded = self._in_windows(row, target, encoded, scoring)
-        if encoded.warnings and parsed(self.spec.detokenize(self.spec.tokenize(target))) == json.loads(target):
-            encoded = replace(encoded, warnings=())  # Only the spaces between values change.
-        return encoded
-
-    def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
-        """An example for each window, with the fields that it supports. `cut` is the row as one example."""
-        answer = 0 if self.spec.is_encoder_decoder else min(len(self.prompter.target(target)), self.window // 2)
-        texts = windows_of(row, self.extraction, self.prompter, self.window - answer)
-        if len(texts) <= 1:
-            return cut
-        fields, schema = json.loads(target), window_schema(self.extraction.schema)
-        targets = window_targets(fields, row["text"], texts)
-        if without_absent(fields) and not any(targets):
-            if not scoring:
-                return Encoded([], dropped=NO_PLACE)
-            targets = [fields] * len(texts)
-        parts = []
-        for text, supported in zip(texts, targets, strict=True):
-            source = self.extraction.source(row, text)
-            target = json.dumps(as_written(supported or {}, schema), ensure_ascii=False)
-            parts.append(super().encode({"source": source, "target": target}, scoring=scoring))
-        examples = [example for part in parts for example in part.examples]
-        return Encoded(examples, any(part.truncated for part in parts), warnings=cut.warnings)
-
-
-@dataclass(frozen=True)
-class _FieldEncoder(Encoder):
-    """Checks a row's fields, and has the writer's or the tagger's encoder make its examples."""
-
-    extraction: Extraction
-    method: Encoder
-
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        extraction = self.extraction
-        if not isinstance(extraction.fields(row), dict):
-            return Encoded([], dropped="its fields are not a JSON object")
-        fields = json.loads(extraction.target(row))
-        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema)):
-            return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
-        encoded = self.method.encode(row, scoring=scoring)
-        strays = [
-            f"{name}: {value}"
-            for name, value in leaves(fields)
-            if name in extraction.copied and isinstance(value, str) and not is_in_text(value, row["text"])
-        ]
-        warning = DataWarning("a copied field is not in the text, so the model can never give it", listing(strays))
-        return replace(encoded, warnings=[*encoded.warnings, warning]) if strays else encoded
-
-    def show(self, example: Example) -> str:
-        return self.method.show(example)
-
-    def review(self, rows: Iterable[Row]) -> str:
-        extraction = self.extraction
-        own = {name: each for name, each in extraction.schema["properties"].items() if name not in extraction.copied}
-        choices = [name for name, each in own.items() if isinstance(each, dict) and _is_choice(each.get("items", each))]
-        kinds = {
-            "Copied from the text, and never invented": extraction.copied,
-            "One of a list": choices,
-            "Written by the model": [name for name in own if name not in choices],
-            "Context, to be given with each input (objective.context)": extraction.context,
-        }
-        return " ".join(f"{said}: {listing(names, 50)}." for said, names in kinds.items() if names)
-
-    def describe(self, rows: Iterable[Row]) -> list[str]:
-        return [f"Schema: {json.dumps(self.extraction.schema, ensure_ascii=False)[:2000]}"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _FieldEvaluator(MatchEvaluator):
-    extraction: Extraction
-    names: tuple[str, ...] = OF_TOKENS
-
-    f1 = "field_f1"
-    kind = "field"
-
-    def cases(self, rows: Iterable[Row]) -> list[Case]:
-        return [Case(row, self.extraction.source(row), [self.extraction.target(row)]) for row in rows]
-
-    def shots(self, row: Row) -> Iterator[Shot]:
-        yield Shot(self.extraction.source(row), self.extraction.target(row))
-
-    def baselines(self, inputs: BaselineInputs, cases: Sequence[Case]) -> list[Baseline]:
-        """The empty answer's F1 is always 0, and yet it may be wholly right more often than the model."""
-        judged_by = None if self.primary else "exact_match"
-        return [Baseline("empty", "the empty answer is {} for every text", ["{}"] * len(cases), judged_by)]
-
-    def items(self, output: str) -> Items:
-        found = leaves(without_absent(fields) if isinstance(fields := parsed(output), dict) else None)
-        return Counter(Item(name, _as_compared(value)) for name, value in found)
-
-    def measure(self, names: Sequence[str], cases: Sequence[Case], outputs: Sequence[str]) -> Mapping[str, Measured]:
-        measured = dict(super().measure([name for name in names if name != "valid"], cases, outputs))
-        if "valid" in names:
-            measured["valid"] = fmean(not fault(parsed(output), self.extraction.schema) for output in outputs)
-        return measured
-
-
-def _is_choice(schema: Mapping[str, Any]) -> bool:
-    return any("enum" in each or each.get("type") == "boolean" for each in alternatives(schema))
-
-
-def _as_compared(value: object) -> str:
-    if isinstance(value, str):
-        return " ".join(value.split())
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -9,16 +9,16 @@ from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
-from hfrecipes.generate.options import GenerationOptions, check_generation_fields
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, continue_prompts
+from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.generate.predictor import Prediction, Usage, continue_prompts
 from hfrecipes.losses.base import safe_exp
 from hfrecipes.modeling.kinds import causal_class, require_kind
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
-from hfrecipes.tasks.base import GenerativeLoader, Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
+from hfrecipes.tasks.base import GenerativeTask, Task
+from hfrecipes.tasks.encoding import Encoded, Example, changed_by_tokenizer, text_field
 from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
-from hfrecipes.tasks.objective import Objective
+from hfrecipes.tasks.objective import GenerativeObjective
 from hfrecipes.tasks.windows import even_size, sliding_windows
 
 _CHECKED_CHARACTERS = 500
@@ -35,7 +35,7 @@ print(tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True))
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalLM(Objective):
+class CausalLM(GenerativeObjective):
     """Reads the field `text`."""
 
     stride: int | None = None
@@ -43,13 +43,8 @@ class CausalLM(Objective):
     generation: Mapping[str, Any] = field(
         default_factory=lambda: {"do_sample": True, "temperature": 0.8, "top_p": 0.95}
     )
-    """`GenerationConfig` fields that become the model's defaults."""
 
     known_metrics = ("bits_per_byte", "word_perplexity")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_generation_fields(self.generation, "objective.generation.")
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M")
@@ -59,19 +54,17 @@ class CausalLM(Objective):
         return {"freeze": 0.0, "dropout": False}
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader, window = GenerativeLoader(spec, self.model_class(spec), self.generation), self.window(spec)
+        window = self.window(spec)
         if self.stride is not None and not 1 <= self.stride <= window:
             raise UserError(f"objective.stride must be from 1 to the window, {window} (objective.max_length).")
         stride = self.stride or window // 2
         start = "".join(spec.tokenizer.convert_ids_to_tokens(spec.wrapping[0])) or None
-        evaluator = _PerplexityEvaluator(
-            self.metric_names, names=OF_TOKENS, method={"stride": stride, "start_token": start}
-        )
-        return Task(loader, _WindowEncoder(spec, window, stride), self.build_loss, _Continuer(spec), evaluator)
+        method = {"stride": stride, "start_token": start}
+        return _Continuer(self, spec, _PerplexityEvaluator(self.metric_names, names=OF_TOKENS, method=method), stride)
 
 
-@dataclass(frozen=True)
-class _WindowEncoder(Encoder):
+@dataclass
+class _Continuer(GenerativeTask):
     stride: int
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
@@ -84,33 +77,6 @@ class _WindowEncoder(Encoder):
             opening = row["text"][:_CHECKED_CHARACTERS]
             warnings = changed_by_tokenizer(opening, spec.detokenize(spec.tokenize(opening)))
         return Encoded(examples, dropped=None if examples else "too short to predict a token", warnings=warnings)
-
-
-def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
-    """Windows that advance by `stride`. Each begins with the `start` tokens and is labelled on its new tokens only."""
-    size = window - len(start)
-    examples = []
-    for read, own in sliding_windows(len(ids), size, min(stride, size)):
-        first = own.start if start else max(own.start, read.start + 1)  # Nothing predicts a window's first token.
-        if first < read.stop:
-            labels = [UNSCORED] * (len(start) + first - read.start) + ids[first : read.stop]
-            examples.append(Example.of(start + ids[read.start : read.stop], labels))
-    return examples
-
-
-def _training_windows(ids: list[int], start: list[int], window: int) -> list[Example]:
-    """The fewest windows that label every token once, of even size so that the last is no stub."""
-    overhead = len(start) or 1
-    labelled = len(ids) if start else len(ids) - 1
-    step = even_size(labelled, window - overhead)
-    return _windows(ids, start, step + overhead, step)
-
-
-@dataclass(frozen=True)
-class _Continuer(Predictor):
-    spec: ModelSpec
-
-    writes_text = True
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         spec = self.spec
@@ -133,8 +99,28 @@ class _Continuer(Predictor):
         return [{}]
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
-        code = _USAGE.format(auto_class=causal_class(self.spec).__name__, text=made_up_row({})["text"])
+        code = _USAGE.format(auto_class=self.auto_class.__name__, text=made_up_row({})["text"])
         return Usage("text-generation", code)
+
+
+def _windows(ids: list[int], start: list[int], window: int, stride: int) -> list[Example]:
+    """Windows that advance by `stride`. Each begins with the `start` tokens and is labelled on its new tokens only."""
+    size = window - len(start)
+    examples = []
+    for read, own in sliding_windows(len(ids), size, min(stride, size)):
+        first = own.start if start else max(own.start, read.start + 1)  # Nothing predicts a window's first token.
+        if first < read.stop:
+            labels = [UNSCORED] * (len(start) + first - read.start) + ids[first : read.stop]
+            examples.append(Example.of(start + ids[read.start : read.stop], labels))
+    return examples
+
+
+def _training_windows(ids: list[int], start: list[int], window: int) -> list[Example]:
+    """The fewest windows that label every token once, of even size so that the last is no stub."""
+    overhead = len(start) or 1
+    labelled = len(ids) if start else len(ids) - 1
+    step = even_size(labelled, window - overhead)
+    return _windows(ids, start, step + overhead, step)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 from transformers import AutoModelForMaskedLM, PreTrainedModel
@@ -16,13 +15,13 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.likelihood import Likelihood
 from hfrecipes.modeling.kinds import require_kind
 from hfrecipes.modeling.spec import ModelSpec, pieces
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import Draw, Encoded, Encoder, Example, collate, text_field
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Encoded, Example, collate, text_field
 from hfrecipes.tasks.evaluator import OF_TOKENS, Evaluator
 from hfrecipes.tasks.objective import Objective
 from hfrecipes.tasks.windows import even_size, sliding_windows
@@ -62,22 +61,20 @@ class MaskedLM(Objective):
         return Likelihood(TokenModel(model, Shape, sharded=sharded), top_k=5)
 
     def build_task(self, spec: ModelSpec) -> Task:
-        encoder = MaskEncoder(spec, self.window(spec), self.mask_share, self.whole_word)
-        evaluator = Evaluator[str](names=(*OF_TOKENS, "top5_accuracy"))
-        return Task(Loader(spec, self.model_class(spec)), encoder, self.build_loss, _MaskFiller(spec), evaluator)
+        return MaskFiller(self, spec, Evaluator(names=(*OF_TOKENS, "top5_accuracy")))
 
 
-@dataclass(frozen=True)
-class MaskEncoder(Encoder):
-    mask_share: float
-    whole_word: bool
+class MaskFiller(Task):
+    settings: MaskedLM
+
+    shown_as = "filled"
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         # Tokens with the same unit are masked together, and the special ones, at -1, never.
         ids, units = list[int](), list[int]()
         for text in pieces(text_field(row, "text")):
             encoded = self.spec.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)
-            own = encoded.word_ids() if self.whole_word else range(len(encoded["input_ids"]))
+            own = encoded.word_ids() if self.settings.whole_word else range(len(encoded["input_ids"]))
             units += [len(ids) + unit for unit in own]
             ids += encoded["input_ids"]
         if not ids:
@@ -90,8 +87,8 @@ class MaskEncoder(Encoder):
             examples.append(Example.of(before + ids[read.start : read.stop] + after, units=own_units))
         return Encoded(examples)
 
-    def sampler(self, examples: Iterable[Example]) -> Draw:
-        return partial(self.masked, swap_share=0.1, keep_share=0.1)
+    def draw(self, example: Example, rng: random.Random) -> Example:
+        return self.masked(example, rng, swap_share=0.1, keep_share=0.1)
 
     def masked(self, example: Example, rng: random.Random, *, swap_share: float, keep_share: float) -> Example:
         ids, tokenizer = example.input_ids, self.spec.tokenizer
@@ -101,7 +98,7 @@ class MaskEncoder(Encoder):
             if unit >= 0:
                 units.setdefault(unit, []).append(position)
         # Rounding at random keeps the share right for short texts.
-        left = max(1, int(self.mask_share * sum(map(len, units.values())) + rng.random()))
+        left = max(1, int(self.settings.mask_share * sum(map(len, units.values())) + rng.random()))
         for positions in rng.sample(list(units.values()), len(units)):
             if left <= 0:
                 break
@@ -114,13 +111,6 @@ class MaskEncoder(Encoder):
                 elif fate < 1 - keep_share:
                     ids[position] = rng.randrange(tokenizer.vocab_size)
         return Example.of(ids, labels)
-
-
-@dataclass(frozen=True)
-class _MaskFiller(Predictor):
-    spec: ModelSpec
-
-    shown_as = "filled"
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """The first sample fills each mask with its likeliest token, the second with the next, and so on."""

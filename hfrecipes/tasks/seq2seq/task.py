@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
@@ -13,8 +13,8 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched, by_budget, split_end, with_budget
 from hfrecipes.generate.guarantee import OutputConstraint
-from hfrecipes.generate.options import GenerationOptions, check_generation_fields, output_budget
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.options import GenerationOptions, output_budget
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.losses.base import Loss
 from hfrecipes.losses.likelihood import Likelihood
 from hfrecipes.metrics.text import TEXT_METRICS
@@ -23,10 +23,10 @@ from hfrecipes.modeling.prompts import Prompter, Shot
 from hfrecipes.modeling.spec import ModelSpec, marks_languages
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
-from hfrecipes.tasks.base import GenerativeLoader, Task
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, changed_by_tokenizer, text_field
+from hfrecipes.tasks.base import GenerativeTask, Task
+from hfrecipes.tasks.encoding import Encoded, Example, changed_by_tokenizer, text_field
 from hfrecipes.tasks.evaluator import Case, OutputScores
-from hfrecipes.tasks.objective import Objective
+from hfrecipes.tasks.objective import GenerativeObjective
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 _SMALL_WIDTH = 512
@@ -34,7 +34,7 @@ _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextToText(Objective):
+class TextToText(GenerativeObjective):
     """Reads the fields `source` and `target`, and scores only the target."""
 
     constraint: OutputConstraint | None = None
@@ -44,14 +44,13 @@ class TextToText(Objective):
     """Prompt a causal model through its chat template, if it has one."""
     copy_weight: float = 1.0
     """How many times a target's first use of each of the prompt's tokens counts in training."""
-    generation: Mapping[str, Any] = field(default_factory=dict)
-    """`GenerationConfig` fields that become the model's defaults. `max_new_tokens` follows the training targets."""
 
     known_metrics: ClassVar[tuple[str, ...]] = TEXT_METRICS
+    has_own_guarantee: ClassVar[bool] = False
+    """Whether its task constrains and checks the outputs itself, with no `constraint`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_generation_fields(self.generation, "objective.generation.")
         if not self.copy_weight > 0:
             raise UserError(f"objective.copy_weight must be above 0, such as 3, not {self.copy_weight}.")
 
@@ -66,9 +65,7 @@ class TextToText(Objective):
         return Likelihood(loss.tokens, copy_weight=self.copy_weight)
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
-        """A subclass may have a guarantee of its own."""
-        is_idle = type(self) is TextToText and not self.constraint
-        return {"constrained": "this recipe has no constraint"} if is_idle else {}
+        return {} if self.constraint or self.has_own_guarantee else {"constrained": "this recipe has no constraint"}
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
@@ -91,8 +88,7 @@ class TextToText(Objective):
 
     @property
     def checks_outputs(self) -> bool:
-        """A subclass may have a guarantee of its own."""
-        return bool(self.checker or self.constraint) or type(self) is not TextToText
+        return bool(self.checker or self.constraint or self.has_own_guarantee)
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
         """Only where that has been seen to learn as much."""
@@ -103,40 +99,41 @@ class TextToText(Objective):
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
         return replace(self, generation=generation, constraint=self.constraint and self.constraint.fit(usual_label))
 
-    def _loader(self, spec: ModelSpec) -> GenerativeLoader:
-        preset = dict(self.generation)
-        if not spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
-            preset.pop("no_repeat_ngram_size", None)
-        return GenerativeLoader(spec, self.model_class(spec), preset, self.chat_template)
-
     def build_task(self, spec: ModelSpec) -> Task:
-        loader = self._loader(spec)
         constrained, exact = bool(self.constraint and self.constrained), getattr(self.constraint, "exact", False)
         method = {"constrained": constrained, **self.generation}
         if {*self.metric_names, self.primary_metric} & set(OF_REFERENCES) or self.own_metrics:
             method["baseline"] = "the input copied out"
-        return Task(
-            loader,
-            PairEncoder(spec, self.window(spec), loader.prompter, self.constraint),
-            self.build_loss,
-            Writer(self, loader.prompter),
-            _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact),
-        )
+        evaluator = _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact)
+        return Writer(self, spec, evaluator)
 
 
-@dataclass(frozen=True)
-class PairEncoder(Encoder):
-    prompter: Prompter
-    constraint: OutputConstraint | None
+class Writer(GenerativeTask):
+    settings: TextToText
 
     cuts_rows = True
+    must_stop = True
+
+    @property
+    def prompter(self) -> Prompter:
+        return Prompter(self.spec, self.settings.chat_template)
+
+    @property
+    def generation(self) -> Mapping[str, Any]:
+        preset = dict(self.settings.generation)
+        if not self.spec.is_encoder_decoder:  # Plain `generate` would also ban the prompt's words; `decode` does not.
+            preset.pop("no_repeat_ngram_size", None)
+        return preset
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        if self.constraint and (reason := self.constraint.useless(row)):
+        if self.settings.constraint and (reason := self.settings.constraint.useless(row)):
             return Encoded([], dropped=reason)
+        return self.encode_pair(text_field(row, "source"), text_field(row, "target"), scoring)
+
+    def encode_pair(self, source_text: str, target_text: str, scoring: bool) -> Encoded[Example]:
         spec, prompter, window = self.spec, self.prompter, self.window
-        prompt, target = prompter.prompt(text_field(row, "source")), prompter.target(text_field(row, "target"))
-        warnings = [] if scoring else changed_by_tokenizer(row["target"], spec.detokenize(target[:-1]))
+        prompt, target = prompter.prompt(source_text), prompter.target(target_text)
+        warnings = [] if scoring else changed_by_tokenizer(target_text, spec.detokenize(target[:-1]))
         # The end token is last, so a text that is cut loses it and does not teach the model to stop early.
         if spec.is_encoder_decoder:
             after = spec.wrapping[1]
@@ -151,19 +148,10 @@ class PairEncoder(Encoder):
         return Encoded([example], kept != lead + target, warnings=warnings)
 
     def review(self, rows: Iterable[Row]) -> str | None:
-        return self.constraint.review(list(rows)) if self.constraint else None
+        return self.settings.constraint.review(list(rows)) if self.settings.constraint else None
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
-        return self.constraint.describe(rows) if self.constraint else []
-
-
-@dataclass(frozen=True)
-class Writer(Predictor):
-    settings: TextToText
-    prompter: Prompter
-
-    writes_text = True
-    must_stop = True
+        return self.settings.constraint.describe(rows) if self.settings.constraint else []
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         constraint = self.settings.constraint if self.settings.constrained and not options.free else None
@@ -214,7 +202,7 @@ class Writer(Predictor):
         self, ids: list[int], row: Row, config: GenerationConfig, enforced: OutputConstraint | None
     ) -> Prediction:
         ids, ended = split_end(ids, config)
-        text = self.prompter.spec.detokenize(ids)
+        text = self.spec.detokenize(ids)
         text = text.rstrip().lstrip("\n") if "\n" in text.strip() else text.strip()  # A poem keeps its first indent.
         if enforced and (faults := enforced.faults(text, row)):
             return Prediction("", "refused", "no output met the constraint: " + "; ".join(faults))
@@ -248,7 +236,7 @@ class Writer(Predictor):
         prompter, constraint, notes = self.prompter, self.settings.constraint, {}
         row = made_up_row(constraint.example() if constraint else {})
         if constraint:
-            sentence, setup = constraint.usage(prompter.spec.tokenizer, row)
+            sentence, setup = constraint.usage(self.spec.tokenizer, row)
             notes[sentence] = setup + prompter.output_code(", logits_processor=[processor], max_new_tokens=budget")
         return Usage("text-generation", prompter.setup_code(row["source"], lead=True) + prompter.output_code(), notes)
 

@@ -27,7 +27,7 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case
-from hfrecipes.tasks.seq2seq.task import PairEncoder, TextToText, Writer
+from hfrecipes.tasks.seq2seq.task import TextToText, Writer
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 logger = logging.getLogger("hfrecipes")
@@ -54,7 +54,7 @@ def source_for(facts: Mapping[str, str]) -> str:
     return f"Describe: {written_facts(facts)}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Describer(Writer):
     settings: "TableToText"
     wording: Wording
@@ -68,6 +68,24 @@ class Describer(Writer):
     def trained_columns(self) -> TrainedColumns:
         unused = [column.name for column in self.wording.columns if column.how == "unsaid"]
         return TrainedColumns([column.name for column in self.wording.columns if column.name not in unused], unused)
+
+    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
+        """A text trains on just the facts that it states, so that it teaches neither to invent nor to skip."""
+        text, facts, left_out = text_field(row, "text"), self.wording.to_say(facts_of(row)), list[str]()
+        if not scoring:
+            check = self.wording.check(text[:_LONGEST_READ], facts_of(row))
+            if check.invented or check.numbers:
+                return Encoded([], dropped="the text states a fact that its row does not have")
+            left_out = check.missing
+        if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
+            return Encoded([], dropped="the text states none of its row's facts")
+        encoded = self.encode_pair(source_for(stated), text, scoring)
+        warning = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
+        return replace(encoded, warnings=[warning]) if left_out and not encoded.warnings else encoded
+
+    def review(self, rows: Iterable[Row]) -> str:
+        names = {said: [each.name for each in self.wording.columns if each.how == how] for how, said in _HOW.items()}
+        return " ".join(f"{said}: {listing(each, 50)}." for said, each in names.items() if each)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         """A row is written freely first. Only one whose text has a fault is searched for."""
@@ -150,6 +168,7 @@ class TableToText(TextToText):
     """How many texts are compared for a row whose first is not faithful."""
 
     known_metrics = (*_OF_FACTS, *OF_REFERENCES)
+    has_own_guarantee = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,39 +198,15 @@ class TableToText(TextToText):
     def build_task(self, spec: ModelSpec) -> Task:
         if not hasattr(spec.config, "wording"):
             raise UserError(f"{spec.name} has not learned a table's columns. Train it with `hfrecipes run table2text`.")
-        wording, loader = Wording.from_json(json.loads(spec.config.wording)), self._loader(spec)
+        wording = Wording.from_json(json.loads(spec.config.wording))
         if not wording.has_values:
             logger.warning(
                 f"{spec.name} came without its run's {TRAINING_VALUES}. Quoted values are guaranteed, but facts in "
                 "other words and other rows' names are not checked. For those, use the run's folder."
             )
         method = {"constrained": self.constrained, **self.generation, "baseline": None}
-        encoder = _FactEncoder(spec, self.window(spec), loader.prompter, None, wording)
         evaluator = _FactEvaluator(wanted=self.metric_names, method=method, wording=wording, has_free=self.constrained)
-        return Task(loader, encoder, self.build_loss, Describer(self, loader.prompter, wording), evaluator)
-
-
-@dataclass(frozen=True)
-class _FactEncoder(PairEncoder):
-    wording: Wording
-
-    def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
-        """A text trains on just the facts that it states, so that it teaches neither to invent nor to skip."""
-        text, facts, left_out = text_field(row, "text"), self.wording.to_say(facts_of(row)), list[str]()
-        if not scoring:
-            check = self.wording.check(text[:_LONGEST_READ], facts_of(row))
-            if check.invented or check.numbers:
-                return Encoded([], dropped="the text states a fact that its row does not have")
-            left_out = check.missing
-        if not (stated := {name: value for name, value in facts.items() if name not in left_out}):
-            return Encoded([], dropped="the text states none of its row's facts")
-        encoded = super().encode({"source": source_for(stated), "target": text}, scoring=scoring)
-        warning = DataWarning("the text leaves a fact out, and is trained without that one", ", ".join(left_out))
-        return replace(encoded, warnings=[warning]) if left_out and not encoded.warnings else encoded
-
-    def review(self, rows: Iterable[Row]) -> str:
-        names = {said: [each.name for each in self.wording.columns if each.how == how] for how, said in _HOW.items()}
-        return " ".join(f"{said}: {listing(each, 50)}." for said, each in names.items() if each)
+        return Describer(self, spec, evaluator, wording)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine, batched
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, least_confidence, refused
+from hfrecipes.generate.predictor import Prediction, Usage, least_confidence, refused
 from hfrecipes.language import pieces
 from hfrecipes.language.pieces import piece_places, pieces_of
 from hfrecipes.limits import MAX_INPUT_CHARACTERS, MAX_SPAN_LABELS
@@ -32,8 +32,8 @@ from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import windows
-from hfrecipes.tasks.base import Loader, Task
-from hfrecipes.tasks.encoding import DataWarning, Encoded, Encoder, Example, collate, text_field
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Baseline, BaselineInputs, Case
 from hfrecipes.tasks.label_map import label_key, name_labels
 from hfrecipes.tasks.matching import Item, Items, MatchEvaluator
@@ -127,12 +127,12 @@ class Tag(Objective):
         return with_tags(spec, tags, keep=has_head(spec) and set(tags) <= set(config.id2label.values()))
 
     def build_task(self, spec: ModelSpec) -> Task:
-        loader, encoder = Loader(spec, self.model_class(spec)), _SpanEncoder(spec, self.window(spec))
+        self.model_class(spec)  # A model of the wrong kind is told that first.
         if not (spec.new_head or has_head(spec)):
             raise UserError(f"{spec.name} has no tags yet. Train it with `hfrecipes run tag`.")
         kinds = sorted({tag[2:] for tag in spec.config.id2label.values() if tag.startswith("B-")})
-        evaluator = _SpanEvaluator(encoder=encoder, kinds=kinds, method={"unit": "words"})
-        return Task(loader, encoder, self.build_loss, Tagger(encoder), evaluator)
+        labels = {label_key(tag[2:]): tag[2:] for tag in spec.config.label2id if tag != "O"}
+        return _SpanTagger(self, spec, _SpanEvaluator(labels=labels, kinds=kinds, method={"unit": "words"}))
 
 
 def tagger_class(spec: ModelSpec) -> Any:
@@ -192,7 +192,10 @@ def as_output(text: str, spans: Iterable[Span]) -> str:
     return json.dumps([span.as_dict(text) for span in spans], ensure_ascii=False)
 
 
-class TagEncoder(Encoder):
+class Tagger(Task):
+    reads_windows = True
+    shown_as = "spans"
+
     @cached_property
     def decoder(self) -> SpanDecoder:
         spec, each_token = self.spec, getattr(self.spec.config, "tags_each_token", False)
@@ -233,37 +236,29 @@ class TagEncoder(Encoder):
         texts = ((tag, self.spec.spell(ids).strip()) for tag, ids in runs if ids)
         return " ".join(text if tag == "O" else f"⟦{text} → {tag.removeprefix('B-')}⟧" for tag, text in texts)
 
-
-@dataclass(frozen=True)
-class Tagger(Predictor):
-    encoder: TagEncoder
-
-    reads_windows = True
-    shown_as = "spans"
-
     @property
     def gives_confidence(self) -> bool:
         return True
 
     def _decoder(self) -> SpanDecoder:
-        calibration = Calibration.of(vars(self.encoder.spec.config))
-        return replace(self.encoder.decoder, temperature=calibration.temperature if calibration else 1.0)
+        calibration = Calibration.of(vars(self.spec.config))
+        return replace(self.decoder, temperature=calibration.temperature if calibration else 1.0)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> Iterator[list[Prediction]]:
         options.refuse_search("A tagger", samples=False)
-        spec, decoder = self.encoder.spec, self._decoder()
+        spec, decoder = self.spec, self._decoder()
         least = least_confidence(options, Calibration.of(vars(spec.config)), spec.name)
         readings, refusals = {}, {}
         for at, row in enumerate(rows):
             try:
-                readings[at] = self.encoder.read(row)
+                readings[at] = self.read(row)
             except NoRoom as error:
                 refusals[at] = refused(str(error), options)
 
         def all_logits() -> Iterator[np.ndarray]:
             examples = (Example.of(ids) for reading in readings.values() for ids in reading.inputs)
             for batch in batched(examples, max(_WINDOWS_A_PASS, len(rows))):
-                yield from engine.class_logits(collate(batch, spec.pad_id)).float().numpy()
+                yield from engine.class_logits(self.collate(batch)).float().numpy()
 
         logits = all_logits()
         for at, row in enumerate(rows):
@@ -299,19 +294,13 @@ class Tagger(Predictor):
         }
 
 
-class _SpanEncoder(TagEncoder):
-    @cached_property
-    def _labels(self) -> dict[str | float, str]:
-        return {label_key(tag[2:]): tag[2:] for tag in self.spec.config.label2id if tag != "O"}
-
-    def spans(self, row: Row) -> list[Span]:
-        """With the model's labels, which a file of scored rows may spell in another case."""
-        return [span._replace(label=self._labels.get(label_key(span.label), span.label)) for span in spans_of(row)]
+class _SpanTagger(Tagger):
+    evaluator: "_SpanEvaluator"
 
     def encode(self, row: Row, *, scoring: bool) -> Encoded[Example]:
         if len(text_field(row, "text")) > MAX_INPUT_CHARACTERS:
             return Encoded([], dropped=TOO_LONG_TO_READ)
-        return self.tagged(self.read(row), self.spans(row))
+        return self.tagged(self.read(row), self.evaluator.spans(row))
 
     def describe(self, rows: Iterable[Row]) -> list[str]:
         labels = Counter(span.label for row in rows for span in spans_of(row))
@@ -320,15 +309,19 @@ class _SpanEncoder(TagEncoder):
 
 @dataclass(frozen=True, kw_only=True)
 class _SpanEvaluator(MatchEvaluator):
-    encoder: _SpanEncoder
+    labels: Mapping[str | float, str]
     names: tuple[str, ...] = ("loss", "accuracy")
     wanted: Sequence[str] = ("f1", "precision", "recall")
 
     f1 = "f1"
     kind = "label"
 
+    def spans(self, row: Row) -> list[Span]:
+        """With the model's labels, which a file of scored rows may spell in another case."""
+        return [span._replace(label=self.labels.get(label_key(span.label), span.label)) for span in spans_of(row)]
+
     def cases(self, rows: Iterable[Row]) -> list[Case]:
-        return [Case(row, row["text"], [as_output(row["text"], sorted(set(self.encoder.spans(row))))]) for row in rows]
+        return [Case(row, row["text"], [as_output(row["text"], sorted(set(self.spans(row))))]) for row in rows]
 
     def items(self, output: str) -> Items:
         spans = json.loads(output or "[]")

@@ -11,7 +11,7 @@ from llguidance import LLParserLimits
 
 import hfrecipes
 from hfrecipes.generate.json import GrammarConstraint, grammar_for
-from hfrecipes.tasks.extract.predictor import merged, window_targets, windows_of
+from hfrecipes.tasks.extract.writer import merged, window_targets, windows_of
 from hfrecipes.tasks.objective import open_task
 from tests import tiny
 from tests.tasks.helpers import plan_for

@@ -1,12 +1,13 @@
-"""A classifier's input: one text or a pair, as tokens, in pieces if it is long."""
+"""What all classifiers share: a new head, and one text or a pair as tokens, in pieces if it is long."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-from torch import Tensor
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.compute.encoders import text_logits
 from hfrecipes.compute.packing import plan_passes
@@ -18,13 +19,17 @@ from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, refused
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
+from hfrecipes.modeling.loading import last_layer
+from hfrecipes.modeling.pooling import add_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.tasks import label_map
-from hfrecipes.tasks.encoding import Encoded, Encoder, Example, TokenSequence, collate, text_field
+from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, text_field
+from hfrecipes.tasks.evaluator import Case
+from hfrecipes.tasks.matching import MatchEvaluator
 from hfrecipes.tasks.windows import SENTENCE_TOKENS, TOO_LONG_TO_READ, sentence_pieces, sentences_of, text_windows
 
-OfLogits = Callable[[Tensor, Mapping[str, Any], GenerationOptions], list[Prediction]]
-
+SEPARATOR = ", "
 NEEDS_PAIR = 'it was trained on two texts: give the column text_pair, or type "first | second"'
 PAIR_IS_CUT = "both texts are long, so only the start of the shorter one was read"
 MEASURED_ROWS = 2000
@@ -80,7 +85,37 @@ def is_declared(row: Row) -> bool:
     return row.keys() == {"label"}
 
 
-class TextEncoder(Encoder):
+class ClassifierTask(Task):
+    reads_windows = True
+
+    @cached_property
+    def label_ids(self) -> dict[str | float, int]:
+        return label_map.label_ids(self.spec.config)
+
+    @property
+    def usage_input(self) -> object:
+        """For the card."""
+        pairs = getattr(self.spec.config, "takes_pairs", False)
+        return {"text": "It rained.", "text_pair": "The street is wet."} if pairs else "It has not arrived."
+
+    @property
+    def fits_head(self) -> bool:
+        return self.spec.new_head and (self.settings.head == "fitted" or not self.settings.tune)
+
+    def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
+        model, spec = super().load(dtype, announce=announce and not self.fits_head), self.spec
+        if self.fits_head and last_layer(model).bias is None:
+            raise UserError(f"A fitted head needs a bias, which that of {spec.name} lacks. Choose another --model.")
+        if spec.new_head and self.settings.pooling == "mean":
+            add_mean_pooling(model)
+        if spec.new_head and label_map.is_regression(spec.config) and last_layer(model).bias is not None:
+            last_layer(model).bias.data.fill_(spec.config.usual_label)  # Start at the mean, which may be far from 0.
+        # A causal model finds a row's last token by the padding after it.
+        model.config.get_text_config().pad_token_id = spec.pad_id
+        if spec.tokenizer.pad_token is None:
+            spec.tokenizer.pad_token = spec.tokenizer.convert_ids_to_tokens(spec.pad_id)
+        return model
+
     def tokens(self, text: str, pair: str | None) -> tuple[Example, bool]:
         """The model's inputs, and whether some of them were left out.
 
@@ -133,20 +168,18 @@ class TextEncoder(Encoder):
     def spell(self, example: Example) -> str:
         return " ".join(self.spec.spell(each.input_ids) for each in example.sequences[1:] or example.sequences)
 
-    def answers(
-        self, engine: Engine, rows: Sequence[Row], options: GenerationOptions, of_logits: OfLogits
-    ) -> list[list[Prediction]]:
+    def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         inputs = {at: self.tokens(*texts) for at, row in enumerate(rows) if (texts := input_texts(row, self.spec))}
         numbers, results = list(inputs), [refused(NEEDS_PAIR, options)] * len(rows)
         sizes = [len(example.sequences) for example, _ in inputs.values()]
         for group in plan_passes(sizes, _PIECES_A_BATCH, _PIECES_A_BATCH):
             chosen = [numbers[at] for at in group]
-            batch = collate([inputs[at][0] for at in chosen], self.spec.pad_id)
+            batch = self.collate([inputs[at][0] for at in chosen])
             for at, logits in zip(chosen, text_logits(engine.class_logits, batch, self.spec.config), strict=True):
                 entries = vars(self.spec.config)
                 if thresholds := rows[at].get("_thresholds"):  # A scored row has those that the other folds chose.
                     entries = {"thresholds": dict(zip(self.spec.config.id2label.values(), thresholds, strict=True))}
-                answers, is_cut = of_logits(logits, entries, options), inputs[at][1]
+                answers, is_cut = self.of_logits(logits, entries, options), inputs[at][1]
                 results[at] = list(map(_as_cut, answers)) if is_cut else answers
         return results
 
@@ -164,9 +197,19 @@ def input_texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:
     return (text, pair) if pair else None
 
 
-def require_head(spec: ModelSpec) -> None:
-    if not (spec.new_head or label_map.has_head(spec.config)):
-        raise UserError(
-            f"{spec.name} has no classification head yet. Train one with `hfrecipes run classify`, or name a "
-            "classifier, as in --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-        )
+@dataclass(frozen=True, kw_only=True)
+class LabelEvaluator(MatchEvaluator):
+    config: PreTrainedConfig
+    has_labels: bool = True
+
+    f1 = "micro_f1"
+    kind = "label"
+
+    def cases(self, rows: Iterable[Row]) -> list[Case]:
+        """With the labels as the model spells them. One that it lacks stays, and will count as missed."""
+        names = {key: self.config.id2label[at] for key, at in label_map.label_ids(self.config).items()}
+
+        def spelled(row: Row) -> str:
+            return SEPARATOR.join(names.get(label_map.label_key(each), each) for each in dict.fromkeys(labels_of(row)))
+
+        return [Case(row, row["text"], [spelled(row)]) for row in rows]

@@ -4,29 +4,28 @@ import copy
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
 
-from hfrecipes.data.records import TrainedColumns, listing
+from hfrecipes.data.clipping import clipped
+from hfrecipes.data.records import listing
 from hfrecipes.data.spec import Row
 from hfrecipes.generate.constraint import token_bytes
 from hfrecipes.generate.engine import Engine, batched, decode, end_ids, split_end, with_budget
 from hfrecipes.generate.json import GrammarConstraint, accepts, completed, grammar_for
 from hfrecipes.generate.options import GenerationOptions
-from hfrecipes.generate.predictor import Prediction, Predictor, Usage, refused
+from hfrecipes.generate.predictor import Prediction, Usage, refused
 from hfrecipes.language.schemas import Schema, as_written, fault, inside, is_in_text, leaves, parts_of, without_absent
 from hfrecipes.modeling.prompts import Prompter
-from hfrecipes.tasks.encoding import text_field
+from hfrecipes.tasks.encoding import Encoded, Example, text_field
+from hfrecipes.tasks.extract.fields import NO_PLACE, Extraction, FieldTask, parsed
+from hfrecipes.tasks.seq2seq.task import Writer
 from hfrecipes.tasks.windows import text_windows
 
 _SMALLEST_WINDOW = 16
 _WINDOWS_A_BATCH = 8
-NO_PLACE = (
-    "its text is longer than the window, and none of its values stands in it to show which part has them "
-    "(raise objective.max_length)"
-)
 
 
 def window_schema(schema: Schema) -> Schema:
@@ -105,40 +104,6 @@ def _joined(lists: Sequence[list[Any]]) -> list[Any]:
     return joined
 
 
-@dataclass(frozen=True)
-class Extraction:
-    """What a model's config keeps of the job."""
-
-    schema: dict[str, Any]
-    schema_file: str | None = None
-    copied: Sequence[str] = ()
-    context: Sequence[str] = ()
-    columns: Sequence[str] = ()
-    """Those that hold the fields, if no one column has them all."""
-    withheld: Sequence[str] = ()
-    """The fields whose choices stayed in the run that the model was shipped from."""
-    text_tokens: int | None = None
-    """The most tokens of text in a window, where the model is to read less at once than fits."""
-
-    def source(self, row: Row, text: str | None = None) -> str:
-        others = other_columns(row)
-        lines = [f"{name}: {others[name.casefold()]}" for name in self.context if name.casefold() in others]
-        return "\n".join([*lines, (text_field(row, "text") if text is None else text).strip()])
-
-    def fields(self, row: Row) -> Any:
-        if "fields" in row and not self.columns:
-            return {} if row["fields"] is None else row["fields"]
-        others, names = other_columns(row), self.columns or self.schema.get("properties", ())
-        return row.get("fields") or {name: others.get(name.casefold()) for name in names}
-
-    def target(self, row: Row) -> str:
-        return json.dumps(as_written(self.fields(row), self.schema), ensure_ascii=False)
-
-
-def other_columns(row: Row) -> dict[str, str]:
-    return {name.casefold(): value for name, value in (row.get("other_columns") or {}).items()}
-
-
 def windows_of(row: Row, extraction: Extraction, prompter: Prompter, room: int) -> list[str]:
     """The stretches of the row's text whose prompts have up to `room` tokens. None fit if the context fills it."""
 
@@ -161,29 +126,46 @@ class _Request(NamedTuple):
     schema: Schema
 
 
-@dataclass(frozen=True)
-class Extractor(Predictor):
-    extraction: Extraction
-    prompter: Prompter
-    window: int
-    constrained: bool
-
-    must_stop = True
+class FieldWriter(FieldTask, Writer):
+    cuts_rows = False
+    writes_text = False
     reads_windows = True
 
-    @property
-    def output_fields(self) -> Sequence[str]:
-        return list(self.extraction.schema["properties"])
+    def encode_fields(self, row: Row, fields: dict[str, Any], scoring: bool) -> Encoded[Example]:
+        target = self.extraction.target(row)
+        pair = clipped({"source": self.extraction.source(row), "target": target}, self.window)
+        encoded = self.encode_pair(pair["source"], pair["target"], scoring)
+        if (encoded.truncated or encoded.dropped) and not self.spec.cuts_texts:
+            encoded = self._in_windows(row, target, encoded, scoring)
+        if encoded.warnings and parsed(self.spec.detokenize(self.spec.tokenize(target))) == fields:
+            encoded = replace(encoded, warnings=())  # Only the spaces between values change.
+        return encoded
 
-    @property
-    def trained_columns(self) -> TrainedColumns:
-        return TrainedColumns(used=self.extraction.context, unused=self.extraction.columns)
+    def _in_windows(self, row: Row, target: str, cut: Encoded[Example], scoring: bool) -> Encoded[Example]:
+        """An example for each window, with the fields that it supports. `cut` is the row as one example."""
+        answer = 0 if self.spec.is_encoder_decoder else min(len(self.prompter.target(target)), self.window // 2)
+        texts = windows_of(row, self.extraction, self.prompter, self.window - answer)
+        if len(texts) <= 1:
+            return cut
+        fields, schema = json.loads(target), window_schema(self.extraction.schema)
+        targets = window_targets(fields, row["text"], texts)
+        if without_absent(fields) and not any(targets):
+            if not scoring:
+                return Encoded([], dropped=NO_PLACE)
+            targets = [fields] * len(texts)
+        parts = []
+        for text, supported in zip(texts, targets, strict=True):
+            source = self.extraction.source(row, text)
+            target = json.dumps(as_written(supported or {}, schema), ensure_ascii=False)
+            parts.append(self.encode_pair(source, target, scoring))
+        examples = [example for part in parts for example in part.examples]
+        return Encoded(examples, any(part.truncated for part in parts), warnings=cut.warnings)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
         config, limit = options.resolve(engine.generation_config), min(self.window, engine.positions or self.window)
         budget = min(config.max_new_tokens, limit if engine.spec.is_encoder_decoder else limit // 2)
         config, room = with_budget(config, budget), limit if engine.spec.is_encoder_decoder else limit - budget
-        options = replace(options, free=options.free or not self.constrained)
+        options = replace(options, free=options.free or not self.settings.constrained)
         windows = [windows_of(row, self.extraction, self.prompter, room) for row in rows]
 
         def requests() -> Iterator[_Request]:
@@ -313,14 +295,6 @@ def _valid(grammar: str, schema: Schema, generated: bytes) -> Prediction:
 
 def _prediction(fields: dict[str, Any]) -> Prediction:
     return Prediction(json.dumps(fields, ensure_ascii=False), fields=fields)
-
-
-def parsed(output: str) -> Any:
-    """None where it is no JSON."""
-    try:
-        return json.loads(output)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _as_it_is(generated: bytes, ended: bool) -> Prediction:
