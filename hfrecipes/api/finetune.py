@@ -22,11 +22,11 @@ from hfrecipes.compute.probes import probing
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
-from hfrecipes.evaluate.classes import calibrate_export, calibrate_tagger, confidence_metrics, with_fold_thresholds
+from hfrecipes.evaluate.classes import calibrate_tagger, score_classifier
 from hfrecipes.evaluate.cost import passes_after_tuning
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, cross_fit, model_logits, primary_stats
+from hfrecipes.evaluate.logits import HeldOutLogits, primary_stats
 from hfrecipes.evaluate.scores import NO_SCORE, Score, score
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.invocation import quoted
@@ -221,21 +221,7 @@ def _score_export(
     if not exported.evaluator.has_labels:
         scored = scored.with_reference(base.details["reference"]) if exported.needs_reference else scored
         return with_general_knowledge(score(model, scored, "Tuned model", samples=True), model, exported), {}
-    logits = logits or HeldOutLogits(model_logits(model, validation), None)
-    calibrate_export(model, validation, logits.validation, folder.model)
-    if not len(scored):
-        return NO_SCORE, {}
-    fitted = cross_fit(validation, logits.validation, scored)
-    if logits.scored is None:
-        scored = with_fold_thresholds(scored, fitted)
-        ranks.on_main(partial(folder.write_lines, folder.held_out.name, scored.table.rows))
-        tuned = score(model, scored, "Tuned model", samples=True)
-    else:
-        tuned = LogitScorer(model, exported).score(scored, logits.scored, fitted, samples=True)
-    if "confidence" not in tuned.details:
-        return tuned, {}
-    of_scored = logits.validation if validation is plan.scored else model_logits(model, scored)
-    return tuned, {"confidence": confidence_metrics(fitted, of_scored, tuned)}
+    return score_classifier(model, plan.splits, logits, folder)
 
 
 def _stage_entries(stages: Sequence[StageResult], metrics: Json) -> list[Json]:

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,25 +17,46 @@ from sklearn.metrics import precision_recall_fscore_support
 from transformers import PreTrainedModel
 
 from hfrecipes import ranks
-from hfrecipes.evaluate.logits import Fitted, fit_entries
-from hfrecipes.evaluate.scores import Score, predict_all
+from hfrecipes.evaluate.logits import Fitted, HeldOutLogits, LogitScorer, cross_fit, fit_entries, model_logits
+from hfrecipes.evaluate.scores import NO_SCORE, Score, Splits, predict_all, score
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.metrics.classification import Calibration, calibrate_odds, calibration_error
 from hfrecipes.metrics.folds import folds
+from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, write_atomically
 from hfrecipes.tasks.dataset import Examples, without_gaps
 from hfrecipes.tasks.evaluator import documents_of, outputs_of
-from hfrecipes.tasks.vectors import Matrix
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 MATRIX_CLASSES = 12
 CONFUSED_PAIRS = 8
 
 
-def calibrate_export(model: PreTrainedModel, validation: Examples, logits: Matrix, folder: Path) -> None:
-    """Fits the confidence or the thresholds of a model that was loaded from `folder`, and adds them to its config."""
-    _add_to_config(fit_entries(validation, logits), model, validation, folder)
+def score_classifier(
+    model: PreTrainedModel, splits: Splits, logits: HeldOutLogits | None, folder: RunFolder
+) -> tuple[Score, Json]:
+    """Fits the confidence or the thresholds of the run's export, adds them to its config, and scores it with them."""
+    validation, scored = splits.validation, splits.scored
+    logits = logits or HeldOutLogits(model_logits(model, validation, "Tuned model"), None, of_export=True)
+    _add_to_config(fit_entries(validation, logits.validation), model, validation, folder.model)
+    if not len(scored):
+        return NO_SCORE, {}
+    scorer, fitted = LogitScorer(model, scored.task), cross_fit(validation, logits.validation, scored)
+    if (of_scored := logits.scored) is not None:
+        tuned = scorer.score(scored, of_scored, fitted, samples=True)
+    else:
+        is_read = logits.of_export and validation is scored
+        of_scored = logits.validation if is_read else model_logits(model, scored, "Tuned model")
+        measured = scorer.measure(scored, of_scored, scored.recipe.training.get("label_smoothing_factor", 0.0))
+        rows = _with_fold_thresholds(scored, fitted)
+        ranks.on_main(partial(folder.write_lines, folder.held_out.name, rows.table.rows))
+        tuned = score(model, rows, "Tuned model", samples=True, known=measured)
+    if "confidence" not in tuned.details:
+        return tuned, {}
+    own = logits.validation if validation is scored else of_scored
+    right = own.argmax(1) == tuned.details["label"]
+    return tuned, {"confidence": _precision_metrics(fitted, lambda by: softmax(own / by, axis=1).max(1), right)}
 
 
 def _add_to_config(entries: Json, model: PreTrainedModel, validation: Examples, folder: Path) -> None:
@@ -73,7 +95,7 @@ def _judged_answers(model: PreTrainedModel, examples: Examples) -> tuple[np.ndar
     return logit(confidence), np.array(matches.counts)[:, 0] > 0, documents_of(cases)
 
 
-def with_fold_thresholds(scored: Examples, fitted: Sequence[Fitted]) -> Examples:
+def _with_fold_thresholds(scored: Examples, fitted: Sequence[Fitted]) -> Examples:
     """Each row with the thresholds of its fold. `held_out.jsonl` keeps them, for `eval` and for exports."""
     if len(fitted) < 2 or not hasattr(scored.spec.config, "thresholds"):
         return scored
@@ -84,11 +106,6 @@ def with_fold_thresholds(scored: Examples, fitted: Sequence[Fitted]) -> Examples
     examples = copy.copy(scored)
     examples.table = replace(scored.table, rows=Dataset(cells))
     return examples
-
-
-def confidence_metrics(fitted: Sequence[Fitted], logits: Matrix, tuned: Score) -> Json:
-    right = logits.argmax(1) == tuned.details["label"]
-    return _precision_metrics(fitted, lambda temperature: softmax(logits / temperature, axis=1).max(1), right)
 
 
 def _precision_metrics(fitted: Sequence[Fitted], confidences: Callable[[float], np.ndarray], right: np.ndarray) -> Json:

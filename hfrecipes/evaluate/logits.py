@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -35,6 +36,8 @@ class HeldOutLogits:
     """Of the model that ships, or in cross-validation of its folds' models."""
     scored: Matrix | None
     """Where that model cannot be scored itself: it has trained on the scored rows, or they chose it."""
+    of_export: bool = False
+    """Whether the exported model itself gave `validation`, and not a head on kept vectors."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +92,24 @@ class AllExamples:
         return logits
 
 
-def model_logits(model: PreTrainedModel, examples: Examples) -> Matrix:
+_BUILT = WeakKeyDictionary[Splits, AllExamples]()
+
+
+def all_examples(splits: Splits) -> AllExamples:
+    """Where a head is fitted, it learns from the same ones as the baselines, so they are kept."""
+    rows = _BUILT.pop(splits, None) or AllExamples(splits)
+    if splits.train.task.fits_head:
+        _BUILT[splits] = rows
+    return rows
+
+
+def model_logits(model: PreTrainedModel, examples: Examples, label: str = "") -> Matrix:
     engine = TorchEngine(model.eval(), examples.spec)
 
     def one_batch(numbers: range) -> Matrix:
         return engine.class_logits(examples.batch(numbers, model.device)).float().numpy()
 
-    return np.concatenate(in_batches(examples, "", len(examples), batch_size(examples), one_batch))
+    return np.concatenate(in_batches(examples, label, len(examples), batch_size(examples), one_batch))
 
 
 def fit_entries(examples: Examples, logits: Matrix, among: Mask | None = None) -> Json:
@@ -118,9 +132,12 @@ class LogitScorer:
         """The model is not run."""
         self._loss = cast(ClassLoss, task.loss(model.eval()))
 
-    def score(self, examples: Examples, logits: Matrix, fitted: Sequence[Fitted], *, samples: bool = False) -> Score:
+    def measure(self, examples: Examples, logits: Matrix, smoothing: float = 0.0) -> Measurement:
         labels = torch.tensor([examples[at].label for at in range(len(examples))])
-        measured = Measurement.of([self._loss.of_logits(torch.from_numpy(logits), labels, 0.0)], self._loss)
+        return Measurement.of([self._loss.of_logits(torch.from_numpy(logits), labels, smoothing)], self._loss)
+
+    def score(self, examples: Examples, logits: Matrix, fitted: Sequence[Fitted], *, samples: bool = False) -> Score:
+        measured = self.measure(examples, logits)
         places = list(examples.table.rows["_place"])
         numbers = {places[row]: at for at, row in enumerate(examples.row_numbers())}
 

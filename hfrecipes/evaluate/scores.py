@@ -149,8 +149,11 @@ NO_SCORE = Score({}, {}, {}, {}, [], [])
 """Where no row has a label."""
 
 
-def score(model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False) -> Score:
-    measured, pruning = measure(model, examples, label), examples.recipe.pruning
+def score(
+    model: PreTrainedModel, examples: Examples, label: str, *, samples: bool = False, known: Measurement | None = None
+) -> Score:
+    """`known` stands in for the pass that takes the loss."""
+    measured, pruning = known or measure(model, examples, label), examples.recipe.pruning
     if pruning and not pruning.speedup:
         measured.metrics["sparsity"] = sparsity(model)
 
@@ -296,7 +299,7 @@ def example_scores(examples: Examples, found: Score) -> ExampleScores:
     return ExampleScores(metric, fingerprint, rows, examples.documents(), sums, counts, found.tallies.get("own"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Splits:
     train: Examples
     validation: Examples

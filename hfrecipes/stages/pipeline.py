@@ -129,4 +129,4 @@ def keep_best(state: RunState, folder: RunFolder) -> RunState:
         tuning = replace(tuning, score=primary_stats(tuned, state.scored).value, kept=False)
         heads = [replace(stage, kept=False) if stage.name == "teacher" else stage for stage in heads]
         state = export_head(state, folder)
-    return replace(state, stages=(*heads, tuning), logits=HeldOutLogits(candidates[chosen], scored))
+    return replace(state, stages=(*heads, tuning), logits=HeldOutLogits(candidates[chosen], scored, chosen == 1))

@@ -4,9 +4,9 @@ import hashlib
 import io
 import os
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile
@@ -55,36 +55,36 @@ class TextVectors:
 
 def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors | None:
     """The mean of each sequence's token vectors from the model's body. None if it has no vector for each token."""
-    seen: list[Tensor] = []
-
-    def read(batch: Batch) -> Tensor:
-        mask, states = batch["attention_mask"][..., None], seen.pop() if seen else torch.empty(0)
-        if states.shape[:2] != mask.shape[:2]:
-            return torch.empty(len(mask), 0)
-        return (states.float() * mask).sum(1) / mask.sum(1)
-
-    with model.base_model.register_forward_hook(lambda module, inputs, output: seen.append(output[0])):
-        texts = _read_each(model, examples, pad_id, label, read, _cache_of(model, "mean"))
-    return texts if texts.vectors.size and np.isfinite(texts.vectors).all() else None
+    both = _read_each(model, examples, pad_id, label)
+    means = both.vectors[:, last_layer(model).in_features :]
+    return replace(both, vectors=means) if means.size and np.isfinite(means).all() else None
 
 
 def head_inputs(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors:
     """What the model's last layer reads."""
-    seen: list[Tensor] = []
-    with last_layer(model).register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
-        return _read_each(model, examples, pad_id, label, lambda batch: seen.pop(), _cache_of(model, "head"))
+    both = _read_each(model, examples, pad_id, label)
+    return replace(both, vectors=both.vectors[:, : last_layer(model).in_features])
 
 
 @torch.no_grad()
-def _read_each(
-    model: PreTrainedModel,
-    examples: Sequence[Example],
-    pad_id: int,
-    label: str,
-    read: Callable[[Batch], Tensor],
-    cache: Path,
-) -> TextVectors:
+def _read_batch(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """Each row's input to the last layer, and after it the mean of its tokens, so that one pass serves both uses."""
+    seen, mask, head = {"states": torch.empty(0)}, batch["attention_mask"][..., None], last_layer(model)
+    with (
+        model.base_model.register_forward_hook(lambda module, inputs, output: seen.update(states=output[0])),
+        head.register_forward_pre_hook(lambda module, inputs: seen.update(head=inputs[0])),
+    ):
+        model(**batch)
+    # A causal model's head reads every token, and answers by the last.
+    of_head = seen["head"].float().reshape(len(mask), -1, head.in_features)[:, -1]
+    if seen["states"].shape[:2] != mask.shape[:2]:
+        return of_head
+    return torch.cat([of_head, (seen["states"].float() * mask).sum(1) / mask.sum(1)], 1)
+
+
+def _read_each(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors:
     """Without a label, there is no progress bar."""
+    cache = _cache_of(model)
     sequences: dict[str, TokenSequence] = {}
     keys = [[store.digest(each.input_ids, each.features) for each in example.sequences] for example in examples]
     for example, its_keys in zip(examples, keys, strict=True):
@@ -94,9 +94,8 @@ def _read_each(
 
     def one_batch(number: int) -> Matrix:
         batch = to_device(collate([Example((sequences[key],)) for key in batches[number]], pad_id), model.device)
-        model(**batch)
         bar.update(min(len(batches[number]) * ranks.world_size(), bar.total - bar.n))
-        return read(batch).float().cpu().numpy()
+        return _read_batch(model, batch).cpu().numpy()
 
     with progress_bar(label, len(sequences) - len(vectors), hidden=not (label and batches)) as bar:
         for first in range(0, len(batches), _BATCHES_A_FILE):
@@ -121,13 +120,13 @@ def _batches(sequences: dict[str, TokenSequence]) -> list[list[str]]:
     return batches
 
 
-def _cache_of(model: PreTrainedModel, kind: str) -> Path:
+def _cache_of(model: PreTrainedModel) -> Path:
     """Named for all weights before the last layer, so that it serves whatever the labels are."""
     digest, head = hashlib.sha256(model.config.model_type.encode()), set(last_layer(model).parameters())
     weights: Iterable[Tensor] = (weight for weight in model.parameters() if weight not in head)
     for weight in weights:
         digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return store.cache_folder() / f"{store.VECTORS}{kind}-{digest.hexdigest()[:32]}"
+    return store.cache_folder() / f"{store.VECTORS}{digest.hexdigest()[:32]}"
 
 
 def _load(cache: Path, wanted: Collection[str]) -> dict[str, Matrix]:
