@@ -20,9 +20,10 @@ from hfrecipes.generate.predictor import Predictor
 from hfrecipes.invocation import install_command
 from hfrecipes.metrics.classification import Calibration
 from hfrecipes.recipe.spec import Pretrained
-from hfrecipes.report.rendering import render
+from hfrecipes.report.rendering import render, with_calls
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
+from hfrecipes.tasks.dataset import without_gaps
 
 logger = logging.getLogger("hfrecipes")
 
@@ -41,7 +42,8 @@ def launch(resolved: ResolvedRecipe, folder: RunFolder, port: int | None) -> Any
         raise UserError(f"The demo needs Gradio: {install_command('demo')}") from error
     generators = _generators(resolved)
     with gradio.Blocks(title="hfrecipes demo", analytics_enabled=False) as page:
-        gradio.HTML(render("demo.html", title=folder.path.resolve().name, record=folder.read_record()))
+        run = {"title": folder.path.resolve().name, "record": folder.read_record(), "metrics": folder.read_metrics()}
+        gradio.HTML(render("demo.html", **run))
         (_chat if generators["Tuned"].predictor.takes_turns else _form)(gradio, generators, folder)
     theme = gradio.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # No web fonts.
     try:
@@ -118,7 +120,7 @@ def _side_by_side(gradio: Any, generators: dict[str, Generator]) -> tuple[dict[s
         "passages": partial(gradio.Label, num_top_classes=5, show_heading=False),
         "spans": gradio.HighlightedText,
         "fields": partial(gradio.JSON, open=True),
-        "chat": partial(gradio.Chatbot, render_markdown=False, latex_delimiters=[], buttons=[]),
+        "chat": partial(gradio.Chatbot, render_markdown=False, latex_delimiters=[], buttons=[], max_height="64vw"),
     }.get(_kind(predictor), partial(gradio.Textbox, lines=4))
     with gradio.Row():
         for name in generators:
@@ -166,14 +168,20 @@ def _answer(generator: Generator, cells: Json, options: GenerationOptions, passa
 
 
 def _chat(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> None:
-    """Each model has a history of its own, for each visitor."""
+    """Each model has a history of its own, for each visitor. The tools on offer are the first held-out row's."""
+    tuned, rows = generators["Tuned"], folder.read_lines(folder.held_out.name)[:3]
+    held_out = [tuned.predictor.turns(tuned.recipe.map(without_gaps(row))) for row in rows]
+    offer = [turn for turns in held_out[:1] for turn in turns if turn.get("tools")]
 
-    def shown(turns: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [turn | {"content": html.escape(turn["content"], quote=False)} for turn in turns]  # It renders HTML.
+    def shown(turns: list[dict[str, str]]) -> list[dict[str, str]]:  # It renders HTML.
+        said = turns[len(offer) :]
+        return [turn | {"content": html.escape(with_calls(turn["content"]), quote=False)} for turn in said]
 
     def answer(text: str, histories: dict[str, Conversation]) -> Iterator[dict[Any, object]]:
         own = {name: histories.get(name) or Conversation(generators[name], GenerationOptions()) for name in chats}
         histories.update(own)
+        for conversation in own.values():
+            conversation.turns = conversation.turns or list(offer)
         yield {chats[name]: shown([*own[name].turns, {"role": "user", "content": text}]) for name in own}
         for name, conversation in own.items():
             try:
@@ -187,16 +195,16 @@ def _chat(gradio: Any, generators: dict[str, Generator], folder: RunFolder) -> N
 
     def clear(histories: dict[str, Conversation]) -> list[None]:
         histories.clear()
-        return [None] * (2 * len(generators))
+        return [None] * len(outputs)
 
-    (chats, remarks), state = _side_by_side(gradio, generators), gradio.State({})
-    message = gradio.Textbox(label="message", max_lines=12)
+    chats, remarks = _side_by_side(gradio, {"Tuned": tuned} if offer else generators)  # A base may know no calls.
+    message, state = gradio.Textbox(label="message", max_lines=12), gradio.State({})
     sent, unsent = gradio.Textbox("", visible=False), gradio.Textbox("", visible=False)
     outputs = [*chats.values(), *remarks.values()]
     with gradio.Row():
         send, again = gradio.Button("Send", variant="primary"), gradio.Button("New conversation")
-    if examples := [each["input"] for each in folder.read_lines("samples.jsonl") if each["input"]]:
-        gradio.Examples([[each] for each in examples[:3]], message)
+    if openings := [[turn["content"] for turn in turns if turn["role"] == "user"][:1] for turns in held_out]:
+        gradio.Examples(openings, message)
     # Only the browser changes the box, so nothing that is typed during a reply is lost.
     taken = gradio.on([send.click, message.submit], None, message, [message, sent], js="text => ['', text]")
     reply = taken.then(answer, [sent, state], [unsent, *outputs], trigger_mode="multiple", show_progress="minimal")

@@ -112,9 +112,13 @@ class Run:
         generator, chosen = self._generator(options.pop("engine", None)), GenerationOptions(**options)
         return generator.answers([inputs] if isinstance(inputs, str | Mapping) else list(inputs), chosen)
 
+    @quiet_libraries()
     def chat(self, system: str | None = None, **options: Any) -> Conversation:
         """A new conversation. The options are those of `generate`."""
-        return Conversation(self._generator(options.pop("engine", None)), GenerationOptions(**options), system)
+        generator = self._generator(options.pop("engine", None))
+        conversation = Conversation(generator, GenerationOptions(**options), system)
+        _ = generator.engine  # The first reply would load it with a bar.
+        return conversation
 
     @quiet_libraries()
     def export(self, to: str, quantize: str | None = None) -> Export:

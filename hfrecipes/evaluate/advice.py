@@ -138,9 +138,11 @@ def _cut_off(run: Evidence) -> Advice | None:
     if run.tuned.cut_off <= max(1, CUT_SHARE * len(outputs)):
         return None
     generation = getattr(train.recipe.objective, "generation", {})
-    if generation.get("max_new_tokens", math.inf) < train.stats.longest_label:
-        text = "Outputs are cut off, since their limit is shorter than the training texts. Raise it."
-        return Advice("cut_off", text, {"objective.generation.max_new_tokens": 2 * train.stats.longest_label})
+    limit = generation.get("max_new_tokens", math.inf)
+    # A preference loss does not teach it to write the training replies, so its own stay as long as its base's.
+    if limit < (needed := train.stats.longest_label * (4 if train.task.needs_reference else 1)):
+        text = "Outputs are cut off, since their limit is too short. Raise it."
+        return Advice("cut_off", text, {"objective.generation.max_new_tokens": 2 * needed})
     loops = sum(bool(_LOOP.search(text[-2000:])) for text in outputs)
     if loops >= run.tuned.cut_off / 2 and "no_repeat_ngram_size" not in generation:
         text = "Outputs do not stop: they repeat themselves until they are cut off. Ban repeats."

@@ -8,19 +8,19 @@ from contextlib import suppress
 from unicodedata import east_asian_width
 
 from hfrecipes.invocation import can_be_pasted, quoted
-from hfrecipes.report.rendering import render
+from hfrecipes.report.rendering import render, with_calls
 from hfrecipes.runs.folder import MORE_ROWS, RunFolder
 from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.terminal import plain
 
 WIDTH, HEIGHT = 80, 24
-_LAYOUTS = [(3, lines, False) for lines in (3, 2, 1)] + [(count, 1, True) for count in (3, 2, 1, 0)]
-"""How many samples, the lines of each text, and whether sentences run on. The first that fits is taken."""
-_CALL = re.compile(r'<tool_call>{"name": "(.*?)", "arguments": {(.*)}}</tool_call>')
+_LINES = [(2, 3, 3), (2, 2, 2), (1, 2, 2), (1, 2, 1), (1, 1, 1)]
+_LAYOUTS = [(3, lines, False) for lines in _LINES] + [(count, _LINES[-1], True) for count in (3, 2, 1, 0)]
+"""How many samples, the lines of an input, an output and a right answer, and whether sentences run on."""
 
 
 def run_summary(folder: RunFolder, program: str | None, recipe: str, pushed: bool) -> str:
-    """With no `program`, the next steps are Python. Samples give way to cautions, and nothing else is cut."""
+    """With no `program`, the next steps are Python. The first layout that fits is taken: only samples are cut."""
     samples = [each | _answers(each) for each in folder.read_lines("samples.jsonl")[:3]]
     typed = [each["input"] for each in samples if can_be_pasted(each["input"]) and "\n" not in each["input"]]
     values = {"folder": folder, "record": folder.read_record(), "metrics": folder.read_metrics(), "pushed": pushed}
@@ -43,7 +43,7 @@ def _answers(sample: Json) -> Json:
         is_first = re.match(r"rank 1\b", output)
         return {"output": found[2], "wanted": found[2] if is_first else wanted and f"({found[1]}) {wanted}"}
     if wanted is None or (truth := _parts(wanted)) is None:
-        return {"output": _CALL.sub(r"\1(\2)", output), "wanted": wanted and _CALL.sub(r"\1(\2)", wanted)}
+        return {"output": with_calls(output), "wanted": wanted and with_calls(wanted)}
     said = _parts(output)
     shared = [part for part in said or [] if part in truth]
 

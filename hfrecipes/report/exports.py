@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from hfrecipes.metrics.terms import format_change, format_interval, format_value, title
-from hfrecipes.report.rendering import escape
+from hfrecipes.metrics.terms import format_value
+from hfrecipes.report.rendering import escape, render
 from hfrecipes.runs.exports import Export, current_exports
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import write_atomically
@@ -28,23 +28,7 @@ def export_table(exports: Sequence[Export]) -> list[list[str]]:
 
 
 def export_verdict(export: Export) -> str:
-    return " ".join([_quality(export), *export.notes])
-
-
-def _quality(export: Export) -> str:
-    name = export.metric
-    change = f"{title(name)} {format_change(name, export.metrics[name] - export.reference[name])}"
-    interval = f" (95% interval {format_interval(name, export.interval)})" if export.interval else ""
-    evidence = f"{change}{interval}, on {export.method}."
-    if export.problems:
-        return f"Do not ship {export.name}. {' '.join(export.problems)} {evidence}"
-    if not export.lost_quality:
-        return f"{export.name} has lost no more than a point. {evidence}"
-    larger = f"The next size up is {export.larger}." if export.larger else "Its format has no larger size."
-    # An answer that differs from the model's own need not be wrong.
-    if export.by_agreement or (export.interval and export.interval[0] <= 0 <= export.interval[1]):
-        return f"{export.name} may have lost quality. {evidence} {larger}"
-    return f"{export.name} has lost quality. {evidence} {larger}"
+    return " ".join(render("export.txt", export=export).splitlines())
 
 
 def add_to_card(run: RunFolder) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hfrecipes.errors import UserError
 from hfrecipes.metrics.terms import describe
+from hfrecipes.report.summary import tone
 from hfrecipes.runs.folder import BASELINES, RunFolder, RunRecord
 from hfrecipes.runs.writing import Json
 
@@ -28,6 +29,7 @@ def describe_run(folder: RunFolder) -> Json:
         "overrides": record.overrides,
         "settings": record.settings,
         **{name: metrics.get(name, {}) for name in ("base", "tuned", "verdict", "train")},
+        "result": tone(metrics) if "verdict" in metrics else None,
         "scored_rows": folder.read_optional("scores.json").get("fingerprint"),
     }
 
@@ -77,7 +79,7 @@ def flat_rows(runs: Sequence[Json], *, every_metric: bool) -> list[Json]:
         {name: run.get(name) for name in ("run", "recipe", "status")}
         | {key: run.get("settings", {}).get(key) for key in varied}
         | {name: run.get("tuned", {}).get(name) for name in names}
-        | {"verdict": run.get("verdict", {}).get("result"), "seconds": run.get("train", {}).get("seconds")}
+        | {"verdict": run.get("result"), "seconds": run.get("train", {}).get("seconds")}
         | {"scored_rows": (run.get("scored_rows") or "")[:6]}
         for run in runs
     ]

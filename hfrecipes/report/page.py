@@ -11,7 +11,6 @@ from hfrecipes.errors import UserError
 from hfrecipes.report import summary
 from hfrecipes.report.exports import NOTE, export_table, export_verdict
 from hfrecipes.report.rendering import render
-from hfrecipes.report.summary import paired_sentence
 from hfrecipes.runs.exports import current_exports
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json, to_json, write_atomically
@@ -73,7 +72,7 @@ def chart(series: Sequence[Series], **settings: object) -> str | None:
             line = "" if each.labels else "--" if each.dots else "-"
             axes.plot(steps, values, linestyle=line, color=colour, marker=marker)
             for at, (label, point) in enumerate(zip(each.labels, each.points, strict=False)):
-                axes.annotate(label, point, (0, (7, -14)[at % 2]), textcoords="offset points", ha="center")
+                axes.annotate(label, point, ((14, -14), (-7, -3))[at % 2], textcoords="offset points", ha="right")
         axes.set(**settings or {"xlabel": "step", "xlim": (0, None)})
         axes.locator_params("x", integer=True, nbins=6)
         names = [plain(each.name if len(each.name) < 48 else f"…{each.name[-46:]}") for each in series]
@@ -114,7 +113,7 @@ def write_report(folder: RunFolder) -> None:
 def comparison_tables(found: Json) -> list[list[list[str]]]:
     """The settings that differ, and the tuned metrics."""
     settings = [
-        [key, *(each if isinstance(each, str) else to_json(each) for each in values)]
+        [key, *(each if isinstance(each, str) else "not set" if each is None else to_json(each) for each in values)]
         for key, values in found["settings"].items()
     ]
     metrics = summary.metric_table(dict(zip("AB", found["tuned"], strict=True)))
@@ -122,7 +121,7 @@ def comparison_tables(found: Json) -> list[list[list[str]]]:
 
 
 def comparison_sentence(found: Json) -> str:
-    return paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
+    return summary.paired_sentence("B", "A", found["verdict"]) if found["verdict"] else str(found["refused"])
 
 
 def _is_comparison(path: Path) -> bool:

@@ -36,8 +36,13 @@ def escape(text: str) -> str:
     return re.sub(r"[\\`*\[\]|#~$!{}]|(?<![^\W_])_|_(?![^\W_])", lambda match: "\\" + match[0], text)
 
 
+def with_calls(text: str) -> str:
+    """Each tool call as `name("argument": value)`."""
+    return re.sub(r'<tool_call>{"name": "(.*?)", "arguments": {(.*)}}</tool_call>', r"\1(\2)", text)
+
+
 _TEMPLATES.filters |= {"number": "{:,}".format, "text": escape, "code": code_block, "percent": "{:.1%}".format}
-_TEMPLATES.globals |= {"summary": summary, "terms": terms, "counted": counted, "to_json": to_json}
+_TEMPLATES.globals |= {"summary": summary, "terms": terms, "counted": counted, "to_json": to_json, "calls": with_calls}
 
 
 def render(template: str, **values: object) -> str:

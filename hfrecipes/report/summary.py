@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hfrecipes.data.records import counted
 from hfrecipes.metrics import terms
-from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value, glossary
+from hfrecipes.metrics.terms import describe, format_change, format_interval, format_value
 from hfrecipes.runs.folder import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, DataRecord, RunRecord, all_leaked
 from hfrecipes.runs.writing import Json
 
@@ -27,7 +27,7 @@ _TRAINED = ("dense", "teacher")
 _HEADINGS = {"tfidf": "TF-IDF", "few_shot": "few-shot", "bm25": "BM25", "zero_shot": "name"}
 
 _SENTENCES = Environment(loader=PackageLoader("hfrecipes.report"), undefined=StrictUndefined, trim_blocks=True)
-_SENTENCES.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
+_SENTENCES.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "all_leaked": all_leaked}
 _SENTENCES.globals |= {"terms": terms, "counted": counted, "relations": _RELATIONS, "more_rows": MORE_ROWS}
 
 
@@ -36,7 +36,6 @@ class _Rival:
     way: str
     metric: str
     score: float | None
-    own: float | None
     result: str
     """A verdict's, or `level` where a trivial way is not behind."""
     change: Json | None
@@ -48,9 +47,9 @@ def findings(metrics: Json) -> list[str]:
 
 def headline(metrics: Json) -> list[str]:
     """The result in plain words, the best that could be had without fine-tuning, and whether the run beats that."""
-    name = metrics["verdict"]["metric"]
+    name = main_metric(metrics)
     best = metrics["tuned"] and _rival(metrics, strongest_rival(metrics), name)
-    return _sentences("headline.txt", metrics, best=best, tone=tone(metrics), sign=direction(metrics, name))
+    return _sentences("headline.txt", metrics, name=name, best=best, tone=tone(metrics), sign=direction(metrics, name))
 
 
 def cautions(metrics: Json) -> list[str]:
@@ -60,20 +59,27 @@ def cautions(metrics: Json) -> list[str]:
 
 
 def _sentences(template: str, metrics: Json, **values: object) -> list[str]:
-    return _SENTENCES.get_template(template).render(values, metrics=metrics, is_leaked=all_leaked(metrics)).splitlines()
+    return _SENTENCES.get_template(template).render(values, metrics=metrics).splitlines()
+
+
+def main_metric(metrics: Json) -> str:
+    """The verdict's, unless that is a loss which only an untrained base was scored by."""
+    verdict = metrics["verdict"]
+    is_alone = verdict.get("untrained_base") and "evidence" not in verdict and verdict["result"] != "worse"
+    names = [each["metric"] for each in verdict.get("rivals", []) if is_alone]
+    return str(names[0] if names and verdict["metric"] not in names else verdict["metric"])
 
 
 def _rival(metrics: Json, kind: str, name: str) -> _Rival:
-    change = changes_by_rival(metrics).get(kind) if name == metrics["verdict"]["metric"] else None
+    change = changes_by_rival(metrics).get(kind) if name == main_metric(metrics) else None
     result = change["result"] if change else "unclear"
     result = "level" if result != "worse" and _beaten_by(metrics).get(kind) == name else result
-    own = metrics["tuned"].get(name)
-    return _Rival(rival_name(metrics, kind, name), name, rival_score(metrics, kind, name), own, result, change)
+    return _Rival(rival_name(metrics, kind, name), name, rival_score(metrics, kind, name), result, change)
 
 
 def _other_rivals(metrics: Json) -> list[_Rival]:
     """The teacher, the dense model, and each way against which the run does worse than the headline suggests."""
-    name, best, lost = metrics["verdict"]["metric"], strongest_rival(metrics), _beaten_by(metrics)
+    name, best, lost = main_metric(metrics), strongest_rival(metrics), _beaten_by(metrics)
     order, said = ["better", "unclear", "level", "worse"], _rival(metrics, best, name).result
     pairs = dict.fromkeys([*((kind, name) for kind in changes_by_rival(metrics)), *lost.items()])
     rivals = {pair: _rival(metrics, *pair) for pair in pairs}
@@ -88,14 +94,15 @@ def is_fit_to_ship(metrics: Json) -> bool:
     """It need not clearly beat a serious rival, but must not be behind one."""
     if not metrics["tuned"] or all_leaked(metrics) or metrics.get("cut_off", {}).get("tuned", 0) > 0.5:
         return False
-    sign, changes = direction(metrics, metrics["verdict"]["metric"]), changes_by_rival(metrics).items()
+    sign, changes = direction(metrics, main_metric(metrics)), changes_by_rival(metrics).items()
     is_level = any(kind in TRIVIAL and each["interval"] and each["result"] == "unclear" for kind, each in changes)
     is_behind = any(kind == strongest_rival(metrics) and sign * (each["difference"] or 0) < 0 for kind, each in changes)
-    return not (is_level or is_behind or metrics["verdict"]["result"] == "worse" or _beaten_by(metrics))
+    is_zero = sign > 0 and metrics["tuned"].get(main_metric(metrics)) == 0
+    return not (is_level or is_behind or is_zero or metrics["verdict"]["result"] == "worse" or _beaten_by(metrics))
 
 
 def tone(metrics: Json) -> str:
-    """The verdict's colour on a page: `better`, `worse` or `unclear`."""
+    """The headline in a word: `better`, `worse` or `unclear`."""
     if metrics["verdict"]["result"] == "worse" or _beaten_by(metrics):
         return "worse"
     change = changes_by_rival(metrics).get(strongest_rival(metrics)) if is_fit_to_ship(metrics) else None
@@ -115,19 +122,19 @@ def rival_score(metrics: Json, kind: str, name: str) -> float | None:
 
 
 def changes_by_rival(metrics: Json) -> dict[str, Json]:
-    """The run against each other way, by the verdict's metric. An untrained base is one only if there is no other."""
+    """The run against each other way, by the main metric. An untrained base is one only if there is no other."""
     verdict = metrics["verdict"]
-    rivals = {each["against"]: each for each in verdict.get("rivals", []) if each["metric"] == verdict["metric"]}
+    rivals = {each["against"]: each for each in verdict.get("rivals", []) if each["metric"] == main_metric(metrics)}
     is_apart = verdict.get("untrained_base") and rivals.keys() - _TRAINED and verdict["result"] != "worse"
     return rivals if is_apart else {"base": verdict} | rivals
 
 
 def strongest_rival(metrics: Json) -> str:
     """The best way that needs no fine-tuning. A run that only fitted a head is the frozen model itself."""
-    name, own = metrics["verdict"]["metric"], () if metrics["train"]["steps"] else ("frozen",)
+    name, own = main_metric(metrics), () if metrics["train"]["steps"] else ("frozen",)
     kinds = [kind for kind in (*changes_by_rival(metrics), *TRIVIAL) if kind not in (*_TRAINED, *own)]
     scores = {kind: score for kind in kinds if (score := rival_score(metrics, kind, name)) is not None}
-    return max(scores, key=lambda kind: direction(metrics, name) * scores[kind], default="base")
+    return max(scores, key=lambda kind: (direction(metrics, name) * scores[kind], kind != "base"), default="base")
 
 
 def rival_name(metrics: Json, kind: str, name: str) -> str:
@@ -225,14 +232,14 @@ def run_table(metrics: Json) -> list[list[str]]:
 
 
 def change_table(metrics: Json) -> list[list[str]]:
-    """The tuned model against each of the others. Stored runs may have `nll` for the loss."""
-    verdict = metrics["verdict"]
+    """The tuned model against each of the others, the headline's first. Stored runs may have `nll` for the loss."""
+    verdict, first = metrics["verdict"], changes_by_rival(metrics).get(strongest_rival(metrics))
     changes = [verdict, *verdict.get("rivals", []), verdict.get("evidence")]
     changes.append(metrics.get("forgetting") and metrics["forgetting"] | {"metric": "general_knowledge"})
     rows = [["", "change", "95% interval", "result"]]
-    for each in filter(None, changes):
+    for each in sorted(filter(None, changes), key=lambda each: each is not first):
         name = each["metric"] if describe(each["metric"]).is_shown else "loss"
-        other = BASELINES.get(each.get("against"), "the base")
+        other = rival_name(metrics, each.get("against", "base"), each["metric"])
         values = format_change(name, each["difference"]), format_interval(name, each["interval"])
         rows.append([f"{name} against {other}", *values, each["result"]])
     return rows
@@ -246,18 +253,7 @@ def method_note(record: RunRecord, metrics: Json) -> str:
 def table_notes(metrics: Json) -> list[str]:
     """What each column and row of the run's tables means."""
     trivial, named = _explained(metrics)
-    notes = [f"baseline: {', or '.join(trivial)}"] if trivial else []
-    notes += [part.replace(" is ", ": ", 1) for part in named]
-    notes += glossary(row[0] for row in run_table(metrics))
-    if "verdict" in metrics:
-        notes.append("95% interval: where the change would lie on other rows like these; with 0 inside, it is unclear")
-    if "size" in metrics:
-        notes.append("dense: the tuned model before pruning")
-    if "speedup" in metrics.get("size", {}):
-        notes.append("speed: of a forward pass in plain transformers, in fp32 on the machine that trained it")
-    if "sparsity" in metrics.get("tuned", {}):
-        notes.append("The zeros make the file smaller once it is compressed, and no faster: pruning.speedup does that.")
-    return notes
+    return _sentences("notes.txt", metrics, trivial=trivial, named=named, names=[row[0] for row in run_table(metrics)])
 
 
 def data_phrase(data: DataRecord) -> str:

@@ -81,3 +81,9 @@ def test_a_refused_run_gives_the_libraries_their_settings_back(library_defaults,
     with pytest.raises(hfrecipes.UserError):
         hfrecipes.run("classify", tmp_path / "missing.csv", output=tmp_path / "run")
     assert transformers.logging.get_verbosity() == logging.WARNING and not datasets.are_progress_bars_disabled()
+
+
+@pytest.mark.slow
+def test_a_first_reply_shows_no_loading_bar(chat_run, library_defaults, capsys):
+    assert hfrecipes.load(chat_run.path).chat().say("Good night").output == "Sleep well."
+    assert "Loading weights" not in capsys.readouterr().err

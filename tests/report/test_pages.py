@@ -23,6 +23,7 @@ from hfrecipes.runs.folder import RunFolder
 from tests import tiny
 from tests.report.hostile import HOSTILE, SHOWN
 from tests.shared_runs import QUIET, REPLIES
+from tests.tasks.chat.test_tools import call, conversation
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
@@ -309,6 +310,19 @@ def test_the_chat_demo_keeps_what_is_typed_and_stays_cleared(page, demo, chat_ru
     go.set()
     ask(page, "message", "Good night", "Send")
     expect(tuned).to_have_text(["Good night", REPLIES["Good night"]])
+
+
+@pytest.mark.slow
+def test_tool_calls_are_shown_as_calls_and_the_demo_offers_the_tools(page, demo, tiny_model, tmp_path):
+    rows, settings = [conversation([call(city="Rome")])], {"max_steps": 100, "learning_rate": 1e-2, **QUIET}
+    run = hfrecipes.run("chat", rows, eval_data=rows, model=tiny_model("llama", chat=True), output=tmp_path, **settings)
+    open_report(page, run)
+    assert 'ask("city": "Rome")' in page.inner_text("body") and "<tool_call>" not in page.inner_text("body")
+    demo(run)
+    page.get_by_role("button", name="Weather?").click()
+    expect(page.get_by_label("message", exact=True)).to_have_value("Weather?")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("[data-testid=user], [data-testid=bot]")).to_have_text(["Weather?", 'ask("city": "Rome")'])
 
 
 @pytest.mark.slow

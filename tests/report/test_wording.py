@@ -11,7 +11,8 @@ from rich.cells import cell_len
 
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
 from hfrecipes.report.brief import run_summary
-from hfrecipes.report.summary import findings
+from hfrecipes.report.listing import find_runs, flat_rows
+from hfrecipes.report.summary import change_table, findings
 from hfrecipes.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "fixtures" / "reading_4" / "classify"
@@ -98,6 +99,12 @@ def test_a_run_that_is_behind_a_rival_is_not_offered_though_that_may_be_luck(tmp
     assert "Unclear whether it beats that: -5.0 points" in text and "hfrecipes push" not in text
 
 
+def test_a_run_that_is_never_right_is_not_offered_though_no_rival_is_either(tmp_path):
+    metrics = judged("call_match", {"call_match": 0}, {"call_match": 0})
+    metrics["verdict"]["result"] = "unclear"
+    assert "hfrecipes push" not in summary(metrics, tmp_path)
+
+
 def test_a_run_that_beats_them_is_offered(tmp_path):
     rivals = [("baseline", "accuracy", "better")]
     metrics = judged("accuracy", {"accuracy": 0.1, "baseline_accuracy": 0.6}, {"accuracy": 0.9}, rivals)
@@ -111,6 +118,30 @@ def test_an_untrained_head_is_not_the_way_to_beat_and_a_trained_one_is():
     metrics["verdict"]["untrained_base"] = True
     assert findings(metrics)[1] == "The best without fine-tuning, counting words (TF-IDF), gets 60.0%."
     assert findings(metrics)[2] == "It beats that: +20.0 points (95% interval +10.0 to +20.0)."
+
+
+def test_a_discriminator_is_set_against_the_trivial_answer_and_not_its_untrained_self():
+    base = {"discriminator_loss": 0.7, "discriminator_accuracy": 0.5, "baseline_discriminator_accuracy": 0.85}
+    tuned = {"discriminator_loss": 0.3, "discriminator_accuracy": 0.9}
+    metrics = judged("discriminator_loss", base, tuned, [("baseline", "discriminator_accuracy", "unclear")])
+    metrics["verdict"]["untrained_base"] = True
+    result, rival, verdict = findings(metrics)[:3]
+    assert "accuracy of 0.900" in result and rival.endswith("gets 0.850.") and verdict.startswith("Unclear")
+
+
+def test_the_tables_agree_with_a_summary_that_is_unclear_though_the_base_is_beaten(tmp_path):
+    metrics = good(base={"accuracy": 0.1, "tfidf_accuracy": 0.88})
+    metrics["verdict"]["rivals"][0] |= {"result": "unclear"}
+    assert "Unclear whether it beats that" in summary(metrics, tmp_path)
+    first = change_table(metrics)[1]
+    assert (first[0], first[-1]) == ("accuracy against counting words (TF-IDF)", "unclear")
+    (run,) = find_runs(tmp_path)
+    assert (flat_rows([run], every_metric=False)[0]["verdict"], run["verdict"]["result"]) == ("unclear", "better")
+
+
+def test_a_doubt_about_a_long_output_is_not_cut_off(tmp_path):
+    samples = [{"input": "mug", "output": "A mug. " * 90, "status": "unsure", "note": "it lacks the price"}]
+    assert "  model:  [unsure: it lacks the price] A mug." in summary(good(), tmp_path, samples)
 
 
 def test_an_extractors_summary_has_no_perplexity_even_where_that_is_its_fault(tmp_path):
