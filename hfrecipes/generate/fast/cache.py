@@ -38,19 +38,25 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
-def attend(grid: Grid, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+def attend(
+    grid: Grid, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float, cap: float | None = None
+) -> Tensor:
     """(tokens, heads, size) queries over (rows, key heads, columns, size) keys.
 
     Heads that share their keys are taken as more queries of one head, so `bias` repeats its rows for each of them.
     """
     heads = queries.shape[1]
     folded = grid.spread(queries).transpose(1, 2).reshape(grid.height, keys.shape[1], -1, queries.shape[2])
-    found = functional.scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
+    if cap:  # Gemma 2 caps its scores, which torch's attention cannot.
+        scores = (folded @ keys.mT * scale / cap).tanh() * cap + bias
+        found = scores.float().softmax(3).to(values.dtype) @ values
+    else:
+        found = functional.scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
     return grid.gather(found.reshape(grid.height, heads, grid.width, -1).transpose(1, 2))
 
 
 class TreeCache:
-    """Each pass over the model adds as many columns as the fullest row has new tokens."""
+    """Each pass over the model adds as many columns as the fullest row has new tokens. The indices stay on the CPU."""
 
     def __init__(self) -> None:
         self.rows = torch.zeros(1, dtype=torch.long)
@@ -68,19 +74,16 @@ class TreeCache:
         self.visible = self.visible.repeat(count, 1)
         self._held = [[each.repeat(count, 1, 1, 1) for each in layer] for layer in self._held]
 
-    def branch(self, parents: Tensor) -> tuple[Grid, Tensor]:
-        """Each new sequence is its parent and one token. Returns the tokens' places, and what each of them sees."""
+    def extend(self, parents: Tensor, counts: Tensor) -> tuple[Grid, Tensor]:
+        """Each new sequence is its parent and `counts` tokens. Returns the tokens' places, and what each one sees."""
         self.rows, self.visible = self.rows[parents], self.visible[parents]
-        grid = self._reserve(torch.arange(len(parents)))
-        self.visible = torch.cat([self.visible, grid.slots[:, None] == torch.arange(grid.width)], dim=1)
-        return grid, self.visible
-
-    def extend(self, counts: Tensor) -> tuple[Grid, Tensor]:
-        """The same for adding `counts` tokens to the one sequence of each row."""
         owners = torch.repeat_interleave(counts)
         grid = self._reserve(owners)
-        seen = torch.cat([self.visible[owners], grid.slots[:, None] >= torch.arange(grid.width)], dim=1)
-        self.visible = torch.cat([self.visible, counts[:, None] > torch.arange(grid.width)], dim=1)
+        added = torch.zeros(len(parents), grid.width, dtype=torch.bool)
+        added[owners, grid.slots] = True
+        self.visible = torch.cat([self.visible, added], dim=1)
+        seen = self.visible[owners]
+        seen[:, -grid.width :] &= grid.slots[:, None] >= torch.arange(grid.width)
         return grid, seen
 
     def store(self, layer: int, grid: Grid, keys: Tensor, values: Tensor) -> list[Tensor]:

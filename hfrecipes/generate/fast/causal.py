@@ -11,6 +11,8 @@ from hfrecipes.compute.linear import decoding
 from hfrecipes.generate.fast.cache import Grid, TreeCache, additive, attend
 from hfrecipes.modeling import compat
 
+WAIT = -1
+"""In place of a token: the sequence is kept as it is, and gets no logits."""
 _NAME = "hfrecipes_tree"
 _CHUNK = 128
 """Tokens of each prompt in one pass, which bounds the memory that a long one takes."""
@@ -28,29 +30,28 @@ class CausalStepper:
 
     @decoding()
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        return self._forward(tokens, *self._cache.branch(parents), torch.arange(len(tokens)))
+        grows = tokens != WAIT
+        return self._forward(parents, grows.long(), tokens[grows])
 
     def _read(self, prompts: Sequence[list[int]]) -> Tensor:
         """Chunks are counted from the end, so that the last pass has every prompt's last token."""
         for after in reversed(range(0, max(map(len, prompts)), _CHUNK)):
             chunks = [prompt[: max(0, len(prompt) - after)][-_CHUNK:] for prompt in prompts]
             counts, tokens = torch.tensor(list(map(len, chunks))), torch.tensor([at for own in chunks for at in own])
-            logits = self._forward(tokens, *self._cache.extend(counts), counts.cumsum(0) - 1)
+            logits = self._forward(torch.arange(len(prompts)), counts, tokens)
         return logits
 
-    def _forward(self, tokens: Tensor, grid: Grid, seen: Tensor, kept: Tensor) -> Tensor:
+    def _forward(self, parents: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
+        device, (grid, seen) = self._model.device, self._cache.extend(parents, counts)
         with compat.attending_by(self._model.config, _NAME):
-            return (
-                self._model(
-                    input_ids=tokens[None],
-                    position_ids=seen.sum(1)[None] - 1,
-                    use_cache=False,
-                    logits_to_keep=kept,
-                    tree_pass=_Pass(self._cache, grid, seen),
-                )
-                .logits[0]
-                .float()
+            output = self._model(
+                input_ids=tokens[None].to(device),
+                position_ids=seen.sum(1)[None].to(device) - 1,
+                use_cache=False,
+                logits_to_keep=counts.cumsum(0)[counts > 0] - 1,
+                tree_pass=_Pass(self._cache, grid, seen),
             )
+        return output.logits[0].float()
 
 
 class _Pass:
@@ -59,21 +60,22 @@ class _Pass:
         self._layer = 0
         self._masks: dict[int, Tensor] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None) -> Tensor:
         if (group := queries.shape[1] // keys.shape[1]) not in self._masks:
-            self._masks[group] = additive(self._seen.repeat(1, 1, group, 1), queries.dtype)
+            self._masks[group] = additive(self._seen.repeat(1, 1, group, 1), queries.dtype).to(queries.device)
         keys, values = self._cache.store(self._layer, self._grid, keys, values)
         self._layer += 1
-        return attend(self._grid, queries, keys, values, self._masks[group], scale)
+        return attend(self._grid, queries, keys, values, self._masks[group], scale, cap)
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, tree_pass: _Pass, **options: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
+    if attention_mask is not None or options.get("s_aux") is not None:
         raise NotImplementedError  # On the few tokens of a probe, these may change too little to be noticed.
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return tree_pass.attend(query, key, value, options.get("scaling"))[None].contiguous(), None
+    scale = options.get("scaling") or query.shape[2] ** -0.5
+    return tree_pass.attend(query, key, value, scale, options.get("softcap"))[None].contiguous(), None
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -54,18 +54,20 @@ def beyond_plain_search(config: GenerationConfig) -> list[str]:
 
 def open_stepper(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> Stepper | None:
     """None where the model, its device or the settings need `generate`. `config` is complete."""
-    if model.device.type != "cpu" or model.training or is_prompt_tuned(model) or beyond_plain_search(config):
-        return None
+    is_faster = model.device.type == "cpu" and can_step(model, prompts, config)
+    return _stepper(bare_model(model), prompts, config) if is_faster else None
+
+
+def can_step(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> bool:
+    is_plain = config.max_new_tokens and not beyond_plain_search(config)
+    if model.training or is_prompt_tuned(model) or not (is_plain and all(prompts)):
+        return False
     model = bare_model(model)
-    if not (config.max_new_tokens and all(prompts)):
-        return None
     if model.config.is_encoder_decoder:
         suits = model.config.model_type in FAMILIES and isinstance(config.decoder_start_token_id, int)
     else:
         suits = compat.takes_custom_masks(model) and max(map(len, prompts)) + config.max_new_tokens <= reach(model)
-    if not (suits and found_once(model, "steps", lambda: _matches_generate(model, config))):
-        return None
-    return _stepper(model, prompts, config)
+    return suits and found_once(model, "steps", lambda: _matches_generate(model, config))
 
 
 def _stepper(model: PreTrainedModel, prompts: Sequence[list[int]], config: GenerationConfig) -> Stepper:
@@ -81,7 +83,7 @@ def _matches_generate(model: PreTrainedModel, config: GenerationConfig) -> bool:
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 3, "min_new_tokens": 3}
     config = copy.deepcopy(config)
     config.update(**greedy, max_length=None, min_length=None, output_logits=True, return_dict_in_generate=True)
-    given = torch.tensor([prompt])
+    given = torch.tensor([prompt], device=model.device)
     expected = model.generate(input_ids=given, attention_mask=torch.ones_like(given), generation_config=config)
     first, second, _ = expected.sequences[0, -3:].tolist()
     stepper = _stepper(model, [other, prompt], config)

@@ -28,7 +28,7 @@ class T5Stepper:
 
     @decoding()
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        decoder, (grid, seen) = self._model.decoder, self._cache.branch(parents)
+        decoder, (grid, seen) = self._model.decoder, self._cache.extend(parents, torch.ones_like(parents))
         if len(self._origins) > grid.height:
             kept, self._origins = torch.searchsorted(self._origins, self._cache.origins), self._cache.origins
             self._sources = [[each[kept] for each in layer] for layer in self._sources]

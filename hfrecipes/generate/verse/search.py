@@ -10,24 +10,18 @@ from itertools import chain, islice, pairwise
 from math import inf
 from typing import cast
 
-import numpy as np
 import torch
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfrecipes.generate.constraint import end_tokens, keep_allowed
-from hfrecipes.generate.engine import decode
-from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
+from hfrecipes.generate.engine import decode, unpadded
+from hfrecipes.generate.fast.causal import WAIT, CausalStepper
+from hfrecipes.generate.fast.stepper import can_step, completed
 from hfrecipes.generate.verse.cursor import FormCursor
 from hfrecipes.generate.verse.plan import VerseRequest, outline
 from hfrecipes.generate.verse.processor import Subjects, VerseProcessor
 from hfrecipes.language.lexicon import FUNCTION_WORDS, pronunciations
-from hfrecipes.modeling import compat
-
-# A token is known by the order in which it was fed. A path is the tokens from the start of the line to one of them.
-Branch = tuple[int, ...]
-_ATTENTION_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
-_SLACK = 1.5  # dead columns are dropped once the cache is this many times as long as it has to be
+from hfrecipes.modeling.loading import bare_model
 
 WIDTH = 10  # drafts extended in a step
 _GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
@@ -35,95 +29,6 @@ _GATHERING_STEPS = 3  # spent on more near-complete drafts after the first
 # last word that the model did not expect is what reads as filler.
 _INNER_LIKELIHOOD, _ENDING_LIKELIHOOD = 0.15, 0.8
 _FUNCTION_WORD, _REPEAT, _HEAVY = 0.8, 2.0, 2.0  # prices, in the units of a log-probability
-
-
-# Runs a causal model on many drafts of each poem's current line, in one batch row a poem.
-# The drafts of a line form a tree, and the attention mask shows each token only its own ancestors. So they share one
-# copy of the poem's keys and values, and the cache is never reordered as it is for beams.
-
-
-def can_branch(model: PreTrainedModel, length: int) -> bool:
-    """Whether the model takes any attention mask, and attends to all of `length` tokens in every layer."""
-    config = model.config.get_text_config(decoder=True)
-    return (
-        not model.config.is_encoder_decoder
-        and compat.takes_custom_masks(model)
-        and compat.takes_dynamic_cache(model)
-        and compat.attention_implementation(config) in ("sdpa", "eager")
-        and {type(layer) for layer in DynamicCache(config=model.config).layers} <= _ATTENTION_LAYERS
-        and length <= (getattr(config, "sliding_window", None) or length)
-    )
-
-
-class DraftTree:
-    """The cache of a batch of poems. `logits` follow the prompts, with shape [rows, vocabulary]."""
-
-    def __init__(self, model: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> None:
-        self._model, self._cache = model, DynamicCache()
-        ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        self._accepted = mask.bool().cpu().numpy()  # [rows, columns]: the prompt and the finished lines
-        self._fed = 0
-        self._line_starts = np.zeros(len(ids), dtype=int)
-        self.logits = self._forward(ids, mask, (mask.cumsum(dim=1) - 1).clamp(min=0), keep=1)[:, 0]
-
-    def feed(self, branches: Sequence[Sequence[tuple[Branch, int]]]) -> tuple[list[Branch], torch.Tensor]:
-        """Add each row's (path, token) pairs. Returns their new paths and the logits after them, row after row."""
-        self._compact()
-        rows, width = len(branches), max(map(len, branches))
-        self._accepted = np.pad(self._accepted, ((0, 0), (0, width)))
-        visible = np.repeat(self._accepted[:, None], width, axis=1)
-        ids = np.zeros((rows, width), dtype=np.int64)
-        first, self._fed = self._fed, self._fed + width
-        paths, places = [], []
-        for row, pairs in enumerate(branches):
-            for place, (path, token) in enumerate(pairs):
-                paths.append((*path, first + place))
-                places.append(row * width + place)
-                ids[row, place] = token
-                visible[row, place, self._columns(paths[-1])] = True
-        device, dtype = self._model.device, self._model.dtype
-        seen = torch.from_numpy(visible).to(device)
-        mask = torch.zeros(seen.shape, dtype=dtype, device=device).masked_fill(~seen, torch.finfo(dtype).min)
-        logits = self._forward(torch.from_numpy(ids).to(device), mask[:, None], seen.sum(dim=2) - 1, keep=width)
-        logits = logits.flatten(0, 1)
-        return paths, logits if len(places) == len(logits) else logits[places]
-
-    def accept(self, row: int, path: Branch) -> None:
-        """Make a draft part of its poem. The row's other drafts are given up, and its paths start afresh."""
-        self._accepted[row, self._columns(path)] = True
-        self._line_starts[row] = self._fed
-
-    def select(self, rows: Sequence[int]) -> None:
-        """Go on with these rows, which may repeat."""
-        if list(rows) != list(range(len(self._accepted))):
-            self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
-            self._accepted, self._line_starts = self._accepted[rows], self._line_starts[rows]
-
-    def _columns(self, path: Branch) -> np.ndarray:
-        """Counted from the end, where the current lines' tokens stay when the cache is compacted."""
-        return np.array(path, dtype=int) - self._fed
-
-    def _compact(self) -> None:
-        columns = self._accepted.shape[1]
-        live = self._accepted | (np.arange(-columns, 0) + self._fed >= self._line_starts[:, None])
-        needed = int(live.sum(axis=1).max())
-        if columns < _SLACK * needed:
-            return
-        order = np.argsort(live, axis=1, kind="stable")[:, -needed:]
-        self._accepted = np.take_along_axis(self._accepted, order, axis=1)
-        for layer in self._cache.layers:
-            index = torch.from_numpy(order).to(layer.keys.device)[:, None, :, None]
-            layer.keys, layer.values = layer.keys.take_along_dim(index, 2), layer.values.take_along_dim(index, 2)
-
-    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, keep: int) -> torch.Tensor:
-        return self._model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=positions,
-            **{compat.CACHE: self._cache},
-            use_cache=True,
-            logits_to_keep=keep,
-        ).logits[:, -keep:]
 
 
 # Chooses which drafts of a line to go on with.
@@ -140,7 +45,6 @@ class Draft:
     cursor: FormCursor | None  # None after the end token
     tokens: tuple[int, ...] = ()
     weight: float = 0.0  # a logarithm, summed over the current line
-    path: Branch = ()
 
 
 @dataclass(frozen=True)
@@ -161,13 +65,13 @@ class Step:
     weight: float
     priority: float
 
-    def take(self, path: Branch, ends_poem: bool) -> Draft:
+    def take(self, ends_poem: bool) -> Draft:
         before, tokens = self.draft.cursor, (*self.draft.tokens, self.token)
         if before is None or ends_poem:
-            return Draft(None, tokens, self.weight, path)
+            return Draft(None, tokens, self.weight)
         cursor = before.after(self.token)
         dullness = _price(cursor) if len(cursor.words) == len(before.words) + 1 else 0.0
-        return Draft(cursor, tokens, self.weight - dullness, path)
+        return Draft(cursor, tokens, self.weight - dullness)
 
 
 class LineSearch:
@@ -189,6 +93,11 @@ class LineSearch:
         pool.sort(key=lambda step: step.priority, reverse=True)
         chosen, pool[:] = pool[:WIDTH], pool[WIDTH:]
         return chosen
+
+    def waiting(self) -> set[tuple[int, ...]]:
+        """The tokens of each draft that a later step may go on from."""
+        steps = self._inner + self._ending
+        return {step.draft.tokens for step in steps} | {draft.tokens for draft, _ in self._finished}
 
     def review(self, steps: Sequence[Step], drafts: Sequence[Draft], forecasts: Sequence[Forecast]) -> None:
         """Take in the drafts that the proposed steps made."""
@@ -248,8 +157,8 @@ def search(
     """
     config = completed(config, model.generation_config)
     config.max_length, config.eos_token_id = None, end_tokens(tokenizer, config.eos_token_id)
-    is_plain_sampling = config.do_sample and not config.no_repeat_ngram_size and not beyond_plain_search(config)
-    drafting = is_plain_sampling and can_branch(model, inputs["input_ids"].shape[1] + config.max_new_tokens)
+    may_draft = config.do_sample and not (config.no_repeat_ngram_size or model.config.is_encoder_decoder)
+    drafting = may_draft and can_step(model, unpadded(inputs), config)
     drafted = [drafting and (asked.has_template or not asked.form.is_free) for asked in map(outline, requests)]
     poems = {}
     for is_drafted in (True, False):
@@ -259,7 +168,7 @@ def search(
             start = 1 if model.config.is_encoder_decoder else own["input_ids"].shape[1]
             steering = Subjects(model, tokenizer, [subjects[row] if subjects else "" for row in rows], start)
             if is_drafted:
-                poems[True] = iter(_draft(model, own, processor, steering, config))
+                poems[True] = iter(_draft(bare_model(model), unpadded(own), processor, steering, config))
             else:
                 poems[False] = iter(decode(model, tokenizer, own, config, processor, steering))
     return [poem for kind in drafted for poem in islice(poems[kind], config.num_return_sequences)]
@@ -268,37 +177,38 @@ def search(
 @torch.no_grad()
 def _draft(
     model: PreTrainedModel,
-    inputs: Mapping[str, torch.Tensor],
+    prompts: Sequence[list[int]],
     processor: VerseProcessor,
     steering: Subjects,
     config: GenerationConfig,
 ) -> list[list[int]]:
-    tree = DraftTree(model, inputs)
-    rows = [row for row in range(len(tree.logits)) for _ in range(config.num_return_sequences)]
-    tree.select(rows)
+    """Each poem is one row of the stepper, so its drafts share the keys and values of the lines before."""
+    rows = [row for row in range(len(prompts)) for _ in range(config.num_return_sequences)]
+    stepper = CausalStepper(model, [prompts[row] for row in rows])
     starts = [Draft(cast(FormCursor, processor.starts[row])) for row in rows]
-    logits = steering.steer(tree.logits[rows], rows, [()] * len(rows))
+    logits = steering.steer(stepper.logits, rows, [()] * len(rows))
     searches = dict(enumerate(map(LineSearch, starts, _forecast(starts, logits, processor, config))))
+    places = {(poem, start.tokens): poem for poem, start in enumerate(starts)}  # among the stepper's sequences
     poems: list[list[int]] = [[] for _ in rows]
     while searches:
-        proposals = [line.propose() for line in searches.values()]
-        paths, logits = tree.feed([[(step.draft.path, step.token) for step in steps] for steps in proposals])
-        taken = zip(chain.from_iterable(proposals), paths, strict=True)
-        drafts = [step.take(path, step.token in processor.end_tokens) for step, path in taken]
-        owners = [rows[poem] for poem, steps in zip(searches, proposals, strict=True) for _ in steps]
+        proposals, fed = {poem: line.propose() for poem, line in searches.items()}, []
+        for poem, steps in proposals.items():
+            fed += [(poem, tokens, WAIT) for tokens in searches[poem].waiting()]
+            fed += [(poem, step.draft.tokens, step.token) for step in steps]
+        logits = stepper.step(*torch.tensor([(places[poem, tokens], token) for poem, tokens, token in fed]).T)
+        places = {(poem, old if new == WAIT else (*old, new)): at for at, (poem, old, new) in enumerate(fed)}
+        drafts = [step.take(step.token in processor.end_tokens) for step in chain(*proposals.values())]
+        owners = [rows[poem] for poem, steps in proposals.items() for _ in steps]
         logits = steering.steer(logits, owners, [draft.tokens for draft in drafts])
         made, forecasts = iter(drafts), iter(_forecast(drafts, logits, processor, config))
-        for row, ((poem, line), steps) in enumerate(zip(list(searches.items()), proposals, strict=True)):
+        for poem, steps in proposals.items():
+            line = searches[poem]
             line.review(steps, list(islice(made, len(steps))), list(islice(forecasts, len(steps))))
             if line.best and line.best[0].cursor:
-                tree.accept(row, line.best[0].path)
                 searches[poem] = LineSearch(*line.best)
             elif line.best:
                 poems[poem] = list(line.best[0].tokens)
-        going_on = [row for row, poem in enumerate(searches) if not poems[poem]]
-        searches = {poem: line for poem, line in searches.items() if not poems[poem]}
-        if searches:
-            tree.select(going_on)
+                del searches[poem]
     return poems
 
 

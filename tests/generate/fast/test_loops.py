@@ -54,7 +54,14 @@ def is_fast(model, prompts, config):
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {}), ("gpt2", {}), ("granite", {}), ("t5", {}), ("t5", {"feed_forward_proj": "gated-gelu"})],
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("granite", {}),
+        ("gemma2", {"sliding_window": 512, "attn_implementation": "eager"}),
+        ("t5", {}),
+        ("t5", {"feed_forward_proj": "gated-gelu"}),
+    ],
 )
 @pytest.mark.slow_except("^(llama|t5)")
 def test_a_batch_gets_what_generate_writes_for_each_prompt_alone(family, changes, search):
@@ -93,7 +100,7 @@ def test_packed_weights_write_the_same():
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
-        ("gemma2", {"sliding_window": 512}, {}),
+        ("gemma2", {}, {}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 0}, {}),
         ("bart", {}, {}),
         ("llama", {}, {"repetition_penalty": 1.5}),

@@ -5,8 +5,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from hfrecipes.generate.fast.causal import WAIT, CausalStepper
+from hfrecipes.generate.fast.stepper import can_step, completed
 from hfrecipes.generate.verse.plan import VerseRequest, broken
-from hfrecipes.generate.verse.search import DraftTree, can_branch, search
+from hfrecipes.generate.verse.search import search
 from tests.generate.verse.test_processor import KINDS, REQUESTS, tokenizer_of
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
@@ -18,6 +20,10 @@ def tiny_model(kind="llama", size=512, **settings):
     shape = SHAPE | (GROUPED if kind not in ("gpt2", "bloom") else {}) | settings
     config = AutoConfig.for_model(kind, vocab_size=size, bos_token_id=1, eos_token_id=1, pad_token_id=0, **shape)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def can_branch(model, length):
+    return can_step(model, [[5]], completed(GenerationConfig(max_new_tokens=length), model.generation_config))
 
 
 def write(model, tokenizer, requests, seed=0, **settings):
@@ -54,7 +60,7 @@ def test_the_seed_decides_the_poem():
 
 
 def test_an_adapter_model_is_searched():
-    model = get_peft_model(tiny_model(), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    model = get_peft_model(tiny_model(), LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])).eval()
     assert can_branch(model, 100)
     write(model, tokenizer_of("bpe"), [VerseRequest("3A 3A")], do_sample=True)
 
@@ -69,20 +75,25 @@ def test_a_model_that_cannot_branch_is_sampled_plainly():
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "gemma2", "granite"])
 @torch.no_grad()
 def test_a_draft_sees_only_its_prompt_its_poem_and_its_ancestors(kind):
-    model = tiny_model(kind)
+    capped = {"attn_logit_softcapping": 0.1, "attn_implementation": "eager"} if kind == "gemma2" else {}
+    model = tiny_model(kind, **capped)
     assert can_branch(model, 100)
     texts = [[5, 6, 7], [8]]
-    ids = torch.tensor([[5, 6, 7], [0, 0, 8]])
-    tree = DraftTree(model, {"input_ids": ids, "attention_mask": (ids > 0).long()})
-    tips = [((), []), ((), [])]  # each row's path, and the tokens along it
-    for step in range(12):
-        # Rows differ in width and finish their lines at different steps, so the cache is compacted in mid-line.
-        tokens = [[10 + step, 30 + step, 50 + step], [70 + step, 90 + step]]
-        paths, logits = tree.feed([[(tips[row][0], token) for token in tokens[row]] for row in (0, 1)])
-        for row, place in ((0, 1), (1, 4)):
-            tips[row] = paths[place], [*tips[row][1], tokens[row][1]]
-            alone = model(torch.tensor([texts[row] + tips[row][1]])).logits[0, -1]
-            torch.testing.assert_close(logits[place], alone, atol=1e-4, rtol=1e-4)
-            if step % (2 + row) == 1:
-                tree.accept(row, tips[row][0])
-                texts[row], tips[row] = texts[row] + tips[row][1], ((), [])
+    stepper, tips = CausalStepper(model, texts), [0, 1]
+    for step in range(40):  # Long enough for the cache to be compacted.
+        # Rows differ in width, and at times go on from a draft that has waited.
+        fed = [(0, WAIT), (0, 10 + step), (0, 60 + step), (0, 110 + step), (1, WAIT), (1, 160 + step), (1, 210 + step)]
+        logits = stepper.step(*torch.tensor([(tips[row], token) for row, token in fed]).T)
+        for row, waiting, place, output in ((0, 0, 2, 1), (1, 4, 6, 4)):
+            longer = [*texts[row], fed[place][1]]
+            if step % 5 == 4:
+                alone = model(torch.tensor([longer])).logits[0, -1]
+                torch.testing.assert_close(logits[output], alone, atol=1e-4, rtol=1e-4)
+            tips[row], texts[row] = (waiting, texts[row]) if step % (2 + row) == 1 else (place, longer)
+
+
+@torch.no_grad()
+def test_drafts_are_stepped_on_the_models_device():
+    stepper = CausalStepper(tiny_model().to("meta"), [[5, 6, 7], [5, 8], [5, 9]])
+    logits = stepper.step(torch.tensor([0, 0, 0]), torch.tensor([WAIT, 10, 11]))
+    assert (logits.device.type, logits.shape) == ("meta", (2, 512))
