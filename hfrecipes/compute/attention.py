@@ -35,26 +35,7 @@ class Masks:
 
 def dropout(values: Tensor, rate: float) -> Tensor:
     masks = Masks(rate)
-    return _Masked.apply(values, masks.draw(values.shape), masks.scale)
-
-
-class _Masked(torch.autograd.Function):
-    """One pass each way."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(mask)
-        ctx.scale = scale
-        return _masked(values, mask, scale)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
-        return _masked(grad_outputs[0], ctx.saved_tensors[0], ctx.scale), None, None
-
-
-def _masked(values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    kept = mask.to(values.dtype)
-    return torch.addcmul(values.new_zeros(()), values, kept, value=scale, out=kept)
+    return (values * masks.draw(values.shape)).mul_(masks.scale)
 
 
 class Tile(NamedTuple):

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from hfrecipes.compute.batch import Batch, right_padded_lengths, take_rows
-from hfrecipes.compute.packing import Layout, padding_allowance, plan_passes
+from hfrecipes.compute.packing import Layout, plan_passes
 from hfrecipes.compute.probes import found_once, logits_agree, probe_batch
 from hfrecipes.compute.shapes import Batching, Rows, Shape
 from hfrecipes.compute.tokens import is_prompt_tuned
@@ -217,11 +217,7 @@ class Classifier:
         lengths = self._lengths(batch)
         if not lengths:
             return [list(range(len(batch["labels"])))]
-        if self.packs:
-            return body_batching(self.body).passes([lengths], token_budget)
-        if not self.batching.pads:
-            return [[at] for at in range(len(lengths))]
-        return plan_passes(lengths, token_budget, padding_allowance(self._bare.device))
+        return (body_batching(self.body) if self.packs else self.batching).passes([lengths], token_budget)
 
     def logits(self, batch: Batch) -> Tensor:
         if self._has_pieces(batch):

@@ -226,26 +226,18 @@ class Batching:
 
     def may_skip_positions(self, needed: Callable[[Batch], Tensor]) -> bool:
         """Whether the outputs depend on no other positions past the last attention. If they did, a NaN would show."""
+        if self.model.config.is_encoder_decoder or not (applies(self.model) and self.shape.is_probed):
+            return False
+        return self._found("skips", lambda: not is_mixture(self.model) and self._kernels_match(needed))
 
-        def probe() -> bool:
-            if self.model.config.is_encoder_decoder or is_mixture(self.model):
-                return False
-            batch = probe_batch(self.model)
-            batch["labels"][:, ::2] = UNSCORED
-            with Kernels(self.model, needed(batch), filler=torch.nan) as kernels:
-                outputs = self._run(batch, None)
-            return not kernels.attentions_left and self._are_its_own(outputs, batch)
-
-        return applies(self.model) and self.shape.is_probed and self._found("skips", probe)
-
-    def _kernels_match(self) -> bool:
+    def _kernels_match(self, needed: Callable[[Batch], Tensor] | None = None) -> bool:
         batch = probe_batch(self.model)
-        with Kernels(self.model):
-            outputs = self._run(batch, None)
-        return self._are_its_own(outputs, batch)
-
-    def _are_its_own(self, outputs: list[Tensor], batch: Batch) -> bool:
-        return logits_agree(torch.cat(outputs), torch.cat(self._run(batch, None)), self.model.dtype)
+        batch["labels"][:, ::2] = UNSCORED
+        with Kernels(self.model, needed(batch) if needed else None, filler=torch.nan) as kernels:
+            outputs = torch.cat(self._run(batch, None))
+        if needed and kernels.attentions_left:
+            return False
+        return logits_agree(outputs, torch.cat(self._run(batch, None)), self.model.dtype)
 
     def _packs(self, lengths: list[list[int]]) -> bool:
         if not self.shape.packs_by_mask:

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hfrecipes.errors import UserError
 
@@ -151,7 +152,7 @@ def _read(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:
     decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
     steps = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
     join = decoder.decode if decoder else tokenizer.convert_tokens_to_string
-    alphabet = _byte_level_alphabet() if '"ByteLevel"' in steps else {}
+    alphabet = {character: byte for byte, character in bytes_to_unicode().items()} if '"ByteLevel"' in steps else {}
     byte_fallback = '"ByteFallback"' in steps or not decoder
 
     # Decoders treat the first token differently, so each token is decoded after a plain one.
@@ -166,10 +167,3 @@ def _read(tokenizer: PreTrainedTokenizerBase) -> list[bytes | None]:
         else:
             table[index] = join([anchor, token])[skip:].encode()
     return table
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}

@@ -57,7 +57,9 @@ def decode(
     if config.pad_token_id is None:
         config.pad_token_id = end_ids(config)[0]
     if config.no_repeat_ngram_size and not model.config.is_encoder_decoder:
-        processors.append(_AfterPrompt(NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size), start))
+        # The prompt is hidden from the ban, so that the model may quote it.
+        ban = NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size)
+        processors.append(lambda input_ids, scores: ban(input_ids[:, start:], scores))
         config.no_repeat_ngram_size = 0
     processors.extend(each for each in (steering, constraint) if each)
     extra = {"tokenizer": tokenizer} if config.stop_strings else {}
@@ -85,16 +87,6 @@ class _EachStop(StoppingCriteria):
             if at not in self.lengths and (ids[-1] in self._ends or (stop and stop(ids))):
                 self.lengths[at] = len(ids)
         return input_ids.new_tensor([at in self.lengths for at in range(len(input_ids))], dtype=torch.bool)
-
-
-class _AfterPrompt(LogitsProcessor):
-    """Hides a causal model's prompt from a processor, so that a ban on repeats does not forbid quoting it."""
-
-    def __init__(self, processor: LogitsProcessor, start: int) -> None:
-        self.processor, self.start = processor, start
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return self.processor(input_ids[:, self.start :], scores)
 
 
 def split_end(ids: list[int], config: GenerationConfig) -> tuple[list[int], bool]:

@@ -44,7 +44,8 @@ def _rope_keys(parameters: Json) -> Json:
 
 
 def tokenizer_for_all(stored: Json, spec: ModelSpec) -> Json:
-    stored = dict(stored)
+    local = {"name_or_path", "is_local", "local_files_only"}  # Where it was loaded from is nobody's business.
+    stored = {key: value for key, value in stored.items() if key not in local and not key.endswith("_file")}
     if spec.tokenizer.chat_template:
         stored["chat_template"] = spec.tokenizer.get_chat_template()
     if stored.get("tokenizer_class") == "TokenizersBackend":
@@ -69,16 +70,10 @@ def export_model(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype, fo
         shutil.copyfile(path, folder / path.name)
     model.save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)
-    _edit(folder / "tokenizer_config.json", lambda stored: tokenizer_for_all(_without_local_details(stored), spec))
+    _edit(folder / "tokenizer_config.json", lambda stored: tokenizer_for_all(stored, spec))
     _edit(folder / "config.json", lambda stored: set_values_aside(config_for_all(stored, model), folder))
 
 
 def _edit(path: Path, change: Callable[[Json], Json]) -> None:
     changed = change(json.loads(path.read_text(encoding="utf-8")))
     path.write_text(json.dumps(changed, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _without_local_details(config: Json) -> Json:
-    """The tokenizer notes where it was loaded from, which is nobody's business on the Hub."""
-    local = {"name_or_path", "is_local", "local_files_only"}
-    return {key: value for key, value in config.items() if key not in local and not key.endswith("_file")}

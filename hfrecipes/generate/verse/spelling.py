@@ -73,17 +73,14 @@ class VerseSpeller:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._spelled: dict[str, Spelling] = {}
 
     def spell(self, text: str) -> Spelling:
         """The tokens of a text, or a UserError that names what the tokenizer lacks."""
-        if text not in self._spelled:
-            (spelling,) = self._spell_all([text])
-            if spelling is None:
-                missing = next((letter for letter in text if not self.can_spell(letter)), text)
-                raise UserError(f"The model's tokenizer cannot write {missing!r}. Use another model or another text.")
-            self._spelled[text] = spelling
-        return self._spelled[text]
+        (spelling,) = self._spell_all([text])
+        if spelling is None:
+            missing = next((letter for letter in text if not self.can_spell(letter)), text)
+            raise UserError(f"The model's tokenizer cannot write {missing!r}. Use another model or another text.")
+        return spelling
 
     def can_spell(self, text: str) -> bool:
         return self.vocabulary.fewest_tokens(text) is not None
