@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from hfrecipes.cli.process import collect_garbage_less_often
+from tests import savings
 
 # Set before any Hugging Face library is imported: no test reads the user's cache or token, or reaches the Hub.
 _HOME = tempfile.mkdtemp(prefix="hfrecipes-tests-")
@@ -75,11 +76,17 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(autouse=True)
-def plots_only_where_they_are_read(request, monkeypatch):
-    """Drawing them takes a fifth of a tiny run."""
-    if request.path.parent.name != "report" and request.path.name not in READ_PLOTS:
-        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **options: file.write("<svg/>"))
+@pytest.fixture(scope="module", autouse=True)
+def only_what_is_read(request):
+    folder, name = request.path.parent.name, request.path.name
+    with pytest.MonkeyPatch.context() as patch:
+        if folder != "report" and name not in READ_PLOTS:
+            savings.draw_no_plots(patch)
+        if name != "test_judging.py":
+            savings.ask_two_general_questions(patch)
+        if folder not in ("generate", "serve", "export"):
+            savings.write_short_samples(patch)
+        yield
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from hfrecipes.cli import main
 from hfrecipes.train import runner
+from tests import savings
 
 load = runner.load_for_training
 
@@ -25,6 +27,8 @@ def without_dropout(*args, **kwargs):
 
 if __name__ == "__main__":
     runner.load_for_training = without_dropout
+    for saving in (savings.draw_no_plots, savings.ask_two_general_questions, savings.write_short_samples):
+        saving(pytest.MonkeyPatch())
     for words in json.loads(Path(sys.argv[1]).read_text()):
         gc.collect()
         gc.freeze()  # Each run collects garbage several times, and would walk all of the libraries.
