@@ -70,6 +70,10 @@ def read_workbook(file: File, request: Request) -> Part:
         rows = list(parser.rows())
     if request.has(Since.SHOWN_CELLS):
         _fill_merged(rows, parser)
+    if request.for_inputs and rows and rows[-1].number > MAX_SHEET_ROWS:  # Each row before it would get an output.
+        raise UserError(
+            f"{name} has a row {rows[-1].number:,}, and a sheet holds at most {MAX_SHEET_ROWS:,}. Save it again as CSV."
+        )
     return grid_part(name, lambda: _without_gaps(rows) if request.for_inputs else iter(rows), request)
 
 

@@ -7,6 +7,7 @@ import openpyxl
 import pytest
 
 from hfrecipes import UserError
+from hfrecipes.data.inputs import read_inputs
 from hfrecipes.data.table import read_table
 from hfrecipes.data.workbooks import formatted
 from tests.data.specs import LABELS, PAIRS, read
@@ -77,8 +78,10 @@ def test_far_cells_and_rows_cost_nothing(tmp_path):
         sheet["XFD2"].number_format = "0%"
 
     path = workbook(tmp_path / "t.xlsx", [["source", "target"], ["a", "b"], ["c", "d"]], change)
-    table = read_table(rewritten(path, b'<row r="3"', b'<row r="2000000000"'), PAIRS)
-    assert list(table.rows["_place"]) == ["changed.xlsx, row 2", "changed.xlsx, row 2000000000"]
+    far = rewritten(path, b'<row r="3"', b'<row r="2000000000"')
+    assert list(read_table(far, PAIRS).rows["_place"]) == ["changed.xlsx, row 2", "changed.xlsx, row 2000000000"]
+    with pytest.raises(UserError, match=r"changed\.xlsx has a row 2,000,000,000"):
+        list(read_inputs(far, PAIRS))
 
 
 def test_a_strict_workbook_is_refused_by_name(tmp_path):
