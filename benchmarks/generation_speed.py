@@ -23,7 +23,7 @@ import hfrecipes  # noqa: E402
 from hfrecipes.api.request import resolve  # noqa: E402
 from hfrecipes.data.inputs import read_inputs  # noqa: E402
 from hfrecipes.runs.exports import current_exports  # noqa: E402
-from hfrecipes.runs.writing import RunFolder  # noqa: E402
+from hfrecipes.runs.folder import RunFolder  # noqa: E402
 
 BATCH = 32
 Writer = Callable[[Sequence[dict]], list[str]]

@@ -12,7 +12,7 @@ from typing import Any
 from hfrecipes.cli import main as command
 from hfrecipes.cli.process import tune_allocator
 
-ADDED = ("with_writing_baselines", "with_linear_baselines", "with_general_knowledge")
+ADDED = ("with_output_baselines", "with_linear_baselines", "with_general_knowledge")
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
 
         return call
 
-    for name in (*ADDED, "score", "train_and_export"):
+    for name in (*ADDED, "score", "run_stages"):
         setattr(finetune, name, timed(name, getattr(finetune, name)))
     if status := command(["run", *sys.argv[1:]]):
         sys.exit(status)
