@@ -30,13 +30,13 @@ def seconds(recipe, labels, texts, model):
     ]
     task = plan_for(recipe, rows, **{"model.name": model}).task
     engine, inputs = (
-        TorchEngine(task.loader.load(torch.float32), task.spec),
+        TorchEngine(task.load(torch.float32), task.spec),
         [{"text": it, "query": it} for it in texts],
     )
     times = []
     for _ in range(3):
         began = time.process_time()
-        list(task.predictor.predict(engine, inputs, GenerationOptions()))
+        list(task.predict(engine, inputs, GenerationOptions()))
         times.append(time.process_time() - began)
     return min(times)
 

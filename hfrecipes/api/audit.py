@@ -233,7 +233,7 @@ def _choose(resolved: ResolvedRecipe, task: Task, parts: Sequence[tuple[Table, l
     options = GenerationOptions()
     for text, its_logits in zip(texts, torch.from_numpy(logits), strict=False):
         if not text.is_labelled:
-            [answer] = task.predictor.of_logits(its_logits, vars(config), options)
+            [answer] = task.of_logits(its_logits, vars(config), options)
             text.row.suggested, text.row.confidence = answer.output, answer.confidence
 
     # One row for each distinct text: a labelled one if there is any, or else one that was skipped.

@@ -42,7 +42,7 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     seconds, train, scored = 60 * minutes, _count(rows.train), _count(rows.scored)
 
     needed = run_clock().spent + cost.fixed + _LOADS_TO_COME * loading + finishing_seconds(model)
-    if task.loader.fits_head and rows.unlabelled:
+    if task.fits_head and rows.unlabelled:
         needed += a_pass * min(len(rows.unlabelled.rows), MOST_TEXTS)
     fewest_train, fewest_scored = train, scored
     if tunes:

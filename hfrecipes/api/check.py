@@ -87,7 +87,7 @@ def inspect_data(plan: Plan) -> Inspection:
         "median": int(np.median(lengths)),
         "p95": int(np.percentile(lengths, 95, method="higher")),
         "longest": int(lengths.max()),
-        "max_length": plan.task.encoder.window,
+        "max_length": plan.task.window,
         "unknown_share": train.stats.unknown / (train.stats.tokens or 1),
     }
     first = list(itertools.islice(preview_rows(table, recipe, train.seed), CUTS))
@@ -96,9 +96,9 @@ def inspect_data(plan: Plan) -> Inspection:
         data=plan.data_counts(),
         duplicates=len(keys) - len(np.unique(keys)),
         tokens=tokens,
-        remarks=plan.task.encoder.describe(train.mapped_rows()),
+        remarks=plan.task.describe(train.mapped_rows()),
         examples=[_fields(row) for row in first[:MAPPED]],
-        encoded=[plan.task.encoder.show(train[at]) for at in range(min(SHOWN, len(train)))],
+        encoded=[plan.task.show(train[at]) for at in range(min(SHOWN, len(train)))],
         cuts=[_cut(row) for row in first] if recipe.data.unit == "poem" else [],
     )
 
@@ -230,7 +230,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     if besides + during > (budget := 60 * (training.get("minutes") or math.inf)):
         steps, during = math.ceil(steps * max(0, budget - besides) / during), max(0, budget - besides)
     half = precision_name(training) != "fp32"
-    least = least_memory(skeleton(plan.task.loader.auto_class, plan.spec), plan.train.stats.longest, half=half)
+    least = least_memory(skeleton(plan.task.auto_class, plan.spec), plan.train.stats.longest, half=half)
     estimate = Estimate(
         steps=steps,
         seconds=round(besides + during),
@@ -250,7 +250,7 @@ def _dry_run_without_tuning(plan: Plan, folder: RunFolder, planning: float) -> t
     run_stages(replace(plan, unlabelled=few), folder)
     task, rows = plan.task_of(folder.model), list(preview_rows(few or plan.train.table, plan.recipe, 0))[:TRIED_ROWS]
     engine, loaded = TorchEngine(load_for_use(task, plan.device), task.spec), time.perf_counter()
-    sample = predict_batch(task.predictor, engine, rows, GenerationOptions())[0][0]
+    sample = predict_batch(task, engine, rows, GenerationOptions())[0][0]
     to_read = len(plan.train) + min(len(plan.unlabelled.rows) if plan.unlabelled else 0, MOST_TEXTS)
     seconds = loaded - began + (time.perf_counter() - loaded) / len(rows) * to_read
     estimate = Estimate(

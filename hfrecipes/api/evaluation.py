@@ -188,9 +188,9 @@ def _as_exported(resolved: ResolvedRecipe, task: Task, checkpoint: Checkpoint) -
         if base.config.model_type == spec.config.model_type:  # The export's config has the run's labels.
             has_labels = any(name.endswith("Classification") for name in spec.config.architectures or ())
             base = dataclasses.replace(base, config=spec.config, new_head=has_labels)
-        model = merge_adapters(open_task(resolved.recipe, base).loader.load(stored_dtype(spec)), checkpoint.path)
+        model = merge_adapters(open_task(resolved.recipe, base).load(stored_dtype(spec)), checkpoint.path)
     else:
-        model = task.loader.load(torch.float32)
+        model = task.load(torch.float32)
         restore_weights(model, checkpoint.path)
     for weight in model.parameters():
         weight.data = weight.data.to(stored_dtype(spec)).float()

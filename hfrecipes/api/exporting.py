@@ -40,7 +40,7 @@ def export(resolved: ResolvedRecipe, run: RunFolder, to: str, quantize: str | No
         with folder_written_aside(run.exports / f"{to}-{size}") as aside:
             logger.info(f"Writing {to}-{size}.")
             chosen.write(examples.spec, size, aside, chat=_is_chat(examples.task))
-            for name, text in examples.task.predictor.export_files().items():
+            for name, text in examples.task.export_files().items():
                 (aside / name).write_text(text, encoding="utf-8")
             make_public(run, aside)
             result = _judge(resolved, run, examples, chosen, size, aside)
@@ -93,7 +93,7 @@ def _by_agreement(score: EngineScore, reference: EngineScore) -> EngineScore:
 
 
 def _is_chat(task: Task) -> bool:
-    return bool(task.loader.prompter and task.loader.prompter.chat)
+    return bool(task.prompter and task.prompter.chat)
 
 
 def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterator[str]:
@@ -102,7 +102,7 @@ def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterat
     for row in itertools.islice(examples.mapped_rows(), _CHECKED_PROMPTS):
         text = (row.get("source") or describe_input(row, examples.recipe.data))[:_CHECKED_CHARACTERS]
         if _is_chat(task):
-            given = task.predictor.turns(row) or [{"role": "user", "content": text}]
+            given = task.turns(row) or [{"role": "user", "content": text}]
             turns = [{"role": turn["role"], "content": turn["content"]} for turn in given]
             if not any(spec.special_token.search(turn["content"]) for turn in turns):  # Only we keep those as text.
                 same.append(engine.own_prompt(turns) == chat_format(spec).prompt(turns))
@@ -111,6 +111,6 @@ def _problems(engine: ExportEngine, plain: Engine, examples: Examples) -> Iterat
     if not all(same):
         part = "chat template or tokenizer" if _is_chat(task) else "tokenizer"
         yield f"Its {part} gives other tokens than in training, for {same.count(False):,} of {len(same):,} prompts."
-    for token in end_ids(plain.generation_config) if task.loader.prompter else ():
+    for token in end_ids(plain.generation_config) if task.prompter else ():
         if not engine.stops_at(token):
             yield f"It does not stop at {spec.spell([token])}."

@@ -123,7 +123,7 @@ def run(
 def _announce(plan: Plan) -> None:
     if plan.lesson:
         logger.info(str(plan.lesson.cost(plan.scored)))
-    if plan.spec.template_date and plan.task.predictor.writes_text:
+    if plan.spec.template_date and plan.task.writes_text:
         logger.info(f"The chat template prints the date. It is fixed at {plan.spec.template_date}, in the export too.")
     examples = f"{len(plan.train):,} examples ({plan.train.stats.tokens:,} tokens)" if len(plan.train) else "no labels"
     data = f"the sample {plan.source.table.name}" if plan.source.is_sample else plan.source.table.name
@@ -141,7 +141,7 @@ def _load_base(plan: Plan) -> PreTrainedModel:
     objective_of(plan.recipe).training_loss(model)
     if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
         ranks.on_main(partial(check_reachable, model, plan.train, wanted))
-    if plan.task.predictor.writes_text and not plan.spec.has_own_vocabulary:
+    if plan.task.writes_text and not plan.spec.has_own_vocabulary:
         prompts = [[plan.spec.end_id, *plan.spec.tokenize("a b")], plan.spec.tokenize("a")]
         with own_failure(model), probing(model):
             model.generate(**TorchEngine(model, plan.spec).prompt_batch(prompts), max_new_tokens=2, min_new_tokens=2)
@@ -191,7 +191,7 @@ def _train_and_judge(request: RunRequest, plan: Plan, folder: RunFolder, base: S
         folder.update_metrics(**sections)
         write_findings(folder, plan.splits, base, tuned, state.stats.steps, state.stats.best_step, request.command)
         folder.update_metrics(stages=_stage_entries(state.stages, folder.read_metrics()))
-        write_card(folder, plan.recipe, exported.predictor, plan.spec, request.file.source, _teacher_name(plan))
+        write_card(folder, plan.recipe, exported, plan.spec, request.file.source, _teacher_name(plan))
         drop_round_models(folder)
 
 
@@ -215,7 +215,7 @@ def _score_export(
         stats = primary_stats(score(model, validation, "Agreement"), validation)
         agreement = {"metric": stats.metric, "value": stats.value, "rows": len(validation.stats.kept)}
         return NO_SCORE, {"agreement": agreement}
-    if exported.predictor.gives_confidence and not exported.evaluator.has_labels:
+    if exported.gives_confidence and not exported.evaluator.has_labels:
         sections = calibrate_tagger(model, validation, scored, folder.model)
         return score(model, scored, "Tuned model", samples=True), sections
     if not exported.evaluator.has_labels:

@@ -52,7 +52,7 @@ def open_generator(resolved: ResolvedRecipe) -> Generator:
             logger.warning(export_verdict(resolved.export))
         return chosen.engine(resolved.export.path, task.spec, fallback=lambda: in_torch(torch.device("cpu")))
 
-    return Generator(resolved.recipe, task.spec, task.predictor, load)
+    return Generator(resolved.recipe, task.spec, task, load)
 
 
 def generate(

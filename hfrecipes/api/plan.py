@@ -167,7 +167,7 @@ class Planner:
         rows = self._divide(sources)
         refuse_idle_for_data(self.given, rows, is_own=self.request.data is not None)
         task = self._open_task(rows, chooses=self.objective.tunes and not self.resuming)
-        model = skeleton(task.loader.auto_class, task.spec)
+        model = skeleton(task.auto_class, task.spec)
         self._check_task(task, model)
         minutes = None if self.resuming else self.recipe.training.get("minutes")
         if minutes and (limits := ranks.from_all(row_limits(self.resolved, rows, task, self.given))[0]):
@@ -254,7 +254,7 @@ class Planner:
         if recipe.pruning and not prunable_weights(model):
             raise UserError(f"{spec.name} has no linear layer in its body to prune. Leave the pruning settings out.")
         if recipe.rejection_sampling and not (
-            task.loader.prompter and answer_column(recipe) and self.objective.checks_outputs
+            task.prompter and answer_column(recipe) and self.objective.checks_outputs
         ):
             raise UserError(
                 "Rejection sampling is for a model that writes answers, under a constraint or a checker. "
@@ -277,7 +277,7 @@ class Planner:
         """The examples, under the recipe with the defaults that follow their lengths and their number."""
         spec, seed, training = task.spec, self.resolved.seed, self.training
         train = Examples(rows.train, self.recipe, task, seed=seed, scoring=False)
-        if remark := task.encoder.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
+        if remark := task.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
             logger.info(remark)
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
@@ -308,7 +308,7 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
     task, pruning = train.task, train.recipe.pruning
     if train.recipe.rejection_sampling or (pruning and pruning.from_dense and answer_column(train.recipe)):
         return unlabelled
-    if not unlabelled or (task.loader.fits_head and task.evaluator.has_classes):
+    if not unlabelled or (task.fits_head and task.evaluator.has_classes):
         return unlabelled
     if "data.unlabelled" in given and not task.evaluator.has_labels:
         other = " or rejection_sampling.rounds=3" if objective_of(train.recipe).checks_outputs else ""

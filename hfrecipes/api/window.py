@@ -21,8 +21,8 @@ def wider_window(
     resolved: ResolvedRecipe, task: Task, table: Table, model: PreTrainedModel, most: int | None
 ) -> int | None:
     """None where the window was set, or stays as it is. `model` needs no weights, and `most` is a teacher's limit."""
-    recipe, window, memory = resolved.recipe, task.encoder.window, total_memory(resolved.device)
-    if recipe.objective.max_length or not task.encoder.cuts_rows:
+    recipe, window, memory = resolved.recipe, task.window, total_memory(resolved.device)
+    if recipe.objective.max_length or not task.cuts_rows:
         return None
     widest = min(task.spec.positions or window, most or WIDEST, WIDEST)
     while widest > window and training_bytes(model, way_of(recipe.lora), widest, half=False) > memory:
@@ -30,7 +30,7 @@ def wider_window(
 
     @cache
     def encoder(size: int) -> Task:
-        return open_task(replace(recipe, objective=replace(recipe.objective, max_length=size)), task.spec).encoder
+        return open_task(replace(recipe, objective=replace(recipe.objective, max_length=size)), task.spec)
 
     for row in preview_rows(table, recipe, resolved.seed):
         if window >= widest:
@@ -38,4 +38,4 @@ def wider_window(
         is_long = characters(list(row.values())) > window / 4  # A character is at most four tokens.
         while is_long and window < widest and encoder(window).encode(clipped(row, window), scoring=False).truncated:
             window = min(2 * window, widest)
-    return window if window > task.encoder.window else None
+    return window if window > task.window else None

@@ -68,7 +68,7 @@ def advise(evidence: Evidence) -> list[Advice]:
 
 
 def _forgot(run: Evidence) -> Advice | None:
-    if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.predictor.takes_turns):
+    if not (run.forgetting and run.forgetting["result"] == "worse" and run.splits.train.task.takes_turns):
         return None
     text = "It has forgotten things that its base knew. Add general chats with data.mix=FILE, or train more gently."
     return Advice("forgetting", text, {"learning_rate": float(f"{run.training['learning_rate'] / 4:.2g}")})
@@ -78,7 +78,7 @@ def _overfitted(run: Evidence) -> Advice | None:
     if run.best_step:
         return None
     curve, task = run.curve("loss"), run.splits.train.task
-    if task.evaluator.has_classes or (run.tuned.stats() and not task.predictor.writes_text):
+    if task.evaluator.has_classes or (run.tuned.stats() and not task.writes_text):
         # Its loss also rises as it grows more sure of the same answers.
         accuracy = list(run.curve("accuracy").values())
         if len(accuracy) < 2 or accuracy[-1] > max(accuracy) - ACCURACY_MOVED:
@@ -129,8 +129,8 @@ def _rare_labels(run: Evidence) -> Advice | None:
 
 def _cut_off(run: Evidence) -> Advice | None:
     train, outputs = run.splits.train, run.tuned.outputs
-    window, positions = train.task.encoder.window, train.spec.positions
-    if not train.task.predictor.must_stop:
+    window, positions = train.task.window, train.spec.positions
+    if not train.task.must_stop:
         return None
     if train.stats.truncated > CUT_SHARE * len(train.stats.kept) and window < (positions or 2 * window):
         text = "Many training rows were cut off at the window, so it has not seen how they end. Widen the window."

@@ -67,7 +67,7 @@ def score_export(export: ExportEngine, model: Engine, examples: Examples) -> tup
 def _by_outputs(engine: Engine, examples: Examples, beams: bool) -> EngineScore:
     """Without `beams`, it decodes greedily."""
     evaluator, options, method = examples.task.evaluator, {}, ""
-    if examples.task.loader.prompter:
+    if examples.task.prompter:
         config = engine.generation_config
         width = (config.num_beams or 1) if beams and not config.do_sample else 1
         plain = {} if beams else {"no_repeat_ngram_size": 0}

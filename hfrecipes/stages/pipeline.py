@@ -38,7 +38,7 @@ Stage = Callable[[RunState, RunFolder], RunState]
 def stages_of(state: RunState) -> list[Stage]:
     if not objective_of(state.recipe).tunes:
         return [fit_heads, export_head]
-    heads: list[Stage] = [fit_heads] if state.task.loader.fits_head else []
+    heads: list[Stage] = [fit_heads] if state.task.fits_head else []
     if state.prunes_dense:
         return [*heads, add_answers, tune_dense, ask_dense, add_answers, start_from_dense, tune]
     if state.recipe.rejection_sampling:
@@ -101,7 +101,7 @@ def _taught(state: RunState) -> Examples:
 def export_head(state: RunState, folder: RunFolder) -> RunState:
     """The frozen model with its head."""
     assert state.head
-    model = state.task.loader.load(torch.float32)
+    model = state.task.load(torch.float32)
     state.head.put_into(model)
     ranks.on_main(partial(export, [model], state.train, folder))
     seconds = round(sum(stage.seconds for stage in state.stages), 1)

@@ -57,7 +57,7 @@ def ask_dense(state: RunState, folder: RunFolder) -> RunState:
         return state
     task = _dense_task(state, folder)
     generator = Generator(
-        state.recipe, task.spec, task.predictor, lambda: TorchEngine(load_for_use(task, state.device), task.spec)
+        state.recipe, task.spec, task, lambda: TorchEngine(load_for_use(task, state.device), task.spec)
     )
     teacher = Teacher(LocalTeacher(generator), state.recipe.teacher.max_rows if state.recipe.teacher else None)
     return replace(state, lesson=Lesson.of(teacher, state.unlabelled, state.splits))
@@ -82,7 +82,7 @@ def beside_dense(plan: RunState, folder: RunFolder, base: Score, pruned: Task) -
     """The base's score with the dense model's among its baselines, and both models' sizes and speeds."""
     task = _dense_task(plan, folder)
     base = with_baseline(base, "dense", score(load_for_use(task, plan.device), plan.scored, "Dense model"), plan.task)
-    own, its = (each.loader.load(torch.float32).to(plan.device) for each in (pruned, task))
+    own, its = (each.load(torch.float32).to(plan.device) for each in (pruned, task))
     size = {"weights": own.num_parameters(), "dense_weights": its.num_parameters()}
     size["nonzero"] = sum(int(weight.count_nonzero()) for weight in own.parameters())
     if plan.recipe.pruning and plan.recipe.pruning.speedup:
@@ -98,7 +98,7 @@ def _cut(state: RunState, dense: Task, wanted: float, target: Path) -> None:
     """It rests on timings, so it is stored and never repeated."""
     if target.is_dir():
         return
-    smaller, layers = shrink(dense.loader.load(torch.float32).to(state.device), state.train, wanted)
+    smaller, layers = shrink(dense.load(torch.float32).to(state.device), state.train, wanted)
     target.parent.mkdir(exist_ok=True)
     with folder_written_aside(target) as aside:
         export_model(smaller, dense.spec, stored_dtype(dense.spec), aside)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedModel
@@ -23,18 +23,8 @@ from hfrecipes.tasks.encoding import Draw, Encoded, Example, collate, show_seque
 from hfrecipes.tasks.evaluator import Evaluator
 
 
-class Parts:
-    """A task is its own loader, encoder and predictor."""
-
-    @property
-    def loader(self) -> Self:
-        return self
-
-    encoder = predictor = loader
-
-
 @dataclass
-class Task(Parts, Predictor):
+class Task(Predictor):
     """Only `encode` and `predict` have to be written."""
 
     settings: Any

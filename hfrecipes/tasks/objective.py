@@ -27,7 +27,7 @@ from hfrecipes.metrics.terms import BUILT_IN, PREFIXES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import ObjectiveSettings, Recipe, RejectionSampling
-from hfrecipes.tasks.base import Parts, Task
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, collate, show_sequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
 
@@ -228,7 +228,7 @@ def open_task(recipe: Recipe, spec: ModelSpec) -> Task:
 
 
 @dataclass(frozen=True)
-class _Override(Parts):
+class _Override:
     """A task, with one method taken from a user's objective."""
 
     wrapped: Task

@@ -31,7 +31,7 @@ class TeacherModel:
 
     def load(self, student: ModelSpec, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """Frozen, with its labels in the student's order."""
-        model = self.task.loader.load(dtype).requires_grad_(False)
+        model = self.task.load(dtype).requires_grad_(False)
         if self.classes:
             for weight in last_layer(model).parameters():
                 weight.data = weight.data[list(self.classes)]
@@ -53,12 +53,12 @@ def open_teacher(name: str, train: Examples) -> TeacherModel:
         raise UserError(f"The teacher {name} has another tokenizer than {student.name}. {fix}")
     if teacher.is_encoder_decoder != student.is_encoder_decoder:
         raise UserError(f"Of the teacher {name} and {student.name}, only one is an encoder-decoder. {fix}")
-    if teacher.positions and teacher.positions < (window := train.task.encoder.window):
+    if teacher.positions and teacher.positions < (window := train.task.window):
         raise UserError(
             f"The teacher {name} takes {teacher.positions} tokens, and the window is {window}. "
             f"Set objective.max_length={teacher.positions}."
         )
-    kind = type(skeleton(train.task.loader.auto_class, student)).__name__
+    kind = type(skeleton(train.task.auto_class, student)).__name__
     if not (head := next((each for each in _HEADS if kind.endswith(each)), None)):
         return TeacherModel(open_task(train.recipe, teacher))
     if not any(each.endswith(head) for each in teacher.config.architectures or ()):

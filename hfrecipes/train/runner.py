@@ -61,7 +61,7 @@ _USE_FSDP = "ACCELERATE_USE_FSDP"
 
 def unlearned_tokens(model: PreTrainedModel, examples: Examples) -> list[int]:
     spec = examples.spec
-    if not examples.task.predictor.writes_text or spec.is_encoder_decoder:
+    if not examples.task.writes_text or spec.is_encoder_decoder:
         return []
     markers = {*spec.tokenizer.added_tokens_decoder, spec.end_id} - {spec.tokenizer.unk_token_id, *spec.new_token_ids}
     log_probs: dict[int, list[float]] = {}
@@ -234,7 +234,7 @@ def load_for_training(
     recipe, spec = examples.recipe, examples.spec
     dtype = precision if recipe.lora else torch.float32
     is_quantized = bool(recipe.lora and recipe.lora.quantized)
-    model, config = examples.task.loader.load(stored_dtype(spec) if is_quantized or shapes_only else dtype), None
+    model, config = examples.task.load(stored_dtype(spec) if is_quantized or shapes_only else dtype), None
     if recipe.lora and checkpoint:
         config = checkpoint_config(checkpoint.path)
     elif recipe.lora:
@@ -269,12 +269,12 @@ def export(models: list[Any], train: Examples, folder: RunFolder) -> None:
         del model
         release_memory()
         # Into the weights as they were published, which training may have rounded to bf16.
-        model = merge_adapters(train.task.loader.load(stored_dtype(spec)), folder.adapter)
+        model = merge_adapters(train.task.load(stored_dtype(spec)), folder.adapter)
     # `model/` marks a run as usable, so it comes last.
-    for name, part in sorted(train.task.loader.exports(model).items(), key=lambda item: item[0] == folder.model.name):
+    for name, part in sorted(train.task.exports(model).items(), key=lambda item: item[0] == folder.model.name):
         with folder_written_aside(folder.path / name) as aside:
             export_model(part, spec, stored_dtype(spec), aside)
-            train.task.loader.write_beside(aside)
+            train.task.write_beside(aside)
     folder.note_export()
 
 
@@ -290,7 +290,7 @@ def _train(
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
     if not checkpoint:
-        train.task.loader.start(model, (train[at] for at in range(len(train))))
+        train.task.start(model, (train[at] for at in range(len(train))))
         if job.head:
             job.head.put_into(model)
         if job.adapter:

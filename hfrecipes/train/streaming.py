@@ -57,7 +57,7 @@ class StreamedExamples(torch.utils.data.IterableDataset[Example]):
         return rows | {"dropped": dict(dropped)} if self._counts else {}
 
     def __iter__(self) -> Iterator[Example]:
-        start, skip, encoder = self._marks[-1], self._skip, self.head.task.encoder
+        start, skip, encoder = self._marks[-1], self._skip, self.head.task
         served = start.examples
         for lap in itertools.count(start.lap):
             before, first = served, start.block if lap == start.lap else 0
@@ -82,7 +82,7 @@ class StreamedExamples(torch.utils.data.IterableDataset[Example]):
     def _encoded(self, rows: list[Row], rng: random.Random, counts: Counter[str]) -> list[Example]:
         examples = []
         for row in (row for row in rows if row["_group"] not in self.held_out):
-            result = self.head.task.encoder.encode(self.head.map_row(row, rng), scoring=False)
+            result = self.head.task.encode(self.head.map_row(row, rng), scoring=False)
             examples += result.examples
             if not result.examples and not counts[f"-{result.dropped}"]:
                 logger.warning(f"Dropping rows such as {row['_place']}: {result.dropped}.")

@@ -17,7 +17,7 @@ class Collator:
     examples: Examples
 
     def __call__(self, batch: Sequence[Example]) -> Batch:
-        return self.examples.task.encoder.collate(batch)
+        return self.examples.task.collate(batch)
 
 
 def _with_code(examples: Examples) -> tuple[Callable[[bytes], Examples], tuple[bytes]]:

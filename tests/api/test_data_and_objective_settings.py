@@ -66,17 +66,17 @@ def observe(plan, what):
     if what == "config":
         return json.dumps(plan.spec.config.to_dict(), default=str)
     if what == "guarantee":
-        return plan.task.predictor.settings.constraint
+        return plan.task.settings.constraint
     if what == "metrics":
         return list(score_from(MEASURED, same_answer, plan.scored).metrics)
     if what == "stages":
         return stages_of(plan)
     if what == "inputs":
         return plan.recipe.data.input_columns, plan.recipe.data.required
-    model = model_for(plan) if what != "weights" else plan.task.loader.load(torch.float32)
+    model = model_for(plan) if what != "weights" else plan.task.load(torch.float32)
     torch.manual_seed(0)
     if what == "weights":
-        plan.task.loader.start(model, (plan.train[at] for at in range(len(plan.train))))
+        plan.task.start(model, (plan.train[at] for at in range(len(plan.train))))
         rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
         return rates, [(weight.requires_grad, bool(weight.any())) for weight in model.parameters()]
     if what == "loss":
@@ -89,12 +89,10 @@ def observe(plan, what):
     if what == "candidates":
         with mock.patch("hfrecipes.tasks.table.task.search", side_effect=empty_outputs) as search:
             rows = [next(plan.scored.mapped_rows())]
-            plan.task.predictor.predict(TorchEngine(model.eval(), plan.spec), rows, GenerationOptions())
+            plan.task.predict(TorchEngine(model.eval(), plan.spec), rows, GenerationOptions())
         return search.call_args.args[-1].num_return_sequences
     if what == "vector":
-        [[found]] = plan.task.predictor.predict(
-            TorchEngine(model.eval(), plan.spec), [{"query": "a"}], GenerationOptions()
-        )
+        [[found]] = plan.task.predict(TorchEngine(model.eval(), plan.spec), [{"query": "a"}], GenerationOptions())
         return found
     raise AssertionError(what)
 

@@ -22,7 +22,7 @@ def plan_with_a_long_row(recipe, tiny_model, **settings):
 def test_no_row_is_cut_or_dropped_that_the_model_could_read(recipe, tiny_model):
     plan = plan_with_a_long_row(recipe, tiny_model)
     needed = len(plan.spec.tokenize(LONG))
-    assert 2048 < needed < plan.chosen["objective.max_length"] == plan.task.encoder.window < 2 * needed + 100
+    assert 2048 < needed < plan.chosen["objective.max_length"] == plan.task.window < 2 * needed + 100
     assert (len(plan.train.stats.kept), plan.train.stats.truncated) == (3, 0)
 
 

@@ -169,14 +169,14 @@ def best_checkpoint_is_restored_whole(trial):
     best = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss", "eval_steps": 2}
     run = trial.run("best", test_data=ROWS, **best)
     assert hfrecipes.load(run).metrics["train"]["best_step"] == 2
-    trained_as = trial.plan.task.loader.auto_class
+    trained_as = trial.plan.task.auto_class
     exported, stored = (trained_as.from_pretrained(run / name) for name in ("model", "checkpoints/checkpoint-2"))
     torch.testing.assert_close(exported.state_dict(), stored.state_dict(), rtol=0, atol=0)
 
 
 def lora_adapts_the_text_body_and_merges(trial):
     run = trial.run("lora", lora=True, stop_at=2)
-    trained_as = trial.plan.task.loader.auto_class
+    trained_as = trial.plan.task.auto_class
     base, merged = trained_as.from_pretrained(trial.base), trained_as.from_pretrained(run / "model")
     before, after = base.state_dict(), merged.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}

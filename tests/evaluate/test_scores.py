@@ -96,6 +96,6 @@ def test_nothing_is_streamed_that_a_users_predict_has_not_seen(tiny_model):
     rows = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
     plan, pieces = plan_for("chat", rows, **{"model.name": tiny_model("llama", chat=True)}), []
     scored, engine = scored_by(Withheld(), plan), TorchEngine(model_for(plan).eval(), plan.spec)
-    generator = Generator(scored.recipe, plan.spec, scored.task.predictor, lambda: engine)
+    generator = Generator(scored.recipe, plan.spec, scored.task, lambda: engine)
     Conversation(generator, GenerationOptions(max_new_tokens=5)).say("Hi", pieces.append)
     assert pieces == ["(withheld)"]

@@ -63,7 +63,7 @@ def test_both_parts_reload_plainly_and_still_share_their_embeddings(run):
     assert not report["missing_keys"] and not other["missing_keys"]
     assert torch.equal(generator.get_input_embeddings().weight, discriminator.get_input_embeddings().weight)
     assert tf.pipeline("fill-mask", run.path / "generator")("Wash the [MASK].")
-    pair = ReplacedTokens().build_task(open_model(Pretrained(str(run.path)))).loader.load(torch.float32)
+    pair = ReplacedTokens().build_task(open_model(Pretrained(str(run.path)))).load(torch.float32)
     assert pair.generator.generator_lm_head.weight is pair.discriminator.get_input_embeddings().weight
 
 

@@ -69,7 +69,7 @@ def test_training_reveals_a_fifth_of_the_characters_and_scoring_none(spec):
     objective = RigidFormat()
 
     def share(scoring):
-        encoder = objective.build_task(spec).encoder
+        encoder = objective.build_task(spec)
         (example,) = encoder.encode(POEMS[0], scoring=scoring).examples
         drawn = [encoder.sampler([])(example, random.Random(seed)).features["format_ids"] for seed in range(1000)]
         changed = sum(a != b for ids in drawn for a, b in zip(ids, example.features["format_ids"], strict=True))

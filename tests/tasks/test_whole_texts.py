@@ -141,7 +141,7 @@ def test_a_step_on_long_texts_is_the_same_however_it_is_divided(family, labels, 
 
 def test_texts_like_the_training_ones_stay_whole_unless_those_are_mostly_boilerplate(tiny_model):
     def sequences(rows, text):
-        encoder = plan_for("classify", rows, **{"model.name": tiny_model("bert")}).task.encoder
+        encoder = plan_for("classify", rows, **{"model.name": tiny_model("bert")}).task
         return len(encoder.tokens(text, None)[0].sequences)
 
     documents, short = rows_of(8, 12, 0), rows_of(8, 0, 0)
@@ -152,7 +152,7 @@ def test_texts_like_the_training_ones_stay_whole_unless_those_are_mostly_boilerp
 def test_a_pair_has_each_piece_of_its_longer_text_and_is_unsure_if_both_are_long(tiny_model, tmp_path):
     long, rows = rows_of(1, 10, 0)[0]["text"], [row | {"text_pair": "the dog"} for row in rows_of(8, 0, 0)]
     settings = {"model.name": tiny_model("bert"), "objective.max_length": 48}
-    encoder = plan_for("classify", rows, **settings).task.encoder
+    encoder = plan_for("classify", rows, **settings).task
     expected = [encoder.spec.tokenizer(["the sea"], [piece]) for piece in ["", *pieces_of(long)]]
     found = encoder.tokens("the sea", long)[0].sequences
     assert [each.input_ids for each in found] == [each["input_ids"][0] for each in expected]
@@ -165,7 +165,7 @@ def test_a_pair_has_each_piece_of_its_longer_text_and_is_unsure_if_both_are_long
 def test_a_run_that_was_started_on_cut_texts_keeps_them(recipe, tiny_model):
     rows = [row | {"query": row["text"], "passage": row["text"]} for row in rows_of(4, 10, 0)]
     plan = plan_for(recipe, rows, **{"model.name": tiny_model("bert"), "objective.max_length": 48})
-    encoder = open_task(plan.recipe, dataclasses.replace(plan.spec, cuts_texts=True)).encoder
+    encoder = open_task(plan.recipe, dataclasses.replace(plan.spec, cuts_texts=True))
     encoded = encoder.encode(rows[0], scoring=False)
     expected = plan.spec.tokenizer(rows[0]["text"], truncation=True, max_length=48)["input_ids"]
     assert encoded.truncated
@@ -186,7 +186,7 @@ def test_a_long_texts_vector_joins_its_sentences_in_training_as_in_generate(tiny
 
     queries, passages = (torch.stack([vector(row[name]) for row in rows]) for name in ("query", "passage"))
     plan = plan_for("embed", rows, **settings)
-    loss = plan.task.loss(plan.task.loader.load(torch.float32)).sums(batch_of(plan.train)).loss
+    loss = plan.task.loss(plan.task.load(torch.float32)).sums(batch_of(plan.train)).loss
     expected = torch.nn.functional.cross_entropy(20 * queries @ passages.T, torch.arange(4))
     assert loss.item() / 4 == pytest.approx(expected.item(), rel=1e-3)
     whole, _ = one_step(plan, tmp_path, per_device_train_batch_size=4)

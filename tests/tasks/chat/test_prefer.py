@@ -87,7 +87,7 @@ def our_loss(plan, model, base, smoothing=0.0):
 def test_loss_and_gradients_equal_the_formulas(family, lora, chat_model, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 640 * 50)
     plan = plan_for("prefer", PAIRS[:5], **{"model.name": chat_model(family)})
-    base = plan.task.loader.load(torch.float32)
+    base = plan.task.load(torch.float32)
     model = moved(get_peft_model(copy.deepcopy(base), LoraConfig(target_modules="all-linear")) if lora else base)
     ours = our_loss(plan, model, base)
     found = gradients(model, ours)
@@ -99,7 +99,7 @@ def test_loss_and_gradients_equal_the_formulas(family, lora, chat_model, monkeyp
 def test_loss_and_gradients_equal_trls(chat_model, tmp_path):
     trl = pytest.importorskip("trl")
     plan = plan_for("prefer", PAIRS[:6], **{"model.name": chat_model("llama")})
-    base = plan.task.loader.load(torch.float32)
+    base = plan.task.load(torch.float32)
     model = moved(base)
     ours = our_loss(plan, model, base)
     found = gradients(model, ours)
@@ -147,9 +147,7 @@ def test_text_turns_and_whole_conversations_are_the_same_pair(chat_model):
     in_cells = {name: json.dumps(turns) for name, turns in as_turns(row).items()}
     plan = plan_for("prefer", [row, as_turns(row), whole, in_cells], **{"model.name": chat_model("llama")})
     assert [plan.train[at] for at in range(4)] == [plan.train[0]] * 4
-    assert plan.task.encoder.show(plan.train[0]).endswith(
-        f"⟦{row['chosen']}<|done|>⟧\nand not ⟦{row['rejected']}<|done|>⟧"
-    )
+    assert plan.task.show(plan.train[0]).endswith(f"⟦{row['chosen']}<|done|>⟧\nand not ⟦{row['rejected']}<|done|>⟧")
 
 
 def test_pairs_that_teach_nothing_are_dropped_by_reason(chat_model):

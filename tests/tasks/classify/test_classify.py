@@ -72,7 +72,7 @@ def test_a_published_classifier_takes_its_labels_by_name_or_by_position(publishe
 def test_a_head_is_kept_only_for_the_labels_that_it_was_trained_on(labels, kept, published, caplog):
     caplog.set_level("INFO")
     plan = plan_for("classify", relabelled(labels), **{"model.name": published})
-    head = plan.task.loader.load(torch.float32, announce=True).classifier.weight
+    head = plan.task.load(torch.float32, announce=True).classifier.weight
     stored = tf.AutoModelForSequenceClassification.from_pretrained(published).classifier.weight
     assert torch.equal(head, stored) == kept
     assert ("gets a new head" in caplog.text) != kept

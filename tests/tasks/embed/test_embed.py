@@ -43,7 +43,7 @@ def saved_by_sentence_transformers(folder, model, modes, **pooling):
 def test_vectors_loss_and_gradients_equal_sentence_transformers(family, modes, include_prompt, tiny_model, tmp_path):
     base = saved_by_sentence_transformers(tmp_path / "base", tiny_model(family), modes, include_prompt=include_prompt)
     plan, theirs = plan_for("embed", ROWS, **{"model.name": base}), SentenceTransformer(base).eval()
-    model = plan.task.loader.load(torch.float32)
+    model = plan.task.load(torch.float32)
     loss = plan.task.loss(model).sums(batch_of(plan.train)).loss / len(ROWS)
     columns = [("query", [row["query"] for row in ROWS]), ("document", [row["passage"] for row in ROWS])]
     columns.append(("document", [row["negatives"][0] for row in ROWS]))
@@ -80,7 +80,7 @@ def test_a_step_is_the_same_however_its_batch_is_divided(tiny_model, tmp_path, m
 
 def test_long_passages_are_scored_among_as_many_negatives_as_short_ones(tiny_model, monkeypatch):
     plan = plan_for("embed", ROWS, **{"model.name": tiny_model("bert")})
-    model = plan.task.loader.load(torch.float32).eval()
+    model = plan.task.load(torch.float32).eval()
     whole = plan.task.loss(model).sums(batch_of(plan.train)).loss.item() / len(ROWS)
     monkeypatch.setattr(scores, "_TOKENS_A_BATCH", 2 * plan.train.stats.longest)
     assert scores.measure(model, plan.train, "").metrics["loss"] == pytest.approx(whole, rel=1e-5)
@@ -91,7 +91,7 @@ def test_a_repeated_passage_and_another_answer_to_the_query_are_no_negatives(tin
     plan = plan_for(
         "embed", [{"query": one, "passage": other} for one, other in pairs], **{"model.name": tiny_model("bert")}
     )
-    model = plan.task.loader.load(torch.float32)
+    model = plan.task.load(torch.float32)
     losses = plan.task.loss(model).sums(batch_of(plan.train)).examples["loss"]
     tokens = plan.spec.tokenizer(["the cat", "a ball", "a bone"], padding=True, return_tensors="pt")
     cat, ball, bone = Embedding().pool(model(**tokens).last_hidden_state, tokens["attention_mask"]).detach()

@@ -93,7 +93,7 @@ def test_any_logits_give_a_valid_answer_that_invents_nothing(family, tiny_model,
     torch.manual_seed(0)
     for of_nothing in (0, 50):
         engine.bias = of_nothing * torch.eye(task.spec.config.num_labels)[0]
-        answers = task.predictor.predict(engine, [{"text": text} for text in texts], GenerationOptions())
+        answers = task.predict(engine, [{"text": text} for text in texts], GenerationOptions())
         for text, (answer,) in zip(texts, answers, strict=True):
             jsonschema.validate(json.loads(answer.output), schema)
             assert all(value in text for name, value in leaves(answer.fields) if name not in ("kind", "paid"))
@@ -105,7 +105,7 @@ class Oracle(Engine):
 
     def __init__(self, task, rows):
         self.spec = task.spec
-        self.examples = [each for row in rows for each in task.encoder.encode(row, scoring=False).examples]
+        self.examples = [each for row in rows for each in task.encode(row, scoring=False).examples]
 
     def class_logits(self, batch):
         logits = torch.zeros(*batch["input_ids"].shape, self.spec.config.num_labels)
@@ -125,7 +125,7 @@ def test_a_long_text_counts_whole_and_its_parts_may_disagree(tiny_model):
     def answer(*taught):
         oracle = Oracle(task, [{"text": text, "fields": fields} for fields in taught])
         assert len(oracle.examples) > 2 * len(taught)
-        return next(task.predictor.predict(oracle, [{"text": text}], GenerationOptions()))[0]
+        return next(task.predict(oracle, [{"text": text}], GenerationOptions()))[0]
 
     assert [(each.fields, each.status) for each in (answer(ann), answer(bob))] == [(ann, "ok"), (bob, "ok")]
     both = answer(ann, bob)

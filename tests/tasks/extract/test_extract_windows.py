@@ -91,7 +91,7 @@ def test_a_long_row_whose_values_have_no_place_is_not_trained_on(tiny_model):
 @pytest.mark.parametrize(("empty_rows", "is_divided"), [(0, False), (1, True)])
 def test_a_model_that_knows_empty_texts_reads_windows_like_its_training_texts(empty_rows, is_divided, tiny_model):
     rows = [{"text": "I am Ann.", "fields": {"name": "Ann"}}] + [{"text": FILLER, "fields": {}}] * empty_rows
-    predictor = plan_for("extract", rows, **{"model.name": tiny_model("llama")}).task.predictor
+    predictor = plan_for("extract", rows, **{"model.name": tiny_model("llama")}).task
     windows = windows_of({"text": letter("Bob", 20, 0)}, predictor.extraction, predictor.prompter, 400)
     assert (len(windows) > 1) == is_divided
 
@@ -99,7 +99,7 @@ def test_a_model_that_knows_empty_texts_reads_windows_like_its_training_texts(em
 def test_a_stored_run_resumes_on_rows_that_are_cut_as_they_were(tiny_model):
     rows = [{"text": letter("Ann", 0, 30), "fields": {"name": "Ann"}}]
     plan = plan_for("extract", rows, **{"model.name": tiny_model("t5"), "objective.max_length": 56})
-    cut = open_task(plan.recipe, replace(plan.spec, cuts_texts=True)).encoder.encode(rows[0], scoring=False)
+    cut = open_task(plan.recipe, replace(plan.spec, cuts_texts=True)).encode(rows[0], scoring=False)
     assert (len(cut.examples), cut.truncated) == (1, True)
     assert (len(plan.train) > 5, plan.train.stats.truncated) == (True, 0)
 

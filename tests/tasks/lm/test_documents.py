@@ -18,7 +18,7 @@ TEXT = " ".join(row["text"] for row in tiny.sample_rows("keywords.jsonl")[:3]) +
 
 
 def drawn_by(objective, example, spec, seed):
-    return as_features(objective.build_task(spec).encoder.sampler([])(as_example(example), random.Random(seed)))
+    return as_features(objective.build_task(spec).sampler([])(as_example(example), random.Random(seed)))
 
 
 def token_by_token(folder, text, window, stride):

@@ -123,8 +123,8 @@ def test_offsets_are_exact_in_the_users_own_string_through_many_windows(family, 
         rows.append({"text": text, "spans": spans})
     task = plan_for("tag", rows, **{"model.name": tiny_model(family), "objective.max_length": 24}).task
     for row in rows:
-        examples = task.encoder.encode(row, scoring=True).examples
-        ((found,),) = task.predictor.predict(Oracle(examples, task.spec), [row], GenerationOptions())
+        examples = task.encode(row, scoring=True).examples
+        ((found,),) = task.predict(Oracle(examples, task.spec), [row], GenerationOptions())
         assert json.loads(found.output) == row["spans"]
     assert len(examples) > 1
 
