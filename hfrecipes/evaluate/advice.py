@@ -139,9 +139,10 @@ def _cut_off(run: Evidence) -> Advice | None:
         return None
     generation = getattr(train.recipe.objective, "generation", {})
     limit = generation.get("max_new_tokens", math.inf)
-    # A preference loss does not teach it to write the training replies, so its own stay as long as its base's.
-    if limit < (needed := train.stats.longest_label * (4 if train.task.needs_reference else 1)):
+    # More of a preference loss would not teach it to stop.
+    if limit < train.stats.longest_label or train.task.needs_reference:
         text = "Outputs are cut off, since their limit is too short. Raise it."
+        needed = max(limit, train.stats.longest_label)
         return Advice("cut_off", text, {"objective.generation.max_new_tokens": 2 * needed})
     loops = sum(bool(_LOOP.search(text[-2000:])) for text in outputs)
     if loops >= run.tuned.cut_off / 2 and "no_repeat_ngram_size" not in generation:

@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 import hfrecipes
 from hfrecipes.compute import head
 from hfrecipes.evaluate.scores import with_reference
+from hfrecipes.tasks.chat import prefer
 from tests import tiny
 from tests.api.test_faults import assert_same_run, at_step
 from tests.tasks.helpers import batch_of, plan_for
@@ -186,3 +187,10 @@ def test_no_prompt_is_on_both_sides_also_where_a_template_makes_it(cli, chat_mod
         "data.limit in place of"
         in cli("run", "prefer", "--model", chat_model("llama"), "data.streaming=true", "max_steps=1").err
     )
+
+
+def test_short_training_replies_do_not_limit_its_own(monkeypatch):
+    monkeypatch.setattr(prefer, "REPLY_TOKENS", 512)
+    limits = [prefer.Prefer().fit(longest, 10).generation["max_new_tokens"] for longest in (40, 800)]
+    assert limits[0] == 512 and limits[1] > 800
+    assert prefer.Prefer(generation={"max_new_tokens": 9}).fit(40, 10).generation == {"max_new_tokens": 9}
