@@ -74,7 +74,7 @@ def good(**sections):
             {"discriminator_loss": 0.7, "discriminator_accuracy": 0.5, "baseline_discriminator_accuracy": 0.85},
             {"discriminator_loss": 0.6, "discriminator_accuracy": 0.8},
             [],
-            "Discriminator accuracy: 0.800 against 0.850.",
+            "Discriminator accuracy: 80.0% against 85.0%.",
         ),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_discriminator_is_set_against_the_trivial_answer_and_not_its_untrained
     metrics = judged("discriminator_loss", base, tuned, [("baseline", "discriminator_accuracy", "unclear")])
     metrics["verdict"]["untrained_base"] = True
     result, rival, verdict = findings(metrics)[:3]
-    assert "accuracy of 0.900" in result and rival.endswith("gets 0.850.") and verdict.startswith("Unclear")
+    assert "accuracy of 90.0%" in result and rival.endswith("gets 85.0%.") and verdict.startswith("Unclear")
 
 
 def test_the_tables_agree_with_a_summary_that_is_unclear_though_the_base_is_beaten(tmp_path):
