@@ -296,9 +296,10 @@ def test_the_summary_fits_a_screen_with_samples_and_right_answers(case, runs, mo
     folder = RunFolder(Path(runs(case).path.name))
     text, samples = run_summary(folder, "hfrecipes", case.recipe, False), folder.read_lines("samples.jsonl")[:3]
     assert screen_lines(text) <= 24
-    assert len(re.findall(r"^  model[:,]", text, re.MULTILINE)) == len(samples) > 0
+    said = {"coherence": "order score", "electra": "suspects"}.get(case.recipe, "model")
+    assert len(re.findall(rf"^  {said}[:,]", text, re.MULTILINE)) == len(samples) > 0
     if case.recipe not in ("coherence", "electra", "songnet"):  # These have no one right answer.
-        assert len(re.findall(r"^  (wanted|model, right):", text, re.MULTILINE)) == len(samples)
+        assert len(re.findall(r"^  (wanted|actual|chosen|model, right):", text, re.MULTILINE)) == len(samples)
     assert ("perplexity" in text.lower()) == (runs(case).metrics["verdict"]["metric"] == "perplexity")
     assert '{"' not in text
 
