@@ -15,11 +15,13 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
+from hfrecipes.compute.probes import findings
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import Measurement
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import takes_gpu_path
+from hfrecipes.modeling.loading import bare_model
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.weights import can_restore, restore_weights
 from hfrecipes.tasks.objective import Objective
@@ -165,6 +167,8 @@ class RecipeTrainer(compat.HookedTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_wrapped is self.model and not self._sharded:
             self.forget_preparation()
+        if self.args.debug:  # The probe for skipping positions makes NaNs, which the debugger would take for the run's.
+            findings(bare_model(self.model))["skips"] = False
         result = super().train(*args, **kwargs)
         self._catch_up()
         return result
