@@ -138,7 +138,7 @@ def test_still_improving_advises_a_command_that_runs(tiny_model, cli, tmp_path):
     tiny.write_rows(tmp_path / "my rows.jsonl", TRAIN)
     words = ["--data", "my rows.jsonl", "--model", tiny_model("gpt2"), "learning_rate=3e-3", "objective.metrics="]
     out = cli("run", "text2text", *words, "lr_scheduler_type=constant", "objective.generation.max_new_tokens=40").out
-    command = shlex.split(out.splitlines()[-1])
+    command = shlex.split(hfrecipes.load(tmp_path / "runs" / "text2text").metrics["advice"][0]["command"])
     assert command[-1] == "num_train_epochs=6" and "Train for longer: num_train_epochs=6" in out
     assert cli(*command[command.index("run") :]).code == 0
     first, second = (hfrecipes.load(tmp_path / "runs" / name).metrics for name in ("text2text", "text2text-2"))

@@ -107,6 +107,7 @@ def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path, monkeyp
     settings = {"max_steps": 4, "data.eval_limit": 2, "objective.generation.sequence_bias": [[[end], 9.0]]}
     settings |= {"objective.generation.num_beams": 1, "objective.generation.do_sample": True}
     settings |= {"objective.constraint.usual_tokens": 4} if name == "keywords2text" else {}
+    settings |= {"objective.candidates": 1} if name == "table2text" else {}
     settings |= {"rejection_sampling.rounds": 1, "learning_rate": 5e-3, "disable_tqdm": True, "bf16": False}
     run = hfrecipes.run(name, model=tiny_model("gpt2"), output=tmp_path / "run", **settings)
     assert run.metrics["rejection_sampling"]["pass_rate"] < 1
