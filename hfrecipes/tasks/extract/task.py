@@ -189,7 +189,7 @@ def _is_tagger(spec: ModelSpec) -> bool:
 
 
 def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec) -> Settings:
-    rate, epochs = (3e-4, 5) if spec.config.hidden_size < _NARROW else (5e-5, 3)
+    rate, epochs = (3e-4, 5) if spec.config.get_text_config().hidden_size < _NARROW else (5e-5, 3)
     if enough := enough_epochs(recipe, rows, _STEPS_FOR_TAGGER):
         epochs = max(epochs, enough.settings["num_train_epochs"])
     return {"num_train_epochs": epochs} | ({} if recipe.lora else {"learning_rate": rate})

@@ -92,7 +92,7 @@ class TextToText(GenerativeObjective):
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
         """Only where that has been seen to learn as much."""
-        is_small_t5 = spec.is_encoder_decoder and spec.config.hidden_size <= _SMALL_WIDTH
+        is_small_t5 = spec.config.model_type == "t5" and spec.config.hidden_size <= _SMALL_WIDTH
         return {"freeze": 0.0, "dropout": False} if self.constraint and is_small_t5 else {}
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
