@@ -15,4 +15,4 @@ def ask_two_general_questions(patch):
 def write_short_samples(patch):
     """A random model never stops by itself."""
     patch.setattr("hfrecipes.generate.options.DEFAULT_NEW_TOKENS", 24)
-    patch.setattr("hfrecipes.tasks.chat.prefer.REPLY_TOKENS", 24)
+    patch.setattr("hfrecipes.tasks.chat.prefer.Prefer.least_reply_tokens", 24)

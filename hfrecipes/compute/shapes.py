@@ -292,3 +292,8 @@ def _rescaled_above(model: PreTrainedModel) -> float:
     """LongRoPE changes its frequencies for a whole batch once any example is longer than this."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     return float(rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else "inf")
+
+
+def never_skip_positions(model: PreTrainedModel) -> None:
+    """The probe for that makes NaNs, which the Trainer's debugger would take for the run's."""
+    findings(model)["skips"] = False

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from hfrecipes.data.spec import Data, Row
 from hfrecipes.evaluate.advice import Evidence, advise
 from hfrecipes.evaluate.baselines import unigram_sums
 from hfrecipes.evaluate.bootstrap import Verdict, compare, compare_stats
@@ -168,7 +169,16 @@ def _worst_rows(scored: Examples, tuned: Score) -> list[Json]:
     found = []
     for number in sorted(answers, key=lambda row: -sums[row] / counts[row])[:WORST_ROWS]:
         row, loss = without_gaps(scored.table.rows[number]), float(sums[number] / counts[number])
-        others = (name for name in data.columns if name not in data.input_columns and isinstance(row.get(name), str))
-        texts = {"input": describe_input(row, data)[:2000], "reference": row.get(next(others, ""), "")[:2000]}
+        texts = {"input": describe_input(row, data)[:2000], "reference": _written_answer(row, data)[:2000]}
         found.append({"place": row["_place"], "loss": loss, **texts, "output": answers[number]})
     return found
+
+
+def _written_answer(row: Row, data: Data) -> str:
+    """The first column that is no input: a text, a poem's lines, or a conversation's last turn."""
+    for value in (row.get(name) for name in data.columns if name not in data.input_columns):
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list) and value:
+            return str(value[-1].get("content") or "") if isinstance(value[-1], dict) else "\n".join(map(str, value))
+    return ""

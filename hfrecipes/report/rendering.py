@@ -38,7 +38,7 @@ def escape(text: str) -> str:
 
 def with_calls(text: str) -> str:
     """Each tool call as `name("argument": value)`."""
-    return re.sub(r'<tool_call>{"name": "(.*?)", "arguments": {(.*)}}</tool_call>', r"\1(\2)", text)
+    return re.sub(r'<tool_call>{"name": "(.*?)", "arguments": {(.*?)}}</tool_call>', r"\1(\2)", text)
 
 
 _TEMPLATES.filters |= {"number": "{:,}".format, "text": escape, "code": code_block, "percent": "{:.1%}".format}

@@ -40,6 +40,11 @@ class _Rival:
     """A verdict's, or `level` where a trivial way is not behind."""
     change: Json | None
 
+    def is_as(self, other: "_Rival") -> bool:
+        """Whether the run compares with both alike, row for row."""
+        intervals = [each.change and each.change["interval"] for each in (self, other)]
+        return bool(intervals[0]) and intervals[0] == intervals[1] and self.score == other.score
+
 
 def findings(metrics: Json) -> list[str]:
     return headline(metrics) + cautions(metrics)
@@ -80,14 +85,18 @@ def _rival(metrics: Json, kind: str, name: str) -> _Rival:
 def _other_rivals(metrics: Json) -> list[_Rival]:
     """The teacher, the dense model, and each way against which the run does worse than the headline suggests."""
     name, best, lost = main_metric(metrics), strongest_rival(metrics), _beaten_by(metrics)
-    order, said = ["better", "unclear", "level", "worse"], _rival(metrics, best, name).result
+    order = ["better", "unclear", "level", "worse"]
     pairs = dict.fromkeys([*((kind, name) for kind in changes_by_rival(metrics)), *lost.items()])
-    rivals = {pair: _rival(metrics, *pair) for pair in pairs}
-    return [
-        each
-        for (kind, metric), each in rivals.items()
-        if kind in _TRAINED or metric != name or order.index(each.result) > order.index(said)
-    ]
+    others, headlined = list[_Rival](), _rival(metrics, best, name)
+    for kind, metric in pairs:
+        each = _rival(metrics, kind, metric)
+        if kind in _TRAINED:  # One model may be the base, the dense model and the teacher.
+            is_news = not any(each.is_as(other) for other in (headlined, *others))
+        else:
+            is_news = metric != name or order.index(each.result) > order.index(headlined.result)
+        if is_news:
+            others.append(each)
+    return others
 
 
 def is_fit_to_ship(metrics: Json) -> bool:
@@ -254,6 +263,13 @@ def table_notes(metrics: Json) -> list[str]:
     """What each column and row of the run's tables means."""
     trivial, named = _explained(metrics)
     return _sentences("notes.txt", metrics, trivial=trivial, named=named, names=[row[0] for row in run_table(metrics)])
+
+
+def reference_kind(metrics: Json) -> str:
+    """A sample's is `chosen`, `wanted`, or `actual` where there is no one right answer, as in a poem."""
+    if "reward_accuracy" in metrics.get("tuned", {}):
+        return "chosen"
+    return "actual" if "copying" in metrics and "evidence" not in metrics["verdict"] else "wanted"
 
 
 def data_phrase(data: DataRecord) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import time
 from dataclasses import asdict, replace
 from functools import partial
@@ -25,7 +24,7 @@ from hfrecipes.stages.teacher import LocalTeacher, Teacher
 from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import shrink
-from hfrecipes.train.runner import Job, train_and_export
+from hfrecipes.train.runner import Job, train_aside
 
 logger = logging.getLogger("hfrecipes")
 
@@ -41,13 +40,10 @@ def tune_dense(state: RunState, folder: RunFolder) -> RunState:
     if not ranks.on_main(dense.model.is_dir):
         logger.info("Tuning the dense model first. The pruned one starts from it.")
         dense.path.mkdir(exist_ok=True)
-        checkpoint = ranks.on_main(lambda: next(dense.checkpoints.whole(), None))
-        ranks.on_main(partial(dense.cut_log, checkpoint.step if checkpoint else 0))
         recipe = replace(state.recipe, pruning=None)
         train, validation = (each.under(recipe, state.task) for each in (state.train, state.splits.validation))
         job = Job(train, validation, state.training, None, state.teacher, state.head, later_training=1 / DENSE_COST)
-        train_and_export(job, dense, checkpoint)
-        ranks.on_main(partial(shutil.rmtree, dense.checkpoints.path, ignore_errors=True))
+        train_aside(job, dense)
     return replace(state, stages=(*state.stages, StageResult("dense", seconds_since(began))))
 
 

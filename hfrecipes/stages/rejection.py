@@ -31,7 +31,7 @@ from hfrecipes.tasks.answers import AnswerForm, Rejected, answer_form
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.train.arguments import UNEVALUATED
-from hfrecipes.train.runner import Job, train_and_export
+from hfrecipes.train.runner import Job, train_aside
 
 logger = logging.getLogger("hfrecipes")
 
@@ -136,13 +136,14 @@ def _as_row(form: AnswerForm, row: Row, prediction: Prediction | None) -> Row | 
 
 def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence[Row], number: int) -> None:
     """With as many of the user's rows, so that the model keeps their style."""
-    recipe = replace(state.recipe, training={**state.recipe.training, **UNEVALUATED})
+    saving = {"save_strategy": state.recipe.training.get("save_strategy")}  # A long round resumes too.
+    recipe = replace(state.recipe, training={**state.recipe.training, **UNEVALUATED, **saving})
     seed = state.train.seed + number + 1
     table = with_rows(limit_rows(_own_rows(state), len(learned), seed, whole_groups=False), learned, recipe.data)
     task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
     train = Examples(table, recipe, task, seed=seed, scoring=False)
     job = Job(train, state.splits.validation, state.training | UNEVALUATED, adapter=adapter)
-    train_and_export(job, its, None)
+    train_aside(job, its)
 
 
 def _own_rows(state: RunState) -> Table:

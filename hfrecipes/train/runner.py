@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -258,6 +259,14 @@ def train_and_export(
     ranks.on_main(partial(export, models, job.train, folder))
     release_memory()
     return stats
+
+
+def train_aside(job: Job, folder: RunFolder) -> None:
+    """In a stage's own folder, from any checkpoint there. Once the model is exported, its checkpoints go."""
+    checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None))
+    ranks.on_main(partial(folder.cut_log, checkpoint.step if checkpoint else 0))
+    train_and_export(job, folder, checkpoint)
+    ranks.on_main(partial(shutil.rmtree, folder.checkpoints.path, ignore_errors=True))
 
 
 def export(models: list[Any], train: Examples, folder: RunFolder) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
-from hfrecipes.compute.probes import findings
+from hfrecipes.compute.shapes import never_skip_positions
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import Measurement
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
@@ -167,8 +167,8 @@ class RecipeTrainer(compat.HookedTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_wrapped is self.model and not self._sharded:
             self.forget_preparation()
-        if self.args.debug:  # The probe for skipping positions makes NaNs, which the debugger would take for the run's.
-            findings(bare_model(self.model))["skips"] = False
+        if self.args.debug:
+            never_skip_positions(bare_model(self.model))
         result = super().train(*args, **kwargs)
         self._catch_up()
         return result

@@ -302,6 +302,8 @@ def test_the_summary_fits_a_screen_with_samples_and_right_answers(case, runs, mo
         assert len(re.findall(r"^  (wanted|actual|chosen|model, right):", text, re.MULTILINE)) == len(samples)
     assert ("perplexity" in text.lower()) == (runs(case).metrics["verdict"]["metric"] == "perplexity")
     assert '{"' not in text
+    if case.recipe in ("prefer", "songnet"):  # Their answers are lists, or may be.
+        assert all(row["reference"] for row in folder.read_optional("analysis.json")["worst"])
 
 
 SAMPLING = ("causal_lm", "mlm", "keywords2text", "poetry", "songnet", "chat", "classify", "keywords2text_reformer")

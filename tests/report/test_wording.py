@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from hfrecipes.modeling.tool_calls import ToolCall, as_output
 from hfrecipes.report.brief import run_summary
 from hfrecipes.report.listing import find_runs, flat_rows
+from hfrecipes.report.rendering import with_calls
 from hfrecipes.report.summary import change_table, findings
 from hfrecipes.runs.folder import RunFolder
 
@@ -194,3 +195,17 @@ def test_a_troubled_run_fits_the_screen_and_keeps_its_cautions(tmp_path, word):
     assert all(each in " ".join(text.split()) for each in cautions)
     assert "Advice 1: seed=1" in text and "Advice 2" not in text
     assert text.endswith("hfrecipes run x seed=0")
+
+
+def test_a_model_that_is_the_base_the_dense_model_and_the_teacher_is_compared_once():
+    base = {"accuracy": 0.7, "dense_accuracy": 0.7, "teacher_accuracy": 0.7}
+    rivals = [("dense", "accuracy", "better"), ("teacher", "accuracy", "better")]
+    assert " ".join(findings(judged("accuracy", base, {"accuracy": 0.9}, rivals))).count("70.0%") == 1
+    apart = " ".join(findings(judged("accuracy", base | {"teacher_accuracy": 0.8}, {"accuracy": 0.9}, rivals)))
+    assert "better than the teacher. Accuracy: 90.0% against 80.0%" in apart and "dense" not in apart
+
+
+def test_two_tool_calls_on_a_line_stay_two():
+    calls = [ToolCall("book", {"room": {"beds": 2}}), ToolCall("pay", {"sum": 5})]
+    line = "".join(as_output("", [call]) for call in calls)
+    assert with_calls(line) == 'book("room": {"beds": 2})pay("sum": 5)'

@@ -1,6 +1,7 @@
 """A checker chooses among outputs, and rejection sampling teaches the model to pass it unaided."""
 
 import random
+import signal
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ from hfrecipes.api.request import open_recipe
 from hfrecipes.objectives import TextToText
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages import rejection
+from hfrecipes.train.callbacks import Interruption
 from tests import tiny
 
 WORDS = sorted({word for row in tiny.sample_rows("sentences.jsonl") for word in row["text"].split() if word.isalpha()})
@@ -121,3 +123,21 @@ def test_it_is_refused_where_no_output_can_fail(name, tiny_model, tmp_path):
     model = tiny_model("gpt2" if name == "text2text" else "bert")
     with pytest.raises(UserError, match="under a constraint or a checker"):
         hfrecipes.run(name, model=model, output=tmp_path / "run", max_steps=1, **{"rejection_sampling.rounds": 1})
+
+
+def test_a_round_that_is_stopped_goes_on_from_its_checkpoint(train, monkeypatch):
+    whole, steps, note_step = train("whole"), [], Interruption.on_step_end
+
+    def stop_in_a_round(self, args, state, control, **kwargs):
+        if "rounds" in args.output_dir:
+            steps.append(state.global_step)
+            self.received = signal.SIGINT if steps == [1, 2] else None
+        note_step(self, args, state, control, **kwargs)
+
+    monkeypatch.setattr(Interruption, "on_step_end", stop_in_a_round)
+    with pytest.raises(KeyboardInterrupt):
+        train("parts")
+    resumed = train("parts", resume=True)
+    assert steps[:4] == [1, 2, 3, 4]
+    weights = [load_file(each.path / "model" / "model.safetensors") for each in (whole, resumed)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

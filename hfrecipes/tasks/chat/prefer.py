@@ -15,7 +15,6 @@ from hfrecipes.compute.shapes import causal_shape
 from hfrecipes.compute.tokens import TokenModel
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
-from hfrecipes.generate.options import output_budget
 from hfrecipes.losses.base import Loss, Sums, divide, safe_exp, sum_by_example
 from hfrecipes.modeling.conversation import chat_format
 from hfrecipes.modeling.spec import ModelSpec
@@ -24,8 +23,6 @@ from hfrecipes.tasks.chat.metrics import Messages
 from hfrecipes.tasks.chat.task import Chat, Replier, reply_warnings, shorter_histories
 from hfrecipes.tasks.encoding import Encoded, Example, TokenSequence, text_field
 from hfrecipes.tasks.evaluator import Evaluator
-
-REPLY_TOKENS = 512
 
 
 class PreferenceLoss(Loss):
@@ -95,6 +92,7 @@ class Prefer(Chat):
     """The higher it is, the closer the model stays to the one that it started from."""
 
     known_metrics = ()
+    least_reply_tokens = 512  # It does not learn to write the training replies, so its own stay as long as its base's.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,11 +101,6 @@ class Prefer(Chat):
 
     def corpus_text(self, row: Row) -> str:
         return _turns(row, "chosen")[-1]["content"]
-
-    def fit(self, longest_label: int, usual_label: int) -> Chat:
-        """It does not learn to write the training replies, so its own stay about as long as its base's."""
-        generation = {"max_new_tokens": max(REPLY_TOKENS, output_budget(longest_label)), **self.generation}
-        return replace(self, generation=generation)
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
         return PreferenceLoss(TokenModel(model, causal_shape(model), sharded=sharded), self.beta)

@@ -43,6 +43,7 @@ class Chat(GenerativeObjective):
     """Reads the field `messages`, and scores only the assistant's turns."""
 
     known_metrics: ClassVar[tuple[str, ...]] = OF_REFERENCES
+    least_reply_tokens: ClassVar[int] = 0
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", example="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -64,7 +65,7 @@ class Chat(GenerativeObjective):
         return spec
 
     def fit(self, longest_label: int, usual_label: int) -> "Chat":
-        generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
+        generation = {"max_new_tokens": max(self.least_reply_tokens, output_budget(longest_label)), **self.generation}
         return dataclasses.replace(self, generation=generation)
 
     def build_task(self, spec: ModelSpec) -> Task:

@@ -190,7 +190,7 @@ def test_no_prompt_is_on_both_sides_also_where_a_template_makes_it(cli, chat_mod
 
 
 def test_short_training_replies_do_not_limit_its_own(monkeypatch):
-    monkeypatch.setattr(prefer, "REPLY_TOKENS", 512)
+    monkeypatch.setattr(prefer.Prefer, "least_reply_tokens", 512)
     limits = [prefer.Prefer().fit(longest, 10).generation["max_new_tokens"] for longest in (40, 800)]
     assert limits[0] == 512 and limits[1] > 800
     assert prefer.Prefer(generation={"max_new_tokens": 9}).fit(40, 10).generation == {"max_new_tokens": 9}
