@@ -5,22 +5,30 @@ import random
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import sacrebleu
+import torch
 import transformers as tf
 
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.api.comparison import compare_runs
+from hfrecipes.api.request import open_recipe
 from hfrecipes.data.plain import PASSAGE_BYTES
+from hfrecipes.evaluate import forgetting
 from hfrecipes.evaluate.baselines import nearest_shots
 from hfrecipes.evaluate.forgetting import gives_answer
+from hfrecipes.evaluate.scores import NO_SCORE
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.prompts import Prompter, Shot
+from hfrecipes.objectives import TextToText
 from hfrecipes.recipe.spec import Pretrained
 from hfrecipes.report.summary import change_table, findings, headline, run_table
 from hfrecipes.runs.folder import RunFolder
+from hfrecipes.tasks.base import load_for_use
+from hfrecipes.tasks.objective import open_task
 from tests import tiny
 
 QUICK = {"disable_tqdm": True, "bf16": False, "warmup_steps": 0}
@@ -219,6 +227,24 @@ def test_a_ruinous_rate_forgets_a_gentle_one_does_not_and_a_mix_protects(tune, t
     mixed = tune(learning_rate=1e-2, num_train_epochs=8, **mix)
     assert mixed.metrics["forgetting"]["tuned"] > general["tuned"] + 0.25
     assert (mixed.metrics["data"]["train_rows"], mixed.metrics["data"]["mixed_rows"]) == (48, 72)
+
+
+@pytest.mark.parametrize(
+    "search", [{"do_sample": True, "temperature": 5.0}, {"num_beams": 4, "repetition_penalty": 9.0}]
+)
+def test_general_questions_are_answered_greedily_however_the_recipe_writes(search, tiny_model, monkeypatch):
+    recipe = replace(open_recipe("text2text").recipe, objective=TextToText(generation=search))
+    task, said = open_task(recipe, open_model(Pretrained(str(tiny_model("t5"))))), []
+    monkeypatch.setattr(forgetting, "bundled_rows", lambda name: GENERAL[:3])
+    monkeypatch.setattr(forgetting, "ANSWER_TOKENS", 6)
+    monkeypatch.setattr(forgetting, "gives_answer", lambda text, answers: bool(said.append(text)))
+    model = load_for_use(task, torch.device("cpu"))
+    forgetting.with_general_knowledge(NO_SCORE, model, task)
+    assert search.items() <= model.generation_config.to_dict().items()
+
+    plain = tf.AutoModelForSeq2SeqLM.from_pretrained(tiny_model("t5"))
+    prompts = [torch.tensor([task.prompter.prompt(row["question"])]) for row in GENERAL[:3]]
+    assert said[-3:] == [task.spec.detokenize(plain.generate(ids, max_new_tokens=6)[0, 1:].tolist()) for ids in prompts]
 
 
 def test_an_answer_counts_as_a_word_or_its_start():
