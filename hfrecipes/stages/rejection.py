@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import random
 import shutil
 import time
@@ -30,7 +31,7 @@ from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.answers import AnswerForm, Rejected, answer_form
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.train.arguments import UNEVALUATED
+from hfrecipes.train.arguments import UNEVALUATED, global_batch
 from hfrecipes.train.runner import Job, train_aside
 
 logger = logging.getLogger("hfrecipes")
@@ -142,7 +143,11 @@ def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence
     table = with_rows(limit_rows(_own_rows(state), len(learned), seed, whole_groups=False), learned, recipe.data)
     task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
     train = Examples(table, recipe, task, seed=seed, scoring=False)
-    job = Job(train, state.splits.validation, state.training | UNEVALUATED, adapter=adapter)
+    training = state.training | UNEVALUATED
+    if (steps := training.get("max_steps", -1)) > 0:  # Those were for all rows, and a round has far fewer.
+        epochs = steps / math.ceil(len(state.train) / global_batch(training))
+        training |= {"max_steps": -1, "num_train_epochs": max(1, epochs)}
+    job = Job(train, state.splits.validation, training, adapter=adapter)
     train_aside(job, its)
 
 

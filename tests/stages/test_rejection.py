@@ -141,3 +141,10 @@ def test_a_round_that_is_stopped_goes_on_from_its_checkpoint(train, monkeypatch)
     assert steps[:4] == [1, 2, 3, 4]
     weights = [load_file(each.path / "model" / "model.safetensors") for each in (whole, resumed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_round_takes_as_many_epochs_as_max_steps_gave_the_tuning(train):
+    run = train("run", max_steps=69, **{"rejection_sampling.rounds": 1})
+    (first,) = (RunFolder(path).read_lines("log.jsonl")[-1] for path in (run.path / "rounds").iterdir())
+    tuning = [entry for entry in RunFolder(run.path).read_lines("log.jsonl") if "loss" in entry][-1]
+    assert first["epoch"] == pytest.approx(tuning["epoch"], rel=0.1) and first["step"] < tuning["step"] == 69
