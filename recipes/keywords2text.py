@@ -26,5 +26,5 @@ RECIPE = Recipe(
         metrics=["coverage", "all_covered", "bleu", "rouge_l"],
         generation={"num_beams": 4, "no_repeat_ngram_size": 3},
     ),
-    training={"learning_rate": 2e-4, "num_train_epochs": 2, "per_device_train_batch_size": 16},
+    training={"learning_rate": 4e-4, "num_train_epochs": 1, "per_device_train_batch_size": 16},
 )

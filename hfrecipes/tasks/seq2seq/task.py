@@ -29,7 +29,7 @@ from hfrecipes.tasks.evaluator import Case, OutputScores
 from hfrecipes.tasks.objective import GenerativeObjective
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
-_SMALL_WIDTH = 512
+_BASE_WIDTH = 768
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
 
@@ -92,8 +92,8 @@ class TextToText(GenerativeObjective):
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
         """Only where that has been seen to learn as much."""
-        is_small_t5 = spec.config.model_type == "t5" and spec.config.hidden_size <= _SMALL_WIDTH
-        return {"freeze": 0.0, "dropout": False} if self.constraint and is_small_t5 else {}
+        is_t5 = spec.config.model_type == "t5" and spec.config.hidden_size <= _BASE_WIDTH
+        return {"freeze": 0.0, "dropout": False} if self.constraint and is_t5 else {}
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
