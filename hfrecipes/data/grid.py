@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 from hfrecipes.data.columns import known_columns
-from hfrecipes.data.records import Part, Record, Request, check_columns, counted, listing
+from hfrecipes.data.records import TOTALS, Part, Record, Request, check_columns, counted, listing
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 
@@ -101,7 +101,7 @@ def grid_part(name: str, rows: Callable[[], Iterator[GridRow]], request: Request
             if len(titles) > 1 and cells[:count] == titles:
                 unwanted = "repeated header"
             elif following is None and _TOTALS.fullmatch("\t".join(cells).strip()):
-                unwanted = "row of totals"
+                unwanted = TOTALS
             if separator and count > len(columns):  # The row is broken, and goes back to the user whole.
                 cells = [*cells[: len(columns) - 1], separator.join(cells[len(columns) - 1 :])]
             named = dict(zip_longest(columns, cells[: len(columns)], fillvalue=""))

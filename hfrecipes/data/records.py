@@ -29,6 +29,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_PARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+TOTALS = "row of totals"
 _HEAD_ROWS = 1000
 _SHEET_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
@@ -74,8 +75,8 @@ class Part:
 
     @cached_property
     def head(self) -> list[Row]:
-        """The cells of the first records, by which a layout is known."""
-        return [record.cells for record in itertools.islice(self.records(), _HEAD_ROWS)]
+        """The cells of the first records, by which a layout is known. A row of totals would hide it."""
+        return [record.cells for record in itertools.islice(self.records(), _HEAD_ROWS) if record.unwanted != TOTALS]
 
     @property
     def free(self) -> list[str]:

@@ -391,3 +391,14 @@ def test_a_missing_column_or_file_is_told_before_torch_is_imported(save, tmp_pat
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.startswith("[2, 2, 2, 2]") and not re.search("'(torch|transformers|datasets)'", done.stdout)
     assert all(said in done.stderr for said in ("no column 'lable'", "mean a.csv", "b.csv: no such", "column 'shop'"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "table", "totals"),
+    [
+        ("embed", "query,passage,label\nWhen?,At nine.,1\nWhen?,In Rome.,0\nWhere?,In Rome.,1\n", "Total,,2\n"),
+        ("classify", "text,late,lost\nNot here,1,0\nGone,1,1\nIt came,0,1\n", "Total,2,2\n"),
+    ],
+)
+def test_a_row_of_totals_does_not_hide_a_layout(recipe, table, totals, saved):
+    assert rows_of(saved("summed.csv", table + totals), recipe) == rows_of(saved("clean.csv", table), recipe)
