@@ -2,7 +2,7 @@
 
 python benchmarks/rejection_sampling.py keywords|catalogue|length DATA FOLDER [key=value ...]
 
-keywords   t5-small on CommonGen rows, with other keyword lists of its training file as the unlabelled inputs.
+keywords   A t5-small that has learned CommonGen, given as --start, on new lists made from its training file's.
 catalogue  table2text on the invented catalogue, with 600 more products that have no text.
 length     t5-small on CommonGen, with no constraint and a checker that wants 6 to 8 words.
 
@@ -10,8 +10,10 @@ The outputs are written to FOLDER, to be read. A run that is already there is no
 """
 
 import argparse
+import itertools
 import json
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,13 +61,31 @@ def commongen(data: Path, *, by_length: bool) -> Case:
         recipe = replace(recipe, objective=TextToText(metrics=["rouge_l"], checker=has_six_to_eight_words))
         inputs = [{"keywords": row["keywords"]} for row in rows[2000:2800]]
         return Case(recipe, settings, rows[:2000], inputs, test, references, has_six_to_eight_words)
-    # Three keywords are seldom missed.
-    inputs = [{"keywords": row["keywords"]} for row in rows[8000:] if len(row["keywords"]) > 3]
+    inputs = recombined([row["keywords"] for row in rows], set(pooled))
+    settings |= {"learning_rate": 5e-4, "data.eval_size": 60, "data.eval_limit": 8, "data.limit": 2500}
 
     def has_all(text: str, row: dict) -> bool:
         return all(covers(text, word) for word in row["keywords"])
 
-    return Case("keywords2text", settings, rows[:8000], inputs, test, references, has_all)
+    return Case("keywords2text", settings, rows, inputs, test, references, has_all)
+
+
+def recombined(lists: list[list[str]], barred: set[frozenset[str]]) -> list[dict]:
+    """Each grows to five keywords, by those of other lists that have two of its own. Three are seldom missed."""
+    rng, beside, found = random.Random(0), defaultdict(list), {}
+    for words in lists:
+        for pair in itertools.combinations(words, 2):
+            beside[frozenset(pair)] += words
+    for words in lists[:12_000]:
+        grown = list(words)
+        while len(grown) < 5:
+            near = (word for pair in itertools.combinations(grown, 2) for word in beside[frozenset(pair)])
+            if not (new := [word for word in near if word not in grown]):
+                break
+            grown.append(rng.choice(new))
+        if len(words) < len(grown) == 5 and frozenset(grown) not in barred:
+            found[frozenset(grown)] = {"keywords": rng.sample(grown, 5)}
+    return list(found.values())
 
 
 def to_pair(row: dict) -> dict:
@@ -101,7 +121,7 @@ def judge(run: hfrecipes.Run, case: Case) -> None:
     passed = list(map(case.passes, texts, case.test))
     print(
         f"{run.path.name}: {sum(passed)} of {len(passed)} pass ({sum(passed) / len(passed):.1%}), "
-        f"BLEU {sacrebleu.corpus_bleu(texts, streams, lowercase=True).score:.2f}, "
+        f"BLEU {sacrebleu.corpus_bleu(texts, streams, lowercase=True, force=True).score:.2f}, "
         f"stages {[(each['name'], each['seconds']) for each in run.metrics['stages']]}",
         flush=True,
     )
@@ -117,6 +137,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("settings", nargs="*")
+    parser.add_argument("--start", type=Path, help="a run whose model both start from")
     parser.add_argument("--control", type=float, default=1, help="its time, as a share of the other run's; 0 for none")
     given = parser.parse_args()
     case = products() if given.case == "catalogue" else commongen(given.data, by_length=given.case == "length")
@@ -127,8 +148,11 @@ def main() -> None:
     def train(name: str, **more: object) -> hfrecipes.Run:
         if (folder := given.folder / f"{given.case}-{name}").exists():
             return hfrecipes.load(folder)
-        return hfrecipes.run(case.recipe, case.train, output=folder, disable_tqdm=True, **case.settings | more)
+        settings = case.settings | ({"model": given.start / "model"} if given.start else {}) | more
+        return hfrecipes.run(case.recipe, case.train, output=folder, disable_tqdm=True, **settings)
 
+    if given.start and not given.start.with_suffix(".txt").exists():
+        judge(hfrecipes.load(given.start), case)
     taught = train("checker", unlabelled=inputs, **{"rejection_sampling.rounds": 3} | parse_pairs(given.settings))
     print(json.dumps(taught.metrics["rejection_sampling"]))
     if not taught.path.with_suffix(".txt").exists():
@@ -136,7 +160,7 @@ def main() -> None:
     if given.control:
         tuning, sampling = (stage["seconds"] for stage in taught.metrics["stages"])
         steps = given.control * taught.metrics["train"]["steps"] * (1 + sampling / tuning)
-        judge(train("control", max_steps=round(steps)), case)
+        judge(train("control", max_steps=round(steps), **{"data.limit": None}), case)
 
 
 if __name__ == "__main__":
