@@ -15,7 +15,7 @@ if json.loads(sys.argv[1])["way"] == "ours":  # The command line does this too b
 
 import torch
 import transformers as tf
-from jobs import Job, collator, encode, read_lines
+from jobs import Job, collator, encode, held_out_loss, read_lines
 
 CUDA = torch.cuda.is_available()
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
@@ -106,20 +106,6 @@ def ours(job: Job, folder: Path, bf16: bool, clock: Clock) -> Any:
     if code := main(["run", job.recipe, *words, *(f"{key}={value}" for key, value in settings.items())]):
         sys.exit(code)
     return lambda: job.auto_class.from_pretrained(folder / "run" / "model", dtype=torch.float32)
-
-
-@torch.no_grad()
-def held_out_loss(model: Any, job: Job, folder: Path) -> float:
-    """By the model's own `forward`, with the same masks for everyone."""
-    tokenizer = tf.AutoTokenizer.from_pretrained(job.model)
-    model, collate, total, count = model.eval().to("cuda" if CUDA else "cpu"), collator(job, tokenizer, seed=1), 0.0, 0
-    for row in read_lines(folder / "held_out.jsonl"):
-        batch = collate([encode(job, row, tokenizer)]).to(model.device)
-        logits, labels = model(**batch).logits[0].float(), batch["labels"][0]
-        logits, labels = (logits[:-1], labels[1:]) if job.kind == "causal" else (logits, labels)
-        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
-        count += int((labels != -100).sum())
-    return total / count
 
 
 def evaluation(way: str, job: Job, folder: Path) -> dict[str, float]:

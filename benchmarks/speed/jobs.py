@@ -1,8 +1,10 @@
 """The jobs of the speed benchmark: their rows, their tokens, and the arithmetic that they need."""
 
 import csv
+import itertools
 import json
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 SAMPLES = Path(__file__).resolve().parents[2] / "recipes" / "samples"
 _SAMPLE = {"wikitext": "stories.jsonl", "commongen": "keywords.jsonl", "e2e": "scenes.jsonl"}
 LONGEST = 256
+TAGS = ["O", *(f"{mark}-{name}" for name in ("date", "time", "people", "first_name", "last_name") for mark in "BI")]
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class Job:
 
     @property
     def kind(self) -> str:
-        return {"mlm": "masked", "keywords2text": "seq2seq"}.get(self.recipe, "causal")
+        return {"mlm": "masked", "keywords2text": "seq2seq", "tag": "tagger"}.get(self.recipe, "causal")
 
     @property
     def auto_class(self) -> Any:
         classes = {"masked": tf.AutoModelForMaskedLM, "seq2seq": tf.AutoModelForSeq2SeqLM}
+        classes["tagger"] = tf.AutoModelForTokenClassification
         return classes.get(self.kind, tf.AutoModelForCausalLM)
 
 
@@ -60,6 +64,8 @@ def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> tupl
         rows = [{"text": line.strip()} for line in lines if line.strip() and not line.startswith(" = ")]
     elif job.data == "commongen":
         rows = read_lines(folder / "commongen" / "train.jsonl")
+    elif job.data == "restaurant8k":
+        rows = list({row["text"]: tagged(row) for row in read_lines(folder / job.data / "train.jsonl")}.values())
     else:
         with (folder / "e2e" / "devset.csv").open(encoding="utf-8", newline="") as file:
             rows = [{"source": row["mr"].strip(), "target": row["ref"].strip()} for row in csv.DictReader(file)]
@@ -73,8 +79,25 @@ def read_rows(job: Job, folder: Path | None, tokenizer: Any, count: int) -> tupl
     return held_out, rest
 
 
+def tagged(row: dict) -> dict:
+    """A row of RESTAURANTS-8K as words and their tags."""
+    words = list(re.finditer(r"\w+|\S", row["text"]))
+    tags = ["O"] * len(words)
+    for name, value in row["fields"].items():
+        if value and (start := row["text"].find(value)) >= 0:
+            inside = [at for at, word in enumerate(words) if start <= word.start() < start + len(value)]
+            for at in inside:
+                tags[at] = f"{'B' if at == inside[0] else 'I'}-{name}"
+    return {"tokens": [word[0] for word in words], "tags": tags}
+
+
 def encode(job: Job, row: dict, tokenizer: Any) -> dict:
     """The same tokens and labels as the recipe's."""
+    if job.kind == "tagger":
+        inputs = tokenizer(row["tokens"], is_split_into_words=True)
+        pairs = itertools.pairwise([None, *inputs.word_ids()])
+        labels = [-100 if word in (None, before) else TAGS.index(row["tags"][word]) for before, word in pairs]
+        return {**inputs, "labels": labels}
     if job.kind == "masked":
         return dict(tokenizer(row["text"]))
     if job.kind == "seq2seq":
@@ -85,10 +108,42 @@ def encode(job: Job, row: dict, tokenizer: Any) -> dict:
 
 
 def collator(job: Job, tokenizer: Any, seed: int | None = None) -> Any:
+    if job.kind == "tagger":
+        return tf.DataCollatorForTokenClassification(tokenizer)
     if job.kind == "masked":
         return tf.DataCollatorForLanguageModeling(tokenizer, seed=seed)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tf.DataCollatorForSeq2Seq(tokenizer)
+
+
+@torch.no_grad()
+def held_out_loss(model: Any, job: Job, folder: Path) -> float:
+    """By the model's own `forward`, with the same masks for everyone."""
+    tokenizer = tf.AutoTokenizer.from_pretrained(job.model)
+    model, collate = model.eval().to("cuda" if torch.cuda.is_available() else "cpu"), collator(job, tokenizer, seed=1)
+    total, count = 0.0, 0
+    for row in read_lines(folder / "held_out.jsonl"):
+        batch = collate([encode(job, row, tokenizer)]).to(model.device)
+        logits, labels = model(**batch).logits[0].float(), batch["labels"][0]
+        logits, labels = (logits[:-1], labels[1:]) if job.kind == "causal" else (logits, labels)
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+        count += int((labels != -100).sum())
+    return total / count
+
+
+@torch.no_grad()
+def held_out_f1(model: Any, job: Job, folder: Path) -> float:
+    """By seqeval, from the best tag of each word's first token."""
+    from seqeval.metrics import f1_score
+
+    tokenizer, rows, said = tf.AutoTokenizer.from_pretrained(job.model), read_lines(folder / "held_out.jsonl"), []
+    for first in range(0, len(rows), 32):
+        some = rows[first : first + 32]
+        inputs = tokenizer([row["tokens"] for row in some], is_split_into_words=True, padding=True, return_tensors="pt")
+        for at, best in enumerate(model.eval()(**inputs).logits.argmax(2).tolist()):
+            starts = (inputs.word_to_tokens(at, word) for word in range(len(some[at]["tokens"])))
+            said.append([model.config.id2label[best[each.start]] if each else "O" for each in starts])
+    return f1_score([row["tags"] for row in rows], said)
 
 
 def real_tokens(job: Job, examples: list[dict]) -> int:
