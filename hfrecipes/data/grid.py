@@ -8,7 +8,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 from hfrecipes.data.columns import known_columns
-from hfrecipes.data.records import TOTALS, Part, Record, Request, check_columns, counted, listing
+from hfrecipes.data.records import HEADER, TOTALS, Part, Record, Request, check_columns, counted, listing
 from hfrecipes.errors import UserError
 from hfrecipes.invocation import quoted
 
@@ -99,7 +99,7 @@ def grid_part(name: str, rows: Callable[[], Iterator[GridRow]], request: Request
                 request.warn(f"{name}: cells to the right of the table are not used. Give their column a header.")
             unwanted = None
             if len(titles) > 1 and cells[:count] == titles:
-                unwanted = "repeated header"
+                unwanted = HEADER
             elif following is None and _TOTALS.fullmatch("\t".join(cells).strip()):
                 unwanted = TOTALS
             if separator and count > len(columns):  # The row is broken, and goes back to the user whole.

@@ -29,7 +29,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_PARSED = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _HARMLESS = re.compile(r"[-+][\d\s.,]*([eE][-+]?\d+)?%?")
 TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-TOTALS = "row of totals"
+TOTALS, HEADER = "row of totals", "repeated header"
 _HEAD_ROWS = 1000
 _SHEET_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
@@ -75,8 +75,9 @@ class Part:
 
     @cached_property
     def head(self) -> list[Row]:
-        """The cells of the first records, by which a layout is known. A row of totals would hide it."""
-        return [record.cells for record in itertools.islice(self.records(), _HEAD_ROWS) if record.unwanted != TOTALS]
+        """The cells of the first records, by which a layout is known. Totals or a second header would hide it."""
+        first = itertools.islice(self.records(), _HEAD_ROWS)
+        return [record.cells for record in first if record.unwanted not in (TOTALS, HEADER)]
 
     @property
     def free(self) -> list[str]:

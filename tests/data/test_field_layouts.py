@@ -400,5 +400,7 @@ def test_a_missing_column_or_file_is_told_before_torch_is_imported(save, tmp_pat
         ("classify", "text,late,lost\nNot here,1,0\nGone,1,1\nIt came,0,1\n", "Total,2,2\n"),
     ],
 )
-def test_a_row_of_totals_does_not_hide_a_layout(recipe, table, totals, saved):
-    assert rows_of(saved("summed.csv", table + totals), recipe) == rows_of(saved("clean.csv", table), recipe)
+def test_a_row_of_totals_or_a_second_header_does_not_hide_a_layout(recipe, table, totals, saved):
+    clean, (header, first, *others) = rows_of(saved("clean.csv", table), recipe), table.splitlines(keepends=True)
+    assert rows_of(saved("summed.csv", table + totals), recipe) == clean
+    assert rows_of(saved("joined.csv", "".join([header, first, header, *others])), recipe) == clean
