@@ -41,11 +41,7 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
         return all(gives_answer(spec.detokenize(each), answers) for each in (ids[:-1], ids))
 
     stops = [partial(has_answered, row["answers"]) for row in rows]
-    model.generation_config = greedy  # Or the recipe's sampling or beams would fill in what this leaves unset.
-    try:
-        said = map(spec.detokenize, engine.generate(prompts, greedy, stops))
-    finally:
-        model.generation_config = own
+    said = map(spec.detokenize, engine.generate(prompts, greedy, stops))
     right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
     stats = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
     return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(stats)})

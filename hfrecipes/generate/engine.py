@@ -158,7 +158,12 @@ class TorchEngine(Engine):
     def generate(
         self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
-        return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, stops=stops)
+        # Or the model's own search would fill in what the config leaves unset, as no export's does.
+        own, self.model.generation_config = self.model.generation_config, config
+        try:
+            return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, stops=stops)
+        finally:
+            self.model.generation_config = own
 
     @torch.no_grad()
     def class_logits(self, batch: Batch) -> Tensor:

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import GenerationConfig
 
 from hfrecipes.compute.batch import pad
 from hfrecipes.compute.linear import speed_up_inference
-from hfrecipes.generate.engine import decode
+from hfrecipes.generate.engine import TorchEngine, decode
 from hfrecipes.generate.fast.loops import top_tokens
 from hfrecipes.generate.fast.stepper import completed, open_stepper
 from tests import tiny
@@ -154,3 +155,12 @@ def test_top_tokens_equals_topk(size):
     scores[0, -3:] += 9
     for found, expected in zip(top_tokens(scores, 8), scores.topk(8), strict=True):
         assert torch.equal(found, expected)
+
+
+def test_an_engine_decodes_by_the_config_alone_whatever_the_models_own_search():
+    model, prompts = tiny.model_for("t5").eval(), prompts_of([4, 7])
+    config = GenerationConfig(max_new_tokens=8, eos_token_id=[1], decoder_start_token_id=0)
+    expected = alone(model, prompts, config)
+    model.generation_config.update(do_sample=True, bad_words_ids=[expected[0][:1]], no_repeat_ngram_size=1)
+    assert TorchEngine(model, Mock(pad_id=1, is_encoder_decoder=True)).generate(prompts, config) == expected
+    assert model.generation_config.do_sample
