@@ -8,6 +8,7 @@ import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.api import plan
 from hfrecipes.api.request import gather_request
+from hfrecipes.tasks.tag import task as tag
 from hfrecipes.train.runner import load_for_training
 from tests import tiny
 
@@ -53,6 +54,16 @@ def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, ex
     planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)
     assert {key: value for key, value in planned.chosen.items() if "." not in key} == expected
     assert planned.training.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings", "rate"), [(1, {}, 1e-4), (6, {}, 3e-4), (6, {"learning_rate": 2e-5}, 2e-5)]
+)
+def test_a_shallow_tagger_takes_a_higher_rate_unless_one_is_given(layers, settings, rate, tiny_model, monkeypatch):
+    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
+    monkeypatch.setattr(tag, "_SHALLOW_LAYERS", layers)
+    planned = plan_of("tag", None, **{"model.name": str(tiny_model("bert"))} | settings)
+    assert (planned.training["freeze"], planned.training["learning_rate"]) == (0.5, rate)
 
 
 @pytest.mark.parametrize("settings", [{"freeze": 1}, {"freeze": 0.5, "lora.r": 2}])

@@ -4,6 +4,7 @@ import bisect
 import inspect
 import itertools
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
 _STEPS = 120
 """A new head marks next to nothing for its first few dozen."""
+_SHALLOW_LAYERS, _SHALLOW_RATE = 6, 3e-4
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20
 """In pieces."""
@@ -105,7 +107,8 @@ class Tag(Objective):
         return Suggestion(settings, "The rows are not English sentences" + (" and few" if epochs else ""))
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
-        return {"freeze": 0.5, "dropout": False, "learning_rate": 2 * rate}
+        is_shallow = getattr(spec.config, "num_hidden_layers", math.inf) <= _SHALLOW_LAYERS
+        return {"freeze": 0.5, "dropout": False, "learning_rate": max(2 * rate, _SHALLOW_RATE if is_shallow else 0)}
 
     def model_class(self, spec: ModelSpec) -> Any:
         return tagger_class(spec)
