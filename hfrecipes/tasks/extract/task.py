@@ -46,6 +46,8 @@ _NARROW = 512
 """An encoder below this width takes a higher rate, and can afford more epochs."""
 _EMPTY_SHARE = 0.1
 _FEWEST_TEXT_TOKENS = 64
+_QUICKER: Settings = {"num_train_epochs": 4, "learning_rate": 5e-4, "freeze": 0.0, "dropout": False}
+"""For a narrow tagger on many rows. Half of its weights are embeddings."""
 _LONGEST_AT_ONCE = 1500
 """About the characters that a T5 or an encoder reads in one pass."""
 _BEYOND_T5 = re.compile(r"[^ -~’‘“”–—£€éèàöüä]|[{}<^~`]")
@@ -103,9 +105,11 @@ class Extract(TextToText):
             except NeedsWriter as error:
                 logger.info(f"A model writes all the fields, since {error.reason}.")
             else:
-                settings = _tagger_settings(recipe, len(first), open_model(Pretrained(encoder)))
+                spec = open_model(Pretrained(encoder))
+                settings = _tagger_settings(recipe, len(first), spec)
                 if len(first) >= MANY_ROWS:
                     settings["per_device_train_batch_size"] = 32
+                    settings |= _QUICKER if _is_narrow(spec) and not recipe.pruning else {}
                 return Suggestion({"model.name": encoder, **settings}, "Every field is copied or a choice")
         return self._writer_defaults(recipe, first[:MANY_ROWS], named)
 
@@ -188,8 +192,12 @@ def _is_tagger(spec: ModelSpec) -> bool:
     return model_kind(spec) == "masked"
 
 
+def _is_narrow(spec: ModelSpec) -> bool:
+    return bool(spec.config.get_text_config().hidden_size < _NARROW)
+
+
 def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec) -> Settings:
-    rate, epochs = (3e-4, 5) if spec.config.get_text_config().hidden_size < _NARROW else (5e-5, 3)
+    rate, epochs = (3e-4, 5) if _is_narrow(spec) else (5e-5, 3)
     if enough := enough_epochs(recipe, rows, _STEPS_FOR_TAGGER):
         epochs = max(epochs, enough.settings["num_train_epochs"])
     return {"num_train_epochs": epochs} | ({} if recipe.lora else {"learning_rate": rate})

@@ -17,6 +17,7 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.language.schemas import leaves
 from hfrecipes.objectives import Extract
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
+from hfrecipes.tasks.extract import task
 from tests.tasks.helpers import plan_for
 
 RECIPE = load_recipe(find_recipe("extract")).recipe
@@ -57,6 +58,15 @@ def test_the_rows_choose_between_a_tagger_and_a_writer(rows, settings, reason, t
         chosen = objective.data_defaults(RECIPE, rows, None).settings
     assert chosen.get("model.name") == (None if reason else tagger)
     assert reason in caplog.text if reason else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "frozen"), [({}, 0), ({"freeze": "none"}, None), ({"pruning.sparsity": 0.5}, None)]
+)
+def test_many_rows_leave_the_embeddings_frozen_where_the_run_allows_it(settings, frozen, tiny_model, monkeypatch):
+    monkeypatch.setattr(task, "MANY_ROWS", 5)
+    encoders = dict.fromkeys(("objective.encoder", "objective.multilingual_encoder"), str(tiny_model("bert")))
+    assert plan_for("extract", ROWS, **encoders | settings).training.get("freeze") == frozen
 
 
 def test_a_named_encoder_is_refused_where_a_field_needs_a_writer(tiny_model):
