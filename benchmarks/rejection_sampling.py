@@ -62,7 +62,9 @@ def commongen(data: Path, *, by_length: bool) -> Case:
         inputs = [{"keywords": row["keywords"]} for row in rows[2000:2800]]
         return Case(recipe, settings, rows[:2000], inputs, test, references, has_six_to_eight_words)
     inputs = recombined([row["keywords"] for row in rows], set(pooled))
-    settings |= {"learning_rate": 5e-4, "data.eval_size": 60, "data.eval_limit": 8, "data.limit": 2500}
+    # The rounds follow the start's own tuning. One step of warm-up, whose rate is 0, stands in for that.
+    settings |= {"max_steps": 1, "warmup_steps": 1, "data.eval_size": 60, "data.eval_limit": 8, "data.limit": 8000}
+    settings |= {"freeze": 0.0, "dropout": False}
 
     def has_all(text: str, row: dict) -> bool:
         return all(covers(text, word) for word in row["keywords"])
@@ -138,7 +140,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--start", type=Path, help="a run whose model both start from")
-    parser.add_argument("--control", type=float, default=1, help="its time, as a share of the other run's; 0 for none")
+    parser.add_argument(
+        "--control", nargs="+", metavar="KEY=VALUE", help="also train with no checker, as max_steps=900"
+    )
     given = parser.parse_args()
     case = products() if given.case == "catalogue" else commongen(given.data, by_length=given.case == "length")
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -158,9 +162,7 @@ def main() -> None:
     if not taught.path.with_suffix(".txt").exists():
         judge(taught, case)
     if given.control:
-        tuning, sampling = (stage["seconds"] for stage in taught.metrics["stages"])
-        steps = given.control * taught.metrics["train"]["steps"] * (1 + sampling / tuning)
-        judge(train("control", max_steps=round(steps), **{"data.limit": None}), case)
+        judge(train("control", **{"data.limit": None} | parse_pairs(given.control)), case)
 
 
 if __name__ == "__main__":

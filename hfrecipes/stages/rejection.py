@@ -39,6 +39,8 @@ logger = logging.getLogger("hfrecipes")
 STAGE = "rejection_sampling"
 INPUTS_A_ROUND = 2000
 INPUTS_TO_JUDGE = 300
+MANY_ROWS, _SHARE_OF_RATE = 5000, 0.1
+"""After so many, the full rate unsettles the model. After few, or for a user's checker, a lower one teaches nothing."""
 _ROWS = "rows.jsonl"
 
 
@@ -137,13 +139,13 @@ def _as_row(form: AnswerForm, row: Row, prediction: Prediction | None) -> Row | 
 
 def _train(state: RunState, folder: RunFolder, its: RunFolder, learned: Sequence[Row], number: int) -> None:
     """With as many of the user's rows, so that the model keeps their style."""
-    saving = {"save_strategy": state.recipe.training.get("save_strategy")}  # A long round resumes too.
-    recipe = replace(state.recipe, training={**state.recipe.training, **UNEVALUATED, **saving})
-    seed = state.train.seed + number + 1
+    recipe, seed = state.recipe, state.train.seed + number + 1
     table = with_rows(limit_rows(_own_rows(state), len(learned), seed, whole_groups=False), learned, recipe.data)
     task, adapter = (state.task, folder.adapter) if recipe.lora else (state.task_of(folder.model), None)
-    train = Examples(table, recipe, task, seed=seed, scoring=False)
+    train = Examples(table, recipe, task, seed=seed, scoring=False, quiet=True)
     training = state.training | UNEVALUATED
+    if len(state.train) >= MANY_ROWS and not recipe.objective.checker:
+        training["learning_rate"] *= _SHARE_OF_RATE
     if (steps := training.get("max_steps", -1)) > 0:  # Those were for all rows, and a round has far fewer.
         epochs = steps / math.ceil(len(state.train) / global_batch(training))
         training |= {"max_steps": -1, "num_train_epochs": max(1, epochs)}

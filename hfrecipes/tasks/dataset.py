@@ -84,7 +84,10 @@ class EncodingStats:
 class Examples(torch.utils.data.Dataset[Example]):
     """A table's rows as the model sees them, in an Arrow file that lasts as long as this object."""
 
-    def __init__(self, table: Table, recipe: Recipe, task: Task, *, seed: int, scoring: bool) -> None:
+    def __init__(
+        self, table: Table, recipe: Recipe, task: Task, *, seed: int, scoring: bool, quiet: bool = False
+    ) -> None:
+        """`quiet` is for rows whose faults the user has been told already."""
         self.table, self.recipe, self.task, self.seed, self.scoring = table, recipe, task, seed, scoring
         self.spec, self.epoch, self.stats = task.spec, 0, EncodingStats()
         self._reference: NDArray[np.float64] | None = None
@@ -100,7 +103,7 @@ class Examples(torch.utils.data.Dataset[Example]):
                 new_fingerprint=uuid.uuid4().hex,
                 cache_file_name=str(Path(self._folder.name) / "examples.arrow"),
             )
-        if len(table.rows):
+        if len(table.rows) and not quiet:
             self._report()
         self.draw = task.sampler(pickle.loads(each["example"]) for each in self._encoded)
 

@@ -81,8 +81,8 @@ class EvalSaveCallback(TrainerCallback):
     The Trainer would do an epoch's evaluation afterwards, and also when a signal ends the epoch early.
     """
 
-    def __init__(self, *, recovery: bool, for_curve: bool, patience: int | None) -> None:
-        self.recovery, self.for_curve, self.patience = recovery, for_curve, patience
+    def __init__(self, *, recovery: bool, saves_last: bool, for_curve: bool, patience: int | None) -> None:
+        self.recovery, self.saves_last, self.for_curve, self.patience = recovery, saves_last, for_curve, patience
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.saved = time.monotonic()
@@ -98,7 +98,8 @@ class EvalSaveCallback(TrainerCallback):
             # For the curve. The last point is the export's own score.
             control.should_evaluate |= state.epoch % -(-state.num_train_epochs // 5) == 0
         if self.recovery:
-            control.should_save |= last or any(ranks.from_all(time.monotonic() - self.saved > SAVE_EVERY_SECONDS))
+            is_due = any(ranks.from_all(time.monotonic() - self.saved > SAVE_EVERY_SECONDS))
+            control.should_save |= self.saves_last if last else is_due
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
         """A new best is saved whatever the interval, and so is any step at which patience may run out."""

@@ -107,6 +107,8 @@ class Job:
     """What LoRA's weights start as."""
     later_training: float = 0.0
     """That of the stages to come, as a multiple of this one's."""
+    is_aside: bool = False
+    """Whether only its export is kept, so that it needs no curve and no checkpoint of its last step."""
 
 
 @dataclass(frozen=True)
@@ -265,7 +267,7 @@ def train_aside(job: Job, folder: RunFolder) -> None:
     """In a stage's own folder, from any checkpoint there. Once the model is exported, its checkpoints go."""
     checkpoint = ranks.on_main(lambda: next(folder.checkpoints.whole(), None))
     ranks.on_main(partial(folder.cut_log, checkpoint.step if checkpoint else 0))
-    train_and_export(job, folder, checkpoint)
+    train_and_export(replace(job, is_aside=True), folder, checkpoint)
     ranks.on_main(partial(shutil.rmtree, folder.checkpoints.path, ignore_errors=True))
 
 
@@ -356,7 +358,8 @@ def _callbacks(job: Job, model: PreTrainedModel, folder: RunFolder) -> list[Trai
     recipe = job.train.recipe
     eval_save = EvalSaveCallback(
         recovery=recipe.training.get("save_strategy") != "no",
-        for_curve="eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
+        saves_last=not job.is_aside,
+        for_curve=not job.is_aside and "eval_strategy" not in recipe.training and job.training["eval_strategy"] == "no",
         patience=job.training.get("early_stopping_patience"),
     )
     pruner = [Pruner(model, recipe.pruning)] if recipe.pruning and not recipe.pruning.speedup else []

@@ -3,6 +3,7 @@
 import random
 import signal
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -17,7 +18,10 @@ from hfrecipes.api.request import open_recipe
 from hfrecipes.objectives import TextToText
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages import rejection
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.encoding import DataWarning
 from hfrecipes.train.callbacks import Interruption
+from hfrecipes.train.runner import RunTrainer
 from tests import tiny
 
 WORDS = sorted({word for row in tiny.sample_rows("sentences.jsonl") for word in row["text"].split() if word.isalpha()})
@@ -105,6 +109,7 @@ def test_under_lora_the_adapter_is_that_of_the_kept_round(train, tiny_model):
 @pytest.mark.parametrize("name", ["keywords2text", "table2text", "poetry", "extract"])
 def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(rejection, "INPUTS_A_ROUND", 4)
+    monkeypatch.setattr(rejection, "MANY_ROWS", 100)
     end = tiny.tokenizer_for("gpt2").eos_token_id  # An untrained model would never stop.
     settings = {"max_steps": 4, "data.eval_limit": 2, "objective.generation.sequence_bias": [[[end], 9.0]]}
     settings |= {"objective.generation.num_beams": 1, "objective.generation.do_sample": True}
@@ -116,6 +121,8 @@ def test_a_recipes_own_search_gives_the_rows(name, tiny_model, tmp_path, monkeyp
     (rows,) = (RunFolder(path).read_lines("rows.jsonl") for path in (run.path / "rounds").iterdir())
     if name == "keywords2text":
         assert rows and all(word[:3].lower() in row["text"].lower() for row in rows for word in row["keywords"])
+        (logged,) = (RunFolder(path).read_lines("log.jsonl") for path in (run.path / "rounds").iterdir())
+        assert [entry["learning_rate"] for entry in logged] == pytest.approx([5e-4])
 
 
 @pytest.mark.parametrize("name", ["text2text", "classify"])
@@ -148,3 +155,16 @@ def test_a_round_takes_as_many_epochs_as_max_steps_gave_the_tuning(train):
     (first,) = (RunFolder(path).read_lines("log.jsonl")[-1] for path in (run.path / "rounds").iterdir())
     tuning = [entry for entry in RunFolder(run.path).read_lines("log.jsonl") if "loss" in entry][-1]
     assert first["epoch"] == pytest.approx(tuning["epoch"], rel=0.1) and first["step"] < tuning["step"] == 69
+
+
+def test_a_round_writes_no_checkpoint_of_its_end_and_repeats_no_warning(train, monkeypatch, caplog):
+    saved, write = [], RunTrainer.write_checkpoint
+
+    def note(self, model, trial):
+        saved.append(Path(self.args.output_dir).parent.name)
+        write(self, model, trial)
+
+    monkeypatch.setattr(RunTrainer, "write_checkpoint", note)
+    monkeypatch.setattr(Examples, "_spelled_special", lambda self, row: [DataWarning("something is odd")])
+    assert train("run").metrics["rejection_sampling"]["rounds"]
+    assert saved == ["run"] and caplog.text.count("something is odd") == 1
