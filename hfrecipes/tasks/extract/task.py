@@ -46,8 +46,9 @@ _NARROW = 512
 """An encoder below this width takes a higher rate, and can afford more epochs."""
 _EMPTY_SHARE = 0.1
 _FEWEST_TEXT_TOKENS = 64
-_QUICKER: Settings = {"num_train_epochs": 4, "learning_rate": 5e-4, "freeze": 0.0, "dropout": False}
-"""For a narrow tagger on many rows. Half of its weights are embeddings."""
+_QUICKER: Settings = {"num_train_epochs": 4, "per_device_train_batch_size": 64, "learning_rate": 7.5e-4}
+"""For a narrow tagger, from twice `MANY_ROWS` on. Its steps are too small to keep two cores busy."""
+_QUICKER |= {"freeze": 0.0, "dropout": False}
 _LONGEST_AT_ONCE = 1500
 """About the characters that a T5 or an encoder reads in one pass."""
 _BEYOND_T5 = re.compile(r"[^ -~’‘“”–—£€éèàöüä]|[{}<^~`]")
@@ -109,7 +110,8 @@ class Extract(TextToText):
                 settings = _tagger_settings(recipe, len(first), spec)
                 if len(first) >= MANY_ROWS:
                     settings["per_device_train_batch_size"] = 32
-                    settings |= _QUICKER if _is_narrow(spec) and not recipe.pruning else {}
+                if len(first) >= 2 * MANY_ROWS and _is_narrow(spec) and not recipe.pruning:
+                    settings |= _QUICKER
                 return Suggestion({"model.name": encoder, **settings}, "Every field is copied or a choice")
         return self._writer_defaults(recipe, first[:MANY_ROWS], named)
 
