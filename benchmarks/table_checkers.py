@@ -74,7 +74,7 @@ def catalogue_errors(row: dict[str, str], text: str, known: dict[str, set[str]])
         said = {value for value in values if re.search(rf"\b{re.escape(value.lower())}\b", text)}
         wanted = {row[column]} - {""}
         errors += [f"missing {column}"] * bool(wanted - said) + [f"added {column}"] * bool(said - wanted)
-    for column, pattern in (("price", r"£ ?([\d.]*\d)"), ("capacity_ml", r"([\d.]*\d) ?ml")):
+    for column, pattern in (("price", r"£ ?(\d*\.?\d+)"), ("capacity_ml", r"(\d*\.?\d+) ?ml")):
         stated, asked = set(map(float, re.findall(pattern, text))), {float(row[column])} if row[column] else set()
         errors += [f"missing {column}"] * bool(asked - stated) + [f"added {column}"] * bool(stated - asked)
         text = re.sub(pattern, "", text)

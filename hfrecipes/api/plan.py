@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -77,6 +78,7 @@ logger = logging.getLogger("hfrecipes")
 REVIEWED_ROWS = 1000
 SHORT_RUN_TOKENS = 300_000
 SMALL_MODEL = 50_000_000
+_BATCH = "per_device_train_batch_size"
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
 
@@ -206,10 +208,13 @@ class Planner:
         self.resolved = self.resolved.with_settings(settings)
 
     def _follow(self, suggestion: Suggestion | None) -> None:
-        """Its settings, less those that the user gave."""
+        """Its settings, less those that the user gave. A rate for larger batches than theirs is lowered."""
         taken = {*self.given, *(ours for ours, theirs in _SAME_SETTING.items() if theirs in self.given)}
         settings = {key: value for key, value in suggestion.settings.items() if key not in taken} if suggestion else {}
         if suggestion and settings:
+            if "learning_rate" in settings and _BATCH in self.given and _BATCH in suggestion.settings:
+                share = min(1, self.training[_BATCH] / suggestion.settings[_BATCH])
+                settings["learning_rate"] = float(f"{settings['learning_rate'] * math.sqrt(share):.2g}")
             used = " ".join(f"{key}={value}" for key, value in settings.items())
             logger.info(f"{suggestion.reason}, so the run takes {used}.")
             self._choose(settings)

@@ -24,6 +24,7 @@ from hfrecipes.generate.constraint import Constraint
 from hfrecipes.generate.fast.loops import StopCondition, one_by_one, with_beams
 from hfrecipes.generate.fast.stepper import completed, open_stepper
 from hfrecipes.limits import MAX_ENCODER_TOKENS
+from hfrecipes.modeling.compat import replaced
 from hfrecipes.modeling.memory import token_budget
 from hfrecipes.modeling.spec import ModelSpec
 
@@ -159,11 +160,8 @@ class TorchEngine(Engine):
         self, prompts: Sequence[list[int]], config: GenerationConfig, stops: Sequence[StopCondition | None] = ()
     ) -> list[list[int]]:
         # Or the model's own search would fill in what the config leaves unset, as no export's does.
-        own, self.model.generation_config = self.model.generation_config, config
-        try:
+        with replaced(self.model, generation_config=config):
             return decode(self.model, self.spec.tokenizer, self.prompt_batch(prompts), config, stops=stops)
-        finally:
-            self.model.generation_config = own
 
     @torch.no_grad()
     def class_logits(self, batch: Batch) -> Tensor:

@@ -16,6 +16,20 @@ GENERATION_ORIGIN = "_from_model_config"
 """The entry of a `GenerationConfig` that says where it came from, and sets nothing."""
 
 
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """For as long as another library's code runs, where it has no hook."""
+    own = vars(owner)
+    previous = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(previous)
+
+
 def without_autocast(module: nn.Module) -> Callable[..., Any]:
     """The module's `forward` as it was before accelerate wrapped it in autocast."""
     return vars(module).get("_original_forward", module.forward)

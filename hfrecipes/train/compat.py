@@ -1,7 +1,5 @@
 """Every use of a private name of the Trainer or of accelerate, and what differs between their supported versions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -10,22 +8,10 @@ from torch import nn
 from torch.serialization import register_package
 from transformers import Trainer
 
+from hfrecipes.modeling.compat import replaced
+
 # Among several CPU processes, older Trainers load the optimizer to "cpu:0", which older torch does not know.
 register_package(15, lambda storage: None, lambda storage, place: storage if place.startswith("cpu:") else None)
-
-
-@contextmanager
-def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """For as long as another library's code runs, where it has no hook."""
-    own = vars(owner)
-    previous = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(previous)
 
 
 class HookedTrainer(Trainer):

@@ -8,7 +8,6 @@ from transformers import TrainingArguments
 
 from hfrecipes import ranks
 from hfrecipes.modeling import compat
-from hfrecipes.train.compat import replaced
 
 
 def is_sent_from_main(arguments: TrainingArguments) -> bool:
@@ -43,7 +42,7 @@ def keep_tied_weights_together(accelerator: Any, model: nn.Module) -> None:
         return
 
     def with_embeddings_hidden(*parts: Any, **options: Any) -> Any:
-        with replaced(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None):
+        with compat.replaced(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None):
             return prepare(*parts, **options)
 
     accelerator.prepare = with_embeddings_hidden

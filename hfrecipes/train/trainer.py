@@ -20,6 +20,7 @@ from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import Measurement
 from hfrecipes.losses.base import Loss, Sums, in_batch_order
 from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.compat import replaced
 from hfrecipes.modeling.hardware import takes_gpu_path
 from hfrecipes.modeling.loading import bare_model
 from hfrecipes.modeling.memory import token_budget
@@ -156,11 +157,11 @@ class RecipeTrainer(compat.HookedTrainer):
         def forward(**inputs: Tensor) -> Tensor:
             # Only training is autocast: a score must not depend on the hardware.
             precision = self.accelerator.autocast() if module.training else nullcontext()
-            with compat.replaced(module, forward=own_forward), precision:
+            with replaced(module, forward=own_forward), precision:
                 found.append(own_loss.sums(batch, self.args.label_smoothing_factor))
             return found[0].loss
 
-        with compat.replaced(module, forward=forward):  # DDP and FSDP run nothing else.
+        with replaced(module, forward=forward):  # DDP and FSDP run nothing else.
             loss = model(**batch)
         return replace(found[0], loss=loss)
 

@@ -69,6 +69,13 @@ def test_many_rows_leave_the_embeddings_frozen_where_the_run_allows_it(settings,
     assert plan_for("extract", ROWS, **encoders | settings).training.get("freeze") == frozen
 
 
+@pytest.mark.parametrize(("batch", "rate"), [(4, 1.9e-4), (64, 7.5e-4), (128, 7.5e-4)])
+def test_a_rate_for_large_batches_falls_with_a_smaller_one_of_the_users(batch, rate, tiny_model, monkeypatch):
+    monkeypatch.setattr(task, "MANY_ROWS", 5)
+    encoders = dict.fromkeys(("objective.encoder", "objective.multilingual_encoder"), str(tiny_model("bert")))
+    assert plan_for("extract", ROWS, per_device_train_batch_size=batch, **encoders).training["learning_rate"] == rate
+
+
 def test_a_named_encoder_is_refused_where_a_field_needs_a_writer(tiny_model):
     with pytest.raises(UserError, match="can only tag, and the field people"):
         plan_for("extract", named(people=2), **{"model.name": tiny_model("bert")})
