@@ -12,8 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from setfit import SetFitModel, Trainer, TrainingArguments
+from sklearn.linear_model import LogisticRegression
 
 
 def read(path):
@@ -28,10 +30,13 @@ def main():
     began, model = time.process_time(), SetFitModel.from_pretrained("sentence-transformers/all-MiniLM-L12-v2")
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, num_iterations=20, seed=seed, save_strategy="no", report_to="none")
-        Trainer(model, arguments, Dataset.from_list(rows)).train()
-    seconds, answers = time.process_time() - began, model.predict([row["text"] for row in test])
-    right = sum(answer == row["label"] for answer, row in zip(answers, test, strict=True))
-    print(f"{count} labels: {right / len(test):.1%} after {seconds:.0f} s of CPU time")
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):  # As our own tuning has it.
+            Trainer(model, arguments, Dataset.from_list(rows)).train()
+    print(f"{count} labels, trained in {time.process_time() - began:.0f} s of CPU time")
+    known, asked = (model.encode([row["text"] for row in each]) for each in (rows, test))
+    weaker = LogisticRegression(C=30, max_iter=1000).fit(known, [row["label"] for row in rows])
+    for name, head in (("its default head", model.model_head), ("a head with our penalty", weaker)):
+        print(f"  {head.score(asked, [row['label'] for row in test]):.1%} with {name}")
 
 
 if __name__ == "__main__":
