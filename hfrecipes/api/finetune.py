@@ -26,7 +26,7 @@ from hfrecipes.evaluate.classes import calibrate_tagger, score_classifier
 from hfrecipes.evaluate.cost import passes_after_tuning
 from hfrecipes.evaluate.findings import write_findings
 from hfrecipes.evaluate.forgetting import with_general_knowledge
-from hfrecipes.evaluate.logits import HeldOutLogits, primary_stats
+from hfrecipes.evaluate.logits import HeldOutLogits, primary_stats, score_by_vectors
 from hfrecipes.evaluate.scores import NO_SCORE, Score, score
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.invocation import quoted
@@ -153,7 +153,10 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
         return NO_SCORE
     clock = run_clock()
     began = clock.spent
-    base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
+    if objective_of(plan.recipe).tunes:
+        base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
+    else:
+        base = score_by_vectors(model, plan.scored)
     clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored)
     base = with_output_baselines(base, model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:

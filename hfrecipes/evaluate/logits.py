@@ -21,7 +21,8 @@ from hfrecipes.metrics.stats import MetricStats, aggregate
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.vectors import Matrix
+from hfrecipes.tasks.linear import Linear
+from hfrecipes.tasks.vectors import Matrix, head_inputs
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.intp]
@@ -110,6 +111,14 @@ def model_logits(model: PreTrainedModel, examples: Examples, label: str = "") ->
         return engine.class_logits(examples.batch(numbers, model.device)).float().numpy()
 
     return np.concatenate(in_batches(examples, label, len(examples), batch_size(examples), one_batch))
+
+
+def score_by_vectors(model: PreTrainedModel, examples: Examples) -> Score:
+    """What `score` gives for a model with a new head, from the vectors that its fitted head needs anyway."""
+    config, each = examples.spec.config, [examples[at] for at in range(len(examples))]
+    logits = Linear.of(model).of_texts(head_inputs(model, each, examples.spec.pad_id, ""), config)
+    fitted = [Fitted(np.ones(len(examples), bool), vars(config))]
+    return LogitScorer(model, examples.task).score(examples, logits, fitted, samples=True)
 
 
 def fit_entries(examples: Examples, logits: Matrix, among: Mask | None = None) -> Json:

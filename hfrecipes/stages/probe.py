@@ -44,7 +44,7 @@ FitHead = Callable[[Numbers, bool], Linear]
 _ROWS_OUTWEIGH_NAME = 200
 _GUESS_WEIGHT = 0.3
 """Of an unlabelled row whose label is sure, against a labelled one."""
-_STEPS_WITH_GUESSES = 25
+_STEPS_WITH_GUESSES = 12
 _QUICK_GUESSES = 3200
 _EVEN, _UNEVEN = 1.0, 0.5
 """Each label's total is divided by this power of itself. Equal totals do harm where some labels are far commoner."""

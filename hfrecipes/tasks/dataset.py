@@ -46,16 +46,19 @@ def without_gaps(row: Row) -> Row:
     }
 
 
-def _size(table: Table) -> int:
-    """Its bytes, judged by a few rows."""
+def _rows_a_batch(table: Table) -> int:
+    """Judged by the bytes of a few."""
     few = table.rows.with_format("arrow")[:: max(1, len(table.rows) // 8)]
-    return max(1, int(few.nbytes) * len(table.rows) // max(1, len(few)))
+    return max(1, min(256, _BYTES_A_BATCH * len(few) // max(1, int(few.nbytes))))
 
 
 def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
     """The mapped rows, for what must be known before they can be encoded: a vocabulary, or the labels."""
-    for row in map(without_gaps, table.rows):
-        yield recipe.map(objective_of(recipe).complete(row, random.Random(f"{seed}/0/row/{row['_group']}")) or row)
+    for columns in table.rows.iter(_rows_a_batch(table)):  # One row at a time is several times as slow.
+        for cells in zip(*columns.values(), strict=True):
+            row = without_gaps(dict(zip(columns, cells, strict=True)))
+            rng = random.Random(f"{seed}/0/row/{row['_group']}")
+            yield recipe.map(objective_of(recipe).complete(row, rng) or row)
 
 
 @dataclass
@@ -97,7 +100,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             self._encoded = table.rows.map(
                 self._encode_batch,
                 batched=True,
-                batch_size=max(1, min(256, _BYTES_A_BATCH * len(table.rows) // _size(table))),
+                batch_size=_rows_a_batch(table),
                 with_indices=True,
                 remove_columns=table.rows.column_names,
                 new_fingerprint=uuid.uuid4().hex,

@@ -12,7 +12,8 @@ from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import normalize
-from threadpoolctl import ThreadpoolController
+from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.data.spec import Row
@@ -20,11 +21,12 @@ from hfrecipes.modeling.loading import last_layer
 from hfrecipes.modeling.pooling import MOST_TONES, pool_logits
 from hfrecipes.tasks.vectors import Matrix, TextVectors
 
-_THREADS = ThreadpoolController()
 _C = 30.0
 """The inverse of the penalty, for vectors at a mean distance of 1 from their centre."""
 _C_OF_TONES = 4.0
 """The encoder tells tones apart less well than subjects, and a weak penalty would have the head learn noise."""
+_CURVATURE, _TOLERANCE = 0.1, 2e-5
+"""About that of a fitted row's loss, and the least by which a step must lower the mean loss."""
 _PIECE_PENALTY = 3.0
 _PIECE_POWER = 16
 """At this power of its score, a piece with nine tenths of the best one's has a fifth of its weight."""
@@ -126,27 +128,55 @@ def fit_linear(
     """A score for each class, or for each column of `labels`. With one class, the ridge regression of a number."""
     if not len(labels):
         return Linear(np.zeros((classes, vectors.shape[1]), np.float32), np.zeros(classes, np.float32))
-    if labels.ndim == 2:
-        each = [fit_linear(vectors, column.astype(int), 2) for column in labels.T]
-        return Linear(np.stack([one.weight[1] for one in each]), np.array([np.diff(one.bias)[0] for one in each]))
     centre = vectors.mean(0)
     spread = float(np.linalg.norm(vectors - centre, axis=1).mean()) or 1.0
     scaled = (vectors - centre) / spread
     weight, bias = np.zeros((classes, vectors.shape[1]), np.float32), np.full(classes, -20, np.float32)
-    if classes == 1:
+    weights = np.ones(len(labels)) if weights is None else weights
+    if labels.ndim == 2:
+        varies, bias[labels.all(0)] = np.ptp(labels, axis=0) > 0, 20
+        weight[varies], bias[varies] = _logistic(scaled, labels[:, varies], weights, steps, _C)
+    elif classes == 1:
         ridge = Ridge().fit(scaled, labels)
         weight[0], bias[0] = ridge.coef_, ridge.intercept_
-    elif len(seen := np.unique(labels)) == 1:
+    elif len(seen := np.unique(labels)) > 2:
+        weight[seen], bias[seen] = _logistic(scaled, np.searchsorted(seen, labels), weights, steps, c)
+    else:  # Of two classes, only the second has a score.
         bias[seen] = 0
-    else:
-        # It warns that it stopped at max_iter, or that classes are many. NumPy and SciPy each have threads that spin
-        # while the other's work, which makes a fit three times as slow as on one.
-        with warnings.catch_warnings(action="ignore"), _THREADS.limit(limits=1, user_api="blas"):
-            fitted = LogisticRegression(C=c, max_iter=steps).fit(scaled, labels, weights)
-        bias[seen] = 0
-        scored = seen[-len(fitted.coef_) :]  # Of two classes, only the second has a score.
-        weight[scored], bias[scored] = fitted.coef_, fitted.intercept_
+        weight[seen[1:]], bias[seen[1:]] = _logistic(scaled, labels[:, None] == seen[1:], weights, steps, c)
     return Linear(weight / spread, bias - weight @ centre / spread)
+
+
+def _logistic(vectors: Matrix, labels: np.ndarray, weights: np.ndarray, steps: int, c: float) -> tuple[Matrix, Matrix]:
+    """scikit-learn's `LogisticRegression` of classes, or of each column, on whitened vectors.
+
+    A round of labelling fits dozens, and with many classes they take half as long in this way.
+    """
+    width = labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
+    points, shares = torch.from_numpy(vectors).float(), torch.from_numpy(weights / weights.sum()).float()
+    penalty, curvature = 1 / (c * weights.sum()), _CURVATURE / (1 if labels.ndim == 2 else width)
+    variances, directions = torch.linalg.eigh(points.T @ (points * shares[:, None]))
+    scales = (curvature * variances.clamp(min=0) + penalty).rsqrt()
+    points, targets = points @ (directions * scales), torch.from_numpy(labels)
+    weight, bias = torch.zeros(width, len(scales), requires_grad=True), torch.zeros(width, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [weight, bias], max_iter=steps, tolerance_change=_TOLERANCE, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        logits = functional.linear(points, weight, bias / curvature**0.5)
+        if labels.ndim == 2:
+            losses = functional.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").sum(1)
+        else:
+            losses = functional.cross_entropy(logits, targets, reduction="none")
+        total = shares @ losses + penalty * (weight * scales).square().sum() / 2
+        total.backward()
+        return total
+
+    if width:
+        optimizer.step(loss)
+    return (weight.detach() @ (directions * scales).T).numpy(), (bias.detach() / curvature**0.5).numpy()
 
 
 def tfidf_vectors(rows: Sequence[Row], training: int) -> sparse.csr_matrix | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
@@ -143,6 +143,18 @@ def test_a_linear_fit_equals_scikit_learns_on_the_raw_vectors(present):
     expected = LogisticRegression(C=30 / spread**2, tol=1e-8, max_iter=5000).fit(vectors.astype(float), labels)
     found = softmax(fit_linear(vectors, labels, 4)(vectors), axis=1)
     assert found[:, present] == pytest.approx(expected.predict_proba(vectors), abs=0.01)
+
+
+def test_a_linear_fit_of_several_labels_equals_scikit_learns_of_each():
+    rng = np.random.default_rng(0)
+    labels = (rng.random((300, 5)) < [0.5, 0.02, 0, 1, 0.2]).astype(float)
+    vectors = (rng.normal(size=(300, 5)) + labels).astype(np.float32)
+    spread = np.linalg.norm(vectors - vectors.mean(0), axis=1).mean()
+    for column, found in zip(labels.T, expit(fit_linear(vectors, labels, 5)(vectors)).T, strict=True):
+        if np.ptp(column):
+            expected = LogisticRegression(C=30 / spread**2, tol=1e-8, max_iter=5000).fit(vectors.astype(float), column)
+            column = expected.predict_proba(vectors)[:, 1]
+        assert found == pytest.approx(column, abs=0.02)
 
 
 def test_a_crippled_run_says_first_that_it_loses_to_tfidf(cli, tiny_model, tmp_path):
