@@ -1,0 +1,71 @@
+"""Whole commands under `--minutes`: how long each takes, and how good its model is on a file that no run has seen.
+
+python benchmarks/minutes.py DATA [JOB ...] [--minutes 2 10]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Job(NamedTuple):
+    train: str
+    test: str
+    metric: str
+    scored: int
+    options: tuple[str, ...] = ()
+
+
+JOBS = {
+    "causal_lm": Job("wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw", "perplexity", 30),
+    "mlm": Job("wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw", "perplexity", 200),
+    "keywords2text": Job(
+        "commongen/train.jsonl", "commongen/dev.jsonl", "perplexity", 400, ("--model", "google-t5/t5-small")
+    ),
+    "tag": Job("restaurant8k/train.jsonl", "restaurant8k/test.jsonl", "f1", 1500),
+    "classify": Job("banking77/train.csv", "banking77/test.csv", "accuracy", 3080),
+}
+
+
+def command(*words: object, cache: str) -> str:
+    program, environment = [sys.executable, "-m", "hfrecipes"], os.environ | {"HF_DATASETS_CACHE": cache}
+    done = subprocess.run([*program, *map(str, words)], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def measure(recipe: str, minutes: float, data: Path) -> None:
+    job = JOBS[recipe]
+    with tempfile.TemporaryDirectory() as folder:  # With its own cache, so that no run gains from the one before it.
+        run, began = Path(folder) / "run", time.perf_counter()
+        given = "--data", data / job.train, "--minutes", minutes, "--output", run, *job.options
+        command("run", recipe, *given, cache=folder)
+        seconds, steps = time.perf_counter() - began, json.loads((run / "metrics.json").read_text())["train"]["steps"]
+        found = command("eval", run, "--data", data / job.test, f"data.eval_limit={job.scored}", "--json", cache=folder)
+    print(
+        f"{recipe}, --minutes {minutes:g}: {seconds:.0f} s ({seconds / 60 / minutes - 1:+.0%}), {steps} steps, "
+        f"{job.metric} {json.loads(found)[job.metric]:.4g}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; by default all")
+    parser.add_argument("--minutes", type=float, nargs="+", default=[2, 10])
+    given = parser.parse_args()
+    for recipe in given.jobs or JOBS:
+        for minutes in given.minutes:
+            measure(recipe, minutes, given.data)
+
+
+if __name__ == "__main__":
+    main()
