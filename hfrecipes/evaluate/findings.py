@@ -12,7 +12,7 @@ from hfrecipes.evaluate.baselines import unigram_sums
 from hfrecipes.evaluate.bootstrap import Verdict, compare, compare_stats
 from hfrecipes.evaluate.classes import class_analysis
 from hfrecipes.evaluate.forgetting import forgetting
-from hfrecipes.evaluate.logits import primary_stats
+from hfrecipes.evaluate.logits import all_examples, primary_stats
 from hfrecipes.evaluate.scores import Score, Splits, example_scores
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
@@ -121,6 +121,7 @@ def _estimate(splits: Splits, tuned: Score) -> Json:
     """The primary metric with its own 95% interval, for which near-duplicates count once.
 
     Rows that score each other's models err together (Bates et al., 2021): where all do, the variance about doubles.
+    A fold's model also lacks some labels, with which its mistakes would fall, at best in proportion.
     """
     stats = tuned.stats() or primary_stats(tuned, splits.scored)
     variance = 1 + len(splits.scored) / len(splits.train)
@@ -131,6 +132,8 @@ def _estimate(splits: Splits, tuned: Score) -> Json:
     else:
         units = len(set(stats.documents)) / variance
         interval = list(wilson_interval(stats.value * units, units))
+    if describe(stats.metric).format == "share" and stats.sign > 0:
+        interval[1] += (1 - interval[1]) * float(np.mean(all_examples(splits).folds))
     return {"metric": stats.metric, "value": stats.value, "interval": interval, "rows": len(splits.scored)}
 
 

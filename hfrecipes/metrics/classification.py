@@ -16,7 +16,6 @@ from sklearn.metrics import f1_score, matthews_corrcoef, roc_auc_score
 Values = NDArray[np.float64]
 
 BINS = 10
-_ONE_SIDED_95 = 1.645
 _TOLERANCE = 0.02
 """By how much the answers may fall short of the precision that was asked for."""
 
@@ -88,19 +87,20 @@ def calibrate_odds(log_odds: Values, right: NDArray[np.bool_]) -> Calibration:
 
 def _precisions(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> list[list[float]]:
     """Answers may be right by luck, so their precision counts for no more than their mean confidence, or than
-    their number can show."""
+    their number can show. The luckiest of many thresholds is taken, so a one-sided 95% bound would be too bold."""
     found: list[list[float]] = []
     for least in np.unique(np.floor(confidence.astype(float) * 1000) / 1000).tolist():
         kept = confidence >= least
-        at_least = wilson_interval(int(right[kept].sum()), int(kept.sum()), _ONE_SIDED_95)[0]
+        at_least = wilson_interval(int(right[kept].sum()), int(kept.sum()))[0]
         precision = math.floor(min(right[kept].mean(), confidence[kept].mean(), at_least + _TOLERANCE) * 1000) / 1000
         if not found or precision > found[-1][1]:
             found.append([least, precision])
     return found
 
 
-def wilson_interval(right: float, rows: float, z: float = 1.96) -> tuple[float, float]:
-    """For a share. A bootstrap of a few rows that are all right would give an interval of no width."""
+def wilson_interval(right: float, rows: float) -> tuple[float, float]:
+    """At 95%, for a share. A bootstrap of a few rows that are all right would give an interval of no width."""
+    z = 1.96
     centre, width = right + z**2 / 2, z * math.sqrt(right * (rows - right) / rows + z**2 / 4)
     return (centre - width) / (rows + z**2), (centre + width) / (rows + z**2)
 

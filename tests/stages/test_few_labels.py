@@ -264,6 +264,14 @@ def test_numbers_can_do_without_tuning_too(recipe, tmp_path):
     assert estimate["interval"][0] < estimate["value"] < estimate["interval"][1] < np.var([0, 1, 2]) / 4
 
 
+def test_the_estimate_allows_for_the_tenth_of_the_labels_that_a_fold_lacks(recipe, tmp_path):
+    rows = [row | {"label": "other"} if at % 5 == 0 else row for at, row in enumerate(POOL[:60])]
+    run = hfrecipes.run(recipe, rows, output=tmp_path / "run", objective={"tune": False}, **QUIET)
+    estimate, units = run.metrics["estimate"], run.metrics["verdict"]["units"] / 2
+    low, high = wilson_interval(estimate["value"] * units, units)
+    assert estimate["interval"] == pytest.approx([low, 1 - 0.9 * (1 - high)])
+
+
 def test_a_sweep_passes_the_labels_on(from_names, recipe, cli, monkeypatch):
     monkeypatch.setattr("hfrecipes.api.sweep._run", lambda words: cli("run", *words).code)
     result = cli("sweep", recipe, "--data", from_names.path.parent / "pool.csv", "--labels", LABELS, "seed=1,2")
