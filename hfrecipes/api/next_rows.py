@@ -53,15 +53,14 @@ class Pool:
         clusters = self._clusters(np.arange(len(points)), count)
         centres = normalize([points[members].mean(0) for members in clusters])
         likeness = centres @ self.graph.place(names).T
-        # How near each cluster is to a name, as a share of that name's nearest.
-        fit = (likeness / np.maximum(likeness.max(0), 1e-6)).max(1, initial=0)
-        ranked = []
-        for members, its_fit in zip(clusters, fit, strict=True):
+        named, ranked = likeness.argmax(0), []
+        for number, members in enumerate(clusters):
             skipped, labelled = int(is_skipped[members].sum()), int(self.is_labelled[members].sum())
-            is_claimed = skipped <= labelled and (labelled or its_fit >= 1)
+            is_claimed = skipped <= labelled and (labelled or number in named)
             unlabelled = members[~self.is_labelled[members]]
             if not is_claimed and len(unlabelled) >= _SMALLEST_GROUP:
                 apart = links[members][:, members].sum() / (links[members].sum() or 1)
-                ranked.append((skipped - labelled, apart * len(members) ** 0.5 * (1.2 - its_fit), unlabelled))
+                unnamed = 1 - likeness[number].max(initial=0)
+                ranked.append((skipped - labelled, apart * unnamed * len(members), unlabelled))
         ranked.sort(key=lambda each: each[:2], reverse=True)
         return [members for *_, members in ranked[:MOST_GROUPS]]
