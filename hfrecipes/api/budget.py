@@ -18,7 +18,8 @@ from hfrecipes.train.arguments import global_batch
 from hfrecipes.train.pace import FEWEST_STEPS, finishing_seconds
 
 TRIED_ROWS = 64
-FEWEST_SCORED = 30
+FEWEST_SCORED, FEWEST_PASSAGES = 30, 10
+"""A passage of running text has hundreds of tokens to score."""
 JUDGING_SHARE = 0.25
 _PASSES_A_STEP = 2
 _MARGIN = 1.1
@@ -51,7 +52,8 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
         if "data.limit" not in given:
             fewest_train = min(train, stepped)
         if "data.eval_limit" not in given:  # A long document counts for its passages.
-            fewest_scored = min(scored, FEWEST_SCORED * min(1, _count(tried) / size_of(tried)))
+            fewest = FEWEST_PASSAGES if tried.running_text else FEWEST_SCORED
+            fewest_scored = min(scored, fewest * min(1, _count(tried) / size_of(tried)))
     # Linear baselines, a fitted head and a reference each read every training row before the first step.
     if task.evaluator.has_labels or task.needs_reference:
         needed += a_pass * fewest_train

@@ -15,6 +15,7 @@ import hfrecipes
 from hfrecipes import UserError, clock, threads
 from hfrecipes.api import budget, finetune, plan
 from hfrecipes.api.request import gather_request
+from hfrecipes.data.split import size_of
 from hfrecipes.evaluate.cost import JudgingCost
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.probe import fit_heads
@@ -93,6 +94,16 @@ def test_the_rows_are_cut_to_the_budget_and_too_little_says_the_least(train, tim
     assert run.metrics["data"]["eval_rows"] == chosen["data.eval_limit"] < 40
     assert run.metrics["data"]["train_rows"] == chosen["data.limit"] < 150
     assert train("run", resume=True).metrics == run.metrics
+
+
+def test_a_tight_budget_scores_ten_passages_of_a_document(tiny_model, tmp_path, time, monkeypatch):
+    """Each takes 3 s to score, so that thirty would not fit."""
+    monkeypatch.setattr(
+        budget, "judging_cost", lambda model, scored: JudgingCost(1e-6, 3 * size_of(scored.table), 0, None, None)
+    )
+    (path := tmp_path / "book.txt").write_text(" ".join(f"{row['target']} {at}." for at in range(40) for row in ROWS))
+    request = gather_request("causal_lm", {"minutes": 1}, data=path, model=tiny_model("gpt2"))
+    assert plan.Planner(request).plan().chosen["data.eval_limit"] == 10
 
 
 def test_a_classifier_whose_rows_were_cut_resumes_on_the_same_rows(tiny_model, monkeypatch):
