@@ -22,9 +22,10 @@ class Job(NamedTuple):
     options: tuple[str, ...] = ()
 
 
+WIKITEXT = "wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw"
 JOBS = {
-    "causal_lm": Job("wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw", "perplexity", 30),
-    "mlm": Job("wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw", "perplexity", 200),
+    "causal_lm": Job(*WIKITEXT, "perplexity", 15, ("--model", "distilbert/distilgpt2")),
+    "mlm": Job(*WIKITEXT, "perplexity", 30),
     "keywords2text": Job(
         "commongen/train.jsonl", "commongen/dev.jsonl", "perplexity", 400, ("--model", "google-t5/t5-small")
     ),

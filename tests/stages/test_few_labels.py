@@ -16,8 +16,10 @@ from scipy.stats import binomtest
 
 import hfrecipes
 from hfrecipes import UserError
+from hfrecipes.api import finetune
 from hfrecipes.api.request import open_recipe
 from hfrecipes.evaluate.logits import as_others_choose
+from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.classification import calibrate, wilson_interval
 from hfrecipes.stages.graph import Graph
 from hfrecipes.tasks import vectors
@@ -270,6 +272,15 @@ def test_the_estimate_allows_for_the_tenth_of_the_labels_that_a_fold_lacks(recip
     estimate, units = run.metrics["estimate"], run.metrics["verdict"]["units"] / 2
     low, high = wilson_interval(estimate["value"] * units, units)
     assert estimate["interval"] == pytest.approx([low, 1 - 0.9 * (1 - high)])
+
+
+def test_the_base_scores_the_same_by_its_vectors_as_by_a_pass(recipe, tmp_path, monkeypatch):
+    def base_of(name):
+        return hfrecipes.run(recipe, POOL[:30], output=tmp_path / name, objective={"tune": False}).metrics["base"]
+
+    by_vectors = base_of("vectors")
+    monkeypatch.setattr(finetune, "score_by_vectors", lambda model, rows: score(model, rows, "", samples=True))
+    assert by_vectors == pytest.approx(base_of("pass"), abs=1e-5)
 
 
 def test_a_sweep_passes_the_labels_on(from_names, recipe, cli, monkeypatch):
