@@ -1,17 +1,15 @@
 """Whole commands under `--minutes`: how long each takes, and how good its model is on a file that no run has seen.
 
-python benchmarks/minutes.py DATA [JOB ...] [--minutes 2 10]
+python -m benchmarks.minutes DATA [JOB ...] [--minutes 2 10]
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks.whole_command import HFRECIPES, timed
 
 
 class Job(NamedTuple):
@@ -34,22 +32,15 @@ JOBS = {
 }
 
 
-def command(*words: object, cache: str) -> str:
-    program, environment = [sys.executable, "-m", "hfrecipes"], os.environ | {"HF_DATASETS_CACHE": cache}
-    done = subprocess.run([*program, *map(str, words)], env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 def measure(recipe: str, minutes: float, data: Path) -> None:
     job = JOBS[recipe]
     with tempfile.TemporaryDirectory() as folder:  # With its own cache, so that no run gains from the one before it.
-        run, began = Path(folder) / "run", time.perf_counter()
+        run = Path(folder) / "run"
         given = "--data", data / job.train, "--minutes", minutes, "--output", run, *job.options
-        command("run", recipe, *given, cache=folder)
-        seconds, steps = time.perf_counter() - began, json.loads((run / "metrics.json").read_text())["train"]["steps"]
-        found = command("eval", run, "--data", data / job.test, f"data.eval_limit={job.scored}", "--json", cache=folder)
+        seconds = timed(*HFRECIPES, "run", recipe, *given, cache=folder).seconds
+        steps = json.loads((run / "metrics.json").read_text())["train"]["steps"]
+        judged = "--data", data / job.test, f"data.eval_limit={job.scored}", "--json"
+        found = timed(*HFRECIPES, "eval", run, *judged, cache=folder).output
     print(
         f"{recipe}, --minutes {minutes:g}: {seconds:.0f} s ({seconds / 60 / minutes - 1:+.0%}), {steps} steps, "
         f"{job.metric} {json.loads(found)[job.metric]:.4g}",

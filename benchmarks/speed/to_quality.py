@@ -1,6 +1,6 @@
 """Whole commands' time to equal held-out quality: `hfrecipes run` against a plain Trainer script, and TRL.
 
-python benchmarks/speed/to_quality.py DATA [JOB ...]
+python -m benchmarks.speed.to_quality DATA [JOB ...]
 
 The script trains for one epoch at each of three rates, with the recipe's batch and in the precision that we choose.
 Its best sets the quality. `hfrecipes run` keeps its defaults, and gets the fewest epochs of a ladder that reach it.
@@ -9,20 +9,18 @@ Plain transformers judges every saved model, outside the time. Ours also scores 
 
 import argparse
 import json
-import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 import transformers as tf
-from jobs import Job, held_out_f1, held_out_loss, read_rows
 
+from benchmarks.speed.jobs import Job, held_out_f1, held_out_loss, read_rows
+from benchmarks.whole_command import timed
 from hfrecipes.modeling.hardware import best_device, bf16_is_faster
 
 JOBS = {
@@ -32,8 +30,6 @@ JOBS = {
     "tagging": Job("tag", "distilbert/distilbert-base-uncased", "restaurant8k", 16, 1.5e-4, 160, held_out=600),
 }
 EPOCHS = (0.25, 0.35, 0.5, 0.7, 1, 1.4, 2, 3)
-_ENVIRONMENT = dict(os.environ)  # Importing hfrecipes has set the threads' defaults, which the script must not get.
-_ENVIRONMENT.pop("GOMP_SPINCOUNT", None)
 
 
 @dataclass(frozen=True)
@@ -43,14 +39,10 @@ class Result:
     """Higher is better: an F1, or a loss with its sign changed."""
 
 
-def timed(name: str, command: list[str], job: Job, folder: Path) -> Result:
+def judged(name: str, command: list[str], job: Job, folder: Path) -> Result:
     shutil.rmtree(folder / "run", ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:  # So that no run gains from the one before it.
-        began, environment = time.perf_counter(), _ENVIRONMENT | {"HF_DATASETS_CACHE": cache}
-        done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
-        seconds = time.perf_counter() - began
-    if done.returncode:
-        sys.exit(done.stderr)
+        seconds = timed(sys.executable, *command, cache=cache).seconds
     model = job.auto_class.from_pretrained(folder / "run" / "model", dtype=torch.float32)
     quality = held_out_f1(model, job, folder) if job.kind == "tagger" else -held_out_loss(model, job, folder)
     print(f"  {name:28}{seconds:7.1f} s{abs(quality):9.4f}", flush=True)
@@ -60,15 +52,15 @@ def timed(name: str, command: list[str], job: Job, folder: Path) -> Result:
 def script(way: str, job: Job, folder: Path) -> Result:
     precision = "bf16" if bf16_is_faster(best_device(False)) else "fp32"
     command = [str(Path(__file__).with_name("plain.py")), json.dumps(asdict(job)), str(folder), way, precision]
-    return timed(f"{way}, rate {job.rate:.2g}", command, job, folder)
+    return judged(f"{way}, rate {job.rate:.2g}", command, job, folder)
 
 
 def ours(job: Job, folder: Path, epochs: float) -> Result:
     command = ["-m", "hfrecipes", "run", job.recipe, "--model", job.model, "--output", str(folder / "run")]
     # The tagger's recipe keeps its best checkpoint, which the judged rows must not choose.
-    judged = "--test-data" if job.kind == "tagger" else "--eval-data"
-    command += ["--data", str(folder / "train.jsonl"), judged, str(folder / "held_out.jsonl")]
-    return timed(f"hfrecipes, {epochs} epochs", [*command, f"num_train_epochs={epochs}"], job, folder)
+    option = "--test-data" if job.kind == "tagger" else "--eval-data"
+    command += ["--data", str(folder / "train.jsonl"), option, str(folder / "held_out.jsonl")]
+    return judged(f"hfrecipes, {epochs} epochs", [*command, f"num_train_epochs={epochs}"], job, folder)
 
 
 def quickest_to_reach(quality: float, job: Job, folder: Path) -> Result | None:
