@@ -144,16 +144,16 @@ class _Sheet:
     def add(self, more: LoadedData, known: Sequence[_Text]) -> Table | None:
         """The rows of --unlabelled, less those that an earlier sheet has taken in."""
         groups, table = {text.group for text in known}, more.table
-        is_new = np.array([group not in groups for group in table.rows["_group"]])
+        is_new = np.array([group not in groups for group in table.column("_group")])
         self._is_more = True
         self.read(more, more.location)
-        for place in np.array(list(table.rows["_place"]))[~is_new].tolist():
+        for place in np.array(list(table.column("_place")))[~is_new].tolist():
             self.rows.pop((True, place), None)
         return select(table, np.flatnonzero(is_new)) if is_new.any() else None
 
     def texts(self, table: Table, *, is_labelled: bool = False) -> list[_Text]:
         texts = []
-        for cells in map(without_gaps, table.rows):
+        for cells in map(without_gaps, table):
             own = {name: cells[name] for name in self.spec.columns if name in cells}
             row = self.rows.setdefault((self._is_more, cells["_place"]), AuditRow(own))
             row.text = describe_input(cells, self.spec)
@@ -194,7 +194,7 @@ def _rate_labels(resolved: ResolvedRecipe, table: Table, texts: Sequence[_Text])
         raise UserError(
             f"`audit` takes up to {MAX_ROWS_TIMES_LABELS:,} rows times labels. Give a part of the rows with --data."
         )
-    each = [examples[at] for at in range(len(examples))]
+    each = list(examples)
     vectors = mean_vectors(load_for_use(task, resolved.device, announce=False), each, spec.pad_id, "Reading")
     if vectors is None:
         raise UserError(

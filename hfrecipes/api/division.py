@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.api.sources import LoadedData, Sources, read_mix
-from hfrecipes.data.overlap import cells_of, leaked_exchanges, leaked_rows
+from hfrecipes.data.overlap import leaked_exchanges, leaked_rows
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import limit_rows, regrouped, select, size_of, split
 from hfrecipes.data.table import Table
@@ -128,7 +128,7 @@ def all_to_train(sources: Sources, resolved: ResolvedRecipe) -> Division:
 
 def _is_random(table: Table) -> NDArray[np.bool_]:
     """Which labelled rows stand for all. Those that `audit` chose are the hard ones, and would give too low a score."""
-    reasons = list(table.rows["_label_reason"]) if "_label_reason" in table.rows.column_names else []
+    reasons = list(table.column("_label_reason")) if "_label_reason" in table.rows.column_names else []
     if not any(reasons):
         return np.ones(len(table.rows), bool)
     return np.array([reason in FAIR_REASONS for reason in reasons])
@@ -158,7 +158,7 @@ def _can_spare_rows(resolved: ResolvedRecipe, train: Table) -> bool:
 
 def _with_rows_to_pick(train: LoadedData, resolved: ResolvedRecipe) -> tuple[Table, Table]:
     spec, table = resolved.recipe.data, train.table
-    if not table.running_text and len(set(cells_of(table, "_group"))) < 2:
+    if not table.running_text and len(set(table.column("_group"))) < 2:
         raise UserError(f"{table.name} has no row to spare for picking a checkpoint. Add load_best_model_at_end=false.")
     most = min(spec.eval_limit or MOST_TO_PICK, MOST_TO_PICK)
     return split_source(train, resolved, dataclasses.replace(spec, limit=None, eval_size=0.1, eval_limit=most))

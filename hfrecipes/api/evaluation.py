@@ -138,7 +138,7 @@ def evaluate(candidates: Sequence[ResolvedRecipe], data: Any = None, output: Pat
     if len(vocabularies) > 1 and "perplexity" in metrics:
         logger.warning("These models have different tokenizers, so their loss, perplexity and accuracy do not compare.")
     if output:
-        places = list(examples.table.rows["_place"])
+        places = list(examples.table.column("_place"))
         rows = [
             [places[row], name, scores.metric, total / count, round(count)]
             for name, _, scores in models

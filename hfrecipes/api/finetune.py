@@ -168,8 +168,8 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
 
 def _begin(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
     """Write the held-out rows, and drop log entries after the checkpoint."""
-    inputs = itertools.islice((plan.rows.unlabelled or plan.train.table).rows, INPUTS_KEPT)
-    folder.write_lines(folder.held_out.name, plan.scored.table.rows if len(plan.scored) else inputs)
+    inputs = itertools.islice(plan.rows.unlabelled or plan.train.table, INPUTS_KEPT)
+    folder.write_lines(folder.held_out.name, plan.scored.table if len(plan.scored) else inputs)
     folder.write_json("metrics.json", {"data": plan.data_counts()})
     if plan.answered:
         plan.answered[1].record(folder)

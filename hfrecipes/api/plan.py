@@ -185,7 +185,7 @@ class Planner:
         else:
             device, training = self.resolved.device, self.training | {"bf16": False, "fp16": False}
         if rows.source.stream:
-            held_out = {group for table in rows.held_out for group in table.rows["_group"]}
+            held_out = {group for table in rows.held_out for group in table.column("_group")}
             stream = StreamedExamples(rows.source.stream, train, held_out)
             # The stream finds its own place, and each rank reads for itself.
             training |= {"ignore_data_skip": True, "accelerator_config": {"dispatch_batches": False}}

@@ -9,6 +9,7 @@ Batch = dict[str, Tensor]
 
 UNSCORED = -100
 """The label of a position that is not scored, as in transformers."""
+_BLOCK = 128
 
 
 def pad(sequences: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Tensor:
@@ -36,3 +37,16 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 def send(values: Tensor, device: torch.device) -> Tensor:
     """Without waiting for what a GPU has yet to compute."""
     return values.to(device, non_blocking=torch.device(device).type == "cuda")
+
+
+def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which is slow over a row as long as a vocabulary. The best lie in the blocks with the highest maxima."""
+    rows, size = scores.shape
+    if size < 4 * count * _BLOCK:
+        return scores.topk(min(count, size), dim=1)
+    whole = size - size % _BLOCK
+    blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(count, dim=1).indices
+    inside = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=scores.device)).flatten(1)
+    columns = torch.cat([inside, torch.arange(whole, size, device=scores.device).expand(rows, -1)], dim=1)
+    values, places = scores.gather(1, columns).topk(count, dim=1)
+    return values, columns.gather(1, places)

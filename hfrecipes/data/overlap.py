@@ -272,12 +272,6 @@ def prose(cell: Any) -> str:
     return "\n".join(each if isinstance(each, str) else each["content"] for each in said)
 
 
-def cells_of(table: Table, column: str) -> Iterable[Any]:
-    at_once = 32 if table.running_text else 1000  # A document may have a megabyte.
-    for batch in table.rows.select_columns(column).with_format("arrow").iter(at_once):
-        yield from batch.column(0).to_pylist()
-
-
 def row_keys(tables: Sequence[Table], spec: Data) -> NDArray[np.int64]:
     """A number for each row, which near-duplicates share. A text under another label or title is no new text."""
     names, answers = (*spec.required, "text_pair", "prompt"), ("label", *spec.annotations)
@@ -285,7 +279,7 @@ def row_keys(tables: Sequence[Table], spec: Data) -> NDArray[np.int64]:
     for name in dict.fromkeys(names):
         if name in answers or not all(name in table.rows.column_names for table in tables):
             continue
-        cells = itertools.chain(*(cells_of(table, name) for table in tables))
+        cells = itertools.chain(*(table.column(name) for table in tables))
         if _is_prose(name, spec):
             keys.append(near_duplicates(map(prose, cells), count))
         else:
@@ -319,7 +313,7 @@ def leaked_exchanges(seen: Sequence[Table], scored: Table, spec: Data) -> list[l
         return []
 
     def conversations(tables: Sequence[Table]) -> Iterable[list[tuple[str, str]]]:
-        return (_exchanges(turns) for table in tables for turns in cells_of(table, column))
+        return (_exchanges(turns) for table in tables for turns in table.column(column))
 
     lengths = [len(each) for each in conversations([scored])]
     count = sum(lengths) + sum(map(len, conversations(seen)))
@@ -343,7 +337,7 @@ def content_fingerprint(table: Table) -> str:
     """The same for the same rows in the same order, whatever file or settings they came by."""
     digest = hashlib.sha256()
     names = [name for name in table.rows.column_names if not name.startswith("_") and name != "prompt"]
-    for row in table.rows:
+    for row in table:
         cells = {name: row[name] for name in names if row[name] is not None}
         digest.update(json.dumps(cells, sort_keys=True).encode())
     return digest.hexdigest()[:32]

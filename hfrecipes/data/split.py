@@ -10,7 +10,7 @@ import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
 from hfrecipes.data import plain, store
-from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
+from hfrecipes.data.overlap import near_duplicates, prose, source_column
 from hfrecipes.data.plain import PASSAGE_BYTES
 from hfrecipes.data.records import READING_VERSION, counted, logger
 from hfrecipes.data.spec import Data, Row
@@ -110,7 +110,7 @@ def _too_small(table: Table, found: str) -> UserError:
 
 def _shuffled_groups(table: Table, seed: int) -> np.ndarray:
     """Each row's group as its rank in a seeded order, which does not depend on the order of the rows."""
-    names = cells_of(table, "_group")
+    names = table.column("_group")
     hashes = (int.from_bytes(hashlib.blake2b(f"{seed} {name}".encode(), digest_size=8).digest()) for name in names)
     return np.unique(np.fromiter(hashes, np.uint64, len(table.rows)), return_inverse=True)[1]
 
@@ -123,7 +123,7 @@ def _with_near_duplicates(table: Table, spec: Data, groups: np.ndarray) -> np.nd
     is_first = np.zeros(len(groups), bool)
     is_first[np.unique(groups, return_index=True)[1]] = True
     ranks = groups[is_first]
-    cluster = near_duplicates(map(prose, itertools.compress(cells_of(table, column), is_first)), len(ranks))
+    cluster = near_duplicates(map(prose, itertools.compress(table.column(column), is_first)), len(ranks))
     lowest, merged = ranks.copy(), np.empty_like(ranks)
     np.minimum.at(lowest, cluster, ranks)
     merged[ranks] = lowest[cluster]

@@ -9,7 +9,7 @@ from functools import partial
 
 from hfrecipes.data import plain
 from hfrecipes.data.declared import with_declared_labels
-from hfrecipes.data.overlap import cells_of, near_duplicates, prose, source_column
+from hfrecipes.data.overlap import near_duplicates, prose, source_column
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Part, Reading, Record, Request, as_text
 from hfrecipes.data.sources import Source, file_errors, locate
@@ -43,7 +43,7 @@ class RowStream:
         for table in held_out:
             if column := source_column(table.rows.column_names, self.spec):
                 self._column = column
-                self._held_out += map(prose, cells_of(table, column))
+                self._held_out += map(prose, table.column(column))
 
     def _unseen(self, rows: list[Row]) -> list[Row]:
         if not self._held_out:

@@ -25,6 +25,7 @@ from hfrecipes.errors import UserError
 # Settings that come into play only before or after reading, and so must not make the rows be read again.
 _NOT_ABOUT_READING = {"sample", "hub", "hub_rows", "public", "inputs", "streaming", "mix", "mix_share"}
 _NOT_ABOUT_READING |= {"limit", "eval_limit", "eval_size", "unlabelled", "declared_labels"}
+_BYTES_A_BATCH = 500_000  # As Python lists, a text's tokens take some twenty times its size.
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     object: pa.string(),
@@ -52,6 +53,22 @@ class Table:
     """Each row is a document and nothing more, so a long one may be cut into passages."""
     chosen: dict[str, str] = field(default_factory=dict)
     """Settings that name the columns that were guessed, for reading other files in the same way."""
+
+    @property
+    def rows_a_batch(self) -> int:
+        """Judged by the bytes of a few."""
+        few = self.rows.with_format("arrow")[:: max(1, len(self.rows) // 8)]
+        return max(1, min(256, _BYTES_A_BATCH * len(few) // max(1, int(few.nbytes))))
+
+    def __iter__(self) -> Iterator[Row]:
+        """`datasets` makes one row at a time, which is several times as slow."""
+        for batch in self.rows.with_format("arrow").iter(self.rows_a_batch):
+            yield from batch.to_pylist()
+
+    def column(self, name: str) -> Iterator[Any]:
+        at_once = 32 if self.running_text else 1000  # A document may have a megabyte.
+        for batch in self.rows.select_columns(name).with_format("arrow").iter(at_once):
+            yield from batch.column(0).to_pylist()
 
 
 def read_table(

@@ -119,7 +119,7 @@ def _rare_labels(run: Evidence) -> Advice | None:
     train = run.splits.train
     if not train.task.evaluator.has_classes or train.recipe.data.streaming:
         return None
-    rows = Counter(train.spec.config.id2label[train[at].label] for at in range(len(train)))
+    rows = Counter(train.spec.config.id2label[example.label] for example in train)
     enough = max(FEWEST_ROWS, min(RARE_ROWS, median(rows.values()) / 5))
     if not (rare := [label for label, count in reversed(rows.most_common()) if count < enough]):
         return None

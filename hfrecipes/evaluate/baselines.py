@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 from transformers import PreTrainedModel
 
-from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers, all_examples, as_others_choose
+from hfrecipes.evaluate.logits import AllExamples, LogitScorer, Numbers, as_others_choose
 from hfrecipes.evaluate.scores import Score, Splits, measure, predict_all, with_baseline
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
@@ -112,7 +112,7 @@ def with_linear_baselines(base: Score, model: PreTrainedModel, splits: Splits) -
     if len(splits.train) * config.num_labels > MAX_ROWS_TIMES_LABELS:
         logger.info(f"The linear baselines are left out: they take up to {MAX_ROWS_TIMES_LABELS:,} rows times labels.")
         return base
-    rows, scorer, summed = all_examples(splits), LogitScorer(model, task), task.evaluator.summed_metric
+    rows, scorer, summed = AllExamples(splits), LogitScorer(model, task), task.evaluator.summed_metric
     fit, baselines = "ridge" if config.num_labels == 1 else "logistic", []
     for kind, logits in _linear_logits(model, splits, rows, scorer):
         its = scorer.of_scored(splits, rows, logits)

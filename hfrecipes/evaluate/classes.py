@@ -50,7 +50,7 @@ def score_classifier(
         of_scored = logits.validation if is_read else model_logits(model, scored, "Tuned model")
         measured = scorer.measure(scored, of_scored, scored.recipe.training.get("label_smoothing_factor", 0.0))
         rows = _with_fold_thresholds(scored, fitted)
-        ranks.on_main(partial(folder.write_lines, folder.held_out.name, rows.table.rows))
+        ranks.on_main(partial(folder.write_lines, folder.held_out.name, rows.table))
         tuned = score(model, rows, "Tuned model", samples=True, known=measured)
     if "confidence" not in tuned.details:
         return tuned, {}

@@ -12,7 +12,7 @@ from hfrecipes.evaluate.baselines import unigram_sums
 from hfrecipes.evaluate.bootstrap import Verdict, compare, compare_stats
 from hfrecipes.evaluate.classes import class_analysis
 from hfrecipes.evaluate.forgetting import forgetting
-from hfrecipes.evaluate.logits import all_examples, primary_stats
+from hfrecipes.evaluate.logits import primary_stats, training_folds
 from hfrecipes.evaluate.scores import Score, Splits, example_scores
 from hfrecipes.generate.batches import describe_input
 from hfrecipes.losses.base import safe_exp
@@ -133,7 +133,7 @@ def _estimate(splits: Splits, tuned: Score) -> Json:
         units = len(set(stats.documents)) / variance
         interval = list(wilson_interval(stats.value * units, units))
     if describe(stats.metric).format == "share" and stats.sign > 0:
-        interval[1] += (1 - interval[1]) * float(np.mean(all_examples(splits).folds))
+        interval[1] += (1 - interval[1]) * float(np.mean(training_folds(splits)))
     return {"metric": stats.metric, "value": stats.value, "interval": interval, "rows": len(splits.scored)}
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from hfrecipes.metrics.stats import MetricStats, aggregate
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.encoding import Example
 from hfrecipes.tasks.linear import Linear
 from hfrecipes.tasks.vectors import Matrix, head_inputs
 
@@ -49,35 +50,40 @@ class Fitted:
     entries: Json
 
 
+def training_folds(splits: Splits) -> list[Mask]:
+    """The training examples that cross-validation holds out in turn.
+
+    The more a fold's model lacks, the lower it scores. So folds are small where all rows give the figure, and have
+    only as many of the other rows as it takes to compare stages.
+    """
+    rows = splits.train.row_numbers()
+    groups = np.array(list(splits.train.table.column("_group")), object)[rows]
+    is_sampled = np.ones(len(rows), bool) if splits.sampled is None else np.isin(rows, splits.sampled)
+    count = 2 * FOLDS if splits.sampled is not None and is_sampled.all() else FOLDS
+    others = np.unique(groups[~is_sampled])
+    kept = {*groups[is_sampled], *others[:: len(others) // _OTHERS_IN_FOLDS + 1]}
+    is_kept = np.array([group in kept for group in groups], bool)
+    return [fold & is_kept for fold in folds(groups.tolist(), count)]
+
+
 class AllExamples:
     """The examples of a run's splits in one list, with the training ones first."""
 
     def __init__(self, splits: Splits) -> None:
-        self.examples = [splits.train[at] for at in range(len(splits.train))]
-        self.rows = list(splits.train.mapped_rows())
-        self.train = np.arange(len(self.examples))
-        self.in_folds = np.ones(len(self.train), bool)
-        """The training examples that cross-validation holds out in turn."""
+        self.examples, self.rows = list[Example](), list[Row]()
+        self.train, self.folds = self._add(splits.train), training_folds(splits)
+        self.in_folds = reduce(np.logical_or, self.folds, np.zeros(len(self.train), bool))
         if splits.sampled is None:
             self.validation = self._add(splits.validation)
         else:
-            self.in_folds = np.isin(splits.train.row_numbers(), splits.sampled)
-            self.validation = np.flatnonzero(self.in_folds)
-        # The more a fold's model lacks, the lower it scores. So folds are small where all rows give the figure, and
-        # have only as many of the other rows as it takes to compare stages.
-        count = 2 * FOLDS if splits.sampled is not None and self.in_folds.all() else FOLDS
-        groups = np.array(list(splits.train.table.rows["_group"]), object)[splits.train.row_numbers()]
-        others = np.unique(groups[~self.in_folds])
-        kept = {*groups[self.in_folds], *others[:: len(others) // _OTHERS_IN_FOLDS + 1]}
-        self.in_folds = np.array([group in kept for group in groups], bool)
-        self.folds = [fold & self.in_folds for fold in folds(groups.tolist(), count)]
+            self.validation = np.flatnonzero(np.isin(splits.train.row_numbers(), splits.sampled))
         self.scored = self.validation if splits.scored is splits.validation else self._add(splits.scored)
         self.labels = np.array([example.label for example in self.examples])
 
-    def _add(self, held_out: Examples) -> Numbers:
+    def _add(self, more: Examples) -> Numbers:
         first = len(self.examples)
-        self.examples += [held_out[at] for at in range(len(held_out))]
-        self.rows += held_out.mapped_rows()
+        self.examples += more
+        self.rows += more.mapped_rows()
         return np.arange(first, len(self.examples))
 
     def logits(self, predict: Callable[[Numbers, Numbers], np.ndarray], wanted: Numbers, width: int) -> Matrix:
@@ -93,17 +99,6 @@ class AllExamples:
         return logits
 
 
-_BUILT = WeakKeyDictionary[Splits, AllExamples]()
-
-
-def all_examples(splits: Splits) -> AllExamples:
-    """Where a head is fitted, it learns from the same ones as the baselines, so they are kept."""
-    rows = _BUILT.pop(splits, None) or AllExamples(splits)
-    if splits.train.task.fits_head:
-        _BUILT[splits] = rows
-    return rows
-
-
 def model_logits(model: PreTrainedModel, examples: Examples, label: str = "") -> Matrix:
     engine = TorchEngine(model.eval(), examples.spec)
 
@@ -115,8 +110,8 @@ def model_logits(model: PreTrainedModel, examples: Examples, label: str = "") ->
 
 def score_by_vectors(model: PreTrainedModel, examples: Examples) -> Score:
     """What `score` gives for a model with a new head, from the vectors that its fitted head needs anyway."""
-    config, each = examples.spec.config, [examples[at] for at in range(len(examples))]
-    logits = Linear.of(model).of_texts(head_inputs(model, each, examples.spec.pad_id, ""), config)
+    config = examples.spec.config
+    logits = Linear.of(model).of_texts(head_inputs(model, list(examples), examples.spec.pad_id, ""), config)
     fitted = [Fitted(np.ones(len(examples), bool), vars(config))]
     return LogitScorer(model, examples.task).score(examples, logits, fitted, samples=True)
 
@@ -142,12 +137,12 @@ class LogitScorer:
         self._loss = cast(ClassLoss, task.loss(model.eval()))
 
     def measure(self, examples: Examples, logits: Matrix, smoothing: float = 0.0) -> Measurement:
-        labels = torch.tensor([examples[at].label for at in range(len(examples))])
+        labels = torch.tensor([example.label for example in examples])
         return Measurement.of([self._loss.of_logits(torch.from_numpy(logits), labels, smoothing)], self._loss)
 
     def score(self, examples: Examples, logits: Matrix, fitted: Sequence[Fitted], *, samples: bool = False) -> Score:
         measured = self.measure(examples, logits)
-        places = list(examples.table.rows["_place"])
+        places = list(examples.table.column("_place"))
         numbers = {places[row]: at for at, row in enumerate(examples.row_numbers())}
 
         def answer(row: Row) -> Prediction:

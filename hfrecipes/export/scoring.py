@@ -138,7 +138,7 @@ def _by_logits(engine: Engine, examples: Examples) -> EngineScore:
 def _by_tokens(engine: Engine, examples: Examples) -> EngineScore:
     """The share of the targets' tokens that greedy decoding puts in their places."""
     if examples.spec.is_encoder_decoder:
-        cases = [(at, examples[at].input_ids, examples[at].labels) for at in range(len(examples))]
+        cases = [(at, example.input_ids, example.labels) for at, example in enumerate(examples)]
         method = f"the tokens of {len(cases):,} held-out targets, decoded greedily"
     else:
         rng = random.Random(examples.seed)

@@ -45,14 +45,14 @@ def new_inputs(
 
     The first `most` in an order that follows from the texts alone, so that another run asks about the same ones.
     """
-    rows = [_question_of(row, data) for row in inputs.rows]
-    held = [row for table in held_out for row in table.rows]
+    rows = [_question_of(row, data) for row in inputs]
+    held = [row for table in held_out for row in table]
     texts = [_input_text(row, data) for row in (*held, *rows)]
     keys: Sequence[object] = texts
     if data.columns[data.input_columns[0]] not in (list, dict):  # One other keyword or fact makes another input.
         keys = near_duplicates(texts, len(texts)).tolist()
     barred = {*keys[: len(held)], *(row["_group"] for row in held)} - {""}
-    trained = {_input_text(row, data) for row in train.rows} if train else set()
+    trained = {_input_text(row, data) for row in train} if train else set()
     new = {
         digest(text): row
         for row, text, key in zip(rows, texts[len(held) :], keys[len(held) :], strict=True)
@@ -68,7 +68,7 @@ def new_inputs(
 def questions_of(table: Table, data: Data) -> Table:
     if not data.is_conversation:
         return table
-    return with_rows(select(table, np.arange(0)), [_question_of(row, data) for row in table.rows], data)
+    return with_rows(select(table, np.arange(0)), [_question_of(row, data) for row in table], data)
 
 
 def _question_of(row: Row, data: Data) -> Row:
@@ -100,7 +100,7 @@ def with_rows(table: Table, rows: Sequence[Row], data: Data) -> Table:
 
 def mapped(table: Table, form: AnswerForm, seed: int) -> Iterator[Row]:
     """The mapped rows, each with its own cells under `_cells`."""
-    for cells, row in zip(table.rows, preview_rows(table, form.recipe, seed), strict=True):
+    for cells, row in zip(table, preview_rows(table, form.recipe, seed), strict=True):
         drawn = {name: row[name] for name in form.recipe.data.input_columns if name in row and not cells.get(name)}
         yield row | {"_cells": cells | drawn}
 
@@ -208,7 +208,7 @@ class Lesson:
             sums = [float(case.references == [output]) for case, output in zip(cases, outputs, strict=True)]
         elif evaluator.has_labels and label_map.is_regression(scored.spec.config):
             said = [label_map.as_quantity(each) if each else scored.spec.config.usual_label for each in outputs]
-            name, sums = "loss", ((np.array(said) - [scored[at].label for at in range(len(scored))]) ** 2).tolist()
+            name, sums = "loss", ((np.array(said) - [each.label for each in scored]) ** 2).tolist()
         else:
             return base
         metrics = base.metrics | {f"teacher_{name}": float(np.mean(sums))}

@@ -5,8 +5,8 @@ import torch
 from scipy import sparse
 from torch.nn import functional
 
+from hfrecipes.compute.batch import top_k
 from hfrecipes.compute.linear import linear
-from hfrecipes.generate.fast.loops import top_tokens
 from hfrecipes.tasks.vectors import Matrix
 
 MOST_TEXTS = 20_000
@@ -21,7 +21,7 @@ class Graph:
         self.points = self.place(vectors)
         """Centred and of length 1, so that a product is a cosine."""
         points, size = torch.from_numpy(self.points), len(vectors)
-        nearest = [top_tokens(linear(block, points, None), _NEIGHBOURS + 1) for block in points.split(_ROWS_A_BLOCK)]
+        nearest = [top_k(linear(block, points, None), _NEIGHBOURS + 1) for block in points.split(_ROWS_A_BLOCK)]
         # The first of a text's nearest is itself.
         weights = torch.cat([values[:, 1:] for values, _ in nearest]).clamp(min=0).numpy() ** 3
         neighbours = torch.cat([numbers[:, 1:] for _, numbers in nearest]).numpy()

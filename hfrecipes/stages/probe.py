@@ -20,7 +20,6 @@ from hfrecipes.evaluate.logits import (
     HeldOutLogits,
     LogitScorer,
     Numbers,
-    all_examples,
     as_others_choose,
     primary_stats,
 )
@@ -139,7 +138,7 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     """Cross-validation on the training rows chooses among the heads."""
     began, splits, config = time.perf_counter(), state.splits, state.spec.config
     model = load_for_use(state.task, state.device, announce=False)
-    rows, scorer = all_examples(splits), LogitScorer(model, state.task)
+    rows, scorer = AllExamples(splits), LogitScorer(model, state.task)
     names, pool = name_examples(state.recipe, state.task), _pool(state)
     title = "" if state.training.get("disable_tqdm") else "Reading"
     heads = Heads(rows, names, head_inputs(model, [*rows.examples, *names, *pool], state.spec.pad_id, title), config)

@@ -34,7 +34,6 @@ logger = logging.getLogger("hfrecipes")
 
 MOST_UNKNOWN = 0.05
 """The share of unknown tokens above which a model is refused."""
-_BYTES_A_BATCH = 500_000  # As Python lists, a text's tokens take some twenty times its size.
 
 
 def without_gaps(row: Row) -> Row:
@@ -46,19 +45,11 @@ def without_gaps(row: Row) -> Row:
     }
 
 
-def _rows_a_batch(table: Table) -> int:
-    """Judged by the bytes of a few."""
-    few = table.rows.with_format("arrow")[:: max(1, len(table.rows) // 8)]
-    return max(1, min(256, _BYTES_A_BATCH * len(few) // max(1, int(few.nbytes))))
-
-
 def preview_rows(table: Table, recipe: Recipe, seed: int) -> Iterator[Row]:
     """The mapped rows, for what must be known before they can be encoded: a vocabulary, or the labels."""
-    for columns in table.rows.iter(_rows_a_batch(table)):  # One row at a time is several times as slow.
-        for cells in zip(*columns.values(), strict=True):
-            row = without_gaps(dict(zip(columns, cells, strict=True)))
-            rng = random.Random(f"{seed}/0/row/{row['_group']}")
-            yield recipe.map(objective_of(recipe).complete(row, rng) or row)
+    for row in map(without_gaps, table):
+        rng = random.Random(f"{seed}/0/row/{row['_group']}")
+        yield recipe.map(objective_of(recipe).complete(row, rng) or row)
 
 
 @dataclass
@@ -100,7 +91,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             self._encoded = table.rows.map(
                 self._encode_batch,
                 batched=True,
-                batch_size=_rows_a_batch(table),
+                batch_size=table.rows_a_batch,
                 with_indices=True,
                 remove_columns=table.rows.column_names,
                 new_fingerprint=uuid.uuid4().hex,
@@ -108,7 +99,7 @@ class Examples(torch.utils.data.Dataset[Example]):
             )
         if len(table.rows) and not quiet:
             self._report()
-        self.draw = task.sampler(pickle.loads(each["example"]) for each in self._encoded)
+        self.draw = task.sampler(map(self._stored, range(len(self))))
 
     def _encode_batch(self, columns: Mapping[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
         examples, rows = [], []
@@ -198,11 +189,16 @@ class Examples(torch.utils.data.Dataset[Example]):
     def __len__(self) -> int:
         return len(self._encoded)
 
+    def __iter__(self) -> Iterator[Example]:
+        return (self[at] for at in range(len(self)))
+
+    def _stored(self, index: int) -> Any:
+        return pickle.loads(self._encoded.data["example"][index].as_py())
+
     def __getitem__(self, index: int) -> Example:
-        stored = self._encoded[index]
-        example = pickle.loads(stored["example"])
+        example = self._stored(index)
         if self.stats.varies and self.epoch:
-            row = self._mapped(self.table.rows[stored["row"]])
+            row = self._mapped(self.table.rows[self._encoded[index]["row"]])
             again = self.task.encode(row, scoring=self.scoring).examples
             example = again[0] if len(again) == 1 else example
         # A scored example is known by its content, so that its masks do not depend on the rows around it.
@@ -239,14 +235,15 @@ class Examples(torch.utils.data.Dataset[Example]):
 
     def row_numbers(self) -> list[int]:
         """The table row that each example came from."""
-        return list(self._encoded["row"]) if len(self) else []
+        return self._encoded.data["row"].to_pylist() if len(self) else []
 
     def documents(self) -> list[int]:
         """For each example, a number for the document, poem or keyword set that it came from."""
         numbers: dict[str, int] = {}
-        groups = [numbers.setdefault(group, len(numbers)) for group in self.table.rows["_group"]]
+        groups = [numbers.setdefault(group, len(numbers)) for group in self.table.column("_group")]
         return [groups[row] for row in self.row_numbers()]
 
     def mapped_rows(self) -> Iterator[Row]:
         """The rows that gave examples, with the mapper's fields."""
-        return (self._mapped(row) for row in self.table.rows.select(np.array(self.stats.kept, int)))
+        kept = set(self.stats.kept)
+        return (self._mapped(row) for number, row in enumerate(self.table) if number in kept)

@@ -134,7 +134,8 @@ def fit_linear(
     weight, bias = np.zeros((classes, vectors.shape[1]), np.float32), np.full(classes, -20, np.float32)
     weights = np.ones(len(labels)) if weights is None else weights
     if labels.ndim == 2:
-        varies, bias[labels.all(0)] = np.ptp(labels, axis=0) > 0, 20
+        bias[labels.all(0)] = 20
+        varies = np.ptp(labels, axis=0) > 0
         weight[varies], bias[varies] = _logistic(scaled, labels[:, varies], weights, steps, _C)
     elif classes == 1:
         ridge = Ridge().fit(scaled, labels)
@@ -157,7 +158,8 @@ def _logistic(vectors: Matrix, labels: np.ndarray, weights: np.ndarray, steps: i
     penalty, curvature = 1 / (c * weights.sum()), _CURVATURE / (1 if labels.ndim == 2 else width)
     variances, directions = torch.linalg.eigh(points.T @ (points * shares[:, None]))
     scales = (curvature * variances.clamp(min=0) + penalty).rsqrt()
-    points, targets = points @ (directions * scales), torch.from_numpy(labels)
+    whitening = directions * scales
+    points, targets = points @ whitening, torch.from_numpy(labels)
     weight, bias = torch.zeros(width, len(scales), requires_grad=True), torch.zeros(width, requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [weight, bias], max_iter=steps, tolerance_change=_TOLERANCE, history_size=10, line_search_fn="strong_wolfe"
@@ -176,7 +178,7 @@ def _logistic(vectors: Matrix, labels: np.ndarray, weights: np.ndarray, steps: i
 
     if width:
         optimizer.step(loss)
-    return (weight.detach() @ (directions * scales).T).numpy(), (bias.detach() / curvature**0.5).numpy()
+    return (weight.detach() @ whitening.T).numpy(), (bias.detach() / curvature**0.5).numpy()
 
 
 def tfidf_vectors(rows: Sequence[Row], training: int) -> sparse.csr_matrix | None:

@@ -301,7 +301,7 @@ def _train(
         job = _with_reference(job, model, arguments)
     train, training = job.train, job.training
     if not checkpoint:
-        train.task.start(model, (train[at] for at in range(len(train))))
+        train.task.start(model, iter(train))
         if job.head:
             job.head.put_into(model)
         if job.adapter:

@@ -7,26 +7,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from hfrecipes.compute.batch import top_k
 from hfrecipes.generate.constraint import Constraint
 from hfrecipes.generate.fast.stepper import Stepper
 
 StopCondition = Callable[[list[int]], bool]
 """Sees a row's new tokens after each step, and returns true to end it there."""
-
-_BLOCK = 128
-
-
-def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which is slow over a whole vocabulary. The best tokens lie in the blocks with the highest maxima."""
-    rows, size = scores.shape
-    if size < 4 * count * _BLOCK:
-        return scores.topk(min(count, size), dim=1)
-    whole = size - size % _BLOCK
-    blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(count, dim=1).indices
-    inside = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=scores.device)).flatten(1)
-    tokens = torch.cat([inside, torch.arange(whole, size, device=scores.device).expand(rows, -1)], dim=1)
-    values, places = scores.gather(1, tokens).topk(count, dim=1)
-    return values, tokens.gather(1, places)
 
 
 def ban_repeats(scores: Tensor, written: Sequence[Sequence[int]], size: int | None) -> None:
@@ -54,7 +40,7 @@ def one_by_one(
         ban_repeats(scores, [outputs[at] for at in live], config.no_repeat_ngram_size)
         if constraint:
             scores = constraint.restrict([at // copies for at in live], [states[at] for at in live], scores)
-        tokens, going = _sample(scores, config) if config.do_sample else top_tokens(scores, 1)[1][:, 0], []
+        tokens, going = _sample(scores, config) if config.do_sample else top_k(scores, 1)[1][:, 0], []
         for place, (at, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             outputs[at].append(token)
             stop = stops[at] if stops else None
@@ -71,7 +57,7 @@ def one_by_one(
 def _sample(scores: Tensor, config: GenerationConfig) -> Tensor:
     if not config.top_k and config.top_p >= 1:
         return (scores / config.temperature).softmax(1).multinomial(1)[:, 0]
-    best, tokens = top_tokens(scores, config.top_k or scores.shape[1])
+    best, tokens = top_k(scores, config.top_k or scores.shape[1])
     shares = (best / config.temperature).softmax(1)
     if config.top_p < 1:
         shares[:, 1:].masked_fill_(shares.cumsum(1)[:, :-1] >= config.top_p, 0)
@@ -111,7 +97,7 @@ def with_beams(stepper: Stepper, config: GenerationConfig, ends: Collection[int]
     while True:
         scores = logits.log_softmax(1)
         ban_repeats(scores, [beam for row in live for beam in row.beams], config.no_repeat_ngram_size)
-        values, tokens = top_tokens(scores, kept)
+        values, tokens = top_k(scores, kept)
         totals = (values + torch.tensor([total for row in live for total in row.sums])[:, None]).view(len(live), -1)
         totals, places = totals.topk(min(kept, totals.shape[1]), dim=1)
         columns = totals, places // values.shape[1], tokens.view(len(live), -1).gather(1, places)

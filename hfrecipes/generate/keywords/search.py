@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from hfrecipes.compute.batch import top_k
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import end_tokens
 from hfrecipes.generate.engine import decode, unpadded
-from hfrecipes.generate.fast.loops import ban_repeats, top_tokens
+from hfrecipes.generate.fast.loops import ban_repeats
 from hfrecipes.generate.fast.stepper import LibraryStepper, Stepper, completed, open_stepper
 from hfrecipes.generate.keywords.gate import BANNED_BELOW, fit
 from hfrecipes.generate.keywords.processor import LAST_RESORT, KeywordProcessor
@@ -236,7 +237,7 @@ def _choices(
     scores: Tensor, states: Sequence[tuple[Tracker, Coverage]], moves: list[list[tuple[Move, float]]], width: int
 ) -> list[dict[int, float]]:
     """Each beam's likeliest tokens, its best moves and, under restrictions, a token that is sure to be allowed."""
-    values, tokens = (each.tolist() for each in top_tokens(scores, width))
+    values, tokens = (each.tolist() for each in top_k(scores, width))
     choices = []
     for place, (tracker, coverage) in enumerate(states):
         own = dict(zip(tokens[place], values[place], strict=True)) | _best_moves(moves[place])

@@ -97,7 +97,7 @@ class Extract(TextToText):
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         first = list(itertools.islice(rows, LEARNED_ROWS))
         if named and _is_tagger(named):
-            return Suggestion(_tagger_settings(recipe, len(first), named), "The model is a tagger")
+            return Suggestion(_tagger_settings(recipe, len(first), named, is_ours=False), "The model is a tagger")
         encoder = self.encoder if is_english(first) else self.multilingual_encoder
         if encoder and not (named or self.idle_settings(recipe)):
             try:
@@ -106,12 +106,7 @@ class Extract(TextToText):
             except NeedsWriter as error:
                 logger.info(f"A model writes all the fields, since {error.reason}.")
             else:
-                spec = open_model(Pretrained(encoder))
-                settings = _tagger_settings(recipe, len(first), spec)
-                if len(first) >= MANY_ROWS:
-                    settings["per_device_train_batch_size"] = 32
-                if len(first) >= 2 * MANY_ROWS and _is_narrow(spec) and not recipe.pruning:
-                    settings |= _QUICKER
+                settings = _tagger_settings(recipe, len(first), open_model(Pretrained(encoder)), is_ours=True)
                 return Suggestion({"model.name": encoder, **settings}, "Every field is copied or a choice")
         return self._writer_defaults(recipe, first[:MANY_ROWS], named)
 
@@ -194,15 +189,18 @@ def _is_tagger(spec: ModelSpec) -> bool:
     return model_kind(spec) == "masked"
 
 
-def _is_narrow(spec: ModelSpec) -> bool:
-    return bool(spec.config.get_text_config().hidden_size < _NARROW)
-
-
-def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec) -> Settings:
-    rate, epochs = (3e-4, 5) if _is_narrow(spec) else (5e-5, 3)
+def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec, *, is_ours: bool) -> Settings:
+    """Larger batches are only for an encoder that the recipe chose, whose memory is known."""
+    is_narrow = spec.config.get_text_config().hidden_size < _NARROW
+    rate, epochs = (3e-4, 5) if is_narrow else (5e-5, 3)
     if enough := enough_epochs(recipe, rows, _STEPS_FOR_TAGGER):
         epochs = max(epochs, enough.settings["num_train_epochs"])
-    return {"num_train_epochs": epochs} | ({} if recipe.lora else {"learning_rate": rate})
+    settings: Settings = {"num_train_epochs": epochs} | ({} if recipe.lora else {"learning_rate": rate})
+    if is_ours and rows >= MANY_ROWS:
+        settings["per_device_train_batch_size"] = 32
+    if is_ours and rows >= 2 * MANY_ROWS and is_narrow and not recipe.pruning:
+        settings |= _QUICKER
+    return settings
 
 
 def _check_lengths(extraction: Extraction, fields: Sequence[Field], rows: Sequence[Row]) -> None:

@@ -8,10 +8,9 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from hfrecipes.compute.batch import pad
+from hfrecipes.compute.batch import pad, top_k
 from hfrecipes.compute.linear import speed_up_inference
 from hfrecipes.generate.engine import TorchEngine, decode
-from hfrecipes.generate.fast.loops import top_tokens
 from hfrecipes.generate.fast.stepper import completed, open_stepper
 from tests import tiny
 
@@ -150,10 +149,10 @@ def test_a_watcher_sees_each_step_and_ends_only_its_own_row(family):
 
 
 @pytest.mark.parametrize("size", [100, 5120, 5201])
-def test_top_tokens_equals_topk(size):
+def test_top_k_equals_topk(size):
     scores = torch.randn(7, size, generator=torch.Generator().manual_seed(0))
     scores[0, -3:] += 9
-    for found, expected in zip(top_tokens(scores, 8), scores.topk(8), strict=True):
+    for found, expected in zip(top_k(scores, 8), scores.topk(8), strict=True):
         assert torch.equal(found, expected)
 
 
