@@ -40,9 +40,14 @@ CASES = {
     "keywords2text sharded": ("t5", [*SHORT, "objective.metrics="]),
     "tag sharded": ("bert", []),
 }
+RESEARCH = ["electra", "songnet", "keywords2text_reformer", "coherence", "next_sentence"]
+SELDOM = [*RESEARCH, "causal_lm", "keywords2text sharded", "tag sharded"]
 
 
-def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "cases", [[name for name in CASES if name not in SELDOM], pytest.param(SELDOM, marks=pytest.mark.slow)]
+)
+def test_two_processes_equal_one_for_every_objective(cases, cli, tiny_model, tmp_path, monkeypatch):
     """Eleven rows are trained on and five scored, so that neither divides evenly."""
 
     def command(recipe, name, batch):
@@ -75,7 +80,7 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
     # FSDP casts a head that LoRA trains whole, also to validate. Rounding rules out a comparison with one process.
     half = ["run", "classify", "--model", tiny_model("bert"), "--output", "half", "--lora", "fsdp=true", "bf16=true"]
     half += ["use_cpu=true", "max_steps=2", "eval_steps=1", "data.limit=24", "data.eval_limit=4"]
-    (tmp_path / "commands.json").write_text(json.dumps([*(command(recipe, "two", 2) for recipe in CASES), half]))
+    (tmp_path / "commands.json").write_text(json.dumps([*(command(recipe, "two", 2) for recipe in cases), half]))
     launch = [
         *TORCHRUN,
         "--nproc-per-node=2",
@@ -86,10 +91,10 @@ def test_two_processes_equal_one_for_every_objective(cli, tiny_model, tmp_path, 
     ]
     done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if line.startswith("[rank"))
-    assert done.stdout.count("The model is in") == len(CASES) + 1
-    assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) >= 4
+    assert done.stdout.count("The model is in") == len(cases) + 1
+    assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) > sum("sharded" in name for name in cases)
     monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)
-    for recipe in CASES:
+    for recipe in cases:
         assert cli(*command(recipe, "one", 4)).code == 0
         torch.testing.assert_close(
             weights(f"two/{recipe}"),

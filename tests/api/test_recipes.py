@@ -197,7 +197,7 @@ def test_every_recipe_has_a_case():
 
 
 @pytest.mark.parametrize("case", marked(CASES, SLOW))
-@pytest.mark.slow_except("-plain$", "^(chat|keywords2text|extract|classify several|tag)-.*lora")
+@pytest.mark.slow_except("-plain$", "^(chat|keywords2text|classify several)-.*lora")
 def test_a_recipe_is_trained_served_and_exported_and_a_damaged_export_scores_worse(case, runs, monkeypatch):
     run, (given, options) = runs(case), request_for(case)
     assert run.metrics["tuned"]["loss"] < run.metrics["base"]["loss"]
@@ -334,8 +334,10 @@ def test_the_merged_export_equals_the_adapter_on_its_base(case, runs):
     torch.testing.assert_close(own.from_pretrained(run.path / "model")(**batch)[0], adapted, atol=1e-4, rtol=1e-4)
 
 
-def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs):
-    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in CASES if case.recipe not in OWN_ARCHITECTURE]
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_cards_snippet_generates_in_a_process_without_hfrecipes(runs, lora):
+    cases = [case for case in CASES if case.lora == lora]
+    jobs = [(str(runs(case).path), snippets(runs(case))[0]) for case in cases if case.recipe not in OWN_ARCHITECTURE]
     script = (
         "import json, os, sys\n"
         "sys.modules['hfrecipes'] = None\n"
