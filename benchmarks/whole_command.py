@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 HFRECIPES = (sys.executable, "-m", "hfrecipes")
+_SET_BY_HFRECIPES = ("GOMP_SPINCOUNT", "OPENBLAS_THREAD_TIMEOUT")
+"""On import. A peer must not inherit them."""
 
 
 class Finished(NamedTuple):
@@ -19,8 +21,7 @@ class Finished(NamedTuple):
 
 def timed(*words: object, cache: Path | str | None = None) -> Finished:
     """`cache` is where it keeps the rows that it has read, and their vectors. A command that fails ends the script."""
-    # Importing hfrecipes sets this one, and a peer must not inherit it.
-    environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    environment = {name: value for name, value in os.environ.items() if name not in _SET_BY_HFRECIPES}
     if cache:
         environment["HF_DATASETS_CACHE"] = str(cache)
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:

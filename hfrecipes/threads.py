@@ -17,6 +17,8 @@ def share_the_cores() -> None:
     """The user's own settings stay."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS_WHEN_BUSY if _is_busy() else SPINS))
+    # NumPy's threads would spin for 2**28 cycles after each product, on the cores that torch's then need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     allowed, _, period = (QUOTA.read_text() if os.access(QUOTA, os.R_OK) else "max").partition(" ")
     if allowed.isdecimal() and (cores := math.ceil(int(allowed) / int(period))) < (os.cpu_count() or 1):
         os.environ.setdefault("OMP_NUM_THREADS", str(cores))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from hfrecipes.cli.process import collect_garbage_less_often
+from hfrecipes.cli.process import GARBAGE_THRESHOLD
 from tests import savings
 
 # Set before any Hugging Face library is imported: no test reads the user's cache or token, or reaches the Hub.
@@ -24,7 +24,7 @@ READ_PLOTS = ("test_experiments.py", "test_judging.py")
 # Workers take whole files. One of these, if it began late, would leave the other workers idle at the end.
 LONGEST_FILES = ("test_recipes.py", "test_docs.py", "test_distributed.py", "test_families.py")
 
-collect_garbage_less_often()
+gc.set_threshold(GARBAGE_THRESHOLD)
 
 
 def pytest_addoption(parser):

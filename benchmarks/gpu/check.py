@@ -169,8 +169,8 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    from hfrecipes.cli.process import quiet_libraries
+    from hfrecipes.cli.process import import_libraries
 
     tf.logging.set_verbosity_error()
-    quiet_libraries()
+    import_libraries()
     sys.exit(main(sys.argv[1:]))

@@ -1,7 +1,6 @@
 """Each command: call the Python API, and print. The API is imported late, because it imports torch."""
 
 import csv
-import gc
 import io
 import re
 import sys
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING
 from hfrecipes import ranks
 from hfrecipes.cli import display
 from hfrecipes.cli.display import check_summary, show
-from hfrecipes.cli.process import quiet_libraries
+from hfrecipes.cli.process import import_libraries
 from hfrecipes.data.inputs import check_source
 from hfrecipes.data.poems import read_template
 from hfrecipes.errors import UserError
@@ -51,7 +50,7 @@ def _resolve(arguments: Namespace, settings: Settings, model: str | None = None)
         RunFolder(target).read_record()
     elif not RunFolder(Path(target)).exists():
         catalog.find_recipe(target)
-    quiet_libraries()
+    import_libraries()
     from hfrecipes.api.request import resolve
 
     return resolve(target, settings | ({"model.trust_remote_code": True} if arguments.trust_remote_code else {}), model)
@@ -132,7 +131,7 @@ def _open(arguments: Namespace) -> "Run":
     folder = RunFolder(arguments.run)
     folder.read_record()
     folder.finished_model()
-    quiet_libraries()
+    import_libraries()
     from hfrecipes.api.runs import load
 
     return load(arguments.run, trust_remote_code=arguments.trust_remote_code)
@@ -217,7 +216,7 @@ def _run_options(arguments: Namespace) -> tuple[Settings, Settings]:
         _check_files(
             arguments.recipe, configured | settings | labels, in_file | {k: v for k, v in options.items() if v}
         )
-    quiet_libraries()
+    import_libraries()
     return options, settings
 
 
@@ -247,7 +246,6 @@ def run(arguments: Namespace) -> None:
     options, settings = _run_options(arguments)
     from hfrecipes.api.finetune import run
 
-    gc.freeze()  # The Trainer collects garbage several times, and need not walk the libraries for it.
     result = run(arguments.recipe, resume=arguments.resume, **options, **settings)
     if arguments.json:
         show(to_json(result.metrics))

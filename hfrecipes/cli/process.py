@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import importlib
 import logging
 import os
 import platform
@@ -27,6 +28,8 @@ _QUIET = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+GARBAGE_THRESHOLD = 50_000
+"""At Python's own, reading rows would set off a collection every few hundred."""
 
 
 def discard(stream: TextIO) -> None:
@@ -75,7 +78,7 @@ def prepared(*, verbose: bool) -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
     tune_allocator()
-    collect_garbage_less_often()
+    gc.set_threshold(GARBAGE_THRESHOLD)
     linger_at_exit()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show a character must not end the run.
@@ -97,8 +100,15 @@ def prepared(*, verbose: bool) -> Iterator[None]:
             signal.signal(signal.SIGTERM, previous)
 
 
-def quiet_libraries() -> None:
-    """Switch off transformers' own bars for loading and saving, and keep the Hub's for downloads."""
+def import_libraries() -> None:
+    """transformers' own bars for loading and saving are switched off, and the Hub's for downloads are kept."""
+    # What the libraries hold is never garbage. Walking it would take a second now, and two more at the exit.
+    gc.disable()
+    try:
+        importlib.import_module("hfrecipes.api.request")
+    finally:
+        gc.freeze()
+        gc.enable()
     from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
     from transformers.utils.logging import disable_progress_bar
 
@@ -113,11 +123,6 @@ def linger_at_exit() -> None:
     """Under a launcher, a gloo thread that is still freeing its last tensors when Python ends aborts the process."""
     if "RANK" in os.environ:
         atexit.register(time.sleep, 0.5)
-
-
-def collect_garbage_less_often() -> None:
-    """At Python's own threshold, collecting takes a fifth of the time that the libraries take to import."""
-    gc.set_threshold(50_000)
 
 
 def tune_allocator() -> None:

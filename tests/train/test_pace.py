@@ -159,4 +159,4 @@ def test_threads_follow_a_quota_and_the_users_own_settings(running, quota, own, 
     threads.share_the_cores()
     found = threads.os.environ
     monkeypatch.undo()
-    assert found == own | expected
+    assert found == own | expected | {"OPENBLAS_THREAD_TIMEOUT": "20"}
