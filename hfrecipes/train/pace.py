@@ -29,9 +29,8 @@ def saving_seconds(size: float) -> float:
 
 
 def finishing_seconds(model: nn.Module) -> float:
-    """All that follows the last step but scoring, from the last checkpoint with Adam's two moments to the pages."""
-    size = sum(weight.numel() * (16 if weight.requires_grad else 8) for weight in model.parameters())
-    return saving_seconds(size) + _CLOSING_SECONDS
+    """All that follows the last step but scoring, from the last checkpoint and the export to the pages."""
+    return saving_seconds(2 * 4 * sum(weight.numel() for weight in model.parameters())) + _CLOSING_SECONDS
 
 
 class Pace(TrainerCallback):

@@ -177,6 +177,11 @@ class RunTrainer(RecipeTrainer):
                 logger.warning(f"The best checkpoint so far, {best.path}, is lost: {damage}. The search starts anew.")
                 self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
 
+    def _has_wound_down(self) -> bool:
+        """Adam's moments are twice the size of the weights. A longer schedule would be a new one, and can do without."""
+        is_last = self.state.global_step >= self.state.max_steps
+        return is_last and not self._sharded and not any(group["lr"] for group in self.optimizer.param_groups)
+
     def write_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
         """The Trainer's layout, less its random state: `StepSeeds` makes that a function of the step."""
         self._check_before_saving()
@@ -198,6 +203,8 @@ class RunTrainer(RecipeTrainer):
                 ranks.on_main(lambda: self.model.save_pretrained(aside, save_embedding_layers=False))
             else:
                 self.write_weights(str(aside))
+            if self._has_wound_down():
+                self.optimizer.state.clear()
             self.write_optimizer(str(aside))
             ranks.wait_for_all()
             if ranks.is_main():

@@ -159,8 +159,12 @@ def test_a_failure_after_training_never_costs_the_model_or_shows_a_token(cli, wo
     assert not [path for path in Path("run").rglob("*.*") if b"hf_bbbb" in path.read_bytes()]
 
 
-def test_a_finished_run_goes_on_for_longer(cli, words):
+@pytest.mark.parametrize(("schedule", "keeps_moments"), [("linear", False), ("constant", True)])
+def test_a_finished_run_goes_on_for_longer(schedule, keeps_moments, cli, words):
+    words = [*words, f"lr_scheduler_type={schedule}", "warmup_steps=0", "save_total_limit=3"]
     cli(*words, "--output", "run")
+    moments = [torch.load(f"run/checkpoints/checkpoint-{step}/optimizer.pt")["state"] for step in (6, 9)]
+    assert list(map(bool, moments)) == [True, keeps_moments]
     metrics = json.loads(cli(*words, "--output", "run", "--resume", "max_steps=11", "--json").out)
     assert metrics["train"]["steps"] == 11
 
