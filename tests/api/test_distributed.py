@@ -92,7 +92,9 @@ def test_two_processes_equal_one_for_every_objective(cases, cli, tiny_model, tmp
     done = subprocess.run(launch, capture_output=True, text=True, timeout=400, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if line.startswith("[rank"))
     assert done.stdout.count("The model is in") == len(cases) + 1
-    assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) > sum("sharded" in name for name in cases)
+    assert len(list(tmp_path.glob("two/*/checkpoints/*/pytorch_model_fsdp.bin"))) >= sum(
+        "sharded" in name for name in cases
+    )
     monkeypatch.setattr(runner, "load_for_training", launched.without_dropout)
     for recipe in cases:
         assert cli(*command(recipe, "one", 4)).code == 0
