@@ -8,8 +8,7 @@ from transformers import PreTrainedModel
 
 from hfrecipes.evaluate.bootstrap import compare_stats
 from hfrecipes.evaluate.scores import Score
-from hfrecipes.generate.engine import TorchEngine, end_ids, with_budget
-from hfrecipes.generate.options import task_generation_config
+from hfrecipes.generate.engine import TorchEngine, greedy_config
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.recipe.catalog import bundled_rows
@@ -31,17 +30,16 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
         return score
     rows = bundled_rows("general.jsonl")
     prompts = [_prompt(prompter, row["question"]) for row in rows]
-    engine, own = TorchEngine(model.eval(), spec), model.generation_config
+    engine = TorchEngine(model.eval(), spec)
     if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:
         return score
-    greedy = with_budget(task_generation_config(own, end_ids(own), spec.pad_id, {}), ANSWER_TOKENS)
 
     def has_answered(answers: list[str], ids: list[int]) -> bool:
         """One token later, since that may go on with a number."""
         return all(gives_answer(spec.detokenize(each), answers) for each in (ids[:-1], ids))
 
     stops = [partial(has_answered, row["answers"]) for row in rows]
-    said = map(spec.detokenize, engine.generate(prompts, greedy, stops))
+    said = map(spec.detokenize, engine.generate(prompts, greedy_config(engine, ANSWER_TOKENS), stops))
     right = [float(gives_answer(text, row["answers"])) for text, row in zip(said, rows, strict=True)]
     stats = MetricStats.of_means("accuracy", right, [1.0] * len(right), list(range(len(right))))
     return dataclasses.replace(score, tallies=score.tallies | {"general": dataclasses.asdict(stats)})

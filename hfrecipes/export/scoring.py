@@ -16,8 +16,7 @@ from hfrecipes.compute.batch import UNSCORED
 from hfrecipes.compute.encoders import text_logits
 from hfrecipes.evaluate.scores import batch_size, in_batches, output_metric, predict_all
 from hfrecipes.export.base import ExportEngine
-from hfrecipes.generate.engine import Engine, NeedsTorchModel, end_ids
-from hfrecipes.generate.options import task_generation_config
+from hfrecipes.generate.engine import Engine, NeedsTorchModel, greedy_config
 from hfrecipes.metrics.classification import class_metrics, correlations
 from hfrecipes.metrics.stats import MetricStats
 from hfrecipes.tasks.dataset import Examples
@@ -145,9 +144,7 @@ def _by_tokens(engine: Engine, examples: Examples) -> EngineScore:
         cases = [(at, *_next_token(examples, at, rng)) for at in sorted(rng.choices(range(len(examples)), k=PLACES))]
         method = f"the next token at {PLACES} places of the held-out text, after up to {_CONTEXT} tokens"
     numbers, prompts, targets = zip(*cases, strict=True)
-    own, documents = engine.generation_config, examples.documents()
-    greedy = {"max_new_tokens": max(map(len, targets)), "do_sample": False, "num_beams": 1}
-    config = task_generation_config(own, end_ids(own), examples.spec.pad_id, greedy)
+    config, documents = greedy_config(engine, max(map(len, targets))), examples.documents()
     answers, seconds = _timed(
         engine, examples, len(cases), lambda batch: engine.generate([prompts[at] for at in batch], config)
     )

@@ -23,6 +23,7 @@ from hfrecipes.compute.encoders import Classifier, token_states
 from hfrecipes.generate.constraint import Constraint
 from hfrecipes.generate.fast.loops import StopCondition, one_by_one, with_beams
 from hfrecipes.generate.fast.stepper import completed, open_stepper
+from hfrecipes.generate.options import task_generation_config
 from hfrecipes.limits import MAX_ENCODER_TOKENS
 from hfrecipes.modeling.compat import replaced
 from hfrecipes.modeling.memory import token_budget
@@ -189,6 +190,13 @@ def with_budget(config: GenerationConfig, budget: int) -> GenerationConfig:
     config = copy.deepcopy(config)
     config.max_new_tokens = budget
     return config
+
+
+def greedy_config(engine: Engine, budget: int) -> GenerationConfig:
+    """With none of the recipe's own search."""
+    own = engine.generation_config
+    greedy = {"max_new_tokens": budget, "do_sample": False, "num_beams": 1}
+    return task_generation_config(own, end_ids(own), engine.spec.pad_id, greedy)
 
 
 def by_budget(budgets: Mapping[int, int]) -> dict[int, list[int]]:

@@ -75,13 +75,15 @@ def fetch_file(repo: str, filename: str, revision: str | None) -> Path:
         return cached
     try:
         # Unlike a download, this does not spend half a minute on retries.
-        get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=15)
+        commit = get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), timeout=15).commit_hash
     except (hub_errors.RevisionNotFoundError, hub_errors.RemoteEntryNotFoundError):
         raise
     except Exception:  # The errors of the Hub and of its HTTP library have no base in common.
         if cached:
             return cached
         raise
+    if cached and cached.parent.name == commit:
+        return cached
     # This also notes the branch's commit in the cache, by which an offline run finds it.
     return Path(hf_hub_download(repo, filename, revision=revision))
 

@@ -178,7 +178,7 @@ class RunTrainer(RecipeTrainer):
                 self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
 
     def _has_wound_down(self) -> bool:
-        """Adam's moments are twice the size of the weights. A longer schedule would be a new one, and can do without."""
+        """Adam's moments are twice the size of the weights. A longer schedule is a new one, and does without."""
         is_last = self.state.global_step >= self.state.max_steps
         return is_last and not self._sharded and not any(group["lr"] for group in self.optimizer.param_groups)
 
