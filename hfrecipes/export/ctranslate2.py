@@ -117,6 +117,8 @@ class CTranslate2Engine(ExportEngine):
             "beam_size": config.num_beams,
             "num_hypotheses": config.num_return_sequences,
             "length_penalty": config.length_penalty,
+            # It would stop once as many outputs as beams have ended. transformers goes on, and finds longer ones.
+            "patience": 1 if config.early_stopping is True else 2,
             "no_repeat_ngram_size": config.no_repeat_ngram_size or 0,
             "end_token": end_ids(config),
             "return_end_token": True,

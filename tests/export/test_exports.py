@@ -154,6 +154,20 @@ def test_what_an_engine_writes_does_not_depend_on_the_batch(tmp_path, family, to
         assert not set(engine.generate(prompts[:1], config)[0]) & set(alone[0])
 
 
+def test_ctranslate2s_beams_go_on_as_long_as_those_of_transformers(tiny_model, tmp_path):
+    """Two short answers end before the long one, which is the likeliest."""
+    long = "a dog in the"
+    targets = [long] * 6 + ["a dog", "a dog in"] * 2
+    rows = [{"source": "go", "target": target} for target in targets]
+    settings = {"max_steps": 100, "learning_rate": 1e-2, "per_device_train_batch_size": 10, "bf16": False}
+    run = hfrecipes.run("text2text", rows, eval_data=rows, model=tiny_model("t5"), output=tmp_path / "r", **settings)
+    engine = run.export("ctranslate2").name
+    for early_stopping in (False, True):
+        options = {"beams": 2, "config": {"early_stopping": early_stopping}}
+        (expected,), (found,) = run.generate("go", **options), run.generate("go", engine=engine, **options)
+        assert found.output == expected.output and (found.output == long) != early_stopping
+
+
 def test_a_failed_export_leaves_the_earlier_one(chat_run, copy_of, monkeypatch):
     run = copy_of(chat_run)
     path = run.export("ctranslate2").path
