@@ -299,7 +299,7 @@ def example_scores(examples: Examples, found: Score) -> ExampleScores:
     return ExampleScores(metric, fingerprint, rows, examples.documents(), sums, counts, found.tallies.get("own"))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Splits:
     train: Examples
     validation: Examples
