@@ -12,7 +12,7 @@ from hfrecipes.tasks.vectors import Matrix
 MOST_TEXTS = 20_000
 """Finding neighbours takes the square of this in time, and more texts add little."""
 _NEIGHBOURS = 10
-_ROWS_A_BLOCK = 1000
+_ROWS_A_BLOCK = 400
 
 
 class Graph:

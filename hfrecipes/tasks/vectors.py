@@ -1,10 +1,9 @@
 """A frozen model's vector for each text. They are cached by content, so that a later run reads only new texts."""
 
-import hashlib
 import io
 import os
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
+from xxhash import xxh3_128
 
 from hfrecipes import ranks
 from hfrecipes.compute.batch import Batch, to_device
@@ -122,11 +122,11 @@ def _batches(sequences: dict[str, TokenSequence]) -> list[list[str]]:
 
 def _cache_of(model: PreTrainedModel) -> Path:
     """Named for all weights before the last layer, so that it serves whatever the labels are."""
-    digest, head = hashlib.sha256(model.config.model_type.encode()), set(last_layer(model).parameters())
-    weights: Iterable[Tensor] = (weight for weight in model.parameters() if weight not in head)
-    for weight in weights:
-        digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return store.cache_folder() / f"{store.VECTORS}{digest.hexdigest()[:32]}"
+    digest, head = xxh3_128(model.config.model_type.encode()), set(last_layer(model).parameters())
+    for weight in model.parameters():
+        if weight not in head:
+            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return store.cache_folder() / f"{store.VECTORS}{digest.hexdigest()}"
 
 
 def _load(cache: Path, wanted: Collection[str]) -> dict[str, Matrix]:
