@@ -15,6 +15,7 @@ _KEYS = {
     "end": ("end", "end_offset", "end_char"),
     "label": ("label", "labels", "type", "entity_group", "entity", "tag"),
 }
+OUTSIDE = ("O", "o", "", "_")
 _TAG = re.compile(r"([BIMELSU])[-_](.+)|(.+)-([BIMELSU])|([BIMELSU])", re.DOTALL)
 
 
@@ -46,7 +47,7 @@ def from_tags(places: Sequence[tuple[int, int]], tags: Sequence[str], request: R
         tags = [named_by_number(tag, request) or tag for tag in tags]
     if any(tag.strip("[],").isdecimal() for tag in tags):
         raise Unusable("the tags are numbers: give their names in order, as in --labels O,B-NAME,I-NAME")
-    outside = ("O", "o", "", "_") if request.has(Since.FIELD_LAYOUTS) else ("O", "o", "")
+    outside = OUTSIDE if request.has(Since.FIELD_LAYOUTS) else ("O", "o", "")
     spans: list[dict[str, Any]] = []
     going = None
     for (start, end), tag in zip(places, tags, strict=True):

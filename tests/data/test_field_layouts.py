@@ -292,6 +292,9 @@ def test_a_list_or_an_object_is_never_learned_as_one_text(recipe, row):
         ("embed", "a.jsonl", 2 * lines({"query": "a", "hits": {"pos": ["b"]}}), r"hits\.\nThe nearest .* lists of"),
         ("tag", "a.csv", "id,word\n1,Ada\n1,left\n", "no column of tags"),
         ("tag", "a.conll", "1 Ada B-who O\n2 left O\n3 us O O\n", r'line 2 does not parse: "2 left O" is not 4 cells'),
+        ("tag", "a.conll", "In the news\n\n" + columns("{word} {tag}"), 'line 1 does not parse: "In the news" has no'),
+        ("tag", "a.conll", "Wort Klasse\n" + columns("{word} {tag}"), 'line 1 does not parse: "Wort Klasse" has no'),
+        ("tag", "a.conll", columns("{word} NN I-NP {tag}") + "Made by some tool\n", '"Made by some tool" has no tag'),
     ],
 )
 def test_where_no_setting_helps_none_is_advised(recipe, name, content, message, save):

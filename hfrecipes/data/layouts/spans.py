@@ -20,7 +20,7 @@ from hfrecipes.data.records import (
     parsed,
     written_list,
 )
-from hfrecipes.data.spans import as_list, from_fields, from_offsets, from_tags, is_tag, joined_tokens
+from hfrecipes.data.spans import OUTSIDE, as_list, from_fields, from_offsets, from_tags, is_tag, joined_tokens
 from hfrecipes.data.spec import Row
 from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
@@ -173,6 +173,10 @@ def conll(text: TextFile, request: Request) -> Part | None:
     if "spans" not in request.spec.annotations or (reads_columns and is_table) or not is_conll:
         return None
 
+    # Where tags are like B-PER, the last word of a title is not one more label.
+    marked = sum(any(is_tag(cell) and len(cell) > 2 for cell in cells) for cells in sample)
+    needs_marks = reads_columns and marked > len(sample) - tagged
+
     def is_word(line: str) -> bool:
         cells = _cells(line)
         is_comment = line.startswith("#") and len(cells) != len(columns) and not is_tag(cells[-1])
@@ -192,7 +196,7 @@ def conll(text: TextFile, request: Request) -> Part | None:
         for is_blank, group in itertools.groupby(numbered, lambda pair: not pair[1].strip()):
             if not is_blank:
                 lines = {number: fitted(line) for number, line in itertools.islice(group, _LONGEST_SENTENCE + 1)}
-                yield _sentence(text.name, lines, columns)
+                yield _sentence(text.name, lines, columns, needs_marks=needs_marks)
 
     return _by_content(Part(text.name, columns, records), request, columns)
 
@@ -211,12 +215,13 @@ def _cells(line: str) -> list[str]:
     return line.rstrip().split("\t") if "\t" in line.strip() else re.split(" +", line.strip(" \t\n"))
 
 
-def _sentence(name: str, lines: Mapping[int, list[str]], columns: Sequence[str]) -> Record:
+def _sentence(name: str, lines: Mapping[int, list[str]], columns: Sequence[str], *, needs_marks: bool) -> Record:
     place = f"{name}, line {min(lines)}"
     if len(lines) > _LONGEST_SENTENCE:
         return Record({}, place, f"a sentence has over {_LONGEST_SENTENCE:,} lines")
     for number, cells in lines.items():
-        if len(cells) != len(columns):
-            fault = "has no tag beside it" if len(cells) == 1 else f"is not {len(columns)} cells, as other lines are"
-            return Record({}, f"{name}, line {number}", f'"{" ".join(cells)[:80]}" {fault}')
+        lacks_tag = len(cells) == 1 or (needs_marks and cells[-1] not in OUTSIDE and not any(map(is_tag, cells)))
+        if lacks_tag or len(cells) != len(columns):
+            fault = "has no tag beside it" if lacks_tag else f"is not {len(columns)} cells, as other lines are"
+            return Record({}, f"{name}, line {number}", f'"{" ".join(filter(None, cells))[:80]}" {fault}')
     return Record(dict(zip(columns, map(list, zip(*lines.values(), strict=True)), strict=True)), place)
