@@ -16,7 +16,9 @@ from hfrecipes.modeling.hardware import cpu_is_amd
 
 # Below this many weights, calling oneDNN costs more than it saves.
 _SMALLEST = 2**16
-_FEW_TOKENS = 64
+_FEW_TOKENS = 512
+_USUAL_TOKENS = 64
+"""Packed weights are laid out for the usual count. With AVX2, they are still a third faster at twice as many."""
 _decoding = ContextVar("decoding", default=False)
 
 
@@ -78,7 +80,7 @@ class _ForInference(nn.Module):
 
     @cached_property
     def _packed(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self._matrix.detach().contiguous(), _FEW_TOKENS)
+        return torch.ops.mkldnn._reorder_linear_weight(self._matrix.detach().contiguous(), _USUAL_TOKENS)
 
     def forward(self, states: Tensor) -> Tensor:
         has_few_tokens = 1 < states.numel() // states.shape[-1] <= _FEW_TOKENS
