@@ -1,4 +1,4 @@
-"""Chooses how many rows a run can train on and score within its minutes."""
+"""Chooses how many rows a run can train on and score within its minutes, and how often."""
 
 import math
 
@@ -10,10 +10,11 @@ from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.cost import judging_cost
 from hfrecipes.recipe.settings import Settings
+from hfrecipes.recipe.spec import Recipe
 from hfrecipes.stages.graph import MOST_TEXTS
 from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.objective import objective_of
+from hfrecipes.tasks.objective import MOST_EPOCHS, Suggestion, objective_of
 from hfrecipes.train.arguments import global_batch
 from hfrecipes.train.pace import FEWEST_STEPS, finishing_seconds
 
@@ -26,6 +27,7 @@ _MARGIN = 1.1
 """The next timing will differ."""
 _LOADS_TO_COME = 3
 """The model is loaded again to be scored, to have a head fitted, and to be trained."""
+_TIMES_THE_EPOCHS = 3
 
 
 def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Settings) -> Settings:
@@ -72,6 +74,15 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     if affordable < train and not (rows.train.running_text or recipe.data.streaming):
         limits["data.limit"] = math.ceil(affordable)
     return limits
+
+
+def more_epochs(recipe: Recipe, task: Task) -> Suggestion | None:
+    """As many as `Pace` may use. A writer would overfit. These only grow too sure, which calibration undoes."""
+    own = recipe.training.get("num_train_epochs", 3)
+    if not (task.gives_confidence and objective_of(recipe).tunes) or "max_steps" in recipe.training:
+        return None
+    epochs = min(MOST_EPOCHS, _TIMES_THE_EPOCHS * own)
+    return Suggestion({"num_train_epochs": epochs}, "The minutes may allow a longer schedule") if epochs > own else None
 
 
 def _count(table: Table) -> float:

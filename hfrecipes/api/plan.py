@@ -13,7 +13,7 @@ from typing import Any
 from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes import ranks
-from hfrecipes.api.budget import row_limits
+from hfrecipes.api.budget import more_epochs, row_limits
 from hfrecipes.api.division import Division, all_to_train, divide
 from hfrecipes.api.idle import (
     refuse_idle_for_data,
@@ -177,6 +177,8 @@ class Planner:
             # As a resumed run will: a limit also decides which rows of the Hub are read, and so the labels.
             rows = self._divide(self._read())
             task = self._open_task(rows, chooses=False)
+        if minutes and "data.limit" not in self.chosen:
+            self._follow(more_epochs(self.recipe, task))
         splits = self._encode(rows, self._settle_window(rows, task, model), model)
 
         train, stream = splits.train, None

@@ -72,4 +72,4 @@ class Pace(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.max_steps < self.scheduled:
-            logger.info(f"The schedule took {state.max_steps:,} steps. With no --minutes it has {self.scheduled:,}.")
+            logger.info(f"To fit the minutes, the schedule took {state.max_steps:,} steps, and not {self.scheduled:,}.")

@@ -75,6 +75,25 @@ def test_an_ample_budget_changes_nothing_and_the_end_is_announced(train, time, c
     assert re.findall(r"end in about (\d+) seconds", caplog.text) == ["19", "19"]  # 16 steps, and 3 s to finish.
 
 
+@pytest.mark.parametrize(
+    ("settings", "fewest", "most"),
+    [
+        ({}, 45, 45),
+        ({"minutes": 1.5}, 80, 90),
+        ({"minutes": 9}, 135, 135),
+        ({"minutes": 9, "num_train_epochs": 1}, 15, 15),
+    ],
+)
+def test_a_tagger_spends_spare_minutes_on_more_epochs(settings, fewest, most, tiny_model, tmp_path, time, monkeypatch):
+    monkeypatch.setattr("hfrecipes.tasks.tag.task._STEPS", 45)
+    rows = tiny.sample_rows("diary.jsonl")
+    given = {"eval_data": rows[60:66], "model": tiny_model("bert"), "output": tmp_path / "run", **settings}
+    run = hfrecipes.run(
+        "tag", rows[:60], per_device_train_batch_size=4, logging_steps=1, callbacks=[Steps(time)], **given
+    )
+    assert fewest <= run.metrics["train"]["steps"] <= most and rates(run)[-1] < 0.1 * max(rates(run))
+
+
 def test_a_resumed_run_goes_on_to_the_step_that_the_clock_chose(train, time, tmp_path):
     whole = train("whole", minutes=0.5, callbacks=[Steps(time)])
     with pytest.raises(KeyboardInterrupt):
