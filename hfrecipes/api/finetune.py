@@ -18,7 +18,7 @@ from hfrecipes.api.plan import Plan, Planner
 from hfrecipes.api.request import PathLike, RecipeSource, RunRequest, gather_request
 from hfrecipes.api.runs import Run, with_summary
 from hfrecipes.clock import run_clock, timed_run
-from hfrecipes.compute.probes import probing
+from hfrecipes.compute.probes import probing, share_findings
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
@@ -138,6 +138,7 @@ def _announce(plan: Plan) -> None:
 def _load_base(plan: Plan) -> PreTrainedModel:
     """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
     model = load_for_use(plan.task, plan.device, lean=plan.is_quantized)
+    share_findings(model, plan.probed)
     objective_of(plan.recipe).training_loss(model)
     if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
         ranks.on_main(partial(check_reachable, model, plan.train, wanted))
@@ -214,6 +215,8 @@ def _score_export(
     """The export is what gets scored, so the metrics are those of the file that the user has."""
     validation, scored = plan.splits.validation, plan.scored
     model = load_for_use(exported, plan.device, lean=plan.is_quantized)
+    if not plan.recipe.pruning:
+        share_findings(model, plan.probed)
     if plan.splits.scored_on == "teacher":  # Nor do its answers calibrate a confidence.
         stats = primary_stats(score(model, validation, "Agreement"), validation)
         agreement = {"metric": stats.metric, "value": stats.value, "rows": len(validation.stats.kept)}

@@ -37,6 +37,7 @@ from hfrecipes.api.teaching import (
 )
 from hfrecipes.api.window import wider_window
 from hfrecipes.clock import downloads_aside
+from hfrecipes.compute.probes import Probed
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.data.versions import Since
@@ -91,6 +92,8 @@ class Plan(RunState):
     """The defaults that followed the data. A run keeps them with the user's own settings."""
     answered: tuple[Lesson, Answers] | None = None
     """Where no row had an answer, so that the run is planned on the teacher's."""
+    probed: Probed = dataclasses.field(default_factory=dict)
+    """What holds for the base model, and so for its export."""
 
     @property
     def source(self) -> LoadedData:

@@ -15,7 +15,10 @@ from hfrecipes.modeling.lora import few_tokens
 
 LENGTHS = (4, 5, 3, 6)
 
-_FOUND: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+Probed = dict[tuple[type, torch.dtype, torch.device], dict[Hashable, Any]]
+"""The results of probes, by a model's class, precision and device."""
+
+_FOUND: WeakKeyDictionary[Any, Probed] = WeakKeyDictionary()
 
 _BLOCKS = ("MLP", "RMSNorm", "T5LayerNorm", "ActDense")
 
@@ -60,7 +63,12 @@ def holds(model: PreTrainedModel, probe: Callable[[], bool]) -> bool:
 
 def findings(model: PreTrainedModel) -> dict[Hashable, Any]:
     """Where the results of probes are kept for as long as the model lives."""
-    return _FOUND.setdefault(model, {}).setdefault((model.dtype, model.device), {})
+    return _FOUND.setdefault(model, {}).setdefault((type(model), model.dtype, model.device), {})
+
+
+def share_findings(model: PreTrainedModel, probed: Probed) -> None:
+    """Among models that differ only in the values of their weights."""
+    _FOUND[model] = probed
 
 
 def found_once(model: PreTrainedModel, name: Hashable, probe: Callable[[], bool]) -> bool:

@@ -15,7 +15,7 @@ from hfrecipes.compute.batch import UNSCORED, Batch, send
 from hfrecipes.compute.head import Head, SoftTargets, position_metrics
 from hfrecipes.compute.kernels import Kernels, Tied, applies
 from hfrecipes.compute.packing import padding_allowance, plan_passes
-from hfrecipes.compute.probes import findings, found_once, holds, logits_agree, probe_batch, probing, reach
+from hfrecipes.compute.probes import findings, found_once, logits_agree, probe_batch, probing, reach
 from hfrecipes.compute.shapes import Arranged, Batching, CausalShape, Rows, Shape
 from hfrecipes.errors import UserError, own_failure
 from hfrecipes.modeling.compat import without_autocast
@@ -62,9 +62,11 @@ class TokenModel:
         self._own_loss: Callable[[Tensor, Tensor], Tensor] | None = None
         self._plain = sharded or is_prompt_tuned(model)
         if not self._plain:
-            self._check_own_forward()
+            if "own forward" not in findings(model):
+                self._check_own_forward()
+                findings(model)["own forward"] = True
             head = Head.of(self.shape.model)
-            self.head = head if head and holds(model, lambda: self._head_matches(head)) else None
+            self.head = head if head and found_once(model, "head", lambda: self._head_matches(head)) else None
 
     def use_loss(self, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         """In training, in place of the cross-entropy. It takes the logits, which the chunked head never keeps."""

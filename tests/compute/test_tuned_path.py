@@ -7,7 +7,9 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
-from hfrecipes.compute import head, linear
+import hfrecipes
+from hfrecipes.api import finetune
+from hfrecipes.compute import head, linear, probes
 from hfrecipes.compute.packing import Layout, plan_passes, plan_rows
 from hfrecipes.losses.infer import infer_loss
 from tests import tiny
@@ -187,3 +189,18 @@ def test_a_head_with_a_few_rows_in_training_is_chunked(tied):
     torch.testing.assert_close(
         *(torch.autograd.grad(each, weights) for each in (found, expected)), rtol=1e-3, atol=1e-4
     )
+
+
+def test_an_export_is_not_probed_again_and_scores_as_one_that_is(tiny_model, tmp_path, monkeypatch):
+    score_export, holds, probed = finetune._score_export, probes.holds, []
+
+    def watched(*args):
+        monkeypatch.setattr(probes, "holds", lambda *given: probed.append(given) or holds(*given))
+        return score_export(*args)
+
+    monkeypatch.setattr(finetune, "_score_export", watched)
+    rows = tiny.sample_rows("sentences.jsonl")[:40]
+    settings = {"max_steps": 2, "objective.generation.max_new_tokens": 2, "disable_tqdm": True}
+    run = hfrecipes.run("causal_lm", rows, model=tiny_model("gpt2"), output=tmp_path / "run", **settings)
+    assert not probed
+    assert run.evaluate()["loss"] == run.metrics["tuned"]["loss"] and probed
