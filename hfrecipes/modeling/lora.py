@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from peft.tuners.lora import Linear as LoraLinear
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -165,6 +166,20 @@ def checkpoint_config(folder: Path) -> LoraConfig:
     return config
 
 
+class _AddsInPlace(LoraLinear):
+    """peft makes three more tensors of the output's size. The holes that they leave in the heap add 8% to the peak."""
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        up = self.lora_B["default"].weight
+        is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_sharded = type(up) is not nn.Parameter
+        if not is_plain or is_sharded or self.disable_adapters or self.merged or args or kwargs:
+            return super().forward(x, *args, **kwargs)
+        flat = x.reshape(-1, x.shape[-1])
+        output = self.base_layer(flat).addmm_(self.lora_A["default"](flat), up.T, alpha=self.scaling["default"])
+        return output.view(*x.shape[:-1], len(up))
+
+
 def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
     inputs, paths = few_tokens(model), set(config.target_modules)
     before = _logits(model, inputs)
@@ -177,6 +192,8 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
             if isinstance(wrapper, ModulesToSaveWrapper):  # peft copies a head in the frozen weights' dtype.
                 wrapper.modules_to_save.float()
                 wrapper.register_forward_pre_hook(_in_dtype_of_weights)
+            elif type(wrapper) is LoraLinear and isinstance(wrapper.lora_dropout["default"], nn.Identity):
+                wrapper.__class__ = _AddsInPlace
         after = _logits(adapted, inputs)
     except (AttributeError, TypeError, ValueError) as error:  # The model reads a layer in a way that peft's lacks.
         cause = str(error).strip().partition("\n")[0].rstrip(".")

@@ -12,6 +12,7 @@ from hfrecipes.api import finetune
 from hfrecipes.compute import head, linear, probes
 from hfrecipes.compute.packing import Layout, plan_passes, plan_rows
 from hfrecipes.losses.infer import infer_loss
+from hfrecipes.modeling.lora import add_adapters
 from tests import tiny
 
 LENGTHS = [40, 3, 17, 5, 29, 8, 4, 11]
@@ -110,6 +111,21 @@ def test_a_model_that_ignores_restarting_positions_is_not_packed():
 def test_peft_models_give_their_own_loss(family, targets):
     model = get_peft_model(tiny.model_for(family), LoraConfig(target_modules=targets, init_lora_weights=False))
     assert_same_as_own_forward(model, tiny.random_examples(family, LENGTHS), infer_loss(model)())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_adapters_that_add_in_place_have_pefts_own_gradients(family):
+    config = LoraConfig(target_modules="all-linear", r=4, lora_alpha=12)
+    model = get_peft_model(tiny.model_for(family), config)
+    rows, own = tiny.random_examples(family, LENGTHS), add_adapters(tiny.model_for(family), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    own.load_state_dict(model.state_dict())
+    assert any(type(layer).__name__ == "_AddsInPlace" for layer in own.modules())
+    expected = gradients(model, sum(tiny.naive_sums(model.eval(), row)[0] for row in rows))
+    found = gradients(own, infer_loss(own.eval())().sums(tiny.collate(rows)).loss)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_prompt_tuning_scores_only_the_real_tokens():
