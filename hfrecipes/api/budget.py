@@ -44,7 +44,8 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     a_pass, a_score = cost.a_token * examples.stats.tokens / _count(tried), cost.of_rows / _count(tried)
     seconds, train, scored = 60 * minutes, _count(rows.train), _count(rows.scored)
 
-    needed = run_clock().spent + cost.fixed + _LOADS_TO_COME * loading + finishing_seconds(model)
+    finishing = finishing_seconds(model, recipe.training.get("lr_scheduler_type", "linear"))
+    needed = run_clock().spent + cost.fixed + _LOADS_TO_COME * loading + finishing
     if task.fits_head and rows.unlabelled:
         needed += a_pass * min(len(rows.unlabelled.rows), MOST_TEXTS)
     fewest_train, fewest_scored = train, scored

@@ -44,7 +44,7 @@ from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.arguments import UNEVALUATED, global_batch, total_steps
 from hfrecipes.train.callbacks import SAVE_EVERY_SECONDS
 from hfrecipes.train.distillation import TeacherModel
-from hfrecipes.train.pace import saving_seconds
+from hfrecipes.train.pace import keeps_moments, saving_seconds
 from hfrecipes.train.runner import Job, train_and_export, with_any_reference
 
 SHOWN = 3
@@ -217,9 +217,11 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     if "eval_strategy" not in plan.recipe.training:
         evaluations = evaluations or min(4, math.ceil(epochs) - 1)
     exported = sum(path.stat().st_size for path in folder.path.rglob("*") if path.is_file())
-    checkpoint = 2 * watch.trained_bytes + (watch.trained_bytes if plan.recipe.lora else exported)
+    weights = watch.trained_bytes if plan.recipe.lora else exported
+    checkpoint = weights + 2 * watch.trained_bytes
+    with_moments = saves if keeps_moments(training.get("lr_scheduler_type", "linear")) else max(0, saves - 1)
     evaluating = evaluations * by_token * plan.splits.validation.stats.tokens
-    during = stepping + evaluating + saving_seconds(saves * checkpoint)
+    during = stepping + evaluating + saving_seconds(saves * weights + with_moments * 2 * watch.trained_bytes)
     if plan.prunes_dense and not plan.base_is_teacher:
         during, exported = during * (1 + DENSE_COST), 2 * exported
     if plan.task.needs_reference:

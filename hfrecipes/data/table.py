@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,8 @@ class Table:
             yield from batch.to_pylist()
 
     def column(self, name: str) -> Iterator[Any]:
-        at_once = 32 if self.running_text else 1000  # A document may have a megabyte.
-        for batch in self.rows.select_columns(name).with_format("arrow").iter(at_once):
+        alone = replace(self, rows=self.rows.select_columns(name))
+        for batch in alone.rows.with_format("arrow").iter(alone.rows_a_batch):
             yield from batch.column(0).to_pylist()
 
 

@@ -28,9 +28,16 @@ def saving_seconds(size: float) -> float:
     return size / _BYTES_A_SECOND
 
 
-def finishing_seconds(model: nn.Module) -> float:
+def keeps_moments(schedule: str) -> bool:
+    """Whether the last checkpoint has Adam's, as it does where the rate does not end at 0."""
+    return schedule not in ("linear", "cosine")
+
+
+def finishing_seconds(model: nn.Module, schedule: str) -> float:
     """All that follows the last step but scoring, from the last checkpoint and the export to the pages."""
-    return saving_seconds(2 * 4 * sum(weight.numel() for weight in model.parameters())) + _CLOSING_SECONDS
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    numbers = 2 * sum(weight.numel() for weight in model.parameters()) + 2 * trained * keeps_moments(schedule)
+    return saving_seconds(4 * numbers) + _CLOSING_SECONDS
 
 
 class Pace(TrainerCallback):
@@ -48,7 +55,7 @@ class Pace(TrainerCallback):
         self.scheduled, self.began = state.max_steps, self.clock.spent
         if self.minutes and self.resumed_last:
             state.max_steps = min(state.max_steps, self.resumed_last)
-        self.afterwards = self.clock.judging + finishing_seconds(model)
+        self.afterwards = self.clock.judging + finishing_seconds(model, args.lr_scheduler_type)
 
     def on_step_end(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **kwargs: Any) -> None:
         self.step_ends.append(now := self.clock.spent)
