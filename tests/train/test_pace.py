@@ -160,18 +160,15 @@ def test_a_part_shows_the_time_left_of_the_whole(time):
 
 
 @pytest.mark.parametrize(
-    ("running", "quota", "own", "expected"),
+    ("quota", "own", "expected"),
     [
-        (1, "max 100000", {}, {"GOMP_SPINCOUNT": str(threads.SPINS)}),
-        (40, "max 100000", {}, {"GOMP_SPINCOUNT": str(threads.SPINS_WHEN_BUSY)}),
-        (1, "150000 100000", {"GOMP_SPINCOUNT": "7"}, {"GOMP_SPINCOUNT": "7", "OMP_NUM_THREADS": "2"}),
-        (1, "150000 100000", {"OMP_WAIT_POLICY": "ACTIVE", "OMP_NUM_THREADS": "5"}, {}),
+        ("max 100000", {}, {"GOMP_SPINCOUNT": str(threads.SPINS)}),
+        ("150000 100000", {"GOMP_SPINCOUNT": "7"}, {"GOMP_SPINCOUNT": "7", "OMP_NUM_THREADS": "2"}),
+        ("150000 100000", {"OMP_WAIT_POLICY": "ACTIVE", "OMP_NUM_THREADS": "5"}, {}),
     ],
 )
-def test_threads_follow_a_quota_and_the_users_own_settings(running, quota, own, expected, tmp_path, monkeypatch):
+def test_threads_follow_a_quota_and_the_users_own_settings(quota, own, expected, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(quota + "\n")
-    (tmp_path / "loadavg").write_text(f"30.00 1.00 1.00 {running}/900 7\n")
-    monkeypatch.setattr(threads, "LOAD", tmp_path / "loadavg")
     monkeypatch.setattr(threads, "QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(threads.os, "cpu_count", lambda: 64)
     monkeypatch.setattr(threads.os, "environ", dict(own))
