@@ -158,7 +158,7 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
         base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
     else:
         base = score_by_vectors(model, plan.scored)
-    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored)
+    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored, plan.splits.validation)
     base = with_output_baselines(base, model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:
         base = lesson.with_score(base, plan.scored)

@@ -36,9 +36,13 @@ class JudgingCost:
     sample: Prediction
 
 
-def passes_after_tuning(examples: Examples) -> int:
-    """Over the scored rows, in units of the base model's score. A confidence is calibrated first."""
-    return 3 if examples.task.evaluator.has_labels else 2 if examples.task.gives_confidence else 1
+def passes_after_tuning(scored: Examples, validation: Examples | None = None) -> float:
+    """In units of the base model's score. A confidence is calibrated first, on any validation rows too."""
+    if scored.task.evaluator.has_labels:
+        return 3
+    if not scored.task.gives_confidence:
+        return 1
+    return 2 + (validation.stats.tokens / scored.stats.tokens if validation and validation is not scored else 0)
 
 
 def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
