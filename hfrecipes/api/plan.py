@@ -40,7 +40,6 @@ from hfrecipes.clock import downloads_aside
 from hfrecipes.compute.probes import Probed
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
-from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import Splits, output_metric
 from hfrecipes.modeling.loading import skeleton
@@ -249,7 +248,7 @@ class Planner:
             self._follow(with_fewer_epochs(suggestion, self.recipe, rows, self.teacher))
         spec, objective = named or _open_base(self.resolved, rows.train), self.objective
         objective.model_class(spec)
-        spec = dataclasses.replace(spec, cuts_texts=self.resolved.reading < Since.WHOLE_TEXTS)
+        spec = dataclasses.replace(spec, reading=self.resolved.reading)
         unlabelled = None if objective.tunes else rows.unlabelled
         spec = objective.update_config(spec, rows_and_labels(rows.train, unlabelled, self.resolved))
         refuse_idle_for_model(self.given, spec)

@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.validators import extend, validator_for
 
 from hfrecipes.errors import UserError
 from hfrecipes.language.pieces import pieces_of
@@ -154,9 +157,19 @@ def _inlined(part: Any, root: Schema, name: str, parts: Iterator[int], depth: in
     return _inlined(target | {key: part[key] for key in part.keys() - {"$ref"}}, root, name, parts, depth + 1)
 
 
-def fault(value: Any, schema: Schema) -> str | None:
+def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    """jsonschema divides in binary, and refuses one price in ten as no multiple of 0.01."""
+    if validator.is_type(value, "number") and (not abs(value) < math.inf or Fraction(str(value)) % Fraction(str(step))):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+_in_decimals = cache(partial(extend, validators={"multipleOf": _multiple_of}))
+
+
+def fault(value: Any, schema: Schema, in_decimals: bool = True) -> str | None:
     """Why the schema does not accept the value."""
-    error = best_match(validator_for(schema, Draft202012Validator)(schema).iter_errors(value))
+    kind = validator_for(schema, Draft202012Validator)
+    error = best_match((_in_decimals(kind) if in_decimals else kind)(schema).iter_errors(value))
     return error and ": ".join(filter(None, [".".join(map(str, error.path)), error.message[:200]]))
 
 

@@ -14,6 +14,7 @@ from tokenizers import Regex, models, pre_tokenizers
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from hfrecipes.data.versions import READING_VERSION, Since
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.fetching import explained
 from hfrecipes.recipe.spec import Pretrained
@@ -108,8 +109,13 @@ class ModelSpec:
     adapter: Path | None = None
     """The folder of an adapter to merge into the weights at `location`."""
     adapter_revision: str | None = None
-    cuts_texts: bool = False
-    """Whether a text is trained on only as far as it fits the window, as in a resumed run of reading 4 or less."""
+    reading: int = READING_VERSION
+    """A resumed run keeps the one that it began with."""
+
+    @property
+    def cuts_texts(self) -> bool:
+        """Whether a text is trained on only as far as it fits the window."""
+        return self.reading < Since.WHOLE_TEXTS
 
     @property
     def hub_id(self) -> str | None:

@@ -165,7 +165,7 @@ def test_a_pair_has_each_piece_of_its_longer_text_and_is_unsure_if_both_are_long
 def test_a_run_that_was_started_on_cut_texts_keeps_them(recipe, tiny_model):
     rows = [row | {"query": row["text"], "passage": row["text"]} for row in rows_of(4, 10, 0)]
     plan = plan_for(recipe, rows, **{"model.name": tiny_model("bert"), "objective.max_length": 48})
-    encoder = open_task(plan.recipe, dataclasses.replace(plan.spec, cuts_texts=True))
+    encoder = open_task(plan.recipe, dataclasses.replace(plan.spec, reading=4))
     encoded = encoder.encode(rows[0], scoring=False)
     expected = plan.spec.tokenizer(rows[0]["text"], truncation=True, max_length=48)["input_ids"]
     assert encoded.truncated

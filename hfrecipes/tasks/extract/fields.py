@@ -9,6 +9,7 @@ from typing import Any
 
 from hfrecipes.data.records import TrainedColumns, listing
 from hfrecipes.data.spec import Row
+from hfrecipes.data.versions import Since
 from hfrecipes.language.schemas import alternatives, as_written, fault, is_in_text, leaves, without_absent
 from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.prompts import Shot
@@ -86,7 +87,8 @@ class FieldTask(Task):
         if not isinstance(extraction.fields(row), dict):
             return Encoded([], dropped="its fields are not a JSON object")
         fields = json.loads(extraction.target(row))
-        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema)):
+        in_decimals = self.spec.reading >= Since.DECIMAL_MULTIPLES
+        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema, in_decimals)):
             return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
         encoded = self.encode_fields(row, fields, scoring)
         strays = [

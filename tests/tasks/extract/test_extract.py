@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -10,7 +11,9 @@ import pytest
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.generate.json import accepts, completed, grammar_for
-from hfrecipes.language.schemas import copied_fields, infer_schema, leaves
+from hfrecipes.language.schemas import copied_fields, fault, infer_schema, leaves
+from hfrecipes.tasks.extract.writer import _valid
+from hfrecipes.tasks.objective import open_task
 from tests import tiny
 from tests.tasks.helpers import plan_for
 
@@ -144,6 +147,25 @@ def test_a_schema_that_cannot_be_kept_is_refused(schema, message, tiny_model, tm
     (path := tmp_path / "schema.json").write_text(schema if isinstance(schema, str) else json.dumps(schema))
     with pytest.raises(UserError, match=message):
         plan_for("extract", [ROW], **{"model.name": tiny_model("llama"), "objective.schema": str(path)})
+
+
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+def test_every_price_is_a_multiple_of_a_cent(draft, tiny_model, tmp_path):
+    schema = {**draft, "type": "object", "properties": {"price": {"type": "number", "multipleOf": 0.01}}}
+    assert [cents for cents in range(-50, 1000) if fault({"price": cents / 100}, schema)] == []
+    assert fault({"price": 4.475}, schema) == "price: 4.475 is not a multiple of 0.01"
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema))
+    rows = [{"text": f"It costs {price}.", "fields": {"price": price}} for price in (4.47, 0.28, 2)]
+    plan = plan_for("extract", rows, **{"model.name": tiny_model("llama"), "objective.schema": str(path)})
+    assert len(plan.train) == 3
+    resumed = open_task(plan.recipe, replace(plan.spec, reading=4))
+    assert resumed.encode(rows[0], scoring=False).dropped == "the schema refuses its price"
+
+
+@pytest.mark.parametrize("written", [b'{"price": 5e999}', b'{"price": -5e999, "cou'])
+def test_a_number_past_a_floats_range_is_refused_and_not_passed_on_as_infinity(written):
+    schema = {"type": "object", "properties": {"price": {"type": "number"}, "count": {"type": "integer"}}}
+    assert _valid(grammar_for(schema, [], ""), schema, written).status == "refused"
 
 
 def test_rows_without_fields_say_how_to_name_them(tiny_model):

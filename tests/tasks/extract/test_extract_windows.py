@@ -99,7 +99,7 @@ def test_a_model_that_knows_empty_texts_reads_windows_like_its_training_texts(em
 def test_a_stored_run_resumes_on_rows_that_are_cut_as_they_were(tiny_model):
     rows = [{"text": letter("Ann", 0, 30), "fields": {"name": "Ann"}}]
     plan = plan_for("extract", rows, **{"model.name": tiny_model("t5"), "objective.max_length": 56})
-    cut = open_task(plan.recipe, replace(plan.spec, cuts_texts=True)).encode(rows[0], scoring=False)
+    cut = open_task(plan.recipe, replace(plan.spec, reading=4)).encode(rows[0], scoring=False)
     assert (len(cut.examples), cut.truncated) == (1, True)
     assert (len(plan.train) > 5, plan.train.stats.truncated) == (True, 0)
 
