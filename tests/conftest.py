@@ -15,6 +15,8 @@ from tests import savings
 # Set before any Hugging Face library is imported: no test reads the user's cache or token, or reaches the Hub.
 _HOME = tempfile.mkdtemp(prefix="hfrecipes-tests-")
 os.environ.update(HF_HOME=_HOME, HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+# The expected values are a CPU's. On a GPU, runs would be in bf16, and its benchmark would run at full size.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 for _name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
 

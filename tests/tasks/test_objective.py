@@ -58,7 +58,7 @@ class Letters(Objective):
 
     def predict(self, model, spec, rows, options):
         for row in rows:
-            logits = model(torch.tensor([spec.tokenizer(row["text"])["input_ids"]])).logits[0]
+            logits = model(torch.tensor([spec.tokenizer(row["text"])["input_ids"]], device=model.device)).logits[0]
             yield [Prediction(str((logits > 0).tolist()))]
 
 
