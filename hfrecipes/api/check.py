@@ -206,7 +206,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
     model = load_for_use(plan.task_of(folder.model), plan.device, announce=False, lean=plan.is_quantized)
-    loading, cost = time.perf_counter() - began, judging_cost(model, plan.scored)
+    loading, cost = time.perf_counter() - began, judging_cost(model, plan.scored, plan.splits.validation)
     by_token = cost.a_token
 
     epochs = steps / math.ceil(examples / global_batch(training))

@@ -45,14 +45,14 @@ def passes_after_tuning(scored: Examples, validation: Examples | None = None) ->
     return 2 + (validation.stats.tokens / scored.stats.tokens if validation and validation is not scored else 0)
 
 
-def judging_cost(model: PreTrainedModel, scored: Examples) -> JudgingCost:
+def judging_cost(model: PreTrainedModel, scored: Examples, validation: Examples | None = None) -> JudgingCost:
     task, evaluator, lengths = scored.task, scored.task.evaluator, scored.stats.lengths
     few = next((count for count in range(1, len(scored)) if sum(lengths[:count]) >= SCORED_TOKENS), len(scored))
     measure(model, scored, "", only=few)  # The first pass also reads the weights, and runs the probes.
     began = time.perf_counter()
     measured = measure(model, scored, "", only=few)
     a_token = (time.perf_counter() - began) / sum(lengths[:few])
-    scores = 1 + passes_after_tuning(scored)
+    scores = 1 + passes_after_tuning(scored, validation)
     cases = [case.row for case in evaluator.cases(scored.mapped_rows())] if evaluator.needs_outputs else []
     rows = cases[: batch_size(scored)] or [task.sample_input(next(scored.mapped_rows()))]
     engine = TorchEngine(model, scored.spec)
