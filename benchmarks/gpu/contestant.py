@@ -22,6 +22,7 @@ from hfrecipes import RecipeTrainer
 from hfrecipes.compute.probes import compile_blocks
 from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import bf16_is_faster, peak_memory_mb, standing_in_for_gpu
+from hfrecipes.modeling.lora import add_adapters
 from hfrecipes.modeling.quantizing import quantize
 from tests import tiny
 
@@ -44,6 +45,7 @@ class Clock(tf.TrainerCallback):
 
 
 def load(job: Job, way: str, frozen: torch.dtype, folder: str) -> Any:
+    tf.set_seed(0)
     with DEVICE:
         model = tf.AutoModelForCausalLM.from_config(job.config, dtype=frozen if job.lora else torch.float32)
     if way == "Unsloth":
@@ -56,7 +58,10 @@ def load(job: Job, way: str, frozen: torch.dtype, folder: str) -> Any:
         return unsloth.FastLanguageModel.get_peft_model(model, **settings) if job.lora else model
     if job.quantized:  # The same layers of bitsandbytes for everyone.
         quantize(model.cpu(), job.shape, frozen, DEVICE)
-    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)) if job.lora else model
+    if not job.lora:
+        return model
+    config = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
+    return add_adapters(model.cpu(), config) if way.startswith("hfrecipes") else get_peft_model(model, config)
 
 
 def compete(job: Job, way: str) -> dict[str, float]:

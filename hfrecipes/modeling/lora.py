@@ -167,16 +167,20 @@ def checkpoint_config(folder: Path) -> LoraConfig:
 
 
 class _AddsInPlace(LoraLinear):
-    """peft makes three more tensors of the output's size. The holes that they leave in the heap add 8% to the peak."""
+    """peft makes three more tensors of the output's size, whose holes in a CPU's heap add 8% to the peak.
+
+    Under autocast it also casts the input to fp32 and back, and keeps that copy for the backward pass.
+    """
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         up = self.lora_B["default"].weight
-        is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_one_precision = x.dtype == up.dtype or torch.is_autocast_enabled(x.device.type)
         is_sharded = type(up) is not nn.Parameter
-        if not is_plain or is_sharded or self.disable_adapters or self.merged or args or kwargs:
+        if not is_one_precision or is_sharded or self.disable_adapters or self.merged or args or kwargs:
             return super().forward(x, *args, **kwargs)
         flat = x.reshape(-1, x.shape[-1])
-        output = self.base_layer(flat).addmm_(self.lora_A["default"](flat), up.T, alpha=self.scaling["default"])
+        output, down = self.base_layer(flat), self.lora_A["default"](flat)
+        output = output.addmm_(down, up.T.to(down.dtype), alpha=self.scaling["default"])
         return output.view(*x.shape[:-1], len(up))
 
 

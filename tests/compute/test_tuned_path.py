@@ -128,6 +128,31 @@ def test_adapters_that_add_in_place_have_pefts_own_gradients(family):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
+def test_under_autocast_adapters_keep_no_copy_of_their_input_and_have_pefts_gradients():
+    config, rows = LoraConfig(target_modules="all-linear", r=4, lora_alpha=12), tiny.random_examples("llama", LENGTHS)
+    model, own = (add(tiny.model_for("llama").bfloat16(), config) for add in (get_peft_model, add_adapters))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.02)
+    own.load_state_dict(model.state_dict())
+
+    def step(model):
+        kept, layer = {}, model.model.model.layers[0].mlp
+        states = torch.ones(1, 500, model.config.hidden_size, dtype=torch.bfloat16)
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), id):
+                layer(states)
+            loss = model(**tiny.collate(rows)).loss
+        found = torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
+        return torch.cat([each.flatten() for each in found]), sum(
+            each.numel() == states.numel() for each in kept.values()
+        )
+
+    (expected, pefts_copies), (found, copies) = step(model), step(own)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert (copies, pefts_copies) == (1, 2)  # Its gate and its up projection read the same input.
+
+
 def test_prompt_tuning_scores_only_the_real_tokens():
     model = get_peft_model(tiny.model_for("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     batch = tiny.collate(tiny.random_examples("llama", LENGTHS))
