@@ -113,15 +113,21 @@ def test_peft_models_give_their_own_loss(family, targets):
     assert_same_as_own_forward(model, tiny.random_examples(family, LENGTHS), infer_loss(model)())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
-def test_adapters_that_add_in_place_have_pefts_own_gradients(family):
+def pefts_adapters_and_ours(family, dtype, spread):
+    """With the same weights, of which none is zero."""
     config = LoraConfig(target_modules="all-linear", r=4, lora_alpha=12)
-    model = get_peft_model(tiny.model_for(family), config)
-    rows, own = tiny.random_examples(family, LENGTHS), add_adapters(tiny.model_for(family), config)
+    model, own = (add(tiny.model_for(family).to(dtype), config) for add in (get_peft_model, add_adapters))
     for name, weight in model.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.1)
+            torch.nn.init.normal_(weight, std=spread)
     own.load_state_dict(model.state_dict())
+    return model, own
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_adapters_that_add_in_place_have_pefts_own_gradients(family):
+    model, own = pefts_adapters_and_ours(family, torch.float32, 0.1)
+    rows = tiny.random_examples(family, LENGTHS)
     assert any(type(layer).__name__ == "_AddsInPlace" for layer in own.modules())
     expected = gradients(model, sum(tiny.naive_sums(model.eval(), row)[0] for row in rows))
     found = gradients(own, infer_loss(own.eval())().sums(tiny.collate(rows)).loss)
@@ -129,12 +135,8 @@ def test_adapters_that_add_in_place_have_pefts_own_gradients(family):
 
 
 def test_under_autocast_adapters_keep_no_copy_of_their_input_and_have_pefts_gradients():
-    config, rows = LoraConfig(target_modules="all-linear", r=4, lora_alpha=12), tiny.random_examples("llama", LENGTHS)
-    model, own = (add(tiny.model_for("llama").bfloat16(), config) for add in (get_peft_model, add_adapters))
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.02)
-    own.load_state_dict(model.state_dict())
+    model, own = pefts_adapters_and_ours("llama", torch.bfloat16, 0.02)
+    rows = tiny.random_examples("llama", LENGTHS)
 
     def step(model):
         kept, layer = {}, model.model.model.layers[0].mlp
@@ -144,9 +146,8 @@ def test_under_autocast_adapters_keep_no_copy_of_their_input_and_have_pefts_grad
                 layer(states)
             loss = model(**tiny.collate(rows)).loss
         found = torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
-        return torch.cat([each.flatten() for each in found]), sum(
-            each.numel() == states.numel() for each in kept.values()
-        )
+        copies = sum(each.numel() == states.numel() for each in kept.values())
+        return torch.cat([each.flatten() for each in found]), copies
 
     (expected, pefts_copies), (found, copies) = step(model), step(own)
     assert (found - expected).norm() < 0.05 * expected.norm()
