@@ -34,8 +34,8 @@ class Since:
     """Near-duplicates stay on one side of the split, and the scored rows pick no checkpoint."""
     WHOLE_TEXTS = 5
     """A long text is read in pieces, and is not cut."""
-    DECIMAL_MULTIPLES = 5
-    """A schema's `multipleOf` is checked in decimals, so that 4.47 is a multiple of 0.01."""
+    EXACT_SCHEMAS = 5
+    """A row is checked against its schema's `format`, and 4.47 is a multiple of 0.01."""
     UNLABELLED_ROWS = 5
     """A classifier keeps the rows whose label is empty, and `data.sample` may be set."""
 

@@ -6,7 +6,6 @@ import string
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint, keep_allowed, token_bytes
 from hfrecipes.language.pieces import pieces_of
-from hfrecipes.language.schemas import REMARKS, Schema, alternatives, fault, inside
+from hfrecipes.language.schemas import REMARKS, Schema, alternatives, fault, inside, with_real_dates
 
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _LAID_OUT = {
@@ -37,12 +36,6 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 """llguidance's own are for a server that takes anyone's grammar, and a copy from a few pages of text passes them."""
-
-_YEAR = "([1-9]...|.[1-9]..|..[1-9].|...[1-9])"
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_DAY = f"({_YEAR}-(1.-..|0[^2]-..|02-([01].|2[0-8]))|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_EXISTS = {"date": f"^{_DAY}", "time": "^..:..:[0-5]", "date-time": f"^{_DAY}...:..:[0-5]"}
-"""llguidance's formats also allow the year 0, 29 February in any year, and a 60th second in any minute."""
 
 _MOST_FILLED = 20_000
 """Bytes."""
@@ -75,17 +68,6 @@ def grammar_for(schema: Schema, copied: Collection[str], text: str) -> str | Non
     return "\n".join(['%llguidance {"no_forcing": true}', f'start: " "? {start}', *rules.lines, ""])
 
 
-def _with_real_dates(part: Any) -> Any:
-    if isinstance(part, list):
-        return list(map(_with_real_dates, part))
-    if not isinstance(part, dict):
-        return part
-    found = {key: each if key in ("const", "enum") else _with_real_dates(each) for key, each in part.items()}
-    if pattern := _EXISTS.get(str(part.get("format"))):
-        found["allOf"] = [*found.get("allOf", ()), {"pattern": pattern}]
-    return found
-
-
 class _Rules:
     """Objects and lists are laid out here, and llguidance compiles the values that are not copied."""
 
@@ -102,7 +84,7 @@ class _Rules:
         return f"r{len(self.lines) - 1}"
 
     def _compiled(self, schema: Schema) -> str:
-        return self._rule(f"%json {json.dumps(_with_real_dates({**schema, 'x-guidance': _SPACING}))}")
+        return self._rule(f"%json {json.dumps(with_real_dates({**schema, 'x-guidance': _SPACING}))}")
 
     def value(self, schema: Schema | bool, path: str, *, required: bool = False) -> str | None:
         if isinstance(schema, bool):
@@ -131,7 +113,7 @@ class _Rules:
             return "COPY"
         pieces = self._pieces
         runs = (itertools.accumulate(pieces[at : at + _PIECES_OF_A_PATTERN]) for at in range(len(pieces)))
-        fits = matcher_for(LLMatcher.grammar_from_json_schema(_with_real_dates({**schema, "type": "string"})))
+        fits = matcher_for(LLMatcher.grammar_from_json_schema(with_real_dates({**schema, "type": "string"})))
         quoted = (json.dumps(each, ensure_ascii=False) for each in set(itertools.chain(*runs)) if each == each.strip())
         found = [each for each in quoted if fits.validate_tokens(list(each.encode())) == len(each.encode())]
         if not found:

@@ -13,6 +13,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import best_match
 from jsonschema.validators import extend, validator_for
+from llguidance import LLMatcher, LLTokenizer
 
 from hfrecipes.errors import UserError
 from hfrecipes.language.pieces import pieces_of
@@ -26,6 +27,12 @@ _ROWS_A_CHOICE = 3
 REMARKS = {"type", "title", "description", "default", "examples", "$comment", "$schema"}
 """The keywords that restrict a value no further than to its type."""
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+
+_YEAR = "([1-9]...|.[1-9]..|..[1-9].|...[1-9])"
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DAY = f"({_YEAR}-(1.-..|0[^2]-..|02-([01].|2[0-8]))|(..{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_EXISTS = {"date": f"^{_DAY}", "time": "^..:..:[0-5]", "date-time": f"^{_DAY}...:..:[0-5]"}
+"""llguidance's formats also allow the year 0, 29 February in any year, and a 60th second in any minute."""
 
 
 def inside(path: str, key: str) -> str:
@@ -157,19 +164,52 @@ def _inlined(part: Any, root: Schema, name: str, parts: Iterator[int], depth: in
     return _inlined(target | {key: part[key] for key in part.keys() - {"$ref"}}, root, name, parts, depth + 1)
 
 
+def with_real_dates(part: Any) -> Any:
+    """The schema for llguidance."""
+    if isinstance(part, list):
+        return list(map(with_real_dates, part))
+    if not isinstance(part, dict):
+        return part
+    found = dict(part)
+    for key in part.keys() - {"const", "enum"}:
+        if key in ("properties", "patternProperties") and isinstance(part[key], dict):  # Its keys are not keywords.
+            found[key] = {name: with_real_dates(each) for name, each in part[key].items()}
+        else:
+            found[key] = with_real_dates(part[key])
+    if pattern := _EXISTS.get(str(part.get("format"))):
+        found["allOf"] = [*found.get("allOf", ()), {"pattern": pattern}]
+    return found
+
+
+@cache
+def _format_matcher(name: str) -> LLMatcher:
+    grammar = LLMatcher.grammar_from_json_schema(with_real_dates({"type": "string", "format": name}))
+    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+
+
+def _format(validator: Any, name: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    """As decoding is held to it. A format that llguidance does not know restricts nothing."""
+    matcher = _format_matcher(name).deep_copy()
+    if isinstance(value, str) and not matcher.is_error() and not matcher.consume_tokens([*json.dumps(value).encode()]):
+        yield ValidationError(f"{value!r} is not in the format {name}")
+
+
 def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
     """jsonschema divides in binary, and refuses one price in ten as no multiple of 0.01."""
-    if validator.is_type(value, "number") and (not abs(value) < math.inf or Fraction(str(value)) % Fraction(str(step))):
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
-_in_decimals = cache(partial(extend, validators={"multipleOf": _multiple_of}))
+_exact = cache(partial(extend, validators={"format": _format, "multipleOf": _multiple_of}))
 
 
-def fault(value: Any, schema: Schema, in_decimals: bool = True) -> str | None:
-    """Why the schema does not accept the value."""
+def fault(value: Any, schema: Schema, exact: bool = True) -> str | None:
+    """Why the schema does not accept the value. Unless `exact`, by jsonschema's rules alone."""
+    for name, each in leaves(value) if exact else ():
+        if isinstance(each, float) and not math.isfinite(each):  # Python reads 5e999 and NaN.
+            return f"{name}: the number is too large to hold, or is none"
     kind = validator_for(schema, Draft202012Validator)
-    error = best_match((_in_decimals(kind) if in_decimals else kind)(schema).iter_errors(value))
+    error = best_match((_exact(kind) if exact else kind)(schema).iter_errors(value))
     return error and ": ".join(filter(None, [".".join(map(str, error.path)), error.message[:200]]))
 
 

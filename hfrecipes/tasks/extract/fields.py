@@ -87,8 +87,8 @@ class FieldTask(Task):
         if not isinstance(extraction.fields(row), dict):
             return Encoded([], dropped="its fields are not a JSON object")
         fields = json.loads(extraction.target(row))
-        in_decimals = self.spec.reading >= Since.DECIMAL_MULTIPLES
-        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema, in_decimals)):
+        exact = self.spec.reading >= Since.EXACT_SCHEMAS
+        if not scoring and extraction.schema_file and (problem := fault(fields, extraction.schema, exact)):
             return Encoded([], dropped=f"the schema refuses its {problem.partition(':')[0][:60]}")
         encoded = self.encode_fields(row, fields, scoring)
         strays = [

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -289,8 +288,6 @@ def _valid(grammar: str, schema: Schema, generated: bytes) -> Prediction:
         found = replace(_prediction(value), status="cut_off", note=f"the model did not finish, so {lost}")
     else:
         return Prediction("", "refused", "the model did not finish, and no end was found that the schema accepts")
-    if any(value in (math.inf, -math.inf) for _, value in leaves(found.fields)):
-        return Prediction("", "refused", "the model wrote a number that is too large to hold")
     if problem := fault(found.fields, schema):
         return Prediction("", "refused", f"no output met the schema: {problem}")
     return found

@@ -141,6 +141,7 @@ def test_fields_come_from_a_sheets_columns_with_context_and_go_back_as_columns(t
         ({"properties": {"a": {"$ref": "#"}}}, "refers to itself"),
         ({"properties": {"a": {"$ref": "other.json"}}}, "not in it"),
         ({"properties": {"name": {"type": "integer"}}}, "the schema refuses its name"),
+        ({"properties": {"name": {"type": "string", "format": "date"}}}, "the schema refuses its name"),
     ],
 )
 def test_a_schema_that_cannot_be_kept_is_refused(schema, message, tiny_model, tmp_path):
@@ -166,6 +167,7 @@ def test_every_price_is_a_multiple_of_a_cent(draft, tiny_model, tmp_path):
 def test_a_number_past_a_floats_range_is_refused_and_not_passed_on_as_infinity(written):
     schema = {"type": "object", "properties": {"price": {"type": "number"}, "count": {"type": "integer"}}}
     assert _valid(grammar_for(schema, [], ""), schema, written).status == "refused"
+    assert all(fault(json.loads(f'{{"price": {each}}}'), schema) for each in ("5e999", "NaN", "-Infinity"))
 
 
 def test_rows_without_fields_say_how_to_name_them(tiny_model):
