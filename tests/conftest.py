@@ -88,6 +88,7 @@ def only_what_is_read(request):
             savings.ask_two_general_questions(patch)
         if folder not in ("generate", "serve", "export"):
             savings.write_short_samples(patch)
+        patch.setattr("hfrecipes.data.store.SCORES", f"scores-{folder}-{name}-")  # They depend on these patches.
         yield
 
 

@@ -21,6 +21,7 @@ from hfrecipes.clock import run_clock, timed_run
 from hfrecipes.compute.probes import probing, share_findings
 from hfrecipes.data.records import READING_VERSION
 from hfrecipes.errors import UserError, own_failure
+from hfrecipes.evaluate.base_model import score_base
 from hfrecipes.evaluate.baselines import with_linear_baselines, with_output_baselines, with_teacher
 from hfrecipes.evaluate.classes import calibrate_tagger, score_classifier
 from hfrecipes.evaluate.cost import passes_after_tuning
@@ -152,14 +153,11 @@ def _load_base(plan: Plan) -> PreTrainedModel:
 def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
     if not len(plan.scored):
         return NO_SCORE
-    clock = run_clock()
-    began = clock.spent
     if objective_of(plan.recipe).tunes:
-        base = with_general_knowledge(score(model, plan.scored, "Base model", samples=True), model, plan.task)
+        base, seconds = score_base(model, plan.splits)
+        run_clock().judging = seconds * passes_after_tuning(plan.scored, plan.splits.validation)
     else:
-        base = score_by_vectors(model, plan.scored)
-    clock.judging = (clock.spent - began) * passes_after_tuning(plan.scored, plan.splits.validation)
-    base = with_output_baselines(base, model, plan.splits)
+        base = with_output_baselines(score_by_vectors(model, plan.scored), model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:
         base = lesson.with_score(base, plan.scored)
     elif plan.teacher and not plan.base_is_teacher:

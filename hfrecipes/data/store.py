@@ -22,8 +22,8 @@ from hfrecipes.errors import UserError, writing_to
 from hfrecipes.limits import MAX_DOCUMENT_BYTES
 
 UNUSED_DAYS = 30
-VECTORS = "vectors-"
-"""How the name of a folder of a model's vectors begins."""
+VECTORS, SCORES = "vectors-", "scores-"
+"""How the name of a folder of a model's vectors, or of its scores, begins."""
 _BATCH_ROWS = 2000
 _BATCH_CHARACTERS = 4_000_000
 
@@ -136,6 +136,6 @@ def _remove_unused(entries: Iterable[Path]) -> None:
     oldest = time.time() - UNUSED_DAYS * 86_400
     for entry in entries:
         with contextlib.suppress(OSError):
-            is_whole = entry.name.startswith(VECTORS) or (entry / "rows.arrow").exists()
+            is_whole = entry.name.startswith((VECTORS, SCORES)) or (entry / "rows.arrow").exists()
             if is_whole and entry.stat().st_mtime < oldest:
                 shutil.rmtree(entry)

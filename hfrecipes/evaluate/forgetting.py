@@ -15,6 +15,7 @@ from hfrecipes.recipe.catalog import bundled_rows
 from hfrecipes.runs.writing import Json
 from hfrecipes.tasks.base import Task
 
+QUESTIONS = "general.jsonl"
 ANSWER_TOKENS = 24
 GENERAL_TOKENS = 3000
 """The questions take about as long as a pass over so many."""
@@ -28,7 +29,7 @@ def with_general_knowledge(score: Score, model: PreTrainedModel, task: Task) -> 
     spec, prompter = task.spec, task.prompter
     if not prompter or spec.has_own_vocabulary:
         return score
-    rows = bundled_rows("general.jsonl")
+    rows = bundled_rows(QUESTIONS)
     prompts = [_prompt(prompter, row["question"]) for row in rows]
     engine = TorchEngine(model.eval(), spec)
     if engine.room_for_output(max(prompts, key=len), ANSWER_TOKENS) < ANSWER_TOKENS:

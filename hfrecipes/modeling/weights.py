@@ -5,15 +5,17 @@ reloads them by the model's present names, and passes over those that do not mat
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from xxhash import xxh3_128
 
 from hfrecipes.errors import UserError
 from hfrecipes.modeling import compat
@@ -24,6 +26,13 @@ CLASSIFIER_CONFIG = "classifier_config.json"
 """Beside a classifier's adapter: the model's config, with its labels."""
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def weights_digest(weights: Iterable[Tensor]) -> str:
+    digest = xxh3_128()
+    for weight in weights:
+        digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def can_restore(model: PreTrainedModel, folder: Path) -> bool:

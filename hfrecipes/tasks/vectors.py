@@ -15,13 +15,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
-from xxhash import xxh3_128
 
 from hfrecipes import ranks
 from hfrecipes.compute.batch import Batch, to_device
 from hfrecipes.data import store
 from hfrecipes.errors import writing_to
 from hfrecipes.modeling.loading import last_layer
+from hfrecipes.modeling.weights import weights_digest
 from hfrecipes.runs.writing import write_atomically
 from hfrecipes.tasks.encoding import Example, TokenSequence, collate
 from hfrecipes.terminal import progress_bar
@@ -122,11 +122,9 @@ def _batches(sequences: dict[str, TokenSequence]) -> list[list[str]]:
 
 def _cache_of(model: PreTrainedModel) -> Path:
     """Named for all weights before the last layer, so that it serves whatever the labels are."""
-    digest, head = xxh3_128(model.config.model_type.encode()), set(last_layer(model).parameters())
-    for weight in model.parameters():
-        if weight not in head:
-            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return store.cache_folder() / f"{store.VECTORS}{digest.hexdigest()}"
+    head = set(last_layer(model).parameters())
+    body = weights_digest(weight for weight in model.parameters() if weight not in head)
+    return store.cache_folder() / f"{store.VECTORS}{store.digest(model.config.model_type, body)}"
 
 
 def _load(cache: Path, wanted: Collection[str]) -> dict[str, Matrix]:
