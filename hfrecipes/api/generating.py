@@ -14,7 +14,7 @@ from hfrecipes.api.sheets import check_not_input
 from hfrecipes.data.decoding import has_code_page
 from hfrecipes.data.inputs import InputRow, read_inputs
 from hfrecipes.data.records import File
-from hfrecipes.data.store import digest, file_digest
+from hfrecipes.data.store import digest
 from hfrecipes.errors import UserError
 from hfrecipes.export.catalog import FORMATS
 from hfrecipes.generate.batches import Generation, Generator
@@ -85,12 +85,10 @@ def generate_to_file(
 
 
 def _identity(resolved: ResolvedRecipe, spec: ModelSpec, options: GenerationOptions) -> Json:
-    """A model is known by its weights, so a run may have been moved. A smaller batch may be needed to go on."""
-    folders = [folder for folder in (None if spec.hub_id else Path(spec.location), spec.adapter) if folder]
-    weights = [file_digest(path) for folder in folders for path in sorted(folder.glob("*.safetensors"))]
+    """A smaller batch may be needed to go on."""
     settings = settings_of(resolved.recipe)
     return {
-        "model": [spec.hub_id, spec.revision, *weights],
+        "model": spec.identity(),
         "recipe": digest(resolved.file.source),
         **{
             f"--{name.replace('_', '-')}": value

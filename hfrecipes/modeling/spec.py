@@ -14,6 +14,7 @@ from tokenizers import Regex, models, pre_tokenizers
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from hfrecipes.data.store import file_digest
 from hfrecipes.data.versions import READING_VERSION, Since
 from hfrecipes.errors import UserError
 from hfrecipes.modeling.fetching import explained
@@ -120,6 +121,12 @@ class ModelSpec:
     @property
     def hub_id(self) -> str | None:
         return None if Path(self.location).is_dir() else self.location
+
+    def identity(self) -> list[str | None]:
+        """A model is known by its commit or its weights, so a run may be moved."""
+        folders = filter(None, (None if self.hub_id else Path(self.location), self.adapter))
+        weights = (path for folder in folders for path in sorted(folder.glob("*.safetensors")))
+        return [self.hub_id, self.revision, *map(file_digest, weights)]
 
     @property
     def has_own_vocabulary(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from hfrecipes import ranks
 from hfrecipes.data.inputs import InputRow
 from hfrecipes.data.spec import Row
-from hfrecipes.data.store import cache_folder, digest, file_digest
+from hfrecipes.data.store import cache_folder, digest
 from hfrecipes.errors import writing_to
 from hfrecipes.generate.batches import Generator
 from hfrecipes.generate.options import GenerationOptions
@@ -36,12 +36,9 @@ class LocalTeacher:
 
     @property
     def identity(self) -> object:
-        """It is known by its weights, so a run may be moved, or trained anew."""
-        spec, settings = self.generator.spec, settings_of(self.generator.recipe)
-        folders = [folder for folder in (None if spec.hub_id else Path(spec.location), spec.adapter) if folder]
-        files = [file_digest(path) for folder in folders for path in sorted(folder.glob("*.safetensors"))]
+        settings = settings_of(self.generator.recipe)
         objective = {key: value for key, value in settings.items() if key.startswith("objective.")}
-        return spec.hub_id, spec.revision, files, objective
+        return self.generator.spec.identity(), objective
 
     def ask(self, questions: Sequence[Question], keep: Callable[[Question, Reply], None]) -> None:
         rows = ({"messages": each.messages} if self.is_prompted else each.row for each in questions)

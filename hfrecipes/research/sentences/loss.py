@@ -1,6 +1,5 @@
 """The loss of a model that predicts the next sentence's vector: how it ranks that among candidates."""
 
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -14,6 +13,7 @@ from hfrecipes.compute.encoders import encoder_passes, packed_body
 from hfrecipes.compute.packing import plan_passes
 from hfrecipes.losses.base import Loss, Sums, sum_by_example
 from hfrecipes.modeling.loading import bare_model
+from hfrecipes.modeling.weights import weights_digest
 from hfrecipes.research.sentences.model import context_mean
 
 Sentence = tuple[int, ...]
@@ -52,16 +52,13 @@ class SentenceVectors:
         return vectors
 
 
-def _identity(encoder: PreTrainedModel) -> tuple[str, str, int]:
-    checksum = 0
-    for name, weight in encoder.named_parameters():
-        if "pooler" not in name:
-            checksum = zlib.crc32(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data, checksum)
-    return str(encoder.device), str(encoder.dtype), checksum
+def _identity(encoder: PreTrainedModel) -> tuple[str, str]:
+    weights = (weight for name, weight in encoder.named_parameters() if "pooler" not in name)
+    return str(encoder.device), weights_digest(weights)
 
 
 @lru_cache(maxsize=1)
-def _cache_for(encoder: tuple[str, str, int]) -> dict[Sentence, Tensor]:
+def _cache_for(encoder: tuple[str, str]) -> dict[Sentence, Tensor]:
     """A run loads the same encoder three times: to score its base, to train, and to score its export."""
     return {}
 
