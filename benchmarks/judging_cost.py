@@ -3,7 +3,9 @@
 python benchmarks/judging_cost.py RECIPE [the options of `hfrecipes run`]
 """
 
+import os
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +21,7 @@ def main() -> None:
     start, seconds = time.perf_counter(), Counter[str]()
     tune_allocator()  # As the command does, before torch is imported.
     from hfrecipes.api import finetune
+    from hfrecipes.evaluate import base_model
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
@@ -29,8 +32,9 @@ def main() -> None:
 
         return call
 
-    for name in (*ADDED, "score", "run_stages"):
-        setattr(finetune, name, timed(name, getattr(finetune, name)))
+    for module in (finetune, base_model):
+        for name in vars(module).keys() & {*ADDED, "score", "run_stages"}:
+            setattr(module, name, timed(name, getattr(module, name)))
     if status := command(["run", *sys.argv[1:]]):
         sys.exit(status)
     whole, added = time.perf_counter() - start, sum(seconds[name] for name in ADDED)
@@ -39,4 +43,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:  # So that the base is scored every time.
+        os.environ["HF_DATASETS_CACHE"] = cache
+        main()

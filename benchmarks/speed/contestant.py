@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -86,18 +87,21 @@ def peer(way: str, job: Job, folder: Path, bf16: bool) -> Any:
 
 def ours(job: Job, folder: Path, bf16: bool, clock: Clock) -> Any:
     """The whole of `hfrecipes run`, with as little as possible to score."""
-    from hfrecipes.api import finetune
-    from hfrecipes.cli import main
+    import datasets
 
-    score = finetune.score
+    from hfrecipes.cli import main
+    from hfrecipes.evaluate import base_model
+
+    datasets.config.HF_DATASETS_CACHE = tempfile.mkdtemp(dir=folder)  # So that the base is scored every time.
+    score = base_model.score
 
     def timed_score(*args: Any, **options: Any) -> Any:
         began = time.time()
         result = score(*args, **options)
-        clock.aside += 0 if clock.began else time.time() - began
+        clock.aside += time.time() - began
         return result
 
-    finetune.score = timed_score
+    base_model.score = timed_score
     settings = arguments(job, folder, bf16) | {"warmup_steps": 0, "objective.metrics": "", "data.eval_limit": 2}
     settings |= {"freeze": "none"}  # The same work as the peers'.
     settings |= {} if job.kind == "masked" else {"objective.generation.max_new_tokens": 16}
