@@ -1,5 +1,6 @@
-"""Makes every check that a run can make before it downloads weights or writes a file."""
+"""Makes every check that a run can make before it writes a file."""
 
+import copy
 import dataclasses
 import itertools
 import logging
@@ -42,6 +43,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import Splits, output_metric
+from hfrecipes.evaluate.trial import head_suffices
 from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora import candidates
 from hfrecipes.modeling.opening import open_model
@@ -56,7 +58,7 @@ from hfrecipes.stages.answers import Answers, Lesson
 from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.state import RunState
 from hfrecipes.tasks.answers import answer_column
-from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import Objective, Suggestion, is_english, objective_of, open_task
 from hfrecipes.train.arguments import (
@@ -165,9 +167,11 @@ class Planner:
             sources = with_answers(sources, answered[1], self.recipe)
         if not self.resuming:
             self._follow(more_to_score(teacher, sources))
-            asked = bool(self.request.callbacks or tuning_settings(self.given))
+            asked = bool(self.request.callbacks or tuning_settings(self.given) or "objective.tune" in self.given)
             all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
-            self._follow(self.objective.untuned_defaults(self.recipe, all_rows, self.named, asked=asked))
+            untuned = self.objective.untuned_defaults(self.recipe, all_rows, self.named, asked=asked)
+            if untuned and (not untuned.on_trial or self._passes_trial(untuned, sources)):
+                self._follow(untuned)
         rows = self._divide(sources)
         refuse_idle_for_data(self.given, rows, is_own=self.request.data is not None)
         task = self._open_task(rows, chooses=self.objective.tunes and not self.resuming)
@@ -222,6 +226,16 @@ class Planner:
             used = " ".join(f"{key}={value}" for key, value in settings.items())
             logger.info(f"{suggestion.reason}, so the run takes {used}.")
             self._choose(settings)
+
+    def _passes_trial(self, untuned: Suggestion, sources: Sources) -> bool:
+        """No row of --eval-data or --test-data has a part in it. The vectors that it reads are cached for the run."""
+        trial = copy.copy(self)
+        trial.resolved = self.resolved.with_settings(untuned.settings | self.given)
+        trial.named = None  # Opening a task changes the model's config.
+        rows = all_to_train(dataclasses.replace(sources, eval_source=None, test_source=None), trial.resolved)
+        task = trial._open_task(rows, chooses=False)
+        train = Examples(rows.train, trial.recipe, task, seed=self.resolved.seed, scoring=False, quiet=True)
+        return head_suffices(load_for_use(task, self.resolved.device, announce=False), train)
 
     def _read(self) -> Sources:
         with downloads_aside():

@@ -46,6 +46,8 @@ Features = Mapping[str, Any]
 class Suggestion:
     settings: Settings
     reason: str
+    on_trial: bool = False
+    """Whether it holds only if a head on the frozen model then does well."""
 
 
 def is_english(rows: Iterable[Row], name: str = "text") -> bool:

@@ -17,12 +17,15 @@ from scipy.stats import binomtest
 import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.api import finetune
-from hfrecipes.api.request import open_recipe
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import RunRequest, open_recipe
+from hfrecipes.evaluate import trial
 from hfrecipes.evaluate.logits import as_others_choose
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.classification import calibrate, wilson_interval
 from hfrecipes.stages.graph import Graph
 from hfrecipes.tasks import vectors
+from hfrecipes.tasks.classify import defaults
 from hfrecipes.tasks.label_texts import as_words
 
 # To a random model, texts are alike where they share words. So each label is named by one of its own.
@@ -206,6 +209,45 @@ def test_a_second_file_of_unlabelled_rows_joins_the_sheet_once(recipe, tmp_path)
     assert sorted(row.columns["message"] for row in rows) == sorted(row["text"] for row in POOL)
     assert {row.label_reason for row in rows if row.label} == {"given"}
     assert len(run.audit(tmp_path / "next.csv")) == len(POOL)
+
+
+def reordered(count):
+    """Every text has the same words but for their order, of which a random encoder's mean knows nothing."""
+    rng, words = random.Random(0), ["the", "a", "and", "with", "of", "to", "in", "sea", "cat"]
+    rows = []
+    for at in range(count):
+        rest, pair = rng.sample(words, len(words)), ("dog river", "river dog")[at % 2]
+        rest.insert(rng.randrange(len(rest)), pair)
+        rows.append({"text": " ".join(rest), "label": "ab"[at % 2]})
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "tunes"),
+    [
+        (POOL[:75], {}, False),
+        (POOL[:75], {"objective.tune": True}, True),
+        (POOL[:120], {}, True),
+        (reordered(50), {}, True),
+        ([row | {"label": "abc"[at // 3 % 3]} for at, row in enumerate(POOL[:75])], {}, True),
+    ],
+    ids=["subjects", "asked", "more rows a label", "word order", "arbitrary labels"],
+)
+def test_few_rows_a_label_are_not_tuned_on_if_the_frozen_encoder_tells_them_apart(
+    rows, settings, tunes, recipe, monkeypatch
+):
+    monkeypatch.setattr(defaults, "FEWEST_TO_TUNE", 20)
+    wrong = [row | {"label": rows[0]["label"]} for row in TEST]
+    for test_data in (None, wrong):
+        plan = Planner(RunRequest(open_recipe(recipe), settings, rows, None, test_data)).plan()
+        assert plan.recipe.objective.tune == tunes
+    assert tunes or len(plan.train) == len(rows)
+
+
+def test_a_frozen_encoder_fails_its_trial_where_words_do_better(recipe, monkeypatch):
+    monkeypatch.setattr(defaults, "FEWEST_TO_TUNE", 20)
+    monkeypatch.setattr(trial, "MISTAKES_LEFT", 10)
+    assert Planner(RunRequest(open_recipe(recipe), {}, reordered(50))).plan().recipe.objective.tune
 
 
 def test_tuning_that_does_harm_is_not_what_ships(recipe, tmp_path):

@@ -24,7 +24,8 @@ FEW_ROWS_A_SUBJECT = 200
 FEW_ROWS_A_TONE = 50
 FEW_ROWS_OF_NUMBERS = 300
 FEWEST_TO_TUNE = 300
-MOST_WHILE_LABELLING = 2000
+MOST_UNTUNED = 2000
+ROWS_A_LABEL_ON_TRIAL = 30
 FEWEST_TO_SPLIT = 10
 LONG_CHARACTERS = 2500
 """About 512 tokens of English."""
@@ -87,10 +88,14 @@ class Survey:
 def untuned_defaults(
     rows: Survey, named: ModelSpec | None, sentences: str | None, multilingual: str | None, *, is_set: bool
 ) -> Suggestion | None:
-    """Where too few rows could be held out to show that tuning helps, or the user is still labelling."""
+    """Where too few rows could be held out to show that tuning helps, or the user is still labelling.
+
+    With many labels of few rows each, it is on trial: tuning adds nothing if the encoder tells them apart already.
+    """
     is_labelling = rows.unlabelled >= rows.labelled
     is_encoder = _is_sentence_encoder(named) if named else bool(sentences)
-    most = MOST_WHILE_LABELLING if is_labelling and rows.few else FEWEST_TO_TUNE
+    most = MOST_UNTUNED if is_labelling else min(MOST_UNTUNED, ROWS_A_LABEL_ON_TRIAL * len(rows.labels))
+    most = max(most, FEWEST_TO_TUNE) if rows.few else FEWEST_TO_TUNE
     suits = is_encoder and rows.labelled < most and not (rows.pairs or rows.are_numbers)
     if not (is_set or suits or (is_labelling and rows.labelled < FEWEST_TO_SPLIT)):
         return None
@@ -99,9 +104,10 @@ def untuned_defaults(
         settings["objective.pooling"] = "mean"
         if not named:
             settings["model.name"] = multilingual if multilingual and not rows.english else sentences
-    return Suggestion(
-        settings, f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
-    )
+    reason = f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
+    if is_set or is_labelling or rows.labelled < FEWEST_TO_TUNE:
+        return Suggestion(settings, reason)
+    return Suggestion(settings, f"{reason}, which the frozen encoder tells apart well", on_trial=True)
 
 
 def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:

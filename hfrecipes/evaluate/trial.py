@@ -1,0 +1,35 @@
+"""Tries a frozen encoder on the training rows, to see whether tuning it is worth the rows and the time."""
+
+from collections.abc import Callable
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from hfrecipes.evaluate.logits import FOLDS, Mask
+from hfrecipes.metrics.folds import folds
+from hfrecipes.tasks.dataset import Examples
+from hfrecipes.tasks.linear import fit_texts, sparse_scores, tfidf_vectors
+from hfrecipes.tasks.vectors import head_inputs
+
+MISTAKES_LEFT = 1 / 3
+"""Of those that always giving the commonest label makes."""
+
+
+def head_suffices(model: PreTrainedModel, train: Examples) -> bool:
+    """Tuning gains where the encoder misses what the labels are about: where it errs often, or more than TF-IDF."""
+    examples, config = list(train), train.spec.config
+    labels, parts = np.array([example.label for example in examples]), list(folds(train.documents(), FOLDS))
+    if labels.ndim > 1 or len(parts) < FOLDS:
+        return False
+    vectors = head_inputs(model, examples, train.spec.pad_id, "")
+
+    def mistakes(logits: Callable[[Mask], np.ndarray]) -> int:
+        return sum(int(np.sum(logits(fold).argmax(1) != labels[fold])) for fold in parts)
+
+    of_head = mistakes(lambda fold: fit_texts(vectors[~fold], labels[~fold], config).of_texts(vectors[fold], config))
+    if of_head > MISTAKES_LEFT * (len(labels) - np.bincount(labels).max()):
+        return False
+    words = tfidf_vectors(list(train.mapped_rows()), len(labels))
+    if words is None or words.shape[0] != len(labels):
+        return False
+    return of_head <= mistakes(lambda fold: sparse_scores(words[~fold], labels[~fold], words[fold], config))
