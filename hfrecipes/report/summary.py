@@ -92,6 +92,8 @@ def _other_rivals(metrics: Json) -> list[_Rival]:
         each = _rival(metrics, kind, metric)
         if kind in _TRAINED:  # One model may be the base, the dense model and the teacher.
             is_news = not any(each.is_as(other) for other in (headlined, *others))
+        elif kind == "frozen" and not metrics["train"]["steps"]:  # The run is such a model itself.
+            is_news = each.result == "worse"
         else:
             is_news = metric != name or order.index(each.result) > order.index(headlined.result)
         if is_news:

@@ -23,6 +23,7 @@ from hfrecipes.evaluate import trial
 from hfrecipes.evaluate.logits import as_others_choose
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.classification import calibrate, wilson_interval
+from hfrecipes.report.summary import findings
 from hfrecipes.stages.graph import Graph
 from hfrecipes.tasks import vectors
 from hfrecipes.tasks.classify import defaults
@@ -242,6 +243,15 @@ def test_few_rows_a_label_are_not_tuned_on_if_the_frozen_encoder_tells_them_apar
         plan = Planner(RunRequest(open_recipe(recipe), settings, rows, None, test_data)).plan()
         assert plan.recipe.objective.tune == tunes
     assert tunes or len(plan.train) == len(rows)
+
+
+def test_a_run_that_only_fits_a_head_is_not_said_to_be_like_one(recipe, tmp_path):
+    metrics = hfrecipes.run(recipe, POOL[:60], output=tmp_path / "run", **QUIET).metrics
+    for rival in metrics["verdict"]["rivals"]:
+        rival["result"] = "unclear" if rival["against"] == "frozen" else "better"
+    assert "fitted head" not in " ".join(findings(metrics))
+    metrics["train"]["steps"] = 1
+    assert "fitted head" in " ".join(findings(metrics))
 
 
 def test_a_frozen_encoder_fails_its_trial_where_words_do_better(recipe, monkeypatch):

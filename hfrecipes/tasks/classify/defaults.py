@@ -104,10 +104,11 @@ def untuned_defaults(
         settings["objective.pooling"] = "mean"
         if not named:
             settings["model.name"] = multilingual if multilingual and not rows.english else sentences
-    reason = f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
-    if is_set or is_labelling or rows.labelled < FEWEST_TO_TUNE:
-        return Suggestion(settings, reason)
-    return Suggestion(settings, f"{reason}, which the frozen encoder tells apart well", on_trial=True)
+    if not (is_set or is_labelling or rows.labelled < FEWEST_TO_TUNE):
+        return Suggestion(settings, "The frozen encoder already tells the labels apart well", on_trial=True)
+    return Suggestion(
+        settings, f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
+    )
 
 
 def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
