@@ -94,8 +94,11 @@ def untuned_defaults(
     """
     is_labelling = rows.unlabelled >= rows.labelled
     is_encoder = _is_sentence_encoder(named) if named else bool(sentences)
-    most = MOST_UNTUNED if is_labelling else min(MOST_UNTUNED, ROWS_A_LABEL_ON_TRIAL * len(rows.labels))
-    most = max(most, FEWEST_TO_TUNE) if rows.few else FEWEST_TO_TUNE
+    most = FEWEST_TO_TUNE
+    if rows.few and is_labelling:
+        most = MOST_UNTUNED
+    elif rows.few and not rows.long:
+        most = min(MOST_UNTUNED, max(most, ROWS_A_LABEL_ON_TRIAL * len(rows.labels)))
     suits = is_encoder and rows.labelled < most and not (rows.pairs or rows.are_numbers)
     if not (is_set or suits or (is_labelling and rows.labelled < FEWEST_TO_SPLIT)):
         return None
