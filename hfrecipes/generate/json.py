@@ -5,7 +5,6 @@ import json
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint, keep_allowed, token_bytes
 from hfrecipes.language.pieces import pieces_of
-from hfrecipes.language.schemas import REMARKS, Schema, alternatives, fault, inside, with_real_dates
+from hfrecipes.language.schemas import REMARKS, Schema, alternatives, byte_tokenizer, fault, inside, with_real_dates
 
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _LAID_OUT = {
@@ -42,11 +41,6 @@ _MOST_FILLED = 20_000
 _IN_A_TEXT = b'"' + (string.digits + string.ascii_letters + string.punctuation + " ").encode() + bytes(range(128, 256))
 _BETWEEN_VALUES = b'}],"n0f[{'
 _tokenizers: WeakKeyDictionary[PreTrainedTokenizerBase, LLTokenizer] = WeakKeyDictionary()
-
-
-@cache
-def byte_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 def matcher_for(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:

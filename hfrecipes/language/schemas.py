@@ -182,9 +182,14 @@ def with_real_dates(part: Any) -> Any:
 
 
 @cache
+def byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+@cache
 def _format_matcher(name: str) -> LLMatcher:
     grammar = LLMatcher.grammar_from_json_schema(with_real_dates({"type": "string", "format": name}))
-    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    return LLMatcher(byte_tokenizer(), grammar, log_level=0)
 
 
 def _format(validator: Any, name: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
