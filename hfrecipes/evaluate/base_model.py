@@ -38,7 +38,7 @@ def score_base(model: PreTrainedModel, splits: Splits) -> tuple[Score, float]:
     seconds = time.perf_counter() - began
     base = with_output_baselines(base, model, splits)
     if path and ranks.is_main():
-        with writing_to(path.parent):
+        with writing_to(path.parent), suppress(FileNotFoundError):  # Another run wrote it at the same moment.
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, json.dumps([asdict(base), seconds]))
     return base, seconds

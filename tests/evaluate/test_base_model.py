@@ -13,6 +13,7 @@ from hfrecipes.api.plan import Planner
 from hfrecipes.api.request import RunRequest, open_recipe
 from hfrecipes.data import store
 from hfrecipes.evaluate import base_model
+from hfrecipes.runs import writing
 from hfrecipes.tasks.base import load_for_use
 from tests import tiny
 from tests.shared_runs import QUIET
@@ -54,6 +55,16 @@ def test_a_second_run_gives_the_same_files_without_scoring_the_base(recipe, fami
     third = hfrecipes.run(recipe, output=tmp_path / "c", **settings)
     assert len(scorings) == 2
     assert (third.path / "base.json").read_bytes() == (first.path / "base.json").read_bytes()
+
+
+def test_a_run_goes_on_when_another_stores_the_same_scores_at_that_moment(tiny_model, tmp_path, monkeypatch):
+    def sync(path):
+        if path.parent.name.startswith(store.SCORES):
+            path.replace(path.with_name("base.json"))
+
+    monkeypatch.setattr(writing, "_sync", sync)
+    run = hfrecipes.run("keywords2text", TRAIN, model=tiny_model("t5"), output=tmp_path / "a", max_steps=1, **QUIET)
+    assert run.metrics["base"]["loss"] > 0
 
 
 def test_how_a_run_trains_has_no_part_in_the_key(cache_file):
