@@ -18,6 +18,9 @@ from hfrecipes.generate.fast.stepper import beyond_plain_search, completed
 from hfrecipes.invocation import install_command
 from hfrecipes.modeling.spec import ModelSpec
 
+INT8_STEPS, INT8_WEIGHT_STEPS = 127, 63
+"""Seven bits for the weights of a product, since the sums of eight overflow on a processor without VNNI."""
+
 logger = logging.getLogger("hfrecipes")
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-# Seven bits for the weights of a product, since the sums of eight overflow on a processor without VNNI.
-_WEIGHT_STEPS, _STEPS = 63, 127
+from hfrecipes.export.base import INT8_STEPS, INT8_WEIGHT_STEPS
 
 
 def quantize(model: ir.Model) -> None:
@@ -54,15 +53,15 @@ class _Writer:
         self._nodes = []
 
     def product(self, node: ir.Node, weight: np.ndarray) -> ir.Value:
-        integers, scales = _rounded(weight.T if node.attributes.get_int("transB") else weight, 0, _WEIGHT_STEPS)
+        integers, scales = _rounded(weight.T if node.attributes.get_int("transB") else weight, 0, INT8_WEIGHT_STEPS)
         tokens, peaks = self._rounded_tokens(node.inputs[0])
         sums = self._op("MatMulInteger", tokens, self._constant(integers), self._constant(np.uint8(128)))
         sums = self._op("Cast", sums, to=ir.DataType.FLOAT)
-        output = self._op("Mul", self._op("Mul", sums, self._constant(scales[0] / np.float32(_STEPS))), peaks)
+        output = self._op("Mul", self._op("Mul", sums, self._constant(scales[0] / np.float32(INT8_STEPS))), peaks)
         return self._op("Add", output, node.inputs[2]) if len(node.inputs) == 3 else output
 
     def lookup(self, node: ir.Node, table: np.ndarray) -> ir.Value:
-        integers, scales = _rounded(table, 1, _STEPS)
+        integers, scales = _rounded(table, 1, INT8_STEPS)
         rows = self._op("Cast", self._op("Gather", self._constant(integers), node.inputs[1]), to=ir.DataType.FLOAT)
         return self._op("Mul", rows, self._op("Gather", self._constant(scales), node.inputs[1]))
 
@@ -71,7 +70,7 @@ class _Writer:
         if states not in self._activations:
             peaks = self._op("ReduceMax", self._op("Abs", states), self._constant(np.array([-1])))
             peaks = self._op("Max", peaks, self._constant(np.float32(1e-12)))
-            step, zero = self._constant(np.float32(1 / _STEPS)), self._constant(np.uint8(128))
+            step, zero = self._constant(np.float32(1 / INT8_STEPS)), self._constant(np.uint8(128))
             self._activations[states] = self._op("QuantizeLinear", self._op("Div", states, peaks), step, zero), peaks
         return self._activations[states]
 

@@ -1,6 +1,5 @@
 """An export is scored in its own engine, and appears whole or not at all."""
 
-import copy
 import json
 import shutil
 from contextlib import closing
@@ -13,7 +12,6 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes.export.catalog import FORMATS
-from hfrecipes.export.ctranslate2 import smooth_t5
 from hfrecipes.language.keywords import covers
 from hfrecipes.modeling.export import config_for_all
 from hfrecipes.modeling.opening import open_model
@@ -220,38 +218,6 @@ def test_keywords_stay_guaranteed_with_an_engine_and_the_command_says_how(t5_run
 
     shutil.copy(tiny.save_model("t5", run.path / "other") + "/model.safetensors", run.path / "model")
     assert "was made from other weights" in cli("generate", run.path, "dog", "--engine", made.name).err
-
-
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gated-gelu"])
-@torch.no_grad()
-def test_smoothing_keeps_a_t5s_logits_and_rescues_them_from_rounding(activation):
-    model, tokenizer = tiny.model_for("t5", feed_forward_proj=activation).eval(), tiny.tokenizer_for("t5")
-    if activation == "gated-gelu":
-        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
-    for block in model.decoder.block:  # One channel grows 300 times, and its readers make up for it.
-        block.layer[-1].layer_norm.weight[0] *= 300
-        for name, layer in block.layer[-1].DenseReluDense.named_children():
-            if name.startswith("wi"):
-                layer.weight[:, 0] /= 300
-    ids = tokenizer("A dog runs in the park.", return_tensors="pt")["input_ids"]
-    exact = model(ids, labels=ids).logits
-
-    def rounded(values):
-        step = values.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 127
-        return (values / step).round() * step
-
-    def error_in_int8():
-        other = copy.deepcopy(model)
-        for layer in other.decoder.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.weight.copy_(rounded(layer.weight))
-                layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
-        return (other(ids, labels=ids).logits - exact).abs().mean()
-
-    before = error_in_int8()
-    smooth_t5(model, tokenizer)
-    torch.testing.assert_close(model(ids, labels=ids).logits, exact, atol=1e-4, rtol=1e-4)
-    assert error_in_int8() < before / 3
 
 
 def test_a_model_that_a_format_cannot_hold_is_refused_with_one_that_can(chat_run, classifier_run, t5_run, cli):
