@@ -25,6 +25,7 @@ from hfrecipes.modeling.lora import merge_adapters
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.weights import restore_weights
 from hfrecipes.report.page import write_report
+from hfrecipes.report.summary import CROSS_VALIDATED
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
@@ -37,6 +38,7 @@ logger = logging.getLogger("hfrecipes")
 
 _OF_TRAINING = ("data.mix", "data.mix_share")
 _OF_THE_SPLIT = ("data.eval_size", "data.group_by", "data.streaming")
+_OF_LOADING = {"use_cpu", "disable_tqdm", "per_device_eval_batch_size", "model.trust_remote_code"}
 
 
 def examples_to_score(resolved: ResolvedRecipe, data: Any) -> Examples:
@@ -128,6 +130,8 @@ def evaluate(candidates: Sequence[ResolvedRecipe], data: Any = None, output: Pat
     if output:
         check_new_sheet(output)
         check_not_input(output, data, candidates[0])
+    elif data is None and len(candidates) == 1 and (stored := _cross_validated(candidates[0])):
+        return stored
     models, vocabularies = [], set()
     for resolved in candidates:
         examples = examples_to_score(resolved, data)
@@ -153,6 +157,17 @@ def evaluate(candidates: Sequence[ResolvedRecipe], data: Any = None, output: Pat
         verdict = None if scores is best else dataclasses.asdict(paired_verdict(best, scores))
         ranked.append({"model": name, **metrics, "ranked_by": scores.ranked_by, "verdict": verdict})
     return {"models": ranked}
+
+
+def _cross_validated(resolved: ResolvedRecipe) -> Json | None:
+    """A run's own scores, where its model has learned every row and nothing else is asked for."""
+    folder, model = resolved.folder, resolved.recipe.model
+    if not folder or resolved.settings.keys() - _OF_LOADING or getattr(model, "name", None) != str(folder.model):
+        return None
+    metrics = folder.read_metrics()
+    if not (has_no_held_out_labels(folder) and metrics["tuned"]):
+        return None
+    return {**metrics["tuned"], "scoring": metrics["scoring"] | {"data": CROSS_VALIDATED}}
 
 
 def replay(resolved: ResolvedRecipe, folder: RunFolder, data: Any = None) -> list[Json]:

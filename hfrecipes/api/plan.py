@@ -58,7 +58,7 @@ from hfrecipes.stages.answers import Answers, Lesson
 from hfrecipes.stages.endpoint import Endpoint
 from hfrecipes.stages.state import RunState
 from hfrecipes.tasks.answers import answer_column
-from hfrecipes.tasks.base import Task, load_for_use
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.objective import Objective, Suggestion, is_english, objective_of, open_task
 from hfrecipes.train.arguments import (
@@ -235,7 +235,7 @@ class Planner:
         rows = all_to_train(dataclasses.replace(sources, eval_source=None, test_source=None), trial.resolved)
         task = trial._open_task(rows, chooses=False)
         train = Examples(rows.train, trial.recipe, task, seed=self.resolved.seed, scoring=False, quiet=True)
-        return head_suffices(load_for_use(task, self.resolved.device, announce=False), train)
+        return head_suffices(train, self.resolved.device)
 
     def _read(self) -> Sources:
         with downloads_aside():

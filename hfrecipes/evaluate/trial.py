@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
-from transformers import PreTrainedModel
+import torch
 
 from hfrecipes.evaluate.logits import FOLDS, Mask
 from hfrecipes.metrics.folds import folds
+from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.linear import fit_texts, sparse_scores, tfidf_vectors
 from hfrecipes.tasks.vectors import head_inputs
@@ -15,13 +16,14 @@ MISTAKES_LEFT = 1 / 3
 """Of those that always giving the commonest label makes."""
 
 
-def head_suffices(model: PreTrainedModel, train: Examples) -> bool:
+def head_suffices(train: Examples, device: torch.device) -> bool:
     """Tuning gains where the encoder misses what the labels are about: where it errs often, or more than TF-IDF."""
     examples, config = list(train), train.spec.config
     labels, parts = np.array([example.label for example in examples]), list(folds(train.documents(), FOLDS))
     if labels.ndim > 1 or len(parts) < FOLDS:
         return False
-    vectors = head_inputs(model, examples, train.spec.pad_id, "")
+    title = "" if train.recipe.training.get("disable_tqdm") else "Reading"
+    vectors = head_inputs(load_for_use(train.task, device, announce=False), examples, train.spec.pad_id, title)
 
     def mistakes(logits: Callable[[Mask], np.ndarray]) -> int:
         return sum(int(np.sum(logits(fold).argmax(1) != labels[fold])) for fold in parts)

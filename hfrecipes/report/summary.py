@@ -11,6 +11,7 @@ from hfrecipes.metrics.terms import describe, format_change, format_interval, fo
 from hfrecipes.runs.folder import BASELINES, MORE_ROWS, TRIVIAL, UNTRAINED, DataRecord, RunRecord, all_leaked
 from hfrecipes.runs.writing import Json
 
+CROSS_VALIDATED = "the training data, by cross-validation"
 _RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly apart from"}
 _RELATIONS["level"] = "no better than"
 _WAYS = BASELINES | {
@@ -92,7 +93,7 @@ def _other_rivals(metrics: Json) -> list[_Rival]:
         each = _rival(metrics, kind, metric)
         if kind in _TRAINED:  # One model may be the base, the dense model and the teacher.
             is_news = not any(each.is_as(other) for other in (headlined, *others))
-        elif kind == "frozen" and not metrics["train"]["steps"]:  # The run is such a model itself.
+        elif _is_itself(metrics, kind):
             is_news = each.result == "worse"
         else:
             is_news = metric != name or order.index(each.result) > order.index(headlined.result)
@@ -141,11 +142,16 @@ def changes_by_rival(metrics: Json) -> dict[str, Json]:
 
 
 def strongest_rival(metrics: Json) -> str:
-    """The best way that needs no fine-tuning. A run that only fitted a head is the frozen model itself."""
-    name, own = main_metric(metrics), () if metrics["train"]["steps"] else ("frozen",)
-    kinds = [kind for kind in (*changes_by_rival(metrics), *TRIVIAL) if kind not in (*_TRAINED, *own)]
+    """The best way that needs no fine-tuning."""
+    name, kinds = main_metric(metrics), [*changes_by_rival(metrics), *TRIVIAL]
+    kinds = [kind for kind in kinds if not (kind in _TRAINED or _is_itself(metrics, kind))]
     scores = {kind: score for kind in kinds if (score := rival_score(metrics, kind, name)) is not None}
     return max(scores, key=lambda kind: (direction(metrics, name) * scores[kind], kind != "base"), default="base")
+
+
+def _is_itself(metrics: Json, kind: str) -> bool:
+    """A run that only fitted a head is the frozen model."""
+    return kind == "frozen" and not metrics["train"]["steps"]
 
 
 def rival_name(metrics: Json, kind: str, name: str) -> str:
@@ -257,7 +263,7 @@ def change_table(metrics: Json) -> list[list[str]]:
 
 
 def method_note(record: RunRecord, metrics: Json) -> str:
-    own = "the training data, by cross-validation" if "estimate" in metrics else "held-out data"
+    own = CROSS_VALIDATED if "estimate" in metrics else "held-out data"
     return method_sentence(metrics["scoring"], record.scored_data.name if record.scored_data else own)
 
 

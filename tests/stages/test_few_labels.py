@@ -103,6 +103,15 @@ def test_an_export_with_no_row_to_score_is_compared_with_the_model(from_names, t
     assert run.export("onnx").metrics == {"agreement": 1.0}
 
 
+def test_eval_repeats_a_cross_validated_score_and_scores_no_other_model_on_learned_rows(recipe, from_names, cli):
+    rows = [row | {"label": POOL[at + 1]["label"]} if at % 5 == 0 else row for at, row in enumerate(POOL[:45])]
+    run = hfrecipes.run(recipe, rows, **QUIET)
+    assert run.evaluate()["accuracy"] == run.metrics["estimate"]["value"] < run.evaluate(rows)["accuracy"]
+    assert "of the training data, by cross-validation" in " ".join(cli("eval", run.path).out.split())
+    for more in (["--model", from_names.path / "model"], ["data.eval_limit=5"], ["--output", "rows.csv"]):
+        assert "Give other rows" in cli("eval", run.path, *more).err
+
+
 def fill_in(path, rows=None, truth=TRUTH):
     """As a user would: label the first rows, sort by another column, and save."""
     book = openpyxl.load_workbook(path)
