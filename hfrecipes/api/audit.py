@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from hfrecipes.api.next_rows import Pool
 from hfrecipes.api.request import ResolvedRecipe
 from hfrecipes.api.sheets import check_new_sheet, check_not_input, write_sheet
 from hfrecipes.api.sources import LoadedData, read_source, read_unlabelled, rows_and_labels
+from hfrecipes.data.blanks import is_blank
 from hfrecipes.data.inputs import read_inputs
+from hfrecipes.data.layouts.labels import is_coded
 from hfrecipes.data.records import as_text, is_empty
 from hfrecipes.data.spec import Data
 from hfrecipes.data.split import select
@@ -156,7 +158,7 @@ class _Sheet:
         for cells in map(without_gaps, table):
             own = {name: cells[name] for name in self.spec.columns if name in cells}
             row = self.rows.setdefault((self._is_more, cells["_place"]), AuditRow(own))
-            row.text = describe_input(cells, self.spec)
+            row.text, row.label = describe_input(cells, self.spec), cells.get("label", "")
             texts.append(_Text(row, cells["_group"], is_labelled))
         return texts
 
@@ -165,10 +167,19 @@ class _Sheet:
         columns = dict.fromkeys(name for row in rows for name in row.columns)
         if "label_next" in added:
             columns.setdefault(label)
+            rows = [_with_label_to_edit(row, label) for row in rows]
         names = column_names(columns, added)
         cells = [[*map(row.columns.get, names), *(getattr(row, name) for name in added)] for row in rows]
         choices = {list(names).index(label): labels} if label in names else {}
         write_sheet(path, [[*names.values(), *added], *cells], mark_utf8=True, choices=choices)
+
+
+def _with_label_to_edit(row: AuditRow, column: str) -> AuditRow:
+    """The sheet's labels are read from this one column, so any that the file has in another form go there by name."""
+    cell = row.columns.get(column)
+    if not row.text or not (is_blank(cell) or is_coded(cell)):
+        return row
+    return replace(row, columns={**row.columns, column: row.label or None})
 
 
 def _from_cells(cells: dict[str, Any]) -> AuditRow:

@@ -43,6 +43,8 @@ def refuse_idle_for_recipe(given: Settings, recipe: Recipe) -> None:
             _refuse(given, "data.labels", "this recipe has no labels")
         if list not in data.columns.values():
             _refuse(given, "data.list_separator", "this recipe reads no list")
+    if not data.columns.keys() & {"label", "spans", "fields"} or data.streaming:
+        _refuse(given, "data.partly_labelled", "it is for rows of labels, spans or fields that are not streamed")
     if not data.mix:
         _refuse(given, "data.mix_share", "it is the share of the rows of data.mix=FILE")
     for name in _CHOOSE_A_MODEL:

@@ -63,7 +63,7 @@ class ResolvedRecipe:
 
     @property
     def read_as(self) -> Reading:
-        return Reading(self.reading, encodings=self.encodings)
+        return Reading(self.reading, encodings=self.encodings, answer_columns=self.recipe.objective.answer_columns)
 
     @property
     def seed(self) -> int:

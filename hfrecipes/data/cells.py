@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from hfrecipes.data.blanks import with_blanks_unlabelled
 from hfrecipes.data.columns import (
     account_for_columns,
     find_column,
@@ -135,7 +136,7 @@ class RowMaker:
         self.columns: dict[str, str] = {}
         if not part.columns:  # Each of its records is empty or broken.
             return
-        spec, part = request.spec, laid_out(part, request)
+        spec, part = request.spec, with_blanks_unlabelled(laid_out(part, request), request)
         self._filled = [name for name in request.needed if not (name == "label" and request.reading.keeps_unlabelled)]
         self.columns = matched_columns(part, request)
         if missing := missing_columns(part, request, self.columns):

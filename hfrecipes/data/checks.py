@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from hfrecipes.data.cells import written_facts
 from hfrecipes.data.conversations import is_stored_turns, with_weights
 from hfrecipes.data.plain import LongText
 from hfrecipes.data.records import Request, as_text, listing
@@ -26,6 +27,8 @@ def shown_row(row: Row, spec: Data) -> str:
             shown = listing(f"{row['text'][each['start'] : each['end']]} ({each['label']})" for each in _spans(row))
         elif is_stored_turns(value):
             shown = listing((f"{turn['role']}: {turn['content']}" for turn in with_weights(value)), 4)
+        elif spec.columns[name] is dict:
+            shown = listing([written_facts(value)], width=100)
         else:
             shown = listing([value.file.head(200) if isinstance(value, LongText) else as_text(value)], width=100)
         cells.append(f"{name}: {shown or 'none'}")

@@ -158,6 +158,8 @@ class Reading:
     """What a stored run took these files for."""
     keeps_unlabelled: bool = False
     """Whether a row with an empty label is kept, as an input to learn from."""
+    answer_columns: Sequence[str] = ()
+    """The user's columns that have a field each."""
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,8 @@ class Data:
     """Each name and description that `labels` gave when the run started. A run sets this itself."""
     unlabelled: str | None = None
     """A file or Hub data set of inputs that have no answer."""
+    partly_labelled: bool | None = None
+    """Whether rows with no labels, spans or fields have yet to get them. By default, a file in doubt is refused."""
     skip_bad_lines: bool = False
     """Drop and count a line that does not parse, where it would stop the run."""
     streaming: bool = False
@@ -119,8 +121,8 @@ class Data:
             raise UserError(f"data.mix_share is {self.mix_share!r}; give a share above 0 and up to 0.9, such as 0.25.")
         if self.streaming and self.mix:
             raise UserError("data.mix and data.streaming do not go together. Use data.limit in place of streaming.")
-        for key, value in (("skip_bad_lines", self.skip_bad_lines), ("quoted", self.quoted)):
-            if value is not None and not isinstance(value, bool):
+        for key in ("skip_bad_lines", "quoted", "partly_labelled"):
+            if not isinstance(value := getattr(self, key), bool | None):
                 raise UserError(f"data.{key} is {value!r}; give true or false.")
         if self.streaming and self.limit:
             raise UserError(

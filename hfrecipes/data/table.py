@@ -11,6 +11,7 @@ import datasets
 import pyarrow as pa
 
 from hfrecipes.data import store
+from hfrecipes.data.blanks import checked_records
 from hfrecipes.data.cells import RowMaker
 from hfrecipes.data.checks import CHECKED_ROWS, check_sense, shown_row
 from hfrecipes.data.columns import LABEL_HISTORY
@@ -78,8 +79,9 @@ def read_table(
     spec = with_declared_labels(spec)
     request = Request(spec, for_inputs, reading=reading or Reading())
     settings = {key: value for key, value in vars(spec).items() if key not in _NOT_ABOUT_READING}
-    if spec.labels is None:  # The fingerprints of stored runs were made without it.
-        del settings["labels"]
+    for name in ("labels", "partly_labelled"):  # The fingerprints of stored runs were made without them.
+        if settings[name] is None:
+            del settings[name]
     if spec.facts:
         settings["inputs"] = spec.inputs
     with file_errors():
@@ -88,7 +90,8 @@ def read_table(
         files = [
             (file.name, file.in_folder, store.file_digest(file.path), encodings.get(file.path)) for file in origin.files
         ]
-        rules = (request.reading.version, request.reading.keeps_unlabelled, for_inputs, _code_digest())
+        reading = request.reading
+        rules = (reading.version, reading.keeps_unlabelled, reading.answer_columns, for_inputs, _code_digest())
         key = store.digest(files, origin.name, settings, spec.declared_labels, rules) if files else None
         reader = RowReader(origin, request, max_rows if origin.kind == "hub" else None)
         parts = (open_part() for open_part in origin.parts)
@@ -128,7 +131,7 @@ class RowReader:
         """The usable rows, each with its place and its group."""
         for part in parts:
             maker, before = RowMaker(part, self._request), self.read
-            for index, record in enumerate(maker.part.records()):
+            for index, record in enumerate(checked_records(maker.part, self._request)):
                 if index == self._max_rows:
                     self.capped = True
                     break

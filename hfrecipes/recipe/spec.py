@@ -210,6 +210,11 @@ class ObjectiveSettings:
     """What training lowers: from the logits and the labels of the scored places, one value for each label."""
 
     @property
+    def answer_columns(self) -> Sequence[str]:
+        """The user's columns that the settings make part of a row's answer."""
+        return ()
+
+    @property
     def metric_names(self) -> list[str]:
         """The built-in ones."""
         return [each for each in self.metrics if isinstance(each, str)]

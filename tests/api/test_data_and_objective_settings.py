@@ -140,6 +140,7 @@ DATA = {
     "labels": [Case("classify", "as_written", "rows", data="numbers.csv"), Case("text2text", "several", data=PAIRS)],
     "declared_labels": [Case("classify", [[name.upper(), ""] for name in "ab"], "rows", data=POLISH)],
     "unlabelled": [Case("classify", "missing.txt", "missing")],
+    "partly_labelled": [Case("tag", True, "rows", data=POLISH + [{"text": "Nic tu nie ma"}] * 30), Case("chat", True)],
     "skip_bad_lines": [Case("classify", True, "rows", data="broken.jsonl")],
     "streaming": [Case("classify", True, "rows", {"max_steps": 1, "data.limit": None}, TICKETS)],
     "max_dropped": [Case("classify", 1, "rows", data=TICKETS + [{"label": "no text"}] * 50)],
@@ -312,7 +313,7 @@ def test_a_setting_is_honoured_or_refused(key, case, tiny_model, files, monkeypa
     elif case.what == "beta":
         found = plan(setting)
         assert found.task.loss(model_for(found)).beta == value
-    elif key in ("data.skip_bad_lines", "data.max_dropped", "data.labels", "objective.fields"):
+    elif key in ("data.skip_bad_lines", "data.max_dropped", "data.labels", "data.partly_labelled", "objective.fields"):
         with pytest.raises(UserError, match=key):  # The error without it names it as the fix.
             plan({})
         assert len(plan(setting).train) > 10

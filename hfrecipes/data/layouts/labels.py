@@ -149,18 +149,23 @@ def scored_labels(part: Part, request: Request) -> Part | None:
     return part.making(make, label=[column])
 
 
+def is_coded(cell: object) -> bool:
+    """Whether it holds scores or a bit for each label, and not their names."""
+    return bool(_bits(cell)) or isinstance(parsed(cell), Mapping)
+
+
+def _bits(cell: object) -> list[bool]:
+    text = as_text(cell).strip().lower().replace("true", "1").replace("false", "0")
+    is_bare_pair = isinstance(cell, str) and len(text) == 3  # 0,1 may be a decimal.
+    if is_bare_pair or not _ZEROS_AND_ONES.fullmatch(text):
+        return []
+    return [digit == "1" for digit in re.findall(r"(?<![.\d])[01]", text)]
+
+
 def multi_hot(part: Part, request: Request) -> Part | None:
     """A 1 or a 0 for each label. `data.labels` names the positions."""
-
-    def bits(cell: object) -> list[bool]:
-        text = as_text(cell).strip().lower().replace("true", "1").replace("false", "0")
-        is_bare_pair = isinstance(cell, str) and len(text) == 3  # 0,1 may be a decimal.
-        if is_bare_pair or not _ZEROS_AND_ONES.fullmatch(text):
-            return []
-        return [digit == "1" for digit in re.findall(r"(?<![.\d])[01]", text)]
-
     column = _label_column(part, request)
-    sizes = [len(bits(cell)) for cell in part.filled(column)] if column else []
+    sizes = [len(_bits(cell)) for cell in part.filled(column)] if column else []
     size = max(set(sizes), key=sizes.count, default=0)
     if not column or not size or sizes.count(size) < (1 - _STRAY) * len(sizes) or request.spec.label_format:
         return None
@@ -171,7 +176,9 @@ def multi_hot(part: Part, request: Request) -> Part | None:
         request.tell(f"{part.name}: the labels are the positions 0 to {size - 1}. Name them in order with --labels.")
 
     def make(cells: Row) -> Row:
-        marks = bits(cells.get(column))
+        if is_empty(cells.get(column)) and request.has(Since.UNLABELLED_ROWS):
+            return {"label": None}
+        marks = _bits(cells.get(column))
         if len(marks) != size:
             raise Unusable(f"{column} is not a list of {size} ones and zeros")
         return {"label": as_stored(name for name, mark in zip(names, marks, strict=True) if mark)}
@@ -207,7 +214,7 @@ def _flag(value: object) -> bool | None:
 
 
 def listed_labels(part: Part, request: Request) -> Part | None:
-    """Lists, or labels joined by a mark. An empty cell has none, unless `audit` has yet to ask for it."""
+    """Lists, or labels joined by a mark. Where rows are still being labelled, `none` says that one has none."""
     spec, column = request.spec, _label_column(part, request)
     if not column or spec.columns["label"] is not str or spec.label_format not in (None, "several"):
         return None
@@ -218,14 +225,15 @@ def listed_labels(part: Part, request: Request) -> Part | None:
         if joining is None:
             return None
         mark = mark if spec.list_separator else joining
+    spells_none = is_audit_sheet or spec.partly_labelled
 
     def make(cells: Row) -> Row:
         cell = cells.get(column)
         items, text = label_items(cell), label_text(cell)
-        if reader.is_declared(cell) or (is_audit_sheet and not text and items is None):
+        if reader.is_declared(cell) or (cell is None and "Label Studio" in part.layouts):
             return {"label": reader.read(cell)}
         if items is None:
-            items = [] if not text or (is_audit_sheet and text.lower() == "none") else mark.split(text)
+            items = [] if not text or (spells_none and text.lower() == "none") else mark.split(text)
         return {"label": reader.read(cell) if len(items) == 1 else spelled(items, request)}
 
     return part.making(make, label=[column])

@@ -62,7 +62,7 @@ def label_studio(part: Part, request: Request) -> Part | None:
             )
         whole = [value for value in values if "start" not in value]
         choices = [choice for value in whole for choice in value.get("choices") or [value.get("rating")]]
-        return record._replace(cells=cells | {name: [choice for choice in choices if choice is not None]})
+        return record._replace(cells=cells | {name: [each for each in choices if each is not None] if done else None})
 
     return keyed_part(part.name, lambda: map(read, part.records()))
 
@@ -72,7 +72,8 @@ def _objects(value: object) -> list[Row]:
 
 
 def prodigy_choices(part: Part, request: Request) -> Part | None:
-    if request.for_inputs or not any(map(label_items, part.filled("accept"))) or "label" in request.spec.names:
+    has_label = "label" in request.spec.names or "_label_next" in part.uses
+    if request.for_inputs or has_label or not any(map(label_items, part.filled("accept"))):
         return None
     return part.making(
         lambda cells: {"label": spelled(label_items(cells.get("accept")) or (), request)}, label=["accept"]

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -79,6 +80,12 @@ class Extract(TextToText):
         super().__post_init__()
         if self.constraint:
             raise UserError("Extract takes no constraint. Its schema is one.")
+
+    @property
+    def answer_columns(self) -> Sequence[str]:
+        with suppress(UserError):  # A trained model has its schema, so the file may be gone.
+            return self.fields or (list(read_schema(self.schema).get("properties", ())) if self.schema else ())
+        return ()
 
     def corpus_text(self, row: Row) -> str:
         return f"{text_field(row, 'text')}\n{json.dumps(row.get('fields'), ensure_ascii=False)}"
