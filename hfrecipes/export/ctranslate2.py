@@ -10,8 +10,16 @@ import torch
 from transformers import GenerationConfig
 
 from hfrecipes.errors import UserError
-from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings, next_seed
-from hfrecipes.export.ctranslate2_int8 import quantize, smooth
+from hfrecipes.export.base import (
+    INT8_STEPS,
+    INT8_WEIGHT_STEPS,
+    ExportEngine,
+    Format,
+    architecture,
+    copy_settings,
+    next_seed,
+)
+from hfrecipes.export.smoothing import smooth_weights
 from hfrecipes.generate.engine import end_ids
 from hfrecipes.generate.fast.loops import StopCondition
 from hfrecipes.modeling.spec import ModelSpec
@@ -124,13 +132,13 @@ class CTranslate2(Format):
                 if spec.config.model_type in ("bart", "mbart", "pegasus"):  # Only older configs have it.
                     model.config.normalize_before = spec.config.model_type != "bart"
                 if size == "int8":
-                    smooth(model, spec)
+                    smooth_weights(model, spec)
                 return model
 
             def _load(self) -> Any:
                 converted = super()._load()
                 if size == "int8":
-                    quantize(converted)
+                    _quantize(converted)
                 return converted
 
             def load_tokenizer(self, *given: Any, **options: Any) -> Any:
@@ -146,3 +154,20 @@ class CTranslate2(Format):
         except (ValueError, NotImplementedError, AttributeError, KeyError) as error:
             raise UserError(f"CTranslate2's converter fails on this model ({error}). Choose another --to.") from error
         copy_settings(spec, folder)
+
+
+@torch.no_grad()
+def _quantize(converted: Any) -> None:
+    """What a converter has loaded, in place. Its own rounding takes all eight bits."""
+    from ctranslate2.specs.model_spec import visit_spec
+
+    head = converted.decoder.projection.weight
+
+    def round_weight(layer: Any, name: str, weight: Any) -> None:
+        if name.endswith("/weight") and hasattr(layer, "weight_scale"):
+            is_lookup = "/embeddings" in name and weight.data_ptr() != head.data_ptr()
+            steps = INT8_STEPS if is_lookup else INT8_WEIGHT_STEPS
+            layer.weight_scale = steps / weight.abs().amax(1).clamp(min=1e-12)
+            layer.weight = (weight * layer.weight_scale[:, None]).round().to(torch.int8)
+
+    visit_spec(converted, round_weight)

@@ -17,6 +17,7 @@ from hfrecipes.compute.batch import Batch
 from hfrecipes.compute.packing import padding_allowance, plan_passes
 from hfrecipes.errors import UserError
 from hfrecipes.export.base import ExportEngine, Format, architecture, copy_settings
+from hfrecipes.export.smoothing import smooth_inputs
 from hfrecipes.modeling.embedding import read_embedding
 from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.spec import ModelSpec
@@ -91,7 +92,7 @@ class Onnx(Format):
             shutil.copytree(pooling, folder / pooling.name)
             shutil.copyfile(pooling / "config.json", folder / "pooling_config.json")
         (folder / "README.md").write_text(_usage(spec), encoding="utf-8")
-        program = _trace(spec)
+        program = _trace(spec, smoothed=size == "int8")
         if size == "int8":
             from hfrecipes.export.onnx_int8 import quantize
 
@@ -118,11 +119,13 @@ def _auto_class(spec: ModelSpec) -> Any:
     return AutoModelForTokenClassification if architecture(spec).endswith("ForTokenClassification") else None
 
 
-def _trace(spec: ModelSpec) -> Any:
+def _trace(spec: ModelSpec, *, smoothed: bool) -> Any:
     model, is_bare = load_model(_auto_class(spec), spec, torch.float32), _auto_class(spec) is AutoModel
     if is_bare and hasattr(model, "pooler"):
         model.pooler = None
     model.config.use_cache = False
+    if smoothed:
+        smooth_inputs(model, spec)
     encoded = spec.tokenizer(["A short text.", "Another, which is longer."], padding=True, return_tensors="pt")
     # DistilBERT's tokenizer gives token types, which the model does not take.
     inputs = {name: value for name, value in encoded.items() if name in inspect.signature(model.forward).parameters}

@@ -1,4 +1,4 @@
-"""Rounds a model to int8 for CTranslate2, after moving its largest activations into its weights.
+"""Moves a model's largest activations into its weights, before both are rounded to int8.
 
 That is SmoothQuant, by Xiao and others (2022). A token's channels share one int8 scale. A few of them can be a
 thousand times the rest, which would round to 0.
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfrecipes.export.base import INT8_STEPS, INT8_WEIGHT_STEPS
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.catalog import bundled_rows
 
@@ -21,40 +20,39 @@ Links = Iterator[tuple[nn.Module, list[nn.Linear]]]
 
 
 @torch.no_grad()
-def quantize(converted: Any) -> None:
-    """What a converter has loaded, in place. Its own rounding takes all eight bits."""
-    from ctranslate2.specs.model_spec import visit_spec
-
-    head = converted.decoder.projection.weight
-
-    def round_weight(layer: Any, name: str, weight: Any) -> None:
-        if name.endswith("/weight") and hasattr(layer, "weight_scale"):
-            is_lookup = "/embeddings" in name and weight.data_ptr() != head.data_ptr()
-            steps = INT8_STEPS if is_lookup else INT8_WEIGHT_STEPS
-            layer.weight_scale = steps / weight.abs().amax(1).clamp(min=1e-12)
-            layer.weight = (weight * layer.weight_scale[:, None]).round().to(torch.int8)
-
-    visit_spec(converted, round_weight)
-
-
-@torch.no_grad()
-def smooth(model: Any, spec: ModelSpec) -> None:
-    """In place, if its family is known. In floating point, the model computes what it did before."""
+def smooth_weights(model: Any, spec: ModelSpec) -> None:
+    """In place, by the layers before, if its family is known. The model keeps its structure and its outputs."""
     if not (links := _LINKS.get(model.config.model_type)):
         return
     peaks = _input_peaks(model, spec)
     for source, readers in links(model):
-        peak = peaks[readers[0]]
-        if not peak.any():
-            continue
-        weights = [reader.weight for reader in readers]
-        rows = nn.functional.normalize(torch.cat(weights).abs(), torch.inf)
-        scale = (peak.clamp(min=peak[peak > 0].median()) / rows.amax(0).clamp(min=1e-3)).sqrt()
-        scale /= scale.median()
+        scale = _scale_up(readers, peaks[readers[0]])
         for own in source.parameters():
             own.div_(scale if own.dim() == 1 else scale[:, None])
-        for weight in weights:
-            weight.mul_(scale)
+
+
+@torch.no_grad()
+def smooth_inputs(model: Any, spec: ModelSpec) -> None:
+    """In place, for any family, by one more product before each linear layer. The model keeps its outputs."""
+    peaks, by_input = _input_peaks(model, spec), dict[bytes, list[nn.Linear]]()
+    for layer, peak in peaks.items():
+        by_input.setdefault(peak.numpy().tobytes(), []).append(layer)
+    for readers in by_input.values():
+        factor = 1 / _scale_up(readers, peaks[readers[0]])
+        for reader in readers:
+            reader.register_forward_pre_hook(lambda layer, inputs, factor=factor: inputs[0] * factor)
+
+
+def _scale_up(readers: list[nn.Linear], peak: Tensor) -> Tensor:
+    """Multiplies their weights for each channel, and returns what their input must now be divided by."""
+    if not peak.any():
+        return torch.ones_like(peak)
+    rows = nn.functional.normalize(torch.cat([reader.weight for reader in readers]).abs(), torch.inf)
+    scale = (peak.clamp(min=peak[peak > 0].median()) / rows.amax(0).clamp(min=1e-3)).sqrt()
+    scale /= scale.median()
+    for reader in readers:
+        reader.weight = nn.Parameter(reader.weight * scale)  # A head is no longer tied to the embeddings.
+    return scale
 
 
 def _t5_links(model: Any) -> Links:
@@ -77,7 +75,7 @@ def _t5_links(model: Any) -> Links:
             if model.config.dense_act_fn == "relu":  # No other activation lets a scale through.
                 yield forward.wi, [forward.wo]
     yield model.encoder.final_layer_norm, memory_readers
-    yield model.decoder.final_layer_norm, [_untied_head(model)]
+    yield model.decoder.final_layer_norm, [model.lm_head]
 
 
 def _llama_links(model: Any) -> Links:
@@ -90,12 +88,7 @@ def _llama_links(model: Any) -> Links:
 
 def _gpt2_links(model: Any) -> Links:
     """Nearly all that it loses is in the head."""
-    yield model.transformer.ln_f, [_untied_head(model)]
-
-
-def _untied_head(model: Any) -> Any:
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
-    return model.lm_head
+    yield model.transformer.ln_f, [model.lm_head]
 
 
 _LINKS = {
@@ -105,17 +98,17 @@ _LINKS = {
 }
 
 
-def _input_peaks(model: Any, spec: ModelSpec) -> dict[nn.Module, Tensor]:
-    peaks: dict[nn.Module, Tensor] = {}
+def _input_peaks(model: Any, spec: ModelSpec) -> dict[nn.Linear, Tensor]:
+    peaks: dict[nn.Linear, Tensor] = {}
 
-    def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
         peak = inputs[0].abs().flatten(0, -2).amax(0)
         peaks[layer] = peak.maximum(peaks.get(layer, peak))
 
     hooks = [layer.register_forward_pre_hook(record) for layer in model.modules() if isinstance(layer, nn.Linear)]
     for row in bundled_rows("sentences.jsonl")[:SENTENCES]:
         ids = spec.tokenizer(row["text"], return_tensors="pt")["input_ids"][:, : spec.positions]
-        model(input_ids=ids, **({"labels": ids} if spec.is_encoder_decoder else {}))
+        model(input_ids=ids, **({"labels": ids} if spec.is_encoder_decoder and model.can_generate() else {}))
     for hook in hooks:
         hook.remove()
     return peaks

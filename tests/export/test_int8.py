@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 import hfrecipes
 from hfrecipes.export.catalog import FORMATS
-from hfrecipes.export.ctranslate2_int8 import smooth
+from hfrecipes.export.smoothing import smooth_inputs, smooth_weights
 from hfrecipes.modeling.opening import open_model
 from tests import tiny
 
@@ -69,7 +70,7 @@ def test_smoothing_keeps_the_logits(tmp_path, family, config):
     spec = saved(model, family, tmp_path)
     ids = spec.tokenizer(TEXT, return_tensors="pt")["input_ids"]
     exact = model(ids, labels=ids).logits
-    smooth(model, spec)
+    smooth_weights(model, spec)
     torch.testing.assert_close(model(ids, labels=ids).logits, exact, atol=1e-4, rtol=1e-4)
 
 
@@ -77,7 +78,7 @@ def test_smoothing_keeps_the_logits(tmp_path, family, config):
 def test_smoothing_rescues_small_channels_from_rounding(tmp_path, monkeypatch, family):
     spec = saved(with_a_large_channel(family, tie_word_embeddings=False), family, tmp_path)
     smoothed = error_in_int8(spec, tmp_path)
-    monkeypatch.setattr("hfrecipes.export.ctranslate2.smooth", lambda *_: None)
+    monkeypatch.setattr("hfrecipes.export.ctranslate2.smooth_weights", lambda *_: None)
     assert smoothed < error_in_int8(spec, tmp_path) / 3
 
 
@@ -88,3 +89,37 @@ def test_the_largest_products_do_not_overflow(tmp_path):
     model.lm_head.weight.data[:] = 0
     model.lm_head.weight.data[:4] = 2
     assert error_in_int8(saved(model, "gpt2", tmp_path), tmp_path) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["distilbert", "t5", "llama"])
+@torch.no_grad()
+def test_smoothed_inputs_keep_the_logits_of_any_classifier(tmp_path, family):
+    model = AutoModelForSequenceClassification.from_config(tiny.config_for(family)).eval()
+    spec = saved(model, family, tmp_path)
+    ids = spec.tokenizer(TEXT, return_tensors="pt")["input_ids"]
+    exact = model(ids).logits
+    smooth_inputs(model, spec)
+    torch.testing.assert_close(model(ids).logits, exact, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_tagger_with_a_large_channel_keeps_its_logits_in_onnx(tmp_path):
+    """Unsmoothed, the other channels round to 0, and the error is as large as the logits."""
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    torch.manual_seed(0)
+    model = AutoModelForTokenClassification.from_config(tiny.config_for("roberta", num_hidden_layers=1)).eval()
+    model.roberta.encoder.layer[-1].output.LayerNorm.weight[0] *= 300
+    model.classifier.weight[:, 0] /= 300
+    spec = saved(model, "roberta", tmp_path)
+    (tmp_path / "int8").mkdir()
+    FORMATS["onnx"].write(spec, "int8", tmp_path / "int8", chat=False)
+    inputs, session = (
+        spec.tokenizer(TEXT, return_tensors="pt"),
+        onnxruntime.InferenceSession(tmp_path / "int8/model.onnx"),
+    )
+    (logits,) = session.run(None, {each.name: inputs[each.name].numpy() for each in session.get_inputs()})
+    exact = model(**inputs).logits.numpy()
+    assert np.linalg.norm(logits - exact) < 0.15 * np.linalg.norm(exact)
+    operators = [node.op_type for node in onnx.load(tmp_path / "int8/model.onnx").graph.node]
+    # The query, the key and the value share one rounding of their input.
+    assert operators.count("QuantizeLinear") == operators.count("MatMulInteger") - 2
