@@ -32,7 +32,7 @@ def chat_run(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def classifier_run(tiny_model, tmp_path_factory):
-    settings = {"max_steps": 30, "learning_rate": 3e-3, "data.eval_size": 40, **QUIET}
+    settings = {"max_steps": 30, "learning_rate": 3e-3, "data.eval_size": 40, "objective.head": "random", **QUIET}
     rows = tiny.sample_rows("tickets.jsonl")[:120]
     return hfrecipes.run("classify", rows, model=tiny_model("bert"), output=tmp_path_factory.mktemp("c"), **settings)
 

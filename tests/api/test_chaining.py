@@ -10,12 +10,13 @@ from hfrecipes import UserError
 from tests import tiny
 
 QUICK = {"max_steps": 2, "data.limit": 8, "data.eval_limit": 2, "disable_tqdm": True}
+RANDOM_HEAD = {"objective.head": "random"}
 
 
 def test_a_masked_run_becomes_a_classifier_and_is_refused_by_a_causal_recipe(tiny_model, tmp_path, caplog):
     caplog.set_level("INFO")
     adapted = hfrecipes.run("mlm", model=tiny_model("bert"), output=tmp_path / "mlm", **QUICK)
-    classifier = hfrecipes.run("classify", model=adapted.path, output=tmp_path / "classify", **QUICK)
+    classifier = hfrecipes.run("classify", model=adapted.path, output=tmp_path / "classify", **QUICK, **RANDOM_HEAD)
     assert "gets a new head" in caplog.text
     assert classifier.generate("my parcel is late")[0].output in ("account", "billing", "delivery", "returns")
     with pytest.raises(UserError, match=r"is a masked model.*or the recipe classify, prune, mlm"):

@@ -202,7 +202,7 @@ OBJECTIVES = {
         "task": [Case("classify", "regression", "config", {"data.columns.label": "shop"}, TICKETS)],
         "pooling": [Case("classify", "mean", "loss")],
         "class_weights": [Case("classify", "balanced", "config")],
-        "head": [Case("classify", "fitted", "stages")],
+        "head": [Case("classify", "random", "stages")],
         "tune": [Case("classify", False, "stages")],
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [

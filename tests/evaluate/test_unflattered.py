@@ -109,7 +109,7 @@ def test_each_row_is_scored_with_the_thresholds_of_the_other_folds(tiny_model, t
         eval_data=rows[100:],
         model=tiny_model("bert"),
         output=tmp_path,
-        **QUICK | {"learning_rate": 2e-3, "num_train_epochs": 12},
+        **QUICK | {"learning_rate": 2e-3, "num_train_epochs": 12, "objective.head": "random"},
     )
     logits, config = logits_of(run, rows[100:])
     shares = logits.sigmoid().numpy()

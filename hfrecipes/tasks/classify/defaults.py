@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from transformers import AutoModelForSequenceClassification
-
 from hfrecipes.data.records import counted
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
-from hfrecipes.modeling.loading import last_layer, skeleton
 from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
@@ -23,6 +20,7 @@ from hfrecipes.tasks.objective import Suggestion, is_english
 FEW_ROWS_A_SUBJECT = 200
 FEW_ROWS_A_TONE = 50
 FEW_ROWS_OF_NUMBERS = 300
+FEW_PAIRS = 1000
 FEWEST_TO_TUNE = 300
 MOST_UNTUNED = 2000
 ROWS_A_LABEL_ON_TRIAL = 30
@@ -31,7 +29,8 @@ LONG_CHARACTERS = 2500
 """About 512 tokens of English."""
 _TEXTS_READ = 2000
 
-_FITTED: Settings = {"objective.pooling": "mean", "objective.head": "fitted"}
+_FITTED_HEAD: Settings = {"objective.head": "fitted"}
+_FITTED: Settings = {"objective.pooling": "mean"} | _FITTED_HEAD
 _FEW_ROWS: Settings = {"learning_rate": 1e-4, "num_train_epochs": 5}
 _WIDEST_AT_THAT_RATE = 384
 
@@ -84,6 +83,17 @@ class Survey:
         is_new = len(names) > len(labels)
         return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, None if pairs else few, long)
 
+    @property
+    def fitted_head(self) -> Suggestion | None:
+        """Where a run from a random head can end far below the frozen model."""
+        if self.few:
+            return Suggestion(_FITTED_HEAD, f"The rows {self.few}")
+        if self.pairs and self.labelled < FEW_PAIRS:
+            return Suggestion(_FITTED_HEAD, f"The rows are only {counted(self.labelled, 'pair')}")
+        if self.long or self.has_new_label:
+            return Suggestion(_FITTED_HEAD, "The texts are long" if self.long else "A label has no row")
+        return None
+
 
 def untuned_defaults(
     rows: Survey, named: ModelSpec | None, sentences: str | None, multilingual: str | None, *, is_set: bool
@@ -115,33 +125,31 @@ def untuned_defaults(
 
 
 def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
+    head = _FITTED_HEAD if rows.fitted_head else {}
     if multilingual and not rows.english:
-        settings = {"model.name": multilingual} | ({} if rows.pairs else _FITTED) | (_FEW_ROWS if rows.few else {})
+        settings = {"model.name": multilingual} | (head if rows.pairs else _FITTED) | (_FEW_ROWS if rows.few else {})
         return Suggestion(settings, " and ".join(filter(None, ["The rows are not English sentences", rows.few])))
     if pairs and rows.pairs:
-        return Suggestion({"model.name": pairs}, "The rows are pairs")
+        return Suggestion({"model.name": pairs} | head, "The rows are pairs")
     if rows.few:
         return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
-    if rows.long or rows.has_new_label:
-        return Suggestion({"objective.head": "fitted"}, "The texts are long" if rows.long else "A label has no row")
-    return None
+    return rows.fitted_head
 
 
 def head_defaults(rows: Survey, spec: ModelSpec) -> Suggestion | None:
-    """For a model that the user named: an earlier run, or a BERT sentence encoder, starts as the recipe's own would."""
+    """For a model that the user named. An earlier run or a BERT sentence encoder starts as the recipe's own would."""
     config = spec.config
-    schedule = _FEW_ROWS if rows.few and config.get_text_config().hidden_size <= _WIDEST_AT_THAT_RATE else {}
-    if label_map.is_trained_here(config):
+    if label_map.has_head(config):
         known = label_map.label_ids(config)
         if label_map.is_regression(config) or all(label_map.label_key(label) in known for label in rows.labels):
             return None
-        if last_layer(skeleton(AutoModelForSequenceClassification, spec)).bias is None:
-            return None
+    schedule = _FEW_ROWS if rows.few and config.get_text_config().hidden_size <= _WIDEST_AT_THAT_RATE else {}
+    if label_map.is_trained_here(config):
         # It pools as it learned to. Only its last layer is new.
-        return Suggestion({"objective.head": "fitted"} | schedule, "The rows have labels that the model lacks")
-    if not ((rows.few or rows.long) and _is_sentence_encoder(spec)):
-        return Suggestion({"objective.head": "fitted"}, "A label has no row") if rows.has_new_label else None
-    return Suggestion(_FITTED | schedule, f"The model is a sentence encoder and the rows {rows.few or 'are long'}")
+        return Suggestion(_FITTED_HEAD | schedule, "The rows have labels that the model lacks")
+    if (rows.few or rows.long) and _is_sentence_encoder(spec):
+        return Suggestion(_FITTED | schedule, f"The model is a sentence encoder and the rows {rows.few or 'are long'}")
+    return rows.fitted_head
 
 
 def _is_sentence_encoder(spec: ModelSpec) -> bool:

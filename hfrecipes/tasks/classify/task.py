@@ -23,6 +23,7 @@ from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
+from hfrecipes.modeling.loading import last_layer, skeleton
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks import label_map
@@ -116,9 +117,10 @@ class Classify(Objective):
         if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
             return None
         survey = Survey.of(rows, self.task)
-        if named:
-            return head_defaults(survey, named)
-        return model_defaults(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+        if not named:
+            return model_defaults(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+        fitted = head_defaults(survey, named)
+        return fitted if fitted and last_layer(skeleton(self.model_class(named), named)).bias is not None else None
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type

@@ -84,11 +84,12 @@ def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
     [
         ("where is my card", 60, {}, "english", "fitted"),
         ("where is my card", 100, {}, None, None),
-        ("where is my card", 60, {"text_pair": "it is lost"}, "pairs", None),
+        ("where is my card", 60, {"text_pair": "it is lost"}, "pairs", "fitted"),
+        ("where is my card", 1000, {"text_pair": "it is lost"}, "pairs", None),
         ("where is my card", 60, {"label": "0.5"}, "english", "fitted"),
         ("where is my card", 400, {"label": "0.5"}, None, None),
         ("Wo ist meine Karte geblieben", 400, {}, "any", "fitted"),
-        ("我的卡在哪里", 100, {"text_pair": "丢了"}, "any", None),
+        ("我的卡在哪里", 100, {"text_pair": "丢了"}, "any", "fitted"),
     ],
 )
 def test_the_start_follows_the_rows(text, rows, more, model, head):
@@ -105,6 +106,19 @@ def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
     for name, rows, metric in (("classes", TRAIN, "accuracy"), ("numbers", numbers, "pearson")):
         run = hfrecipes.run("classify", rows, model=encoder, output=tmp_path / name, max_steps=1, **QUICK)
         assert run.metrics["tuned"][metric] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "head"),
+    [("distilbert", {}, "fitted"), ("llama", {}, "random"), ("bert", {"lora": True}, "random")],
+)
+def test_a_new_head_for_few_rows_starts_fitted_if_it_can(tiny_model, tmp_path, family, more, head):
+    """A Llama's head has no bias. One step teaches a random head nothing."""
+    run = hfrecipes.run(
+        "classify", TRAIN, test_data=TEST, model=tiny_model(family), output=tmp_path, max_steps=1, **more, **QUICK
+    )
+    assert json.loads((run.path / "run.json").read_text())["settings"]["objective.head"] == head
+    assert (run.metrics["tuned"]["accuracy"] > 0.7) == (head == "fitted")
 
 
 def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model):
@@ -161,7 +175,8 @@ def test_a_crippled_run_says_first_that_it_loses_to_tfidf(cli, tiny_model, tmp_p
     tiny.write_rows(tmp_path / "train.jsonl", TRAIN)
     tiny.write_rows(tmp_path / "test.jsonl", TEST)
     files = ["--data", "train.jsonl", "--test-data", "test.jsonl", "--output", "run"]
-    result = cli("run", "classify", *files, "--model", tiny_model("bert"), "max_steps=1", "learning_rate=1e-9")
+    crippled = ["objective.head=random", "max_steps=1", "learning_rate=1e-9"]
+    result = cli("run", "classify", *files, "--model", tiny_model("bert"), *crippled)
     for said in (result.out, (tmp_path / "run/model/README.md").read_text()):
         assert re.search(r"Do not ship.*\s+.*\s+.*\(TF-IDF\), gets 100.0%.\s+It loses to that", said)
     assert 'class="verdict worse"' in (tmp_path / "run/report.html").read_text()

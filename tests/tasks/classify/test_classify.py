@@ -75,7 +75,7 @@ def test_a_head_is_kept_only_for_the_labels_that_it_was_trained_on(labels, kept,
     head = plan.task.load(torch.float32, announce=True).classifier.weight
     stored = tf.AutoModelForSequenceClassification.from_pretrained(published).classifier.weight
     assert torch.equal(head, stored) == kept
-    assert ("gets a new head" in caplog.text) != kept
+    assert ("takes objective.head=fitted" in caplog.text) != kept
 
 
 def test_pairs_with_real_labels_are_regression(tiny_model, tmp_path):
@@ -91,7 +91,7 @@ def test_pairs_with_real_labels_are_regression(tiny_model, tmp_path):
 
 def test_the_best_checkpoint_is_the_one_exported(tiny_model, tmp_path):
     settings = QUICK | {"max_steps": 25, "learning_rate": 1e-2, "metric_for_best_model": "loss"}
-    settings |= {"eval_data": TICKETS[28:], "test_data": TICKETS[28:]}
+    settings |= {"eval_data": TICKETS[28:], "test_data": TICKETS[28:], "objective.head": "random"}
     run = hfrecipes.run("classify", TICKETS[:28], model=tiny_model("bert"), output=tmp_path / "run", **settings)
     log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()][:-1]
     losses = [entry["eval_loss"] for entry in log if "eval_loss" in entry]
