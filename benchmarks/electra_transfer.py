@@ -56,7 +56,7 @@ def main() -> None:
     tf.AutoModelForPreTraining.from_config(tf.AutoConfig.from_pretrained(plain)).save_pretrained(plain)
 
     tuning = {"eval_data": arguments.data / "test.csv", "num_train_epochs": 15, "load_best_model_at_end": False}
-    tuning["eval_strategy"] = "no"
+    tuning |= {"eval_strategy": "no", "objective.head": "random"}
     cases = {f"{name}-tuned": (name, 1e-3) for name in (*starts, "plain")}
     cases |= {f"{name}-slowly": (name, 3e-4) for name in ("random", "plain")}
     scores = {}

@@ -142,7 +142,7 @@ class Planner:
         if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
             self._choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
         self.sources = self._read()
-        self.teacher = open_answering(self.resolved, self.sources, stored_answers)
+        self.teacher = open_answering(self.resolved, self.sources, stored_answers if self.resuming else None)
         if self.teacher and isinstance(self.teacher.model, Endpoint):
             self._choose({"teacher.model": self.teacher.model.model})
         self.lesson = lesson_without_labels(self.teacher, self.resolved, self.sources)

@@ -31,7 +31,7 @@ FEW_BESIDE_A_TEACHER = 400
 """With fewer labelled rows, half of them are scored."""
 
 
-def open_answering(resolved: ResolvedRecipe, sources: Sources, of_run: Sequence[Row]) -> Teacher | None:
+def open_answering(resolved: ResolvedRecipe, sources: Sources, of_run: Sequence[Row] | None) -> Teacher | None:
     """None where the run has no teacher, or nothing for one to answer."""
     recipe, settings = resolved.recipe, resolved.recipe.teacher
     if not (settings and settings.name):

@@ -1,7 +1,7 @@
 """The routes."""
 
-import time
 from functools import partial
+from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from hfrecipes.errors import UserError
 from hfrecipes.generate.bulk import as_json
 from hfrecipes.generate.options import GenerationOptions
+from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.runs.writing import Json, to_json
 from hfrecipes.serve.openai import complete, embed
 from hfrecipes.serve.requests import Predict, Refusal, admit, answer, read_body, respond_to_error
@@ -24,7 +25,7 @@ def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str |
     for kind in (Refusal, UserError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond_to_error)
     guarded = APIRouter(dependencies=[Depends(admitted)])
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hfrecipes"}
+    model = {"id": name, "object": "model", "created": _created(worker.generator.spec), "owned_by": "hfrecipes"}
 
     @app.get("/health")
     async def health() -> Json:
@@ -52,3 +53,10 @@ def build_app(worker: Worker, name: str, defaults: GenerationOptions, key: str |
     guarded.add_api_route("/v1/embeddings", partial(embed, worker, name, defaults), methods=["POST"])
     app.include_router(guarded)
     return app
+
+
+def _created(spec: ModelSpec) -> int:
+    """When the model's files were written, by which a client tells it from another of its name. 0 for the Hub's."""
+    return int(
+        max((path.stat().st_mtime for path in Path(spec.adapter or spec.location).glob("*config.json")), default=0)
+    )

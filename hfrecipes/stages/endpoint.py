@@ -17,6 +17,7 @@ from hfrecipes.tasks.answers import Messages
 
 AT_ONCE = 4
 TIMEOUT_SECONDS = 300
+_LISTING_SECONDS = 20
 RETRIES = 5
 """The client waits longer before each, or as long as a 429 asks."""
 MAX_TOKENS = 2048
@@ -75,16 +76,27 @@ class Endpoint:
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    def _only_model(self) -> str:
+    def _models(self) -> dict[str, object]:
+        """Each name, and when its model was created."""
         import openai
 
         try:
-            names = [model.id for model in self._client.with_options(max_retries=0).models.list().data]
+            listed = self._client.with_options(max_retries=0, timeout=_LISTING_SECONDS).models.list().data
+            return {str(model.id): model.created for model in listed}
         except (openai.OpenAIError, ValueError, AttributeError, TypeError) as error:
             raise UserError(f"{self._explained(error)} Check the URL, or name the model with teacher.model.") from None
-        if len(names) != 1:
+
+    def _only_model(self) -> str:
+        if len(names := list(self._models())) != 1:
             raise UserError(f"{self.url} has the models: {listing(names, 20)}. Choose one with teacher.model=NAME.")
-        return str(names[0])
+        return names[0]
+
+    def created(self) -> str:
+        """Empty if the server does not say."""
+        try:
+            return str(self._models().get(self.model) or "")
+        except UserError:
+            return ""
 
     def ask(self, questions: Sequence[Question], keep: Callable[[Question, Reply], None]) -> None:
         """After a failure or Ctrl-C nothing more is sent, and the replies that are on their way are still kept."""

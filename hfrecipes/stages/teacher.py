@@ -1,7 +1,9 @@
 """Asks a teacher, which is an endpoint or a model on this machine, and stores each reply as it comes."""
 
 import json
+import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -21,6 +23,8 @@ from hfrecipes.runs.writing import Json
 from hfrecipes.stages.endpoint import CUT_OFF, REFUSED, Endpoint, Question, Reply
 from hfrecipes.tasks.answers import AnswerForm
 from hfrecipes.terminal import progress_bar
+
+logger = logging.getLogger("hfrecipes")
 
 MOST_WRITTEN, MOST_LABELLED = 2000, 50_000
 """`teacher.max_rows` for an endpoint or a model that writes, and for a classifier or a tagger on this machine."""
@@ -72,9 +76,13 @@ class Cost:
 class Teacher:
     """Its replies are in a file of the cache, which is never cleared, so that no run pays for one twice."""
 
-    def __init__(self, model: Endpoint | LocalTeacher, max_rows: int | None, of_run: Sequence[Row] = ()) -> None:
-        """`of_run` are a resumed run's own answers, which hold wherever it is resumed."""
+    def __init__(
+        self, model: Endpoint | LocalTeacher, max_rows: int | None, of_run: Sequence[Row] | None = None
+    ) -> None:
+        """`of_run` are a resumed run's own answers, which hold wherever it is resumed. A new run has None."""
         self.model, self.path = model, Path(cache_folder(), f"answers-{digest(model.identity)}.jsonl")
+        if isinstance(model, Endpoint) and of_run is None:
+            ranks.on_main(partial(_set_aside_if_replaced, model, self.path))
         is_slow = isinstance(model, Endpoint) or model.generator.predictor.writes_text
         self.max_rows = max_rows or (MOST_WRITTEN if is_slow else MOST_LABELLED)
         self.replies: dict[str, Reply] = {}
@@ -82,7 +90,7 @@ class Teacher:
             with suppress(ValueError):  # A kill cut it short.
                 key, *reply = json.loads(line)
                 self.replies[key] = Reply(*reply)
-        self.replies |= {each["key"]: Reply(each["reply"], each["fault"]) for each in of_run}
+        self.replies |= {each["key"]: Reply(each["reply"], each["fault"]) for each in of_run or ()}
 
     def question(self, form: AnswerForm, row: Row, shots: Sequence[Shot]) -> Question:
         """A model that was trained on the task has a mapper of its own, so it gets texts as the file has them."""
@@ -119,3 +127,16 @@ class Teacher:
         with progress_bar("Teacher", len(questions), hidden=hidden or not questions) as bar:
             self.model.ask(questions, keep)
         return replies
+
+
+def _set_aside_if_replaced(endpoint: Endpoint, answers: Path) -> None:
+    """A name may come to stand for another model, as when a teacher is trained again."""
+    stamp, created = answers.with_suffix(".created"), endpoint.created()
+    with writing_to(answers.parent):
+        if created and answers.exists() and stamp.exists() and stamp.read_text() != created:
+            time.sleep(1)  # llama.cpp and vLLM give the time of the request.
+            if endpoint.created() == created:
+                logger.info(f"{endpoint.model} is another model than before, so it is asked anew.")
+                answers.replace(answers.with_suffix(".replaced"))
+        if created:
+            stamp.write_text(created)

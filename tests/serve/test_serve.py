@@ -107,6 +107,8 @@ def test_the_openai_client_gets_replies_usage_and_the_model(served, chat_run):
     short = served.chat([{"role": "user", "content": [{"type": "text", "text": "Good night"}]}], max_tokens=2, n=2)
     assert [each.finish_reason for each in short.choices] == ["length"] * 2 and short.usage.completion_tokens == 4
     assert [model.id for model in served.client.models.list()] == [served.client.models.retrieve("shop").id] == ["shop"]
+    written_at = (chat_run.path / "model" / "model.safetensors").stat().st_mtime
+    assert served.client.models.retrieve("shop").created == pytest.approx(written_at, abs=2)
     with pytest.raises(openai.NotFoundError, match="one model, 'shop'"):
         served.client.models.retrieve("other/model")
     sampled = [served.chat(temperature=2, seed=seed).choices[0].message.content for seed in (1, 1, 2, 3)]

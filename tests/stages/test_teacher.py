@@ -1,6 +1,7 @@
 import json
 import re
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -35,7 +36,7 @@ class StandIn(BaseHTTPRequestHandler):
     """`server.answer` gives a text, a whole choice, a status, or None to stall."""
 
     def do_GET(self):
-        self.send(200, {"data": [{"id": self.server.model}]})
+        self.send(200, {"data": [{"id": self.server.model, "created": self.server.created()}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -67,7 +68,7 @@ def serve(tmp_path, monkeypatch):
 
     def start(answer):
         server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), StandIn))
-        vars(server).update(answer=answer, requests=[], headers={}, model=uuid4().hex)
+        vars(server).update(answer=answer, requests=[], headers={}, model=uuid4().hex, created=lambda: None)
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         stack.callback(server.shutdown)
@@ -136,6 +137,20 @@ def test_failures_cost_no_row_and_no_request_is_paid_for_twice(serve, cli, tiny_
     assert "127.0.0.1" not in Path("run/model/README.md").read_text()
     again = plan_of("classify", own, scored, model=tiny_model("bert"), unlabelled="inputs.jsonl", teacher=server.url)
     assert again.lesson.cost(again.scored).requests == 0
+
+
+def test_a_teacher_that_was_trained_again_is_asked_again(serve, tiny_model):
+    server, texts = serve(LABELS.get), inputs(TICKETS[:50], "text")
+
+    def requests(created):
+        server.created, server.requests = created, []
+        plan_of(
+            "classify", TICKETS[:40], model=tiny_model("bert"), unlabelled=texts, teacher=server.url
+        ).lesson.answers()
+        return len(server.requests)
+
+    assert [requests(each) for each in (lambda: 200, lambda: 200, lambda: None, lambda: 100)] == [10, 0, 0, 10]
+    assert requests(lambda: int(time.time())) == 0
 
 
 def ask(url):
