@@ -76,7 +76,7 @@ class Endpoint:
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    def _models(self) -> dict[str, object]:
+    def _listed_models(self) -> dict[str, object]:
         """Each name, and when its model was created."""
         import openai
 
@@ -87,14 +87,14 @@ class Endpoint:
             raise UserError(f"{self._explained(error)} Check the URL, or name the model with teacher.model.") from None
 
     def _only_model(self) -> str:
-        if len(names := list(self._models())) != 1:
+        if len(names := list(self._listed_models())) != 1:
             raise UserError(f"{self.url} has the models: {listing(names, 20)}. Choose one with teacher.model=NAME.")
         return names[0]
 
     def created(self) -> str:
         """Empty if the server does not say."""
         try:
-            return str(self._models().get(self.model) or "")
+            return str(self._listed_models().get(self.model) or "")
         except UserError:
             return ""
 

@@ -25,7 +25,7 @@ from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
-from hfrecipes.train.runner import Job, TrainingStats, export, train_and_export
+from hfrecipes.train.runner import Job, TrainingStats, export, load_for_training, train_and_export
 
 logger = logging.getLogger("hfrecipes")
 
@@ -101,7 +101,7 @@ def _taught(state: RunState) -> Examples:
 def export_head(state: RunState, folder: RunFolder) -> RunState:
     """The frozen model with its head."""
     assert state.head
-    model = state.task.load(torch.float32)
+    model = load_for_training(state.train, torch.float32)
     state.head.put_into(model)
     ranks.on_main(partial(export, [model], state.train, folder))
     seconds = round(sum(stage.seconds for stage in state.stages), 1)
@@ -114,7 +114,7 @@ def keep_best(state: RunState, folder: RunFolder) -> RunState:
     assert state.logits
     validation = state.splits.validation
     task = state.task_of(folder.model)
-    model = load_for_use(task, state.device, announce=False)
+    model = load_for_use(task, state.device, announce=False, lean=state.is_quantized)
     candidates = [state.logits.validation, model_logits(model, validation)]
     best = LogitScorer(model, task).chooser(validation, candidates)
     chosen, scored = best(np.ones(len(validation), bool)), None

@@ -137,7 +137,7 @@ class Guesses:
 def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     """Cross-validation on the training rows chooses among the heads."""
     began, splits, config = time.perf_counter(), state.splits, state.spec.config
-    model = load_for_use(state.task, state.device, announce=False)
+    model = load_for_use(state.task, state.device, announce=False, lean=state.is_quantized)
     rows, scorer = AllExamples(splits), LogitScorer(model, state.task)
     names, pool = name_examples(state.recipe, state.task), _pool(state)
     title = "" if state.training.get("disable_tqdm") else "Reading"

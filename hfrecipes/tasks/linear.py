@@ -49,7 +49,8 @@ class Linear:
     def of(cls, model: PreTrainedModel) -> "Linear":
         """Its last layer."""
         head = last_layer(model)
-        return cls(head.weight.detach().float().cpu().numpy(), head.bias.detach().float().cpu().numpy())
+        bias = torch.zeros(head.out_features) if head.bias is None else head.bias
+        return cls(head.weight.detach().float().cpu().numpy(), bias.detach().float().cpu().numpy())
 
     def __call__(self, vectors: Matrix) -> Matrix:
         return vectors @ self.weight.T + self.bias
@@ -65,7 +66,8 @@ class Linear:
     def put_into(self, model: PreTrainedModel) -> None:
         """As its last layer."""
         last_layer(model).weight.copy_(torch.from_numpy(self.weight))
-        last_layer(model).bias.copy_(torch.from_numpy(self.bias))
+        if last_layer(model).bias is not None:
+            last_layer(model).bias.copy_(torch.from_numpy(self.bias))
 
 
 def fit_texts(
@@ -76,6 +78,13 @@ def fit_texts(
     steps: int = 300,
 ) -> Linear:
     """Where texts are in pieces, each is learned from those that speak for its label (multiple-instance learning)."""
+    if texts.texts and not texts.has_bias:  # All vectors go about as far along their mean, so that stands in for it.
+        centre = texts.means().mean(0)
+        constant = centre / (centre @ centre)
+        centred = TextVectors(texts.vectors - np.outer(texts.vectors @ constant, centre), texts.texts)
+        fitted = fit_texts(centred, labels, config, weights, steps)
+        weight = fitted.weight + np.outer(fitted.bias - fitted.weight @ centre, constant)
+        return Linear(weight, np.zeros_like(fitted.bias))
     pieces, classes = [rows[1:] or rows for rows in texts.texts], config.num_labels
     weights = row_weights(labels, config) * (1 if weights is None else weights)
     c = _C_OF_TONES if classes <= MOST_TONES else _C

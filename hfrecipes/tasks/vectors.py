@@ -40,9 +40,11 @@ class TextVectors:
     vectors: Matrix
     texts: list[list[int]]
     """Each example's rows of `vectors`: its own, or else the empty text's and those of its pieces."""
+    has_bias: bool = True
+    """Whether the layer that reads them has one. A causal model's has none."""
 
     def __getitem__(self, examples: np.ndarray) -> "TextVectors":
-        return TextVectors(self.vectors, [self.texts[at] for at in np.arange(len(self.texts))[examples]])
+        return replace(self, texts=[self.texts[at] for at in np.arange(len(self.texts))[examples]])
 
     def means(self) -> Matrix:
         """One vector for each example."""
@@ -62,8 +64,8 @@ def mean_vectors(model: PreTrainedModel, examples: Sequence[Example], pad_id: in
 
 def head_inputs(model: PreTrainedModel, examples: Sequence[Example], pad_id: int, label: str) -> TextVectors:
     """What the model's last layer reads."""
-    both = _read_each(model, examples, pad_id, label)
-    return replace(both, vectors=both.vectors[:, : last_layer(model).in_features])
+    both, head = _read_each(model, examples, pad_id, label), last_layer(model)
+    return replace(both, vectors=both.vectors[:, : head.in_features], has_bias=head.bias is not None)
 
 
 @torch.no_grad()

@@ -35,7 +35,8 @@ def test_the_smallest_weights_go():
 )
 @pytest.mark.slow_except("prune")
 def test_the_export_has_real_zeros_in_its_body_alone(recipe, family, body, tiny_model, tmp_path):
-    settings = QUICK | {"pruning.sparsity": 0.6}
+    # A fitted head has zeros of its own, for the units that no row lights.
+    settings = QUICK | {"pruning.sparsity": 0.6} | ({"objective.head": "random"} if recipe == "prune" else {})
     run = hfrecipes.run(recipe, TICKETS, model=tiny_model(family), output=tmp_path / "run", **settings)
     shares = {name: float(mask.float().mean()) for name, mask in zeros(run.path / "model").items()}
     assert [share for name, share in shares.items() if body in name] == pytest.approx(

@@ -14,7 +14,6 @@ from hfrecipes.compute.packing import plan_passes
 from hfrecipes.data.clipping import clipped
 from hfrecipes.data.labels import stored_labels
 from hfrecipes.data.spec import Row
-from hfrecipes.errors import UserError
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction, refused
@@ -104,8 +103,6 @@ class ClassifierTask(Task):
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         model, spec = super().load(dtype, announce=announce and not self.fits_head), self.spec
-        if self.fits_head and last_layer(model).bias is None:
-            raise UserError(f"A fitted head needs a bias, which that of {spec.name} lacks. Choose another --model.")
         if spec.new_head and self.settings.pooling == "mean":
             add_mean_pooling(model)
         if spec.new_head and label_map.is_regression(spec.config) and last_layer(model).bias is not None:

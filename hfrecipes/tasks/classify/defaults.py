@@ -83,6 +83,12 @@ class Survey:
         is_new = len(names) > len(labels)
         return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, None if pairs else few, long)
 
+    def keeps_head(self, spec: ModelSpec) -> bool:
+        if not label_map.has_head(spec.config):
+            return False
+        known = label_map.label_ids(spec.config)
+        return label_map.is_regression(spec.config) or all(label_map.label_key(each) in known for each in self.labels)
+
     @property
     def fitted_head(self) -> Suggestion | None:
         """Where a run from a random head can end far below the frozen model."""
@@ -139,10 +145,8 @@ def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs
 def head_defaults(rows: Survey, spec: ModelSpec) -> Suggestion | None:
     """For a model that the user named. An earlier run or a BERT sentence encoder starts as the recipe's own would."""
     config = spec.config
-    if label_map.has_head(config):
-        known = label_map.label_ids(config)
-        if label_map.is_regression(config) or all(label_map.label_key(label) in known for label in rows.labels):
-            return None
+    if rows.keeps_head(spec):
+        return None
     schedule = _FEW_ROWS if rows.few and config.get_text_config().hidden_size <= _WIDEST_AT_THAT_RATE else {}
     if label_map.is_trained_here(config):
         # It pools as it learned to. Only its last layer is new.

@@ -23,9 +23,9 @@ from hfrecipes.losses.base import Loss
 from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
-from hfrecipes.modeling.loading import last_layer, skeleton
+from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.spec import ModelSpec
-from hfrecipes.recipe.spec import Recipe
+from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.classify import multilabel
@@ -61,8 +61,8 @@ class Classify(Objective):
     """`auto` is regression where the labels are numbers and some are not whole."""
     pooling: Literal["own", "mean"] = "own"
     """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
-    head: Literal["random", "fitted"] = "random"
-    """How a new head starts. `fitted` is the logistic regression of the training labels on what it reads."""
+    head: Literal["auto", "random", "fitted"] = "auto"
+    """How a new head starts. `fitted` is a logistic regression on what it reads, which `auto` takes for few rows."""
     tune: bool = True
     """Without it only a head is fitted, on the frozen model and every labelled row, and cross-validation scores it."""
     class_weights: Literal["balanced"] | Mapping[str, float] | None = None
@@ -82,9 +82,7 @@ class Classify(Objective):
 
     @property
     def without_lora(self) -> str | None:  # type: ignore[override]
-        if self.pooling == "mean" or self.head == "fitted":
-            return "objective.pooling=mean and objective.head=fitted set weights that an adapter cannot hold"
-        return None
+        return "objective.pooling=mean adds a layer that an adapter cannot hold" if self.pooling == "mean" else None
 
     @property
     def tunes(self) -> bool:
@@ -114,13 +112,15 @@ class Classify(Objective):
         return untuned_defaults(Survey.of(rows, self.task), named, *encoders, is_set=not self.tune)
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
-        if not self.sentence_encoder or recipe.lora or recipe.pruning or recipe.data.streaming:
+        if recipe.data.streaming or not isinstance(recipe.model, Pretrained):
             return None
         survey = Survey.of(rows, self.task)
-        if not named:
-            return model_defaults(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
-        fitted = head_defaults(survey, named)
-        return fitted if fitted and last_layer(skeleton(self.model_class(named), named)).bias is not None else None
+        if self.sentence_encoder and not (recipe.lora or recipe.pruning):
+            encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+            return head_defaults(survey, named) if named else model_defaults(survey, *encoders)
+        if self.head != "auto" or not survey.fitted_head or survey.keeps_head(named or open_model(recipe.model)):
+            return None
+        return survey.fitted_head
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type

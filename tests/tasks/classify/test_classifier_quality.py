@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -109,16 +110,31 @@ def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "more", "head"),
-    [("distilbert", {}, "fitted"), ("llama", {}, "random"), ("bert", {"lora": True}, "random")],
+    ("recipe", "family", "more"),
+    [
+        ("classify", "distilbert", {}),
+        ("classify", "llama", {}),
+        ("classify", "bert", {"lora": True}),
+        ("prune", "bert", {}),
+    ],
 )
-def test_a_new_head_for_few_rows_starts_fitted_if_it_can(tiny_model, tmp_path, family, more, head):
-    """A Llama's head has no bias. One step teaches a random head nothing."""
-    run = hfrecipes.run(
-        "classify", TRAIN, test_data=TEST, model=tiny_model(family), output=tmp_path, max_steps=1, **more, **QUICK
+def test_a_new_head_for_few_rows_starts_fitted(tiny_model, tmp_path, recipe, family, more):
+    """One step teaches a random head nothing. A Llama's head has no bias."""
+    settings = (
+        QUICK
+        | more
+        | {"max_steps": 1, "learning_rate": 1e-9}
+        | ({"pruning.sparsity": 0.01} if recipe == "prune" else {})
     )
-    assert json.loads((run.path / "run.json").read_text())["settings"]["objective.head"] == head
-    assert (run.metrics["tuned"]["accuracy"] > 0.7) == (head == "fitted")
+    run = hfrecipes.run(recipe, TRAIN, test_data=TEST, model=tiny_model(family), output=tmp_path, **settings)
+    classify = tf.pipeline("text-classification", model=str(run.path / "model"), device="cpu")
+    right = sum(classify(row["text"])[0]["label"] == row["label"] for row in TEST) / len(TEST)
+    assert run.metrics["tuned"]["accuracy"] == pytest.approx(right) and right > 0.6
+    if more:
+        plain = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model(family), config=classify.model.config)
+        adapted = peft.PeftModel.from_pretrained(plain, run.path / "adapter").eval()
+        inputs = classify.tokenizer(TEST[0]["text"], return_tensors="pt")
+        assert torch.allclose(adapted(**inputs).logits, classify.model(**inputs).logits, atol=1e-3)
 
 
 def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model):
@@ -136,7 +152,7 @@ def test_mean_pooling_is_refused_where_it_cannot_be_built(tiny_model, tmp_path):
         hfrecipes.run("classify", TRAIN, model=tiny_model("llama"), output=tmp_path, objective={"pooling": "mean"})
     with pytest.raises(UserError, match="an adapter cannot hold"):
         hfrecipes.run(
-            "classify", TRAIN, model=tiny_model("bert"), output=tmp_path, lora=True, objective={"head": "fitted"}
+            "classify", TRAIN, model=tiny_model("bert"), output=tmp_path, lora=True, objective={"pooling": "mean"}
         )
 
 

@@ -122,9 +122,8 @@ def test_a_model_without_a_head_is_not_scored_in_silence(tiny_model, cli):
 
 
 def test_lora_trains_the_head_too(tiny_model, tmp_path):
-    run = hfrecipes.run(
-        "classify", TICKETS, model=tiny_model("bert"), lora=True, bf16=True, output=tmp_path / "r", **QUICK
-    )
+    settings = QUICK | {"lora": True, "bf16": True, "objective.head": "random"}
+    run = hfrecipes.run("classify", TICKETS, model=tiny_model("bert"), output=tmp_path / "r", **settings)
     log = [json.loads(line) for line in (run.path / "log.jsonl").read_text().splitlines()]
     assert any(entry.get("eval_loss") == pytest.approx(run.metrics["tuned"]["loss"], rel=0.05) for entry in log[:-1])
     assert tf.AutoModelForSequenceClassification.from_pretrained(run.path / "model").classifier.bias.any()
