@@ -13,7 +13,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from transformers import AutoModelForTokenClassification
+import torch
+from transformers import AutoModelForTokenClassification, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
 from hfrecipes.compute.batch import UNSCORED
@@ -29,6 +30,7 @@ from hfrecipes.language.pieces import piece_places, pieces_of
 from hfrecipes.limits import MAX_INPUT_CHARACTERS, MAX_SPAN_LABELS
 from hfrecipes.metrics.classification import Calibration
 from hfrecipes.modeling.kinds import unfitting
+from hfrecipes.modeling.loading import last_layer
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.recipe.spec import Recipe
@@ -45,8 +47,9 @@ from hfrecipes.tasks.windows import TOO_LONG_TO_READ
 INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
 _STEPS = 120
-"""A new head marks next to nothing for its first few dozen."""
+"""A new head marks little for its first few dozen."""
 _SHALLOW_LAYERS, _SHALLOW_RATE = 6, 3e-4
+_COUNTED = 2000
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20
 """In pieces."""
@@ -203,6 +206,14 @@ class Tagger(Task):
     def decoder(self) -> SpanDecoder:
         spec, each_token = self.spec, getattr(self.spec.config, "tags_each_token", False)
         return SpanDecoder(tags=tags_of(spec), wrapping=spec.wrapping, window=self.window, tags_each_token=each_token)
+
+    def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
+        """At each tag's share. From even odds, the body first learns to make every token look like `O`."""
+        bias = last_layer(model).bias
+        if self.spec.new_head and bias is not None:
+            tags = [tag for each in itertools.islice(examples, _COUNTED) for tag in each.labels if tag != UNSCORED]
+            counts = torch.tensor(tags).bincount(minlength=len(bias)) + 1
+            bias.data.copy_((counts / counts.sum()).log())
 
     def read(self, row: Row) -> Reading:
         text, context = text_field(row, "text"), row.get("other_columns") or {}

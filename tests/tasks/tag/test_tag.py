@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from seqeval.metrics import f1_score, precision_score
 from seqeval.scheme import IOB2
+from transformers import AutoModelForTokenClassification
 
 import hfrecipes
 from hfrecipes import UserError
@@ -194,3 +195,17 @@ def test_the_scores_are_seqevals_strict_ones(tiny_model, tmp_path):
     assert tuned["precision"] == pytest.approx(precision_score(true, said, mode="strict", scheme=IOB2))
     assert run.metrics["base"]["dictionary_f1"] > 0.1
     assert [each.output for each in run.generate(["", " "])] == ["[]", "[]"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_new_head_starts_at_each_tags_share(lora, tiny_model, tmp_path):
+    rows = [{"text": f"{TEXT} {at} and so on", "spans": SPANS} for at in range(10, 50)]
+    settings = {"max_steps": 1, "learning_rate": 1e-9, "bf16": False, "disable_tqdm": True}
+    run = hfrecipes.run(
+        "tag", rows, eval_data=rows[:2], model=tiny_model("bert"), lora=lora, output=tmp_path, **settings
+    )
+    model = AutoModelForTokenClassification.from_pretrained(run.path / "model")
+    shares = dict(zip(model.config.id2label.values(), model.classifier.bias.softmax(0).tolist(), strict=True))
+    assert shares == pytest.approx(
+        {"O": 5 / 8, "B-who": 1 / 8, "I-who": 1 / 8, "B-where": 1 / 8, "I-where": 0}, abs=0.01
+    )
