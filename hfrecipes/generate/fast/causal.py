@@ -54,18 +54,43 @@ class CausalStepper:
         return output.logits[0].float()
 
 
-class _Pass:
-    def __init__(self, cache: TreeCache, grid: Grid, seen: Tensor) -> None:
-        self._cache, self._grid, self._seen = cache, grid, grid.spread(seen)[:, None]
-        self._layer = 0
+class _Block:
+    """Queries on a grid, and the columns that each of them sees."""
+
+    def __init__(self, grid: Grid, seen: Tensor) -> None:
+        self._grid, self._seen = grid, grid.spread(seen)[:, None]
         self._masks: dict[int, Tensor] = {}
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None) -> Tensor:
         if (group := queries.shape[1] // keys.shape[1]) not in self._masks:
             self._masks[group] = additive(self._seen.repeat(1, 1, group, 1), queries.dtype).to(queries.device)
+        return attend(self._grid, queries, keys, values, self._masks[group], scale, cap)
+
+
+class _Pass:
+    """Where prompts differ much in length, the grid is mostly padding, and each row attends by itself."""
+
+    def __init__(self, cache: TreeCache, grid: Grid, seen: Tensor) -> None:
+        self._cache, self._grid, self._layer = cache, grid, 0
+        is_sparse = grid.width == _CHUNK and 4 * seen.sum() < grid.height * grid.width * seen.shape[1]
+        self._whole = None if is_sparse else _Block(grid, seen)
+        self._rows: list[tuple[int, Tensor, Tensor, _Block]] = []
+        for row in grid.rows.unique().tolist() if is_sparse else ():
+            tokens = (grid.rows == row).nonzero()[:, 0]
+            columns = seen[tokens].any(0).nonzero()[:, 0]
+            block = _Block(Grid.of(torch.zeros_like(tokens), 1), seen[tokens][:, columns])
+            self._rows.append((row, tokens, columns, block))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None) -> Tensor:
         keys, values = self._cache.store(self._layer, self._grid, keys, values)
         self._layer += 1
-        return attend(self._grid, queries, keys, values, self._masks[group], scale, cap)
+        if self._whole:
+            return self._whole.attend(queries, keys, values, scale, cap)
+        found = [
+            block.attend(queries[tokens], keys[row][None, :, columns], values[row][None, :, columns], scale, cap)
+            for row, tokens, columns, block in self._rows
+        ]
+        return torch.cat(found)
 
 
 def _attention(

@@ -92,6 +92,18 @@ def test_a_draft_sees_only_its_prompt_its_poem_and_its_ancestors(kind):
             tips[row], texts[row] = (waiting, texts[row]) if step % (2 + row) == 1 else (place, longer)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
+@torch.no_grad()
+def test_one_long_prompt_among_short_ones_changes_no_logits(kind):
+    model = tiny_model(kind)
+    texts = [[5, 6, *torch.randint(2, 512, (length,)).tolist()] for length in (3, 400, 20, 1, 140, 7)]
+    stepper = CausalStepper(model, texts)
+    found = [stepper.logits, stepper.step(torch.arange(6), torch.full((6,), 9))]
+    for at, text in enumerate(texts):
+        alone = model(torch.tensor([[*text, 9]])).logits[0, -2:]
+        torch.testing.assert_close(torch.stack([each[at] for each in found]), alone, atol=1e-4, rtol=1e-4)
+
+
 @torch.no_grad()
 def test_drafts_are_stepped_on_the_models_device():
     stepper = CausalStepper(tiny_model().to("meta"), [[5, 6, 7], [5, 8], [5, 9]])
