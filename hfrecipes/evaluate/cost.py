@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -19,8 +20,6 @@ from hfrecipes.tasks.dataset import Examples
 
 SCORED_TOKENS = 1000
 WRITTEN_TOKENS = 4
-CONSTRAINED_COST = 2.0
-"""Writing under a constraint and freely, in units of free writing. The searches' benchmarks give 1.1 to 2.5."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,19 @@ def judging_cost(model: PreTrainedModel, scored: Examples, validation: Examples 
     if not model.can_generate():
         seconds, sample = write(rows)
         return JudgingCost(a_token, passes + scores * seconds * len(cases) / len(rows), 0, measured, sample)
-    write(rows, max_new_tokens=2, free=True)  # Nor is the first decoding timed.
-    prompting, _ = write(rows, max_new_tokens=1, free=True)
-    seconds, sample = write(rows, max_new_tokens=1 + WRITTEN_TOKENS, free=True)
-    a_step = max(seconds - prompting, 0) / WRITTEN_TOKENS
+    write(rows[:2], max_new_tokens=2, free=True)  # Nor is the first decoding timed.
+    ends, head = list[float](), model.get_output_embeddings() or model
+    with head.register_forward_hook(lambda *_: ends.append(time.perf_counter())):
+        seconds, sample = write(rows, max_new_tokens=1 + WRITTEN_TOKENS, free=True)
+    a_step = min((after - before for before, after in pairwise(ends[-1 - WRITTEN_TOKENS :])), default=0)
+    prompting = max(seconds - WRITTEN_TOKENS * a_step, 0)
     general = 0 if scored.spec.has_own_vocabulary else 2 * GENERAL_TOKENS * a_token
     if not cases:
         samples = 2 * (3 * prompting + a_step * engine.generation_config.max_new_tokens)
         return JudgingCost(a_token, passes, general + samples, measured, sample)
-    a_batch = (prompting + a_step * scored.stats.longest_label) * (CONSTRAINED_COST if evaluator.has_free else 1)
+    a_batch = prompting + a_step * scored.stats.longest_label
+    if evaluator.has_free:  # It is written under the constraint too.
+        constraint = getattr(scored.recipe.objective, "constraint", None)
+        a_batch *= 1 + (constraint.search_cost if constraint else 1)
     few_shot = a_batch + SHOTS * prompting if output_metric(scored) else 0
     return JudgingCost(a_token, passes + (2 * a_batch + few_shot) * len(cases) / len(rows), general, measured, sample)

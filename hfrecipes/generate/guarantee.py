@@ -21,6 +21,8 @@ class OutputConstraint(ABC):
     """Subclasses are frozen dataclasses."""
 
     needs_input: ClassVar[bool] = True
+    search_cost: ClassVar[float] = 1
+    """The time that `search` takes, in that of free decoding."""
     takes_restrictions: ClassVar[bool] = False
     """Whether it keeps `--avoid` and `--words`."""
     options: ClassVar[Mapping[str, str]] = {}

@@ -49,6 +49,7 @@ class Verse(OutputConstraint):
     """The column that says what a poem is about. A training poem where it says nothing gets words drawn from it."""
 
     needs_input = False
+    search_cost = 8
     options: ClassVar[Mapping[str, str]] = {
         "form": "sonnet, quatrain, couplet, limerick, haiku or free",
         "start": "",
