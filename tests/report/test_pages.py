@@ -70,7 +70,7 @@ def tagger(tiny_model, tmp_path_factory):
     texts = ["the dog and the sea", "a ball in the sea for a dog", "dog ball sea", "the sea has a dog and a ball"]
     rows = [marked(text, pet="dog", place="sea") for text in texts]
     scored = [marked("a dog and a ball in the sea", pet="ball", place="sea"), marked("sea", place="sea")]
-    settings = {"max_steps": 20, "learning_rate": 1e-2, "eval_data": scored, **QUIET}
+    settings = {"max_steps": 40, "learning_rate": 1e-2, "eval_data": scored, **QUIET}
     return hfrecipes.run("tag", rows, model=tiny_model("bert"), output=tmp_path_factory.mktemp("tag"), **settings)
 
 
