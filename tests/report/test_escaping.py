@@ -1,6 +1,5 @@
 import csv
 import io
-import re
 from xml.etree import ElementTree
 
 import transformers
@@ -9,7 +8,7 @@ from huggingface_hub import ModelCard
 
 def test_users_text_stays_text_on_the_card_in_the_terminal_and_in_csv(hostile_run, cli, tmp_path, monkeypatch):
     card = ModelCard.load(hostile_run.path / "model" / "README.md")
-    assert "<img" not in card.text and not re.search(r"\bscript", card.content)
+    assert "<img" not in card.text and "script" not in card.content.replace("name or description", "")
     monkeypatch.chdir(hostile_run.path.parent)
     name = hostile_run.path.name
     for words in (["runs", "."], ["compare", name, name], ["generate", name, "a", "--samples", "3"], ["eval", name]):

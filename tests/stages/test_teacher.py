@@ -310,7 +310,8 @@ def test_a_teachers_logits_go_with_texts_in_pieces(serve, tiny_model):
 def test_a_dense_model_answers_for_the_pruned_one(serve, tiny_model):
     flags = {"model": tiny_model("bert"), "unlabelled": inputs(TICKETS, "text")}
     run = hfrecipes.run("prune", TICKETS[:40], **flags, **QUICK)
-    assert [stage["name"] for stage in run.metrics["stages"][-3:]] == ["dense", "teacher", "tuning"]
+    stages = ["labels", "names", "unlabelled", "dense", "teacher", "tuning"]
+    assert [stage["name"] for stage in run.metrics["stages"]] == stages
     assert run.metrics["teacher"]["kept"] == 60
 
 

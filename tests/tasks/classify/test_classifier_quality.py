@@ -115,22 +115,17 @@ def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
         ("classify", "distilbert", {}),
         ("classify", "llama", {}),
         ("classify", "bert", {"lora": True}),
-        ("prune", "bert", {}),
+        ("prune", "bert", {"pruning.sparsity": 0.01}),
     ],
 )
 def test_a_new_head_for_few_rows_starts_fitted(tiny_model, tmp_path, recipe, family, more):
     """One step teaches a random head nothing. A Llama's head has no bias."""
-    settings = (
-        QUICK
-        | more
-        | {"max_steps": 1, "learning_rate": 1e-9}
-        | ({"pruning.sparsity": 0.01} if recipe == "prune" else {})
-    )
+    settings = QUICK | more | {"max_steps": 1, "learning_rate": 1e-9}
     run = hfrecipes.run(recipe, TRAIN, test_data=TEST, model=tiny_model(family), output=tmp_path, **settings)
     classify = tf.pipeline("text-classification", model=str(run.path / "model"), device="cpu")
     right = sum(classify(row["text"])[0]["label"] == row["label"] for row in TEST) / len(TEST)
     assert run.metrics["tuned"]["accuracy"] == pytest.approx(right) and right > 0.6
-    if more:
+    if "lora" in more:
         plain = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model(family), config=classify.model.config)
         adapted = peft.PeftModel.from_pretrained(plain, run.path / "adapter").eval()
         inputs = classify.tokenizer(TEST[0]["text"], return_tensors="pt")
