@@ -1,5 +1,6 @@
 """Keys and values that the sequences of one row share. A mask shows each sequence its own, so nothing is reordered."""
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -68,18 +69,22 @@ class TreeCache:
         self._held: list[list[Tensor]] = []
         self._capacity = 0
 
-    def fork(self, count: int) -> None:
-        """From one sequence to `count` rows that each begin with it."""
-        self.rows = self.origins = torch.arange(count)
-        self.visible = self.visible.repeat(count, 1)
-        self._held = [[each.repeat(count, 1, 1, 1) for each in layer] for layer in self._held]
+    def fork(self, count: int) -> "TreeCache":
+        """A cache of `count` rows that each begin with the one sequence of this."""
+        forked = copy.copy(self)
+        forked.rows = forked.origins = torch.arange(count)
+        forked.visible = self.visible.repeat(count, 1)
+        forked._held = [[each.repeat(count, 1, 1, 1) for each in layer] for layer in self._held]
+        return forked
 
-    def extend(self, parents: Tensor, counts: Tensor) -> tuple[Grid, Tensor]:
-        """Each new sequence is its parent and `counts` tokens. Returns the tokens' places, and what each one sees."""
+    def select(self, parents: Tensor) -> None:
         self.rows, self.visible = self.rows[parents], self.visible[parents]
+
+    def extend(self, counts: Tensor) -> tuple[Grid, Tensor]:
+        """Adds so many tokens to each sequence. Returns the tokens' places, and what each one sees."""
         owners = torch.repeat_interleave(counts)
         grid = self._reserve(owners)
-        added = torch.zeros(len(parents), grid.width, dtype=torch.bool)
+        added = torch.zeros(len(counts), grid.width, dtype=torch.bool)
         added[owners, grid.slots] = True
         self.visible = torch.cat([self.visible, added], dim=1)
         seen = self.visible[owners]

@@ -16,16 +16,19 @@ WAIT = -1
 _NAME = "hfrecipes_tree"
 _CHUNK = 128
 """Tokens of each prompt in one pass, which bounds the memory that a long one takes."""
+_PADDING = 1024
+"""A step reads so many cached tokens in about the time that one more group takes."""
 
 
 class CausalStepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> None:
-        self._model, self._cache = model, TreeCache()
+        self._model, self._caches, self._groups = model, [TreeCache()], torch.zeros(1, dtype=torch.long)
         last = min(map(len, prompts)) - 1 if prompts[1:] else 0
         shared = next((at for at in range(last) if any(each[at] != prompts[0][at] for each in prompts)), last)
         if shared:
             self._read([prompts[0][:shared]])
-        self._cache.fork(len(prompts))
+        self._groups = length_groups(list(map(len, prompts)))
+        self._caches = [self._caches[0].fork(count) for count in self._groups.bincount().tolist()]
         self.logits = self._read([prompt[shared:] for prompt in prompts])
 
     @decoding()
@@ -42,65 +45,69 @@ class CausalStepper:
         return logits
 
     def _forward(self, parents: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        device, (grid, seen) = self._model.device, self._cache.extend(parents, counts)
+        before, self._groups = self._groups, self._groups[parents]
+        passes, positions = [], torch.empty(len(tokens), dtype=torch.long)
+        for group, cache in enumerate(self._caches):
+            own = self._groups == group
+            cache.select((before == group).cumsum(0)[parents[own]] - 1)
+            if counts[own].any():
+                grid, seen = cache.extend(counts[own])
+                places = own.repeat_interleave(counts).nonzero()[:, 0]
+                positions[places] = seen.sum(1) - 1
+                passes.append(_Pass(cache, grid, seen, places))
         with compat.attending_by(self._model.config, _NAME):
             output = self._model(
-                input_ids=tokens[None].to(device),
-                position_ids=seen.sum(1)[None].to(device) - 1,
+                input_ids=tokens[None].to(self._model.device),
+                position_ids=positions[None].to(self._model.device),
                 use_cache=False,
                 logits_to_keep=counts.cumsum(0)[counts > 0] - 1,
-                tree_pass=_Pass(self._cache, grid, seen),
+                tree_passes=passes,
             )
         return output.logits[0].float()
 
 
-class _Block:
-    """Queries on a grid, and the columns that each of them sees."""
-
-    def __init__(self, grid: Grid, seen: Tensor) -> None:
-        self._grid, self._seen = grid, grid.spread(seen)[:, None]
-        self._masks: dict[int, Tensor] = {}
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None) -> Tensor:
-        if (group := queries.shape[1] // keys.shape[1]) not in self._masks:
-            self._masks[group] = additive(self._seen.repeat(1, 1, group, 1), queries.dtype).to(queries.device)
-        return attend(self._grid, queries, keys, values, self._masks[group], scale, cap)
+def length_groups(lengths: Sequence[int]) -> Tensor:
+    """Each prompt's group. A cache is as wide as its longest prompt, and every step reads all of it."""
+    groups, group, width = torch.zeros(len(lengths), dtype=torch.long), 0, max(lengths)
+    for done, at in enumerate(sorted(range(len(lengths)), key=lambda at: -lengths[at])):
+        if (width - lengths[at]) * (len(lengths) - done) > _PADDING:
+            group, width = group + 1, lengths[at]
+        groups[at] = group
+    return groups
 
 
 class _Pass:
-    """Where prompts differ much in length, the grid is mostly padding, and each row attends by itself."""
+    """The new tokens of one cache, which stand at `places` among all, and the columns that each of them sees."""
 
-    def __init__(self, cache: TreeCache, grid: Grid, seen: Tensor) -> None:
-        self._cache, self._grid, self._layer = cache, grid, 0
-        is_sparse = grid.width == _CHUNK and 4 * seen.sum() < grid.height * grid.width * seen.shape[1]
-        self._whole = None if is_sparse else _Block(grid, seen)
-        self._rows: list[tuple[int, Tensor, Tensor, _Block]] = []
-        for row in grid.rows.unique().tolist() if is_sparse else ():
-            tokens = (grid.rows == row).nonzero()[:, 0]
-            columns = seen[tokens].any(0).nonzero()[:, 0]
-            block = _Block(Grid.of(torch.zeros_like(tokens), 1), seen[tokens][:, columns])
-            self._rows.append((row, tokens, columns, block))
+    def __init__(self, cache: TreeCache, grid: Grid, seen: Tensor, places: Tensor) -> None:
+        self._cache, self._grid, self._seen, self.places = cache, grid, grid.spread(seen)[:, None], places
+        self._layer, self._masks = 0, dict[int, Tensor]()
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float | None) -> Tensor:
         keys, values = self._cache.store(self._layer, self._grid, keys, values)
         self._layer += 1
-        if self._whole:
-            return self._whole.attend(queries, keys, values, scale, cap)
-        found = [
-            block.attend(queries[tokens], keys[row][None, :, columns], values[row][None, :, columns], scale, cap)
-            for row, tokens, columns, block in self._rows
-        ]
-        return torch.cat(found)
+        if (heads := queries.shape[1] // keys.shape[1]) not in self._masks:
+            self._masks[heads] = additive(self._seen.repeat(1, 1, heads, 1), queries.dtype).to(queries.device)
+        return attend(self._grid, queries, keys, values, self._masks[heads], scale, cap)
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, tree_pass: _Pass, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    tree_passes: list[_Pass],
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or options.get("s_aux") is not None:
         raise NotImplementedError  # On the few tokens of a probe, these may change too little to be noticed.
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    scale = options.get("scaling") or query.shape[2] ** -0.5
-    return tree_pass.attend(query, key, value, scale, options.get("softcap"))[None].contiguous(), None
+    scale, cap = options.get("scaling") or query.shape[2] ** -0.5, options.get("softcap")
+    if len(tree_passes) == 1:
+        return tree_passes[0].attend(query, key, value, scale, cap)[None].contiguous(), None
+    found = [each.attend(query[each.places], key[each.places], value[each.places], scale, cap) for each in tree_passes]
+    return torch.cat(found)[None, torch.cat([each.places for each in tree_passes]).argsort()], None
 
 
 AttentionInterface.register(_NAME, _attention)

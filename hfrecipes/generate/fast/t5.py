@@ -16,8 +16,7 @@ FAMILIES = ("t5", "mt5")
 
 class T5Stepper:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]], start: int) -> None:
-        self._model, self._cache, self._size = model, TreeCache(), model.config.d_kv
-        self._cache.fork(len(prompts))
+        self._model, self._cache, self._size = model, TreeCache().fork(len(prompts)), model.config.d_kv
         counts = torch.tensor(list(map(len, prompts)))
         grid = Grid.of(torch.repeat_interleave(counts), len(prompts))
         self._source_mask = additive(torch.arange(grid.width) < counts[:, None, None, None], model.dtype)
@@ -28,7 +27,8 @@ class T5Stepper:
 
     @decoding()
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        decoder, (grid, seen) = self._model.decoder, self._cache.extend(parents, torch.ones_like(parents))
+        self._cache.select(parents)
+        decoder, (grid, seen) = self._model.decoder, self._cache.extend(torch.ones_like(parents))
         if len(self._origins) > grid.height:
             kept, self._origins = torch.searchsorted(self._origins, self._cache.origins), self._cache.origins
             self._sources = [[each[kept] for each in layer] for layer in self._sources]

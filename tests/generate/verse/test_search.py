@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from hfrecipes.generate.fast.causal import WAIT, CausalStepper
+from hfrecipes.generate.fast.causal import WAIT, CausalStepper, length_groups
 from hfrecipes.generate.fast.stepper import can_step, completed
 from hfrecipes.generate.verse.plan import VerseRequest, broken
 from hfrecipes.generate.verse.search import search
@@ -96,12 +96,23 @@ def test_a_draft_sees_only_its_prompt_its_poem_and_its_ancestors(kind):
 @torch.no_grad()
 def test_one_long_prompt_among_short_ones_changes_no_logits(kind):
     model = tiny_model(kind)
-    texts = [[5, 6, *torch.randint(2, 512, (length,)).tolist()] for length in (3, 400, 20, 1, 140, 7)]
+    texts = [[5, 6, *torch.randint(2, 512, (length,)).tolist()] for length in (3, 400, 20, 1, 140, 7, 390, 2, 2, 9, 4)]
+    assert length_groups(list(map(len, texts))).tolist() == [1, 0, 1, 1, 1, 1, 0, 1, 1, 1, 1]
     stepper = CausalStepper(model, texts)
-    found = [stepper.logits, stepper.step(torch.arange(6), torch.full((6,), 9))]
-    for at, text in enumerate(texts):
-        alone = model(torch.tensor([[*text, 9]])).logits[0, -2:]
-        torch.testing.assert_close(torch.stack([each[at] for each in found]), alone, atol=1e-4, rtol=1e-4)
+    found, grown = stepper.logits, texts
+    # The long ones branch, then wait, then end.
+    for parents, tokens in [
+        ([0, 1, 1, 4, 6], [9, 10, 11, 12, 13]),
+        ([0, 2, 3], [9, WAIT, 8]),
+        ([1, 2], [7, 8]),
+        ([1], [9]),
+    ]:
+        alone = torch.stack([model(torch.tensor([text])).logits[0, -1] for text in grown])
+        torch.testing.assert_close(found, alone, atol=1e-4, rtol=1e-4)
+        found = stepper.step(torch.tensor(parents), torch.tensor(tokens))
+        texts = [texts[at] + [token] * (token != WAIT) for at, token in zip(parents, tokens, strict=True)]
+        grown = [text for text, token in zip(texts, tokens, strict=True) if token != WAIT]
+    torch.testing.assert_close(found[0], model(torch.tensor(grown)).logits[0, -1], atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()
