@@ -37,7 +37,7 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
         return {}
     tried = limit_rows(rows.scored if tunes else rows.train, TRIED_ROWS, resolved.seed, whole_groups=False)
     began = run_clock().spent
-    model = load_for_use(task, resolved.device, announce=False, lean=bool(recipe.lora and recipe.lora.quantized))
+    model = load_for_use(task, resolved.device, announce=False, lean=recipe.is_quantized)
     loading = run_clock().spent - began
     examples = Examples(tried, recipe, task, seed=resolved.seed, scoring=True)
     cost = judging_cost(model, examples)

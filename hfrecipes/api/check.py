@@ -37,7 +37,6 @@ from hfrecipes.stages.graph import MOST_TEXTS
 from hfrecipes.stages.pipeline import run_stages
 from hfrecipes.stages.prune import DENSE_COST
 from hfrecipes.stages.teacher import Cost
-from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import preview_rows
 from hfrecipes.tasks.label_texts import input_examples
 from hfrecipes.tasks.objective import objective_of
@@ -205,7 +204,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     train_and_export(job, folder, None, callbacks=[watch])
     exporting = time.perf_counter() - watch.ended
     began = time.perf_counter()
-    model = load_for_use(plan.task_of(folder.model), plan.device, announce=False, lean=plan.is_quantized)
+    model = plan.load(plan.task_of(folder.model))
     loading, cost = time.perf_counter() - began, judging_cost(model, plan.scored, plan.splits.validation)
     by_token = cost.a_token
 
@@ -251,7 +250,7 @@ def _dry_run_without_tuning(plan: Plan, folder: RunFolder, planning: float) -> t
     began, few = time.perf_counter(), plan.unlabelled and limit_rows(plan.unlabelled, TRIED_ROWS, 0, whole_groups=False)
     run_stages(replace(plan, unlabelled=few), folder)
     task, rows = plan.task_of(folder.model), list(preview_rows(few or plan.train.table, plan.recipe, 0))[:TRIED_ROWS]
-    engine, loaded = TorchEngine(load_for_use(task, plan.device), task.spec), time.perf_counter()
+    engine, loaded = TorchEngine(plan.load(task, announce=True), task.spec), time.perf_counter()
     sample = predict_batch(task, engine, rows, GenerationOptions())[0][0]
     to_read = len(plan.train) + min(len(plan.unlabelled.rows) if plan.unlabelled else 0, MOST_TEXTS)
     seconds = loaded - began + (time.perf_counter() - loaded) / len(rows) * to_read

@@ -44,7 +44,7 @@ from hfrecipes.stages.pipeline import run_stages
 from hfrecipes.stages.prune import beside_dense
 from hfrecipes.stages.rejection import STAGE, drop_round_models
 from hfrecipes.stages.state import StageResult
-from hfrecipes.tasks.base import Task, load_for_use
+from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.pruning import check_reachable
 
@@ -138,7 +138,7 @@ def _announce(plan: Plan) -> None:
 
 def _load_base(plan: Plan) -> PreTrainedModel:
     """Refuses a model that cannot be trained, which building its loss finds out, or that cannot write."""
-    model = load_for_use(plan.task, plan.device, lean=plan.is_quantized)
+    model = plan.load(plan.task, announce=True)
     share_findings(model, plan.probed)
     objective_of(plan.recipe).training_loss(model)
     if plan.recipe.pruning and (wanted := plan.recipe.pruning.speedup):
@@ -212,7 +212,7 @@ def _score_export(
 ) -> tuple[Score, Json]:
     """The export is what gets scored, so the metrics are those of the file that the user has."""
     validation, scored = plan.splits.validation, plan.scored
-    model = load_for_use(exported, plan.device, lean=plan.is_quantized)
+    model = plan.load(exported)
     if not plan.recipe.pruning:
         share_findings(model, plan.probed)
     if plan.splits.scored_on == "teacher":  # Nor do its answers calibrate a confidence.

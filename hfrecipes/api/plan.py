@@ -343,7 +343,7 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
 def _check_combination(recipe: Recipe, training: Settings, given: Settings) -> None:
     if recipe.lora and (reason := objective_of(recipe).without_lora):
         raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
-    if recipe.lora and recipe.lora.quantized:
+    if recipe.is_quantized:
         check_installed()
         if is_sharded(training):
             raise UserError(

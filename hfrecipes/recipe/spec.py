@@ -240,6 +240,10 @@ class Recipe:
     teacher: Teacher | None = None
     rejection_sampling: RejectionSampling | None = None
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.lora and self.lora.quantized)
+
     def map(self, row: Row) -> Row:
         """The row with the mapper's fields. A `data.prompt` takes the place of the mapper's `source`."""
         place = row.get("_place", "an input")

@@ -22,7 +22,6 @@ from hfrecipes.stages.probe import fit_heads
 from hfrecipes.stages.prune import ask_dense, start_from_dense, tune_dense
 from hfrecipes.stages.rejection import INPUTS_A_ROUND, learn_from_checks
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
-from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.runner import Job, TrainingStats, export, load_for_training, train_and_export
@@ -114,7 +113,7 @@ def keep_best(state: RunState, folder: RunFolder) -> RunState:
     assert state.logits
     validation = state.splits.validation
     task = state.task_of(folder.model)
-    model = load_for_use(task, state.device, announce=False, lean=state.is_quantized)
+    model = state.load(task)
     candidates = [state.logits.validation, model_logits(model, validation)]
     best = LogitScorer(model, task).chooser(validation, candidates)
     chosen, scored = best(np.ones(len(validation), bool)), None

@@ -29,7 +29,6 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.stages.graph import MOST_TEXTS, Graph
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
-from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.encoding import Example
 from hfrecipes.tasks.label_texts import input_examples, name_examples, round_number
 from hfrecipes.tasks.linear import Linear, fit_texts
@@ -137,7 +136,7 @@ class Guesses:
 def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     """Cross-validation on the training rows chooses among the heads."""
     began, splits, config = time.perf_counter(), state.splits, state.spec.config
-    model = load_for_use(state.task, state.device, announce=False, lean=state.is_quantized)
+    model = state.load(state.task)
     rows, scorer = AllExamples(splits), LogitScorer(model, state.task)
     names, pool = name_examples(state.recipe, state.task), _pool(state)
     title = "" if state.training.get("disable_tqdm") else "Reading"

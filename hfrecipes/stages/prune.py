@@ -21,7 +21,7 @@ from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.stages.answers import Lesson
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.stages.teacher import LocalTeacher, Teacher
-from hfrecipes.tasks.base import Task, load_for_use
+from hfrecipes.tasks.base import Task
 from hfrecipes.train.distillation import TeacherModel
 from hfrecipes.train.pruning import shrink
 from hfrecipes.train.runner import Job, train_aside
@@ -52,9 +52,7 @@ def ask_dense(state: RunState, folder: RunFolder) -> RunState:
     if not state.unlabelled:
         return state
     task = _dense_task(state, folder)
-    generator = Generator(
-        state.recipe, task.spec, task, lambda: TorchEngine(load_for_use(task, state.device), task.spec)
-    )
+    generator = Generator(state.recipe, task.spec, task, lambda: TorchEngine(state.load(task), task.spec))
     teacher = Teacher(LocalTeacher(generator), state.recipe.teacher.max_rows if state.recipe.teacher else None)
     return replace(state, lesson=Lesson.of(teacher, state.unlabelled, state.splits))
 
@@ -77,7 +75,7 @@ def start_from_dense(state: RunState, folder: RunFolder) -> RunState:
 def beside_dense(plan: RunState, folder: RunFolder, base: Score, pruned: Task) -> tuple[Score, Json]:
     """The base's score with the dense model's among its baselines, and both models' sizes and speeds."""
     task = _dense_task(plan, folder)
-    base = with_baseline(base, "dense", score(load_for_use(task, plan.device), plan.scored, "Dense model"), plan.task)
+    base = with_baseline(base, "dense", score(plan.load(task), plan.scored, "Dense model"), plan.task)
     own, its = (each.load(torch.float32).to(plan.device) for each in (pruned, task))
     size = {"weights": own.num_parameters(), "dense_weights": its.num_parameters()}
     size["nonzero"] = sum(int(weight.count_nonzero()) for weight in own.parameters())

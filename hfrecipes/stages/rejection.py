@@ -29,7 +29,6 @@ from hfrecipes.runs.writing import Json, folder_written_aside
 from hfrecipes.stages.answers import answered_row, mapped, new_inputs, questions_of, with_rows
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
 from hfrecipes.tasks.answers import AnswerForm, Rejected, answer_form
-from hfrecipes.tasks.base import load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.train.arguments import UNEVALUATED, global_batch
 from hfrecipes.train.runner import Job, train_aside
@@ -107,7 +106,7 @@ def _inputs(state: RunState, form: AnswerForm) -> tuple[list[Row], list[Row]]:
 
 def _engine(state: RunState, folder: RunFolder) -> TorchEngine:
     task = state.task_of(folder.model)
-    return TorchEngine(load_for_use(task, state.device, announce=False, lean=state.is_quantized), task.spec)
+    return TorchEngine(state.load(task), task.spec)
 
 
 def _judge(state: RunState, folder: RunFolder, form: AnswerForm, inputs: Sequence[Row]) -> _Judged:

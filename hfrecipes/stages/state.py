@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from hfrecipes.data.table import Table
 from hfrecipes.evaluate.logits import HeldOutLogits
@@ -18,7 +18,7 @@ from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.runs.checkpoints import Checkpoint
 from hfrecipes.runs.writing import Json
 from hfrecipes.stages.answers import Lesson
-from hfrecipes.tasks.base import Task
+from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.linear import Linear
 from hfrecipes.tasks.objective import open_task
@@ -89,10 +89,6 @@ class RunState:
         return self.train.spec
 
     @property
-    def is_quantized(self) -> bool:
-        return bool(self.recipe.lora and self.recipe.lora.quantized)
-
-    @property
     def prunes_dense(self) -> bool:
         return bool(self.recipe.pruning and self.recipe.pruning.from_dense)
 
@@ -105,6 +101,9 @@ class RunState:
     def teacher_reads_once(self) -> bool:
         """A classifier's logits are few enough to keep for all epochs. Pruning needs the hidden states too."""
         return bool(self.teacher and self.task.evaluator.has_labels and not (self.recipe.pruning or self.stream))
+
+    def load(self, task: Task, *, announce: bool = False) -> PreTrainedModel:
+        return load_for_use(task, self.device, announce=announce, lean=self.recipe.is_quantized)
 
     def task_of(self, model: Path) -> Task:
         """For a model that a stage has written."""

@@ -243,8 +243,7 @@ def load_for_training(
     """
     recipe, spec = examples.recipe, examples.spec
     dtype = precision if recipe.lora else torch.float32
-    is_quantized = bool(recipe.lora and recipe.lora.quantized)
-    model, config = examples.task.load(stored_dtype(spec) if is_quantized or shapes_only else dtype), None
+    model, config = examples.task.load(stored_dtype(spec) if recipe.is_quantized or shapes_only else dtype), None
     if recipe.lora and checkpoint:
         config = checkpoint_config(checkpoint.path)
     elif recipe.lora:
@@ -253,7 +252,7 @@ def load_for_training(
         freeze_lowest(model, share, trains_vocabulary=bool(spec.new_token_ids or unlearned_tokens(model, examples)))
     if not recipe.training.get("dropout", True):
         without_dropout(model)
-    if is_quantized:
+    if recipe.is_quantized:
         quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
         release_memory()
     set_seed(examples.seed)

@@ -117,10 +117,12 @@ class Classify(Objective):
         survey = Survey.of(rows, self.task)
         if self.sentence_encoder and not (recipe.lora or recipe.pruning):
             encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
-            return head_defaults(survey, named) if named else model_defaults(survey, *encoders)
-        if self.head != "auto" or not survey.fitted_head or survey.keeps_head(named or open_model(recipe.model)):
+            found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
+        elif (found := survey.fitted_head) and survey.keeps_head(named or open_model(recipe.model)):
             return None
-        return survey.fitted_head
+        if not found or self.head == "auto":
+            return found
+        return Suggestion({key: each for key, each in found.settings.items() if key != "objective.head"}, found.reason)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type

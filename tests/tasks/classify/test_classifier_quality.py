@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import random
 import re
@@ -98,6 +99,13 @@ def test_the_start_follows_the_rows(text, rows, more, model, head):
     found = model_defaults(survey, "english", "any", "pairs")
     settings = found.settings if found else {}
     assert (settings.get("model.name"), settings.get("objective.head")) == (model, head)
+
+
+@pytest.mark.parametrize(("own", "chosen"), [("auto", "fitted"), ("random", None)])
+def test_a_recipe_files_own_head_holds(own, chosen):
+    recipe = open_recipe("classify").recipe
+    settings = dataclasses.replace(recipe.objective, head=own).data_defaults(recipe, TRAIN[:60], None).settings
+    assert (settings.get("objective.head"), settings["objective.pooling"]) == (chosen, "mean")
 
 
 def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
