@@ -35,7 +35,10 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     recipe, minutes, tunes = resolved.recipe, resolved.recipe.training["minutes"], objective_of(resolved.recipe).tunes
     if not len(rows.train.rows):  # Only the labels' names and the unlabelled rows are read.
         return {}
-    tried = limit_rows(rows.scored if tunes else rows.train, TRIED_ROWS, resolved.seed, whole_groups=False)
+    tried = rows.scored if tunes else rows.train
+    if task.writes_text and not tried.running_text:  # An input's rows stay together, since it is answered once.
+        tried = limit_rows(tried, TRIED_ROWS, resolved.seed, whole_groups=True)
+    tried = limit_rows(tried, TRIED_ROWS, resolved.seed, whole_groups=False)
     began = run_clock().spent
     model = load_for_use(task, resolved.device, announce=False, lean=recipe.is_quantized)
     loading = run_clock().spent - began
@@ -54,9 +57,8 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
         needed += _PASSES_A_STEP * a_pass * stepped
         if "data.limit" not in given:
             fewest_train = min(train, stepped)
-        if "data.eval_limit" not in given:  # A long document counts for its passages.
-            fewest = FEWEST_PASSAGES if tried.running_text else FEWEST_SCORED
-            fewest_scored = min(scored, fewest * min(1, _count(tried) / size_of(tried)))
+        if not given.keys() & {"data.eval_limit", "data.eval_size"}:
+            fewest_scored = min(scored, _fewest_scored(examples))
     # Linear baselines, a fitted head and a reference each read every training row before the first step.
     if task.evaluator.has_labels or task.needs_reference:
         needed += a_pass * fewest_train
@@ -71,10 +73,20 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     if affordable < scored:
         limits["data.eval_limit"] = scored = math.ceil(affordable)
     # More rows could not be trained on once, and reading them would leave tuning too little.
-    affordable = fewest_train + max(0, seconds - needed - a_score * scored) / (1.5 * a_pass)
+    passes = 1 + _PASSES_A_STEP if task.needs_reference else 1.5
+    affordable = fewest_train + max(0, seconds - needed - a_score * scored) / (passes * a_pass)
     if affordable < train and not (rows.train.running_text or recipe.data.streaming):
         limits["data.limit"] = math.ceil(affordable)
     return limits
+
+
+def _fewest_scored(tried: Examples) -> float:
+    """In rows. A long document counts for its passages, and an input with many references counts once."""
+    table, evaluator = tried.table, tried.task.evaluator
+    if table.running_text:
+        return FEWEST_PASSAGES * min(1, _count(table) / size_of(table))
+    inputs = evaluator.cases(tried.mapped_rows()) if evaluator.needs_outputs else tried.stats.kept
+    return FEWEST_SCORED * max(1, len(tried.stats.kept) / len(inputs))
 
 
 def more_epochs(recipe: Recipe, task: Task) -> Suggestion | None:

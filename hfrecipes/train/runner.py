@@ -304,7 +304,7 @@ def _train(
     shapes_only = is_sent and not ranks.is_main()
     model = load_for_training(job.train, training_dtype(job.training), checkpoint=checkpoint, shapes_only=shapes_only)
     if job.train.task.needs_reference and not job.train[0].reference:
-        job = _with_reference(job, model, arguments)
+        job = _with_reference(job, model, arguments, may_be_asked=bool(callbacks))
     train, training = job.train, job.training
     if not checkpoint:
         train.task.start(model, iter(train))
@@ -345,14 +345,16 @@ def _train(
     return [model], stats
 
 
-def _with_reference(job: Job, model: PreTrainedModel, arguments: TrainingArguments) -> Job:
+def _with_reference(job: Job, model: PreTrainedModel, arguments: TrainingArguments, *, may_be_asked: bool) -> Job:
     """The model has not been trained or restored yet. Each set is run in the precision that it will be run in later."""
     if not (arguments.fsdp or arguments.deepspeed):
         model.to(arguments.device)
     dtype = training_dtype(job.training)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         train = with_reference(model, job.train)
-    return replace(job, train=train, validation=with_reference(model, job.validation))
+    has_curve = arguments.max_steps > 0 or arguments.num_train_epochs > 1
+    evaluates = may_be_asked or has_curve or arguments.eval_on_start or arguments.eval_strategy != "no"
+    return replace(job, train=train, validation=with_reference(model, job.validation) if evaluates else job.validation)
 
 
 def with_any_reference(train: Examples) -> Examples:

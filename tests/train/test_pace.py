@@ -125,6 +125,23 @@ def test_a_tight_budget_scores_ten_passages_of_a_document(tiny_model, tmp_path, 
     assert plan.Planner(request).plan().chosen["data.eval_limit"] == 10
 
 
+@pytest.mark.parametrize(("given", "inputs"), [({}, 30), ({"data.eval_size": 0.5}, None)])
+def test_a_tight_budget_scores_thirty_inputs_or_the_size_that_was_given(given, inputs, tiny_model, time, monkeypatch):
+    """Each input has four references, and takes a second to answer."""
+    monkeypatch.setattr(
+        budget,
+        "judging_cost",
+        lambda model, scored: JudgingCost(1e-6, len(set(scored.table.column("source"))), 0, None, None),
+    )
+    rows = [row | {"target": f"{row['target']} {at}"} for row in ROWS for at in range(4)]
+    request = gather_request("text2text", {"minutes": 1, **given}, data=rows, model=tiny_model("gpt2"))
+    if inputs:
+        assert len(set(plan.Planner(request).plan().scored.table.column("source"))) == inputs
+    else:
+        with pytest.raises(UserError, match="too little"):
+            plan.Planner(request).plan()
+
+
 def test_a_classifier_whose_rows_were_cut_resumes_on_the_same_rows(tiny_model, monkeypatch):
     monkeypatch.setattr(plan, "row_limits", lambda *_: {"data.limit": 40})
     settings = {"minutes": 1, "objective.tune": True}

@@ -142,6 +142,14 @@ def test_a_run_starts_at_ln_2_resumes_exactly_and_is_scored_against_its_base(lor
     assert (other.code, "another vocabulary" in other.err) == (2, True)
 
 
+@pytest.mark.parametrize("more", [{"num_train_epochs": 2}, {"max_steps": 6}, {"eval_strategy": "epoch"}])
+def test_the_curve_is_measured_against_the_base(more, chat_model, tmp_path):
+    settings = {"data.limit": 32, "data.eval_limit": 12, "objective.generation.max_new_tokens": 4, "bf16": False}
+    run = hfrecipes.run("prefer", model=chat_model("gpt2"), output=tmp_path, learning_rate=3e-3, **settings, **more)
+    first = next(entry for entry in map(json.loads, (run.path / "log.jsonl").open()) if "eval_loss" in entry)
+    assert "export" not in first and abs(first["eval_reward_margin"]) > 1e-3
+
+
 def test_text_turns_and_whole_conversations_are_the_same_pair(chat_model):
     row = PAIRS[0]
     whole = {**row, **{name: [user(row["prompt"]), assistant(row[name])] for name in ("chosen", "rejected")}}
