@@ -1,6 +1,7 @@
 """Chooses how many rows a run can train on and score within its minutes, and how often."""
 
 import math
+from dataclasses import replace
 
 from hfrecipes.api.division import Division
 from hfrecipes.api.request import ResolvedRecipe
@@ -14,7 +15,7 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.stages.graph import MOST_TEXTS
 from hfrecipes.tasks.base import Task, load_for_use
 from hfrecipes.tasks.dataset import Examples
-from hfrecipes.tasks.objective import MOST_EPOCHS, Suggestion, objective_of
+from hfrecipes.tasks.objective import MOST_EPOCHS, Suggestion, objective_of, open_task
 from hfrecipes.train.arguments import global_batch
 from hfrecipes.train.pace import FEWEST_STEPS, finishing_seconds
 
@@ -39,10 +40,11 @@ def row_limits(resolved: ResolvedRecipe, rows: Division, task: Task, given: Sett
     if task.writes_text and not tried.running_text:  # An input's rows stay together, since it is answered once.
         tried = limit_rows(tried, TRIED_ROWS, resolved.seed, whole_groups=True)
     tried = limit_rows(tried, TRIED_ROWS, resolved.seed, whole_groups=False)
+    examples = Examples(tried, recipe, task, seed=resolved.seed, scoring=True)
+    examples.task = task = open_task(replace(recipe, objective=examples.fitted_objective()), task.spec)
     began = run_clock().spent
     model = load_for_use(task, resolved.device, announce=False, lean=recipe.is_quantized)
     loading = run_clock().spent - began
-    examples = Examples(tried, recipe, task, seed=resolved.seed, scoring=True)
     cost = judging_cost(model, examples)
     a_pass, a_score = cost.a_token * examples.stats.tokens / _count(tried), cost.of_rows / _count(tried)
     seconds, train, scored = 60 * minutes, _count(rows.train), _count(rows.scored)

@@ -310,7 +310,7 @@ class Planner:
             self._follow(Suggestion(quicker, "The text is short"))
         recipe = dataclasses.replace(
             self.recipe,
-            objective=self.objective.fit(train.stats.longest_label, round(train.stats.labels / (len(train) or 1))),
+            objective=train.fitted_objective(),
             training={**self.recipe.training, "learning_rate": self.chosen.get("learning_rate", rate)},
         )
         train.task = task = open_task(recipe, spec)

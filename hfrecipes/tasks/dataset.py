@@ -28,7 +28,7 @@ from hfrecipes.errors import UserError, writing_to
 from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.encoding import DataWarning, Encoded, Example
-from hfrecipes.tasks.objective import objective_of
+from hfrecipes.tasks.objective import Objective, objective_of
 
 logger = logging.getLogger("hfrecipes")
 
@@ -181,6 +181,9 @@ class Examples(torch.utils.data.Dataset[Example]):
             )
         if share >= 1e-4:
             logger.warning(f"{unknown}.")
+
+    def fitted_objective(self) -> Objective:
+        return objective_of(self.recipe).fit(self.stats.longest_label, round(self.stats.labels / (len(self) or 1)))
 
     @property
     def dropped(self) -> Counter[str]:

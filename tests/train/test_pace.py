@@ -142,6 +142,19 @@ def test_a_tight_budget_scores_thirty_inputs_or_the_size_that_was_given(given, i
             plan.Planner(request).plan()
 
 
+def test_the_budget_reckons_with_the_length_that_replies_may_have(tiny_model, time, monkeypatch):
+    limits = []
+
+    def cost(model, scored):
+        limits.append(model.generation_config.max_new_tokens)
+        return JudgingCost(1e-6, 1, 0, None, None)
+
+    monkeypatch.setattr(budget, "judging_cost", cost)
+    monkeypatch.setattr("hfrecipes.objectives.Prefer.least_reply_tokens", 512)
+    planned = plan.Planner(gather_request("prefer", {"minutes": 1}, model=tiny_model("gpt2"))).plan()
+    assert limits == [planned.recipe.objective.generation["max_new_tokens"]] == [512]
+
+
 def test_a_classifier_whose_rows_were_cut_resumes_on_the_same_rows(tiny_model, monkeypatch):
     monkeypatch.setattr(plan, "row_limits", lambda *_: {"data.limit": 40})
     settings = {"minutes": 1, "objective.tune": True}
