@@ -14,7 +14,11 @@ RECIPE = Recipe(
         public="--data stanfordnlp/sst2 data.limit=10000",
         eval_limit=2000,
     ),
-    objective=Classify(),
+    objective=Classify(
+        sentence_encoder="sentence-transformers/all-MiniLM-L12-v2",
+        multilingual_encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        pair_encoder="cross-encoder/nli-MiniLM2-L6-H768",
+    ),
     pruning=Pruning(sparsity=0.7),
     training={
         "learning_rate": 1e-4,

@@ -207,7 +207,8 @@ OBJECTIVES = {
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [
             Case("classify", "tiny", "model", NO_MODEL, POLISH),
-            Case("prune", "tiny", beside=NO_MODEL),
+            Case("prune", "tiny", "model", NO_MODEL, POLISH),
+            Case("classify", "tiny", beside=NO_MODEL | {"objective.sentence_encoder": ""}),
         ],
         "pair_encoder": [Case("classify", "tiny", "model", NO_MODEL, [row | {"text_pair": "so"} for row in TICKETS])],
     },

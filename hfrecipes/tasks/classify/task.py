@@ -90,11 +90,8 @@ class Classify(Objective):
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         encoders = ("sentence_encoder", "multilingual_encoder", "pair_encoder")
-        if recipe.lora or recipe.pruning or recipe.data.streaming:
-            return dict.fromkeys(encoders, "LoRA, pruning and streaming keep the recipe's model")
-        if not self.sentence_encoder:
-            return dict.fromkeys(encoders, "the model follows the rows only with objective.sentence_encoder")
-        return {}
+        reason = "the model follows the rows only with objective.sentence_encoder"
+        return {} if self.sentence_encoder else dict.fromkeys(encoders, reason)
 
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         labels = [str(row.get("label")) for row in rows]
@@ -112,17 +109,20 @@ class Classify(Objective):
         return untuned_defaults(Survey.of(rows, self.task), named, *encoders, is_set=not self.tune)
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
-        if recipe.data.streaming or not isinstance(recipe.model, Pretrained):
+        if not isinstance(recipe.model, Pretrained):
             return None
         survey = Survey.of(rows, self.task)
-        if self.sentence_encoder and not (recipe.lora or recipe.pruning):
+        if self.sentence_encoder:
             encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
             found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
         elif (found := survey.fitted_head) and survey.keeps_head(named or open_model(recipe.model)):
             return None
-        if not found or self.head == "auto":
-            return found
-        return Suggestion({key: each for key, each in found.settings.items() if key != "objective.head"}, found.reason)
+        # An adapter cannot hold the layer that pools, and pruning would damage it. Adapters have a rate of their own.
+        left = {"objective.pooling": recipe.lora or recipe.pruning, "learning_rate": recipe.lora}
+        settings = {key: each for key, each in found.settings.items() if not left.get(key)} if found else {}
+        if self.head != "auto":
+            settings.pop("objective.head", None)
+        return found and Suggestion(settings, found.reason)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type

@@ -95,10 +95,9 @@ class Extract(TextToText):
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         shares_tokens = recipe.teacher and not (recipe.teacher.is_url or recipe.data.unlabelled)
-        if recipe.lora or shares_tokens or recipe.rejection_sampling or (self.max_length or 0) > _ENCODER_WINDOW:
-            ways = f"LoRA, a teacher's probabilities, rejection sampling and a window above {_ENCODER_WINDOW}"
-            reason = f"{ways} keep the recipe's model"
-            return dict.fromkeys(("encoder", "multilingual_encoder"), reason)
+        if shares_tokens or recipe.rejection_sampling or (self.max_length or 0) > _ENCODER_WINDOW:
+            ways = f"a teacher's probabilities, rejection sampling and a window above {_ENCODER_WINDOW}"
+            return dict.fromkeys(("encoder", "multilingual_encoder"), f"{ways} keep the recipe's model")
         return {}
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
@@ -205,7 +204,7 @@ def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec, *, is_ours: boo
     settings: Settings = {"num_train_epochs": epochs} | ({} if recipe.lora else {"learning_rate": rate})
     if is_ours and rows >= MANY_ROWS:
         settings["per_device_train_batch_size"] = 32
-    if is_ours and rows >= 2 * MANY_ROWS and is_narrow and not recipe.pruning:
+    if is_ours and rows >= 2 * MANY_ROWS and is_narrow and not (recipe.pruning or recipe.lora):
         settings |= _QUICKER
     return settings
 

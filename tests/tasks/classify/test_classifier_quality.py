@@ -108,6 +108,29 @@ def test_a_recipe_files_own_head_holds(own, chosen):
     assert (settings.get("objective.head"), settings["objective.pooling"]) == (chosen, "mean")
 
 
+@pytest.mark.parametrize(("more", "rate"), [({"lora": True}, 3e-4), ({"pruning.sparsity": 0.01}, 1e-4)])
+def test_adapters_and_pruning_take_the_rows_model_with_its_own_pooling(more, rate, recipe_file, tiny_model, tmp_path):
+    run = hfrecipes.run(recipe_file, TRAIN[:90], test_data=TEST, output=tmp_path, max_steps=2, **QUICK, **more)
+    settings = json.loads((run.path / "run.json").read_text())["settings"]
+    assert [settings[key] for key in ("model.name", "objective.pooling", "learning_rate")] == [
+        tiny_model("bert"),
+        "own",
+        rate,
+    ]
+    config, logits = plain_logits(run.path / "model", TEST)
+    right = np.mean([config.id2label[int(at)] == row["label"] for at, row in zip(logits.argmax(1), TEST, strict=True)])
+    assert run.metrics["tuned"]["accuracy"] == pytest.approx(right) and right > 0.6
+
+
+def test_a_streams_first_block_chooses_the_model_and_fits_its_head(recipe_file, tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", TRAIN)
+    settings = {"data.streaming": True, "max_steps": 1, **QUICK}
+    run = hfrecipes.run(recipe_file, tmp_path / "rows.jsonl", test_data=TEST, output=tmp_path / "run", **settings)
+    assert run.metrics["tuned"]["accuracy"] > 0.85
+    longer = hfrecipes.run(recipe_file, test_data=TEST, output=tmp_path / "run", resume=True, max_steps=3)
+    assert longer.metrics["train"]["steps"] == 3 and longer.metrics["tuned"]["accuracy"] > 0.85
+
+
 def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
     encoder = shutil.copytree(tiny_model("bert"), tmp_path / "encoder")
     (encoder / "modules.json").write_text("[]")

@@ -61,12 +61,14 @@ def test_the_rows_choose_between_a_tagger_and_a_writer(rows, settings, reason, t
 
 
 @pytest.mark.parametrize(
-    ("settings", "frozen"), [({}, 0), ({"freeze": "none"}, None), ({"pruning.sparsity": 0.5}, None)]
+    ("settings", "frozen"),
+    [({}, 0), ({"freeze": "none"}, None), ({"pruning.sparsity": 0.5}, None), ({"lora.r": 4}, None)],
 )
 def test_many_rows_leave_the_embeddings_frozen_where_the_run_allows_it(settings, frozen, tiny_model, monkeypatch):
     monkeypatch.setattr(task, "MANY_ROWS", 5)
     encoders = dict.fromkeys(("objective.encoder", "objective.multilingual_encoder"), str(tiny_model("bert")))
-    assert plan_for("extract", ROWS, **encoders | settings).training.get("freeze") == frozen
+    plan = plan_for("extract", ROWS, **encoders | settings)
+    assert (plan.spec.config.model_type, plan.training.get("freeze")) == ("bert", frozen)
 
 
 @pytest.mark.parametrize(("batch", "rate"), [(4, 1.9e-4), (64, 7.5e-4), (128, 7.5e-4)])
