@@ -89,9 +89,8 @@ class Classify(Objective):
         return self.tune
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
-        encoders = ("sentence_encoder", "multilingual_encoder", "pair_encoder")
         reason = "the model follows the rows only with objective.sentence_encoder"
-        return {} if self.sentence_encoder else dict.fromkeys(encoders, reason)
+        return {} if self.sentence_encoder else dict.fromkeys(("multilingual_encoder", "pair_encoder"), reason)
 
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         labels = [str(row.get("label")) for row in rows]
