@@ -41,6 +41,7 @@ from hfrecipes.clock import downloads_aside
 from hfrecipes.compute.probes import Probed
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
+from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import Splits, output_metric
 from hfrecipes.evaluate.trial import head_suffices
@@ -304,7 +305,7 @@ class Planner:
             logger.info(remark)
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
-        rate = _learning_rate(self.resolved, model, len(train))
+        rate = _learning_rate(self.resolved, model, train)
         quicker = {} if self.resuming else self.objective.short_run_defaults(spec, rate)
         if quicker and _is_short_run(train, model):
             self._follow(Suggestion(quicker, "The text is short"))
@@ -403,7 +404,7 @@ def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:
     return build_scratch(recipe.model, texts, objective_of(recipe).symbols, resolved.seed, resolved.reading)
 
 
-def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, examples: int) -> float:
+def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, train: Examples) -> float:
     """The user's rate, or Noam's peak, or the preset's as it suits this model."""
     recipe, preset = resolved.recipe, resolved.file.recipe
     rate = recipe.training.get("learning_rate")
@@ -413,11 +414,12 @@ def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, examples: i
         return float(recipe.training["learning_rate"])
     if "noam_factor" in recipe.training or (rate is None and recipe.training.get("lr_scheduler_type") == "noam"):
         width = model.config.get_text_config().hidden_size
-        return noam_peak(recipe.training.get("noam_factor", 1.0), width, warmup_count(recipe.training, examples))
+        return noam_peak(recipe.training.get("noam_factor", 1.0), width, warmup_count(recipe.training, len(train)))
     rate = TrainingArguments.learning_rate if rate is None else rate
     if preset.lora or (not recipe.lora and recipe.model == preset.model):
         return rate
-    suited = suited_rate(rate, model.num_parameters(), lora=bool(recipe.lora))
+    new_head = train.spec.new_head and resolved.reading >= Since.NEW_HEAD_RATE
+    suited = suited_rate(rate, model.num_parameters(), lora=bool(recipe.lora), new_head=new_head)
     if suited != rate:
         reason = "LoRA" if recipe.lora else f"{model.num_parameters() / 1e9:.1f}B parameters"
         logger.info(f"Using learning_rate={suited:g} for {reason}, in place of the recipe's {rate:g}.")

@@ -38,6 +38,8 @@ class Since:
     """A row is checked against its schema's `format`, and 4.47 is a multiple of 0.01."""
     UNLABELLED_ROWS = 5
     """A classifier keeps the rows whose label is empty, and `data.sample` may be set."""
+    NEW_HEAD_RATE = 5
+    """Adapters under a new head take a higher learning rate."""
 
 
 def earlier_encodings(version: int) -> tuple[str, ...]:

@@ -82,10 +82,11 @@ def refuse_owned(settings: Mapping[str, Any]) -> None:
             raise UserError(f"{key} cannot be set. {reason}")
 
 
-def suited_rate(preset: float, parameters: int, *, lora: bool) -> float:
+def suited_rate(preset: float, parameters: int, *, lora: bool, new_head: bool = False) -> float:
     """The preset's learning rate, moved for adapters, which need a higher one, or for a large model."""
     if lora:
-        return 2e-4 if parameters > LARGE_MODEL else float(f"{min(max(5 * preset, 2e-4), 1e-3):.1g}")
+        least = 5e-4 if new_head else 2e-4
+        return 2e-4 if parameters > LARGE_MODEL else float(f"{min(max(5 * preset, least), 1e-3):.1g}")
     if parameters > LARGE_MODEL:
         return min(preset, float(f"{1e-4 * math.sqrt(LARGE_MODEL / parameters):.1g}"))
     return preset

@@ -1,6 +1,7 @@
 """Precision, memory and rates, from the hardware and the config."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ import transformers as tf
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.api import request
+from hfrecipes.api import finetune, request
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import gather_request
+from hfrecipes.data.versions import READING_VERSION
 from hfrecipes.modeling import memory
 from hfrecipes.train import runner
 from hfrecipes.train.arguments import resolve_training, suited_rate
@@ -80,3 +84,11 @@ def test_a_first_step_that_fails_on_an_apple_gpu_moves_the_run_to_the_cpu(tiny_m
     run = hfrecipes.run("causal_lm", rows, model=tiny_model("gpt2"), output=tmp_path / "run", max_steps=1)
     assert "failed on the Apple GPU" in caplog.text
     assert json.loads((run.path / "run.json").read_text())["hardware"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize(("reading", "rate"), [(4, 3e-4), (READING_VERSION, 5e-4)])
+def test_a_stored_run_keeps_the_rate_that_its_adapters_began_with(reading, rate, tiny_model):
+    request = gather_request("tag", {}, model=tiny_model("bert"), lora=True)
+    record = replace(finetune._record(request, Planner(request).plan()), reading=reading)
+    again = Planner(replace(request, settings=record.overrides, earlier=record)).plan()
+    assert again.training["learning_rate"] == rate

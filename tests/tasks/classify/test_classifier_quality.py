@@ -108,7 +108,7 @@ def test_a_recipe_files_own_head_holds(own, chosen):
     assert (settings.get("objective.head"), settings["objective.pooling"]) == (chosen, "mean")
 
 
-@pytest.mark.parametrize(("more", "rate"), [({"lora": True}, 3e-4), ({"pruning.sparsity": 0.01}, 1e-4)])
+@pytest.mark.parametrize(("more", "rate"), [({"lora": True}, 5e-4), ({"pruning.sparsity": 0.01}, 1e-4)])
 def test_adapters_and_pruning_take_the_rows_model_with_its_own_pooling(more, rate, recipe_file, tiny_model, tmp_path):
     run = hfrecipes.run(recipe_file, TRAIN[:90], test_data=TEST, output=tmp_path, max_steps=2, **QUICK, **more)
     settings = json.loads((run.path / "run.json").read_text())["settings"]
