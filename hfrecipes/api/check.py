@@ -224,7 +224,7 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     if plan.prunes_dense and not plan.base_is_teacher:
         during, exported = during * (1 + DENSE_COST), 2 * exported
     if plan.task.needs_reference:
-        during += by_token * (plan.train.stats.tokens + plan.splits.validation.stats.tokens)
+        during += by_token * (plan.train.stats.tokens + bool(evaluations) * plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.evaluator.has_labels else 0
     judging = 2 * loading + cost.of_rows + cost.fixed + baselines
     besides = planning + watch.set_up + exporting + judging
