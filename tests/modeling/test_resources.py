@@ -11,7 +11,6 @@ import hfrecipes
 from hfrecipes import UserError
 from hfrecipes.api import finetune, request
 from hfrecipes.api.plan import Planner
-from hfrecipes.api.request import gather_request
 from hfrecipes.data.versions import READING_VERSION
 from hfrecipes.modeling import memory
 from hfrecipes.train import runner
@@ -88,7 +87,7 @@ def test_a_first_step_that_fails_on_an_apple_gpu_moves_the_run_to_the_cpu(tiny_m
 
 @pytest.mark.parametrize(("reading", "rate"), [(4, 3e-4), (READING_VERSION, 5e-4)])
 def test_a_stored_run_keeps_the_rate_that_its_adapters_began_with(reading, rate, tiny_model):
-    request = gather_request("tag", {}, model=tiny_model("bert"), lora=True)
-    record = replace(finetune._record(request, Planner(request).plan()), reading=reading)
-    again = Planner(replace(request, settings=record.overrides, earlier=record)).plan()
+    asked = request.gather_request("tag", {}, model=tiny_model("bert"), lora=True)
+    record = replace(finetune._record(asked, Planner(asked).plan()), reading=reading)
+    again = Planner(replace(asked, settings=record.overrides, earlier=record)).plan()
     assert again.training["learning_rate"] == rate

@@ -111,17 +111,22 @@ class Classify(Objective):
         if not isinstance(recipe.model, Pretrained):
             return None
         survey = Survey.of(rows, self.task)
+        found = survey.fitted_head
         if self.sentence_encoder:
             encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
             found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
-        elif (found := survey.fitted_head) and survey.keeps_head(named or open_model(recipe.model)):
+        elif found and survey.keeps_head(named or open_model(recipe.model)):
             return None
-        # An adapter cannot hold the layer that pools, and pruning would damage it. Adapters have a rate of their own.
-        left = {"objective.pooling": recipe.lora or recipe.pruning, "learning_rate": recipe.lora}
-        settings = {key: each for key, each in found.settings.items() if not left.get(key)} if found else {}
+        if not found:
+            return None
+        settings = dict(found.settings)
+        if recipe.lora or recipe.pruning:  # An adapter cannot hold the layer that pools, and pruning could damage it.
+            settings.pop("objective.pooling", None)
+        if recipe.lora:  # Adapters have a rate of their own.
+            settings.pop("learning_rate", None)
         if self.head != "auto":
             settings.pop("objective.head", None)
-        return found and Suggestion(settings, found.reason)
+        return Suggestion(settings, found.reason)
 
     def model_class(self, spec: ModelSpec) -> Any:
         kind = spec.config.model_type
