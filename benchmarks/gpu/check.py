@@ -25,9 +25,10 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import hfrecipes
+from hfrecipes.compute.gpu import fused_norms
 from hfrecipes.compute.probes import findings
 from hfrecipes.losses.infer import infer_loss
-from hfrecipes.modeling.hardware import bf16_is_faster, has_flash_kernel, standing_in_for_gpu
+from hfrecipes.modeling.hardware import bf16_is_faster, has_flash_kernel, standing_in_for_gpu, total_memory
 from hfrecipes.recipe.catalog import bundled_names, find_recipe, load_recipe
 from hfrecipes.recipe.spec import Scratch
 from hfrecipes.train import runner
@@ -40,6 +41,8 @@ DEVICE = torch.device("cuda" if CUDA else "cpu")
 HALF = "fp16" if CUDA and not bf16_is_faster(DEVICE) else "bf16"
 FAMILIES = {"keywords2text": "t5", "table2text": "t5", "wiki_ppl": "gpt2"}
 FAMILIES |= dict.fromkeys(["classify", "prune", "mlm", "tag", "embed", "coherence", "next_sentence"], "bert")
+TUNED_HEAD = {"objective.head": "random", "objective.tune": True}
+"""A fitted head would be kept in place of the tuned model, whose steps are what is checked."""
 SECONDS = 450
 FOLDER = tempfile.TemporaryDirectory()
 
@@ -69,7 +72,7 @@ def weight_gap(one: hfrecipes.Run, other: hfrecipes.Run) -> float:
 
 def against_cpu(recipe: str, *, half: str | None = None, **settings: Any) -> dict[str, Any]:
     """Rounding may flip a weight that is pruned or quantized, or a token that is sampled, so the loss decides."""
-    cpu = train(recipe, on_device=False, **settings)
+    cpu = train(recipe, on_device=False, **settings | {"torch_compile": False})
     device = train(recipe, on_device=True, t4=half == "fp16", **settings, **{half: True} if half else {})
     loss, expected, base = device.metrics["tuned"]["loss"], cpu.metrics["tuned"]["loss"], cpu.metrics["base"]["loss"]
     allowed = 0.1 * abs(expected - base) + (0.02 if half else 1e-3) * expected
@@ -88,14 +91,15 @@ def resuming(**settings: Any) -> dict[str, Any]:
     return {"ok": gap <= 1e-5, "weights": gap}
 
 
-def probes() -> dict[str, Any]:
+def probes(lengths: list[int]) -> dict[str, Any]:
     """That no shortcut has stepped aside, and that the gradient is the model's own."""
-    model = tiny.model_for("llama", hidden_size=128, initializer_range=0.05).to(DEVICE).train()
-    batch = tiny.collate(tiny.random_examples("llama", [90, 300, 7, 41]))
+    model = tiny.model_for("llama", hidden_size=128, initializer_range=0.05, max_position_embeddings=512)
+    model, batch = model.to(DEVICE).train(), tiny.collate(tiny.random_examples("llama", lengths))
     dtype, weight = torch.float16 if HALF == "fp16" else torch.bfloat16, model.model.layers[0].self_attn.k_proj.weight
     with standing_in_for_gpu(), torch.autocast(DEVICE.type, dtype):
-        loss = infer_loss(model)()
-        ours = loss.sums(batch).loss / loss.count(batch)
+        with fused_norms(model):
+            loss = infer_loss(model)()
+            ours = loss.sums(batch).loss / loss.count(batch)
         own = model(**{name: values.to(DEVICE) for name, values in batch.items()}).loss
     found, expected = (torch.autograd.grad(each, weight)[0] for each in (ours, own))
     taken = {
@@ -130,19 +134,45 @@ def waits() -> dict[str, Any]:
     return {"ok": len(places) <= (1 if HALF == "bf16" else 1 + 3 * 2), "places": places}
 
 
+def out_of_memory() -> dict[str, Any]:
+    """Steps that do not fit in half of what they took must be split, and reach the same weights."""
+
+    def trained() -> tuple[torch.Tensor, int]:
+        model = tiny.model_for("llama", hidden_size=256, intermediate_size=4096, max_position_embeddings=512)
+        settings = {"per_device_train_batch_size": 64, "optim": "sgd", "learning_rate": 0.05, "save_strategy": "no"}
+        arguments = tf.TrainingArguments(FOLDER.name, max_steps=2, disable_tqdm=True, **settings)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        hfrecipes.RecipeTrainer(model, arguments, tiny.collate, tiny.random_examples("llama", [500] * 64)).train()
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu(), torch.cuda.max_memory_reserved()
+
+    whole, peak = trained()
+    torch.cuda.set_per_process_memory_fraction(peak / 2 / total_memory(DEVICE))
+    try:
+        split, limited = trained()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    gap = float((whole - split).abs().max())
+    return {"ok": gap <= 1e-5 and limited <= peak / 2, "weights": gap, "peak_mb": [peak >> 20, limited >> 20]}
+
+
 CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
-    "probes": probes,
+    "probes": partial(probes, [90, 300, 7, 41]),
+    "probes-even": partial(probes, [512] * 3),
     **({"waits": waits} if CUDA else {}),
     "half": partial(against_cpu, "causal_lm", half=HALF),
     "lora": partial(against_cpu, "chat", half=HALF, lora=True),
     "qlora": partial(against_cpu, "causal_lm", half=HALF, qlora=True),
     "fp16": partial(against_cpu, "causal_lm", half="fp16"),
     "fp16-t5": partial(against_cpu, "keywords2text", half="fp16"),
-    "fp16-lora": partial(against_cpu, "classify", half="fp16", lora=True),
+    "fp16-lora": partial(against_cpu, "classify", half="fp16", lora=True, **TUNED_HEAD),
     "fp16-qlora": partial(against_cpu, "chat", half="fp16", qlora=True),
     "resume": resuming,
     "resume-qlora": partial(resuming, qlora=True),
+    "classify-tuned": partial(against_cpu, "classify", half=HALF, **TUNED_HEAD),
+    **({"out-of-memory": out_of_memory} if CUDA else {}),
     **{name: partial(against_cpu, name) for name in bundled_names()},
+    **({"compiled": partial(against_cpu, "chat", half=HALF, torch_compile=True)} if CUDA else {}),
 }
 
 

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from typing import Any
 
 if sys.argv[2:] == ["Unsloth"]:  # It patches transformers, so it comes first.
@@ -19,7 +20,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.gpu.jobs import JOBS, Job
 from hfrecipes import RecipeTrainer
-from hfrecipes.compute.probes import compile_blocks
+from hfrecipes.compute.gpu import compiled
 from hfrecipes.modeling.compat import RECOMPUTING
 from hfrecipes.modeling.hardware import bf16_is_faster, peak_memory_mb, standing_in_for_gpu
 from hfrecipes.modeling.lora import add_adapters
@@ -65,13 +66,14 @@ def load(job: Job, way: str, frozen: torch.dtype, folder: str) -> Any:
 
 
 def compete(job: Job, way: str) -> dict[str, float]:
-    bf16, clock = CUDA and bf16_is_faster(DEVICE), Clock()
+    bf16, clock, rows = CUDA and bf16_is_faster(DEVICE), Clock(), job.examples()
     with tempfile.TemporaryDirectory() as folder, standing_in_for_gpu():
         model = load(job, way, torch.bfloat16 if bf16 else torch.float32, folder)
         settings = {"output_dir": folder, "per_device_train_batch_size": job.rows, "max_steps": job.steps}
         settings |= {"bf16": bf16, "fp16": CUDA and not bf16, "use_cpu": not CUDA, RECOMPUTING: job.quantized}
         settings |= {"save_strategy": "no", "logging_nan_inf_filter": False, "disable_tqdm": True}
-        given = {"train_dataset": Dataset.from_list(job.examples()), "callbacks": [clock]}
+        settings |= {"train_sampling_strategy": "sequential"}
+        given = {"train_dataset": Dataset.from_list(rows), "callbacks": [clock]}
         if way == "TRL":
             from trl import SFTConfig, SFTTrainer
 
@@ -79,14 +81,18 @@ def compete(job: Job, way: str) -> dict[str, float]:
             trainer = SFTTrainer(model, config, processing_class=tiny.tokenizer_for("llama"), **given)
         else:
             kind = RecipeTrainer if way.startswith("hfrecipes") else tf.Trainer
-            trainer = kind(model, tf.TrainingArguments(**settings, use_liger_kernel=way == "Liger"), **given)
-        if way.endswith("compiled") and (remarks := compile_blocks(model)):
-            raise RuntimeError(remarks[0])
-        loss = trainer.train().training_loss
-    tokens = (job.steps - WARM_STEPS) * job.rows * job.length
+            arguments = tf.TrainingArguments(**settings, use_liger_kernel=way == "Liger")
+            trainer = kind(model, arguments, tiny.collate if job.is_uneven else None, **given)
+        began = time.perf_counter()
+        with compiled(model) if way.endswith("compiled") else nullcontext([]) as remarks:
+            if remarks:
+                raise RuntimeError(remarks[0])
+            loss = trainer.train().training_loss
+    tokens = sum(len(row["input_ids"]) for row in rows[WARM_STEPS * job.rows :])
     return {
         "tokens_a_second": tokens / (clock.ended - clock.began),
         "peak_gb": peak_memory_mb(DEVICE) * 2**20 / 1e9,
+        "warm_up_seconds": clock.began - began,
         "loss": loss,
     }
 

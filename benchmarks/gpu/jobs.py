@@ -25,6 +25,8 @@ class Job:
     vocabulary: int = 151_936
     length: int = 2048
     steps: int = 10
+    is_uneven: bool = False
+    """Its rows then have 20 tokens or more, and `length` on average, as a chat's do."""
 
     @property
     def config(self) -> tf.PreTrainedConfig:
@@ -39,10 +41,12 @@ class Job:
         return replace(self, shape="tiny", **sizes, vocabulary=640, length=64, rows=2, steps=4)
 
     def examples(self) -> list[dict[str, list[int]]]:
-        """All of one length, so that nobody gains or loses by padding."""
-        rng = random.Random(0)
-        rows = (rng.choices(range(10, self.vocabulary), k=self.length) for _ in range(self.rows * self.steps))
-        return [{"input_ids": ids, "labels": ids} for ids in rows]
+        """Unless they are uneven, nobody gains or loses by padding."""
+        rng, lengths = random.Random(0), [self.length] * (self.rows * self.steps)
+        if self.is_uneven:
+            lengths = [20 + round(rng.expovariate(1 / (length - 20))) for length in lengths]
+        rows = (rng.choices(range(10, self.vocabulary), k=length) for length in lengths)
+        return [{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": ids} for ids in rows]
 
     @property
     def flops_a_token(self) -> float:
@@ -52,10 +56,12 @@ class Job:
         return (4 if self.lora else 6) * weights + 6 * self.layers * self.heads * self.head_width * self.length
 
 
+_UNEVEN = {"is_uneven": True, "vocabulary": 49_152, "length": 150, "steps": 20}
 JOBS = {
     "full": Job("Qwen2.5-0.5B", "qwen2", 896, 4864, 24, 14, 2, 64, tied=True, rows=8),
     "lora": Job("Qwen3-1.7B", "qwen3", 2048, 6144, 28, 16, 8, 128, tied=True, rows=4, lora=True),
     "qlora": Job(
         "Qwen3-8B", "qwen3", 4096, 12288, 36, 32, 8, 128, tied=False, rows=1, lora=True, quantized=True, steps=6
     ),
+    "uneven": Job("SmolLM2-135M", "llama", 576, 1536, 30, 9, 3, 64, tied=True, rows=16, **_UNEVEN),
 }

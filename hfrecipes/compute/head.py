@@ -1,6 +1,8 @@
 """The output head and its cross-entropy, a chunk of positions at a time."""
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,8 @@ from hfrecipes.modeling import compat
 
 # 96 MB of fp32 logits on a CPU, and 1 GB on a GPU. Smaller chunks spend their time adding up the weight's gradient.
 CHUNK_LOGITS = {"cpu": 3 * 2**23, "mps": 2**25, "cuda": 2**28}
+compiled_score: ContextVar[Callable[..., Any] | None] = ContextVar("compiled_score", default=None)
+"""`score_chunk` as one kernel, while a model trains compiled."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,9 @@ class Head:
         `weight` stands in for the layer's own. `soft` is mixed into the loss, and not into the metrics.
         """
         weight = self.linear.weight if weight is None else weight
-        job = _Job(self, targets, smoothing, top_k, summed, torch.is_grad_enabled(), soft)
+        needs_grad = torch.is_grad_enabled()
+        score = (needs_grad and compiled_score.get()) or score_chunk
+        job = _Job(self, targets, smoothing, top_k, summed, needs_grad, soft, score)
         return _ChunkedLoss.apply(hidden, weight, self.plain.bias, job), job.metrics
 
 
@@ -122,6 +128,7 @@ class _Job:
     summed: bool
     needs_grad: bool
     soft: SoftTargets | None
+    score: Callable[..., tuple[dict[str, Tensor], Tensor | None, Tensor | None]]
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -176,36 +183,49 @@ def _run_chunks(
     chunks = max(1, math.ceil(len(hidden) * len(weight) / CHUNK_LOGITS.get(hidden.device.type, 2**25)))
     parts, start = [], 0
     for states, targets in zip(hidden.to(dtype).tensor_split(chunks), job.targets.tensor_split(chunks), strict=True):
-        logits = job.head.finish(linear(states, cast_weight, cast_bias))
-        softened = (logits / job.soft.temperature).log_softmax(1) if job.soft else None
-        log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
-        parts.append(position_metrics(log_probs, targets, job.smoothing, job.top_k))
         places, start = slice(start, start + len(states)), start + len(states)
-        if job.soft and softened is not None:
-            taught = job.soft.probabilities(places.start, *logits.shape)
-            parts[-1]["mixed"] = job.soft.mixed(parts[-1]["loss"], softened, taught)
-            softened.exp_().sub_(taught)
-        if not any(wanted):
+        taught = job.soft.probabilities(places.start, len(states), len(weight)) if job.soft else None
+        scales = None if scale is None else scale[places]
+        metrics, grad, of_bias = job.score(job, linear(states, cast_weight, cast_bias), targets, taught, wanted, scales)
+        parts.append(metrics)
+        if grad is None:
             continue
-        grad = _logit_gradient(job, logits, log_probs, targets, softened)
-        if scale is not None:
-            grad *= scale[places]
-        if grad_bias is not None:
-            grad_bias += grad.sum(0)
-        grad = grad.to(dtype)
+        if grad_bias is not None and of_bias is not None:
+            grad_bias += of_bias
         if grad_hidden is not None:
             grad_hidden[places] = grad @ cast_weight
         if wants_weight:
             grad_weight = _add_product(grad_weight, grad.T, states)
-        del logits, log_probs, softened, grad  # Or they would live on beside the next chunk's.
+        del grad, taught  # Or they would live on beside the next chunk's.
     metrics = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return metrics, [grad_hidden, grad_weight, grad_bias]
+
+
+def score_chunk(
+    job: _Job, raw: Tensor, targets: Tensor, taught: Tensor | None, wanted: list[bool], scale: Tensor | None
+) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
+    """From the linear layer's output: each position's metrics, the gradient there, and the bias's."""
+    logits = job.head.finish(raw)
+    softened = (logits / job.soft.temperature).log_softmax(1) if job.soft else None
+    log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
+    metrics = position_metrics(log_probs, targets, job.smoothing, job.top_k)
+    if job.soft and softened is not None and taught is not None:
+        metrics["mixed"] = job.soft.mixed(metrics["loss"], softened, taught)
+        softened.exp_().sub_(taught)
+    if not any(wanted):
+        return metrics, None, None
+    grad = _logit_gradient(job, logits, log_probs, targets, softened)
+    if scale is not None:
+        grad *= scale
+    return metrics, grad.to(raw.dtype), grad.sum(0) if wanted[2] else None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """In fp32, and where it can, without a second matrix of the head's size."""
     if total is None:
         return (left @ right).float()
+    if left.is_cuda and left.dtype != total.dtype:
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
 
@@ -216,7 +236,10 @@ def _logit_gradient(job: _Job, logits: Tensor, log_probs: Tensor, targets: Tenso
     """
     head, smoothing = job.head, job.smoothing
     grad = log_probs.exp_()
-    grad[torch.arange(len(targets), device=targets.device), targets] -= 1 - smoothing
+    if torch.compiler.is_compiling():  # Writing to some places would end the kernel.
+        grad -= (1 - smoothing) * (torch.arange(grad.shape[1], device=grad.device) == targets[:, None])
+    else:
+        grad[torch.arange(len(targets), device=targets.device), targets] -= 1 - smoothing
     if smoothing:
         grad -= smoothing / grad.shape[1]
     if job.soft and excess is not None:

@@ -21,8 +21,9 @@ _MOST_NEEDED = 0.8
 
 def applies(model: PreTrainedModel) -> bool:
     """A layer that the backward pass recomputes would run without the swaps, and draw other masks."""
-    recomputes = model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer")
-    return bool(model.device.type == "cpu" and not (recomputes or takes_gpu_path(model.device)))
+    if model.device.type != "cpu" or takes_gpu_path(model.device):
+        return False
+    return not (model.training and (compat.recomputes_activations(model) or model.config.model_type == "reformer"))
 
 
 def tiles_attention(model: PreTrainedModel) -> bool:

@@ -6,12 +6,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import UNSCORED, Batch
-from hfrecipes.modeling import compat
-from hfrecipes.modeling.lora import few_tokens
 
 LENGTHS = (4, 5, 3, 6)
 
@@ -19,8 +17,6 @@ Probed = dict[tuple[type, torch.dtype, torch.device], dict[Hashable, Any]]
 """The results of probes, by a model's class, precision and device."""
 
 _FOUND: WeakKeyDictionary[Any, Probed] = WeakKeyDictionary()
-
-_BLOCKS = ("MLP", "RMSNorm", "T5LayerNorm", "ActDense")
 
 
 def probe_batch(model: PreTrainedModel, lengths: Sequence[int] = LENGTHS, seed: int = 0) -> Batch:
@@ -38,19 +34,19 @@ def probe_batch(model: PreTrainedModel, lengths: Sequence[int] = LENGTHS, seed: 
 
 
 @contextmanager
-def probing(model: PreTrainedModel) -> Iterator[None]:
+def probing(model: nn.Module) -> Iterator[None]:
     """No dropout, gradient or autocast, and no trace left on the model or on the random state."""
-    modes = {module: module.training for module in model.modules()}
+    modes, device = {module: module.training for module in model.modules()}, next(model.parameters()).device
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast(model.device.type, enabled=False):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast(device.type, enabled=False):
             yield
     finally:
         for module, mode in modes.items():
             module.training = mode
 
 
-def holds(model: PreTrainedModel, probe: Callable[[], bool]) -> bool:
+def holds(model: nn.Module, probe: Callable[[], bool]) -> bool:
     """A model that fails on what a probe gives it does not have what the probe looks for."""
     try:
         with probing(model):
@@ -99,18 +95,3 @@ def reach(model: PreTrainedModel) -> float:
     settings = {**vars(config), **(getattr(config, "rope_parameters", None) or {})}
     names = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "max_position_embeddings")
     return min((settings[name] for name in names if settings.get(name)), default=torch.inf)
-
-
-def compile_blocks(model: PreTrainedModel) -> list[str]:
-    """Returns a remark if that is given up."""
-    blocks = [module for module in model.modules() if type(module).__name__.endswith(_BLOCKS)]
-    inputs = {name: values.to(model.device) for name, values in few_tokens(model).items()}
-    with probing(model):
-        expected = model(**inputs)[0]
-    for block in blocks:
-        block.compile(dynamic=True)
-    if blocks and holds(model, lambda: logits_agree(model(**inputs)[0], expected, model.dtype)):
-        return []
-    for block in blocks:
-        compat.undo_compile(block)
-    return ["it has no blocks that compile to the same results here, so it runs as it is"]

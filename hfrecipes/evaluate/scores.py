@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from hfrecipes import ranks
 from hfrecipes.compute.batch import Batch, take_rows
+from hfrecipes.compute.gpu import without_cudnn_attention
 from hfrecipes.data.overlap import content_fingerprint
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
@@ -85,6 +86,7 @@ def in_batches(examples: Examples, label: str, count: int, size: int, run: Calla
         return ranks.in_turns(range(0, count, size), one_batch)
 
 
+@without_cudnn_attention()
 def measure(model: PreTrainedModel, examples: Examples, label: str, *, only: int | None = None) -> Measurement:
     """Of all examples, or of the first few."""
     smoothing = examples.recipe.training.get("label_smoothing_factor", 0.0)

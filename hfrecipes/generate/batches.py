@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hfrecipes.compute.gpu import without_cudnn_attention
 from hfrecipes.data.cells import is_facts, written_facts
 from hfrecipes.data.clipping import characters
 from hfrecipes.data.inputs import InputRow, parse_input, row_from_cells
@@ -58,6 +59,7 @@ def _as_typed(value: Any) -> str:
     return str(value[-1]["content"]) if isinstance(value[-1], dict) else ", ".join(value)
 
 
+@without_cudnn_attention()
 def predict_batch(
     predictor: Predictor, engine: Engine, rows: Sequence[Row], options: GenerationOptions, first: int = 0
 ) -> list[list[Prediction]]:

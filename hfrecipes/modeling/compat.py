@@ -35,10 +35,6 @@ def without_autocast(module: nn.Module) -> Callable[..., Any]:
     return vars(module).get("_original_forward", module.forward)
 
 
-def undo_compile(module: nn.Module) -> None:
-    module._compiled_call_impl = None
-
-
 def has_device_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 
@@ -89,7 +85,7 @@ def kept_in_fp32(model: PreTrainedModel) -> Collection[str]:
 
 
 def unsplit_blocks(model: nn.Module) -> Collection[str]:
-    """The names of the classes that are a unit of sharding."""
+    """The names of the classes that are a unit of sharding and of compiling."""
     return getattr(model, "_no_split_modules", None) or ()
 
 

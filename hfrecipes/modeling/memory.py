@@ -37,12 +37,14 @@ def bytes_per_token(config: PreTrainedConfig, *, recomputed: bool = False) -> in
     return int(4 * (layers * width + 2 * a_layer if recomputed else layers * a_layer))
 
 
-def token_budget(model: PreTrainedModel, device: torch.device) -> int:
+def token_budget(model: PreTrainedModel, device: torch.device, *, half: bool = False) -> int:
     """How many tokens one forward pass takes. A larger step is split, with the same result."""
     held = sum(
         weight.numel() * (18 if weight.requires_grad else weight.element_size()) for weight in model.parameters()
     )
     a_token = bytes_per_token(model.config, recomputed=compat.recomputes_activations(model))
+    if half and device.type == "cuda":
+        a_token //= 2
     fitting = int(0.6 * (total_memory(device) - held - FIXED_BYTES) / a_token)
     on_cpu = LORA_CPU_TOKEN_BUDGET if hasattr(model, "peft_config") else CPU_TOKEN_BUDGET
     return max(256, min(fitting, on_cpu) if device.type == "cpu" else fitting)

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,8 @@ from transformers import (
 )
 
 from hfrecipes import ranks
-from hfrecipes.compute.probes import compile_blocks, probing
+from hfrecipes.compute.gpu import compiled, without_cudnn_attention
+from hfrecipes.compute.probes import probing
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import output_score, with_reference
 from hfrecipes.losses.base import Loss
@@ -312,11 +313,11 @@ def _train(
             job.head.put_into(model)
         if job.adapter:
             restore_weights(model, job.adapter)
-    with build_trainer(model, arguments, job, checkpoint) as trainer:
+    with build_trainer(model, arguments, job, checkpoint) as trainer, ExitStack() as stack:
         if is_sent:
             sharding.send_from_main(trainer)
-        compiled = compile_blocks(model) if training.get("torch_compile") else []
-        for remark in (*compiled, *trainer.remarks()):
+        of_compiling = stack.enter_context(compiled(model)) if training.get("torch_compile") else []
+        for remark in (*of_compiling, *trainer.remarks()):
             logger.info(f"{train.spec.name}: {remark}.")
         if training.get("lr_scheduler_type") == "noam":
             trainer.lr_scheduler = noam_schedule(trainer.create_optimizer(), warmup_count(training, len(train)))
@@ -387,6 +388,7 @@ def _whole_model(trainer: RecipeTrainer, train: Examples) -> Any:
     return model
 
 
+@without_cudnn_attention()
 def _check_last_step(model: PreTrainedModel, train: Examples) -> None:
     """No loss has yet been computed with the weights that the last step left."""
     with torch.no_grad():

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hfrecipes.compute.batch import Batch, send, take_rows, to_device
+from hfrecipes.compute.gpu import fused_norms, without_cudnn_attention
 from hfrecipes.compute.shapes import never_skip_positions
 from hfrecipes.errors import RunFailed, UserError
 from hfrecipes.evaluate.scores import Measurement
@@ -121,7 +122,7 @@ class RecipeTrainer(compat.HookedTrainer):
     def _model_loss(self) -> Loss:
         if self._built_loss is None:
             self._built_loss = self._new_loss()
-            self._token_budget = token_budget(self.model, self.args.device)
+            self._token_budget = token_budget(self.model, self.args.device, half=self.args.bf16 or self.args.fp16)
         return self._built_loss
 
     @property
@@ -170,7 +171,8 @@ class RecipeTrainer(compat.HookedTrainer):
             self.forget_preparation()
         if self.args.debug:
             never_skip_positions(bare_model(self.model))
-        result = super().train(*args, **kwargs)
+        with without_cudnn_attention(), fused_norms(self.model) if takes_gpu_path(self.args.device) else nullcontext():
+            result = super().train(*args, **kwargs)
         self._catch_up()
         return result
 
@@ -208,7 +210,8 @@ class RecipeTrainer(compat.HookedTrainer):
         return batch
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
-        model.train()  # The passes depend on it.
+        if not self.model.training:  # The passes depend on it.
+            model.train()
         batches = [inputs]
         self._step_so_far.append(inputs)
         while True:
@@ -314,6 +317,7 @@ class RecipeTrainer(compat.HookedTrainer):
         examples = {name: gather(values) for name, values in sums.examples.items()}
         return Sums(sums.loss, examples, {name: gather(values) for name, values in sums.details.items()})
 
+    @without_cudnn_attention()
     def evaluation_loop(
         self,
         dataloader: Any,

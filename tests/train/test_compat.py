@@ -8,7 +8,6 @@ from pathlib import Path
 import accelerate
 import pytest
 import transformers as tf
-from torch import nn
 from transformers.models.reformer import modeling_reformer as reformer
 
 import hfrecipes
@@ -17,7 +16,6 @@ PACKAGE = Path(hfrecipes.__file__).parent
 COMPAT = {PACKAGE / folder / "compat.py" for folder in ("modeling", "train")}
 OWNERS = [tf.Trainer, tf.TrainingArguments, tf.PreTrainedModel, tf.PreTrainedConfig, tf.GenerationMixin]
 OWNERS += [tf.GenerationConfig, accelerate.Accelerator, reformer.ReformerLayer, reformer.LSHSelfAttention]
-OWNERS += [nn.Module.compile]
 # How transformers asks a new model to describe itself.
 DECLARED = {"_init_weights", "_tied_weights_keys", "_supports_sdpa", "_no_split_modules"}
 ALSO_OURS = {"_inner", "_blank", "_sample", "_features", "_loss"}

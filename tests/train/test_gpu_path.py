@@ -10,7 +10,7 @@ import transformers as tf
 import hfrecipes
 from hfrecipes import RecipeTrainer, RunFailed
 from hfrecipes.compute import attention
-from hfrecipes.compute.probes import compile_blocks
+from hfrecipes.compute.gpu import compiled, fused_norms
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import standing_in_for_gpu
 from tests import tiny
@@ -104,11 +104,69 @@ def test_a_loss_that_is_not_finite_is_named_by_its_step_though_it_is_read_later(
         trainer.train()
 
 
-def test_blocks_that_compile_wrongly_are_given_up(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda forward, dynamic: lambda states: 2 * forward(states))
-    model, ids = tiny.model_for("llama"), torch.tensor([[7, 8, 9]])
+def test_layers_that_compile_wrongly_are_given_up(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda *given, **more: forward(*given, **more).flip(1))
+    model, ids = tiny.model_for("llama").train(), torch.tensor([[7, 8, 9]])
     expected = model(ids).logits
-    assert "runs as it is" in compile_blocks(model)[0]
-    assert torch.equal(model(ids).logits, expected)
-    monkeypatch.setattr(torch, "compile", lambda forward, dynamic: partial(forward))
-    assert (compile_blocks(model), model.model.norm._compiled_call_impl is not None) == ([], True)
+    with compiled(model) as remarks:
+        assert "runs as it is" in remarks[0]
+        assert torch.equal(model(ids).logits, expected)
+
+
+def loss_and_gradients(model, rows):
+    model.zero_grad()
+    with standing_in_for_gpu():
+        loss = infer_loss(model)().sums(tiny.collate(rows), 0.1).loss
+        loss.backward()
+    return loss.detach(), [weight.grad for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "bert", "t5"])
+@pytest.mark.slow_except("gemma2")
+def test_compiled_layers_and_loss_learn_the_same_and_only_in_training(family, monkeypatch):
+    calls, own_compile = [], torch.compile
+
+    def counting(graph, inputs):
+        return lambda *given: calls.append(1) or graph(*given)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(own_compile, backend=counting))
+    model, rows = tiny.model_for(family).train(), tiny.random_examples(family, [9, 30, 4])
+    expected = loss_and_gradients(model, rows)
+    with compiled(model) as remarks:
+        calls.clear()
+        torch.testing.assert_close(loss_and_gradients(model, rows), expected, atol=1e-5, rtol=1e-4)
+        assert (remarks, len(calls) > model.config.num_hidden_layers) == ([], True)
+        calls.clear()
+        with torch.no_grad():
+            infer_loss(model.eval())().sums(tiny.collate(rows))
+    assert not calls
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("t5", True), ("gemma2", False), ("gpt2", False)])
+def test_fused_norms_give_the_models_own_loss_and_gradients(family, is_fused):
+    model, rows = tiny.model_for(family).train(), tiny.random_examples(family, [9, 30, 4])
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(weight, 1.0, 0.3)
+    expected = loss_and_gradients(model, rows)
+    with fused_norms(model):
+        assert any("forward" in vars(module) for module in model.modules()) == is_fused
+        torch.testing.assert_close(loss_and_gradients(model, rows), expected, atol=2e-4, rtol=1e-3)
+
+
+def test_cudnn_plans_no_attention_in_a_run_and_is_left_as_it_was(tiny_model, tmp_path, monkeypatch):
+    enabled, own = set(), tf.models.llama.modeling_llama.LlamaAttention.forward
+
+    def forward(self, hidden_states, *given, **more):
+        if hidden_states.shape[:2].numel() > 30:  # Probes have a few tokens, in a few shapes.
+            enabled.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return own(self, hidden_states, *given, **more)
+
+    monkeypatch.setattr(tf.models.llama.modeling_llama.LlamaAttention, "forward", forward)
+    settings = {"max_steps": 2, "eval_steps": 1, "data.limit": 8, "data.eval_limit": 4}
+    settings |= {"objective.generation.max_new_tokens": 2}
+    hfrecipes.run("prefer", model=tiny_model("llama"), output=tmp_path / "run", **settings)
+    assert enabled == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
