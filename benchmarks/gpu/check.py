@@ -65,6 +65,11 @@ def train(recipe: str, *, on_device: bool, t4: bool = False, **settings: Any) ->
         return hfrecipes.run(recipe, rows, eval_data=rows[:2], **given | settings)
 
 
+def classifier() -> str:
+    """With its head, since torch 2.11 draws other random weights in fp16 than in fp32."""
+    return str(train("classify", on_device=False, **TUNED_HEAD).path / "model")
+
+
 def weight_gap(one: hfrecipes.Run, other: hfrecipes.Run) -> float:
     first, second = (load_file(each.path / "model" / "model.safetensors") for each in (one, other))
     return max(float((first[name] - second[name]).abs().max()) for name in first)
@@ -79,22 +84,22 @@ def against_cpu(recipe: str, *, half: str | None = None, **settings: Any) -> dic
     return {"ok": abs(loss - expected) <= allowed, "loss": loss, "cpu": expected, "weights": weight_gap(cpu, device)}
 
 
-def resuming(**settings: Any) -> dict[str, Any]:
+def resuming(recipe: str = "causal_lm", **settings: Any) -> dict[str, Any]:
     settings |= {
         "on_device": True,
         "optim": "adamw_torch_fused",
         "learning_rate": 1e-3,
         "lr_scheduler_type": "constant",
     }
-    whole, parts = train("causal_lm", max_steps=4, **settings), train("causal_lm", max_steps=2, **settings)
-    gap = weight_gap(whole, train("causal_lm", max_steps=4, output=parts.path, resume=True, **settings))
-    return {"ok": gap <= 1e-5, "weights": gap}
+    whole, parts = train(recipe, max_steps=4, **settings), train(recipe, max_steps=2, **settings)
+    gap = weight_gap(whole, train(recipe, max_steps=4, output=parts.path, resume=True, **settings))
+    return {"ok": gap <= (0 if settings.get("full_determinism") else 1e-5), "weights": gap}
 
 
-def probes(lengths: list[int]) -> dict[str, Any]:
+def probes() -> dict[str, Any]:
     """That no shortcut has stepped aside, and that the gradient is the model's own."""
-    model = tiny.model_for("llama", hidden_size=128, initializer_range=0.05, max_position_embeddings=512)
-    model, batch = model.to(DEVICE).train(), tiny.collate(tiny.random_examples("llama", lengths))
+    model = tiny.model_for("llama", hidden_size=128, initializer_range=0.05).to(DEVICE).train()
+    batch = tiny.collate(tiny.random_examples("llama", [90, 300, 7, 41]))
     dtype, weight = torch.float16 if HALF == "fp16" else torch.bfloat16, model.model.layers[0].self_attn.k_proj.weight
     with standing_in_for_gpu(), torch.autocast(DEVICE.type, dtype):
         with fused_norms(model):
@@ -157,15 +162,14 @@ def out_of_memory() -> dict[str, Any]:
 
 
 CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
-    "probes": partial(probes, [90, 300, 7, 41]),
-    "probes-even": partial(probes, [512] * 3),
+    "probes": probes,
     **({"waits": waits} if CUDA else {}),
     "half": partial(against_cpu, "causal_lm", half=HALF),
     "lora": partial(against_cpu, "chat", half=HALF, lora=True),
     "qlora": partial(against_cpu, "causal_lm", half=HALF, qlora=True),
     "fp16": partial(against_cpu, "causal_lm", half="fp16"),
     "fp16-t5": partial(against_cpu, "keywords2text", half="fp16"),
-    "fp16-lora": partial(against_cpu, "classify", half="fp16", lora=True, **TUNED_HEAD),
+    "fp16-lora": lambda: against_cpu("classify", half="fp16", lora=True, model=classifier()),
     "fp16-qlora": partial(against_cpu, "chat", half="fp16", qlora=True),
     "resume": resuming,
     "resume-qlora": partial(resuming, qlora=True),
@@ -173,6 +177,8 @@ CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
     **({"out-of-memory": out_of_memory} if CUDA else {}),
     **{name: partial(against_cpu, name) for name in bundled_names()},
     **({"compiled": partial(against_cpu, "chat", half=HALF, torch_compile=True)} if CUDA else {}),
+    # Last, since it changes torch's settings for good.
+    "resume-exactly": partial(resuming, "prefer", full_determinism=True, **{HALF: CUDA}),
 }
 
 

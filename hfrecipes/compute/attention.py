@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hfrecipes.compute.batch import send
 
@@ -109,14 +108,12 @@ class PackedRow(Tensor):
     lengths: Sequence[int]
     borders: Tensor
     longest: int
-    is_even: bool
-    """Whether these are long blocks of one length. Such a shape comes again, so cuDNN's plan for it pays."""
+    """A number of its own, so that a compiled layer does not depend on the list."""
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "PackedRow":
         row = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(cls)
         row.lengths, row.longest = lengths, max(lengths)
-        row.is_even = len(lengths) > 1 and min(lengths) == row.longest >= 512
         row.borders = send(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
         return row
 
@@ -146,26 +143,16 @@ def _attend(
 ) -> Tensor:
     """Each is (1, heads, tokens, width)."""
     if query.is_cuda and (dtype := half_precision(query)) and not (dropout_p or enable_gqa):
+        from torch.nn.attention.varlen import varlen_attn
+
         query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
-        return _by_flash(query, key, value, attn_mask, scale)
+        borders, longest = attn_mask.borders, attn_mask.longest
+        found: Any = varlen_attn(
+            query, key, value, borders, borders, longest, longest, scale=scale, window_size=(-1, 0)
+        )
+        return found.transpose(0, 1)[None]
     examples = zip(*(each.split(list(attn_mask.lengths), 2) for each in (query, key, value)), strict=True)
     options: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
     return torch.cat(
         [functional.scaled_dot_product_attention(*each, **options).transpose(1, 2) for each in examples], 1
     ).transpose(1, 2)
-
-
-def _by_flash(query: Tensor, key: Tensor, value: Tensor, row: PackedRow, scale: float | None) -> Tensor:
-    """Each is (tokens, heads, width)."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    borders, longest = row.borders, row.longest
-    found: Any
-    if row.is_even:
-        query, key, value = (each.unflatten(0, (len(borders) - 1, -1)).transpose(1, 2) for each in (query, key, value))
-        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):
-            found = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-        found = found.transpose(1, 2).flatten(0, 1)
-    else:
-        found = varlen_attn(query, key, value, borders, borders, longest, longest, scale=scale, window_size=(-1, 0))
-    return found.transpose(0, 1)[None]
