@@ -62,7 +62,7 @@ def load(job: Job, way: str, frozen: torch.dtype, folder: str) -> Any:
     if not job.lora:
         return model
     config = LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
-    return add_adapters(model.cpu(), config) if way.startswith("hfrecipes") else get_peft_model(model, config)
+    return add_adapters(model, config) if way.startswith("hfrecipes") else get_peft_model(model, config)
 
 
 def compete(job: Job, way: str) -> dict[str, float]:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, enable_full_determinism
 
 from hfrecipes import ranks
 from hfrecipes.api.lifecycle import choose_folder, claimed, has_work_left, resumed
@@ -181,6 +181,8 @@ def _train_and_judge(request: RunRequest, plan: Plan, folder: RunFolder, base: S
     if ranks.is_main():
         folder.write_json("base.json", dataclasses.asdict(base))
         folder.update_metrics(base=base.metrics, scoring=base.method)
+    if plan.training.get("full_determinism"):  # The Trainer would do so only after a reference has been run.
+        enable_full_determinism(plan.train.seed)
     state = run_stages(plan, folder)
     assert state.stats
     if ranks.is_main():

@@ -74,7 +74,7 @@ def compiled(model: PreTrainedModel) -> Iterator[list[str]]:
     """
     layers = [each for each in model.modules() if type(each).__name__ in unsplit_blocks(model)]
     forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
-    inputs = {name: values.to(model.device) for name, values in few_tokens(model).items()}
+    inputs = few_tokens(model)
     with replaced(model.config, use_cache=False):
         with probing(model):
             expected = model(**inputs)[0]

@@ -98,7 +98,7 @@ def find_targets(model: PreTrainedModel, name: str, lora: Lora) -> Targets:
 
 def few_tokens(model: PreTrainedModel) -> dict[str, Tensor]:
     """From the middle of the vocabulary, since the ids that stand for images sit at its ends."""
-    ids = torch.arange(8)[None] + model.get_input_embeddings().weight.shape[0] // 4
+    ids = torch.arange(8, device=model.device)[None] + model.get_input_embeddings().weight.shape[0] // 4
     if not model.config.is_encoder_decoder:
         return {"input_ids": ids}
     if isinstance(end := getattr(model.config, "eos_token_id", None), int):  # As classifiers, these look for it.
@@ -214,7 +214,7 @@ def _in_dtype_of_weights(wrapper: ModulesToSaveWrapper, inputs: tuple[Any, ...])
 
 def _logits(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
     # A head that is trained whole is fp32.
-    mixed = torch.autocast("cpu", model.dtype) if model.dtype.itemsize == 2 else nullcontext()
+    mixed = torch.autocast(model.device.type, model.dtype) if model.dtype.itemsize == 2 else nullcontext()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), mixed:
         return model(**inputs)[0].float()
 

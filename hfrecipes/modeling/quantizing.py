@@ -11,6 +11,7 @@ from hfrecipes.errors import UserError, own_failure
 from hfrecipes.invocation import install_command
 from hfrecipes.modeling import compat
 from hfrecipes.modeling.lora import candidates, few_tokens
+from hfrecipes.ranks import world_size
 from hfrecipes.recipe.spec import Lora
 
 BYTES_A_WEIGHT = 0.52
@@ -30,9 +31,13 @@ def quantizable(model: PreTrainedModel, name: str) -> dict[str, nn.Module]:
 
 
 def quantize(model: PreTrainedModel, name: str, dtype: torch.dtype, device: torch.device) -> None:
-    """A layer at a time on `device`, and the model stays on the CPU. All other weights are cast to `dtype`."""
+    """A layer at a time on `device`. All other weights are cast to `dtype`.
+
+    The model stays there, since a CPU takes seconds for each pass in four bits. One that may be sharded goes back.
+    """
     from bitsandbytes.nn import Linear4bit, Params4bit
 
+    home = device if world_size() == 1 else torch.device("cpu")
     for path in list(quantizable(model, name)):
         layer = model.get_submodule(path)
         weight = layer.get_parameter("weight").data
@@ -42,10 +47,11 @@ def quantize(model: PreTrainedModel, name: str, dtype: torch.dtype, device: torc
         small.bias = layer.bias
         # Out of training, it would repack its weight for a kernel that has no backward pass.
         small.support_avx512bf16_for_cpu = False
-        model.set_submodule(path, small.to(device).cpu())
+        model.set_submodule(path, small.to(device).to(home))
     for weight in model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.to(dtype, copy=True)  # A copy, so that the mapped file can go.
+    model.to(home)
     model.is_loaded_in_4bit = True  # What peft looks for.
     with own_failure(model), torch.no_grad():
         if not model(**few_tokens(model))[0].isfinite().all():

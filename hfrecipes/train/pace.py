@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from hfrecipes import ranks
 from hfrecipes.clock import run_clock
 from hfrecipes.data.records import counted
+from hfrecipes.modeling.hardware import takes_gpu_path
 
 logger = logging.getLogger("hfrecipes")
 
@@ -53,11 +54,16 @@ class Pace(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         self.scheduled, self.began = state.max_steps, self.clock.spent
+        # A GPU's first two load or compile its kernels. At their pace, the schedule would rush through its warm-up.
+        self.untimed = 2 if takes_gpu_path(args.device) else 0
         if self.minutes and self.resumed_last:
             state.max_steps = min(state.max_steps, self.resumed_last)
         self.afterwards = self.clock.judging + finishing_seconds(model, args.lr_scheduler_type)
 
     def on_step_end(self, args: Any, state: Any, control: Any, lr_scheduler: Any, **kwargs: Any) -> None:
+        if self.untimed:
+            self.untimed, self.began = self.untimed - 1, self.clock.spent
+            return
         self.step_ends.append(now := self.clock.spent)
         # The first step is slow, and counts only until there is a second.
         a_step = (now - self.step_ends[0]) / (len(self.step_ends) - 1) if len(self.step_ends) > 1 else now - self.began

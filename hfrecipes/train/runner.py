@@ -257,7 +257,7 @@ def load_for_training(
         quantize(model, spec.name, dtype, best_device(bool(recipe.training.get("use_cpu"))))
         release_memory()
     set_seed(examples.seed)
-    return add_adapters(model, config) if config else model
+    return add_adapters(model, config).cpu() if config else model
 
 
 def train_and_export(

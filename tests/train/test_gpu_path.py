@@ -1,5 +1,6 @@
 """The path that a GPU takes, on a CPU that stands in for one."""
 
+import os
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,6 +14,7 @@ from hfrecipes.compute import attention
 from hfrecipes.compute.gpu import compiled, fused_norms
 from hfrecipes.losses.infer import infer_loss
 from hfrecipes.modeling.hardware import standing_in_for_gpu
+from hfrecipes.train import runner
 from tests import tiny
 from tests.train.device_reads import DeviceReads
 
@@ -170,3 +172,20 @@ def test_cudnn_plans_no_attention_in_a_run_and_is_left_as_it_was(tiny_model, tmp
     hfrecipes.run("prefer", model=tiny_model("llama"), output=tmp_path / "run", **settings)
     assert enabled == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_full_determinism_holds_for_the_reference_too(tiny_model, tmp_path, monkeypatch):
+    seen, with_reference = [], runner.with_reference
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    monkeypatch.setattr(
+        runner,
+        "with_reference",
+        lambda *given: seen.append(torch.are_deterministic_algorithms_enabled()) or with_reference(*given),
+    )
+    settings = {"max_steps": 1, "data.limit": 8, "data.eval_limit": 2, "objective.generation.max_new_tokens": 2}
+    try:
+        hfrecipes.run("prefer", model=tiny_model("llama"), output=tmp_path / "run", full_determinism=True, **settings)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert set(seen) == {True}

@@ -17,6 +17,7 @@ from hfrecipes.api import budget, finetune, plan
 from hfrecipes.api.request import gather_request
 from hfrecipes.data.split import size_of
 from hfrecipes.evaluate.cost import JudgingCost
+from hfrecipes.modeling.hardware import standing_in_for_gpu
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.probe import fit_heads
 from hfrecipes.terminal import progress_bar
@@ -63,6 +64,16 @@ def test_the_rate_has_decayed_within_the_budget_though_the_machine_slows(train, 
     run = train("run", minutes=2, callbacks=[Steps(time, slow_from=30)])
     assert 108 < time.now <= 120 and run.metrics["train"]["steps"] < 80
     assert rates(run) == sorted(rates(run), reverse=True) and rates(run)[-1] < 0.05 * rates(run)[0]
+
+
+def test_a_gpus_slow_first_steps_do_not_hurry_the_schedule(train, time):
+    class Compiling(Steps):
+        def on_step_begin(self, args, state, control, **kwargs):
+            self.time.now += 20 if state.global_step < 2 else 0.1
+
+    with standing_in_for_gpu():
+        fitted = train("fitted", minutes=2, max_steps=20, callbacks=[Compiling(time)])
+    assert rates(fitted) == pytest.approx([1e-3 * (1 - step / 20) for step in range(20)])
 
 
 def test_an_ample_budget_changes_nothing_and_the_end_is_announced(train, time, caplog):
