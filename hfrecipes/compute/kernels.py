@@ -113,7 +113,7 @@ class Kernels(TorchFunctionMode):
             attn_mask = attn_mask.tril() if is_causal else attn_mask
         elif attn_mask.ndim != 4 or is_causal:
             return None
-        if enable_gqa:
+        if key.shape[1] != query.shape[1]:  # In groups, or one head that torch would broadcast, as Falcon's.
             key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
         bias, tiles = self._plan(attn_mask, lengths)
         if not tiles:

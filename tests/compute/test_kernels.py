@@ -30,12 +30,13 @@ def test_tiled_attention_has_torchs_values_and_gradients(causal, seed):
     example = torch.arange(7).repeat_interleave(torch.randint(1, 130, (7,)))
     visible = example[:, None] == example
     visible = visible.tril() if causal else visible
-    inputs = [torch.randn(1, heads, len(example), 8, requires_grad=True) for heads in (4, 2, 2)]
+    key_heads = 2 if seed else 1
+    inputs = [torch.randn(1, heads, len(example), 8, requires_grad=True) for heads in (4, key_heads, key_heads)]
     inputs.append(torch.randn(1, 4, *visible.shape, requires_grad=True))
 
     def attend():
         output = functional.scaled_dot_product_attention(
-            *inputs[:3], inputs[3].masked_fill(~visible, -torch.inf), enable_gqa=True
+            *inputs[:3], inputs[3].masked_fill(~visible, -torch.inf), enable_gqa=key_heads > 1
         )
         return output, torch.autograd.grad(output.sin().sum(), inputs)
 

@@ -1,6 +1,7 @@
 """What must hold of every family. Each check's reference is the model's own `forward`, or plain transformers."""
 
 import signal
+from contextlib import nullcontext
 from functools import cached_property
 from unittest import mock
 
@@ -14,7 +15,9 @@ from transformers.pytorch_utils import Conv1D
 import hfrecipes
 from hfrecipes.api.finetune import _load_base
 from hfrecipes.compute.batch import take_rows
+from hfrecipes.compute.gpu import fused_norms
 from hfrecipes.losses.likelihood import RoutedLikelihood
+from hfrecipes.modeling.hardware import standing_in_for_gpu
 from hfrecipes.train.callbacks import ProgressBar
 from hfrecipes.train.runner import load_for_training
 from tests import tiny
@@ -117,15 +120,21 @@ def _assert_near(found, expected, share):
         assert (ours - theirs).norm() <= share * max(float(theirs.norm()), largest / 100), name
 
 
-def fast_path_equals_own_forward(trial):
+def fast_path_equals_own_forward(trial, path=nullcontext):
     model, examples = trial.model(), trial.plan.train
-    scorer = trial.plan.task.loss(model)
-    loss = _fast_losses(scorer, batch_of(examples))[0]
-    found = _gradients(model, loss)
+    with path(model):
+        scorer = trial.plan.task.loss(model)
+        loss = _fast_losses(scorer, batch_of(examples))[0]
+        found = _gradients(model, loss)
     routed = isinstance(scorer, RoutedLikelihood)
     own = sum(_own_loss(trial, model, batch_of(examples, [at]), routed) for at in range(len(examples)))
     torch.testing.assert_close(loss.detach(), own.detach(), rtol=1e-5, atol=0)
     _assert_near(found, _gradients(model, own), 1e-3)
+
+
+def gpu_path_equals_own_forward(trial):
+    with standing_in_for_gpu():
+        fast_path_equals_own_forward(trial, fused_norms)
 
 
 def one_example_moves_no_other(trial):
@@ -219,6 +228,7 @@ def export_loads_in_plain_transformers(trial):
 
 CHECKS = [
     fast_path_equals_own_forward,
+    gpu_path_equals_own_forward,
     one_example_moves_no_other,
     division_does_not_change_a_step,
     resume_gives_the_same_bits,
