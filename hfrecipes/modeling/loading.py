@@ -57,6 +57,11 @@ def load_model(auto_class: Any, spec: ModelSpec, dtype: torch.dtype, *, announce
             model = merge_adapters(model, spec.adapter)
         if spec.new_head:
             _reset_classifier(model)
+    drawn = [name for name in report["missing_keys"] if name.endswith("weight")]
+    if spec.new_head and dtype != torch.float32 and len(drawn) > 1:
+        # A last layer may have been fitted on the new ones below it, for which torch 2.11 draws others in each dtype.
+        exact = load_model(auto_class, spec, torch.float32).state_dict()
+        model.load_state_dict({name: exact[name] for name in drawn}, strict=False)
     for name in architecture.unused_weights if architecture else ():
         model.get_parameter(name).requires_grad_(False)
     _hold_unsaved_weights(model)

@@ -1,5 +1,6 @@
 """What a run may start from, and what it is refused."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import hfrecipes
 from hfrecipes import Pretrained, UserError
+from hfrecipes.modeling.loading import load_model
 from hfrecipes.modeling.opening import open_model
 from tests import tiny
 
@@ -139,3 +141,11 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model_loads(family, file, tmp_
 @pytest.mark.parametrize(("family", "positions"), [("bert", 512), ("roberta", 510), ("t5", None)])
 def test_the_window_allows_for_where_positions_start(family, positions, tiny_model):
     assert open_model(Pretrained(tiny_model(family))).positions == positions
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+def test_a_new_head_is_the_same_in_half_precision(family, tiny_model):
+    spec = dataclasses.replace(open_model(Pretrained(str(tiny_model(family)))), new_head=True)
+    kind = tf.AutoModelForSequenceClassification
+    exact, half = (load_model(kind, spec, dtype) for dtype in (torch.float32, torch.float16))
+    torch.testing.assert_close(half.state_dict(), exact.half().state_dict(), rtol=0, atol=0)

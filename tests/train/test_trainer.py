@@ -54,7 +54,7 @@ def test_a_step_is_the_same_however_it_is_accumulated(family, batch, accumulatio
 @pytest.mark.parametrize("family", ["gpt2", "bert", "t5", "bart"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_step_split_by_the_token_budget_is_the_same_step(family, checkpointing, tmp_path, monkeypatch):
-    monkeypatch.setattr("hfrecipes.train.trainer.token_budget", lambda *_: 30)
+    monkeypatch.setattr("hfrecipes.train.trainer.token_budget", lambda *_, half: 30)
     rows, model = tiny.random_examples(family, LENGTHS), tiny.model_for(family)
     build(model, rows, tmp_path, **{tiny.CHECKPOINTING: checkpointing}).train()
     torch.testing.assert_close(model.state_dict(), naive_step(family, rows)[0], rtol=1e-4, atol=2e-5)

@@ -96,6 +96,7 @@ def test_a_draft_sees_only_its_prompt_its_poem_and_its_ancestors(kind):
 @torch.no_grad()
 def test_one_long_prompt_among_short_ones_changes_no_logits(kind):
     model = tiny_model(kind)
+    model.set_attn_implementation("eager")  # The default may leave out Gemma's cap on the scores.
     texts = [[5, 6, *torch.randint(2, 512, (length,)).tolist()] for length in (3, 400, 20, 1, 140, 7, 390, 2, 2, 9, 4)]
     assert length_groups(list(map(len, texts))).tolist() == [1, 0, 1, 1, 1, 1, 0, 1, 1, 1, 1]
     stepper = CausalStepper(model, texts)
