@@ -205,7 +205,8 @@ def score_chunk(
     job: _Job, raw: Tensor, targets: Tensor, taught: Tensor | None, wanted: list[bool], scale: Tensor | None
 ) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
     """From the linear layer's output: each position's metrics, the gradient there, and the bias's."""
-    logits = job.head.finish(raw)
+    dtype, logits = raw.dtype, job.head.finish(raw)
+    del raw
     softened = (logits / job.soft.temperature).log_softmax(1) if job.soft else None
     log_probs = torch.log_softmax(logits, 1, out=None if job.head.cap or not logits.is_cpu else logits)
     metrics = position_metrics(log_probs, targets, job.smoothing, job.top_k)
@@ -217,14 +218,14 @@ def score_chunk(
     grad = _logit_gradient(job, logits, log_probs, targets, softened)
     if scale is not None:
         grad *= scale
-    return metrics, grad.to(raw.dtype), grad.sum(0) if wanted[2] else None
+    return metrics, grad.to(dtype), grad.sum(0) if wanted[2] else None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """In fp32, and where it can, without a second matrix of the head's size."""
     if total is None:
         return (left @ right).float()
-    if left.is_cuda and left.dtype != total.dtype:
+    if left.is_cuda and left.itemsize == 2:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
