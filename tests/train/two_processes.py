@@ -13,7 +13,7 @@ from tests.train.test_trainer import LENGTHS, build
 if __name__ == "__main__":
     linger_at_exit()
     folder = Path(sys.argv[1])
-    trainer_module.token_budget = lambda *_: 30  # The ranks then run different numbers of passes.
+    trainer_module.token_budget = lambda *_, half: 30  # The ranks then run different numbers of passes.
     for family in ("gpt2", "bert", "t5"):
         model, rows = tiny.model_for(family), tiny.random_examples(family, LENGTHS[:7])
         sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
