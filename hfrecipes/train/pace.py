@@ -55,7 +55,7 @@ class Pace(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         self.scheduled, self.began = state.max_steps, self.clock.spent
         # A GPU's first two load or compile its kernels. At their pace, the schedule would rush through its warm-up.
-        self.untimed = 2 if takes_gpu_path(args.device) else 0
+        self.untimed = 2 if takes_gpu_path(args.device) and not self.resumed_last else 0
         if self.minutes and self.resumed_last:
             state.max_steps = min(state.max_steps, self.resumed_last)
         self.afterwards = self.clock.judging + finishing_seconds(model, args.lr_scheduler_type)

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +75,15 @@ def test_a_gpus_slow_first_steps_do_not_hurry_the_schedule(train, time):
     with standing_in_for_gpu():
         fitted = train("fitted", minutes=2, max_steps=20, callbacks=[Compiling(time)])
     assert rates(fitted) == pytest.approx([1e-3 * (1 - step / 20) for step in range(20)])
+
+
+def test_a_resume_on_a_gpu_keeps_the_pace_of_the_schedule(train, time):
+    with standing_in_for_gpu():
+        with pytest.raises(KeyboardInterrupt):
+            train("run", minutes=1, max_steps=200, save_steps=10, callbacks=[Steps(time, stop_at=25)])
+        found = rates(train("run", minutes=1, max_steps=200, save_steps=10, resume=True))
+    falls = [before - after for before, after in pairwise(found[18:25])]
+    assert len(found) < 60 and falls == pytest.approx([falls[0]] * 6, rel=0.05)
 
 
 def test_an_ample_budget_changes_nothing_and_the_end_is_announced(train, time, caplog):
