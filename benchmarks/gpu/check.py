@@ -65,11 +65,6 @@ def train(recipe: str, *, on_device: bool, t4: bool = False, **settings: Any) ->
         return hfrecipes.run(recipe, rows, eval_data=rows[:2], **given | settings)
 
 
-def classifier() -> str:
-    """With its head, since torch 2.11 draws other random weights in fp16 than in fp32."""
-    return str(train("classify", on_device=False, **TUNED_HEAD).path / "model")
-
-
 def weight_gap(one: hfrecipes.Run, other: hfrecipes.Run) -> float:
     first, second = (load_file(each.path / "model" / "model.safetensors") for each in (one, other))
     return max(float((first[name] - second[name]).abs().max()) for name in first)
@@ -169,7 +164,7 @@ CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
     "qlora": partial(against_cpu, "causal_lm", half=HALF, qlora=True),
     "fp16": partial(against_cpu, "causal_lm", half="fp16"),
     "fp16-t5": partial(against_cpu, "keywords2text", half="fp16"),
-    "fp16-lora": lambda: against_cpu("classify", half="fp16", lora=True, model=classifier()),
+    "fp16-lora": partial(against_cpu, "classify", half="fp16", lora=True, **TUNED_HEAD),
     "fp16-qlora": partial(against_cpu, "chat", half="fp16", qlora=True),
     "resume": resuming,
     "resume-qlora": partial(resuming, qlora=True),
