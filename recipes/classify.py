@@ -16,6 +16,7 @@ RECIPE = Recipe(
     ),
     objective=Classify(
         sentence_encoder="sentence-transformers/all-MiniLM-L12-v2",
+        tone_encoder="intfloat/e5-small-v2",
         multilingual_encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         pair_encoder="cross-encoder/nli-MiniLM2-L6-H768",
     ),

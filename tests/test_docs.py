@@ -32,6 +32,7 @@ MODELS = {
     "distilbert/distilbert-base-uncased": "distilbert",
     "sentence-transformers/all-MiniLM-L12-v2": "bert",
     "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    "intfloat/e5-small-v2": "bert",
     "FacebookAI/roberta-base": "roberta",
     "cross-encoder/nli-MiniLM2-L6-H768": "roberta",
 }

@@ -25,7 +25,7 @@ _READERS = {
 }
 _FORMATS = {".csv": "delimited", ".tsv": "delimited", ".json": "json", ".jsonl": "json", ".parquet": "rows"}
 _WITHOUT_TUNING = ("seed", "use_cpu", "disable_tqdm", "per_device_eval_batch_size", "minutes")
-_CHOOSE_A_MODEL = ("encoder", "sentence_encoder", "multilingual_encoder", "pair_encoder", "small_model")
+_CHOOSE_A_MODEL = ("encoder", "sentence_encoder", "tone_encoder", "multilingual_encoder", "pair_encoder", "small_model")
 
 
 def _refuse(given: Settings, key: str, reason: str) -> None:

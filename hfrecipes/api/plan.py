@@ -142,6 +142,8 @@ class Planner:
         refuse_idle_for_recipe(self.given, recipe)
         if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
             self._choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
+        if "objective.sentence_encoder" in self.given and "objective.tone_encoder" not in self.given:
+            self._choose({"objective.tone_encoder": None})  # Or the user's encoder.
         self.sources = self._read()
         self.teacher = open_answering(self.resolved, self.sources, stored_answers if self.resuming else None)
         if self.teacher and isinstance(self.teacher.model, Endpoint):

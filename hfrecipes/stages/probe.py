@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.special import softmax
 from scipy.stats import entropy
+from sklearn.metrics import cohen_kappa_score
 from transformers import PreTrainedConfig
 
 from hfrecipes.data.records import counted
@@ -40,8 +41,12 @@ FitHead = Callable[[Numbers, bool], Linear]
 """From the numbers of the training examples to learn. A fold's head is only scored, and may learn fewer guesses."""
 
 _ROWS_OUTWEIGH_NAME = 200
+_NAME_WEIGHT = 30
+"""In rows. Under the penalty, a name that counted as one would be outvoted by the accidents of the first few."""
 _GUESS_WEIGHT = 0.3
 """Of an unlabelled row whose label is sure, against a labelled one."""
+_LEAST_KAPPA = 0.5
+"""Guesses that agree less with the names have followed something else in the texts, such as a subject for a tone."""
 _STEPS_WITH_GUESSES = 12
 _QUICK_GUESSES = 3200
 _EVEN, _UNEVEN = 1.0, 0.5
@@ -57,12 +62,15 @@ class Heads:
         self.rows, self.vectors, self.config = rows, vectors, config
         self.labels = np.array([example.label for example in (*rows.examples, *names)])
         self.names = np.arange(len(rows.examples), len(self.labels))
+        self.weights = np.ones(len(self.labels))
+        self.weights[self.names] = _NAME_WEIGHT if self.labels.ndim == 1 else 1
         self._fitted: dict[bytes, Linear] = {}
 
     def fit(self, known: Numbers) -> Linear:
         if known.tobytes() not in self._fitted:
             some = known[:: math.ceil(len(known) * self.config.num_labels / MAX_ROWS_TIMES_LABELS) or 1]
-            self._fitted[known.tobytes()] = fit_texts(self.vectors[some], self.labels[some], self.config)
+            head = fit_texts(self.vectors[some], self.labels[some], self.config, self.weights[some])
+            self._fitted[known.tobytes()] = head
         return self._fitted[known.tobytes()]
 
     def from_labels(self, known: Numbers, quick: bool) -> Linear:
@@ -75,6 +83,11 @@ class Heads:
 
     def with_names(self, known: Numbers, quick: bool = False) -> Linear:
         return self.fit(np.r_[known, self.names])
+
+    def answers(self, head: Linear) -> Numbers:
+        """For the unlabelled rows."""
+        unlabelled = self.vectors[np.arange(len(self.labels), len(self.vectors.texts))]
+        return np.asarray(head.of_texts(unlabelled, self.config).argmax(1))
 
     def logits(self, fit: FitHead, wanted: Numbers) -> Matrix:
         def predict(known: Numbers, asked: Numbers) -> Matrix:
@@ -165,6 +178,10 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     chosen = best(np.ones(len(rows.train), bool))
     fit = list(fits.values())[chosen]
     head = fit(rows.train, False)
+    if pool and names and not len(rows.train):  # No label can choose, so the names have to vouch for the guesses.
+        named = heads.with_names(rows.train)
+        if not cohen_kappa_score(heads.answers(named), heads.answers(head)) >= _LEAST_KAPPA:
+            chosen, head = 0, named
     is_cross_validated = splits.scored_on == "cross_validation"
     scored = as_others_choose(of_train, best, rows.folds)[rows.scored] if is_cross_validated else None
     return replace(
@@ -195,7 +212,7 @@ def _scored_stats(state: RunState, scorer: LogitScorer, rows: AllExamples, logit
 
 def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead, head: Linear, logits: Matrix) -> Json:
     """What the labels that `audit` last asked for have changed, against the same head without them."""
-    rows, config = heads.rows, heads.config
+    rows = heads.rows
     rounds = np.array([round_number(row.get("_label_round")) for row in rows.rows[: len(rows.train)]])
     if not (rounds.any() and len(rows.scored)):
         return {}
@@ -206,10 +223,8 @@ def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead
         "labels": int(np.sum(rounds == rounds.max())),
         **asdict(compare_stats(without, with_them, state.train.seed)),
     }
-    unlabelled = heads.vectors[np.arange(len(heads.labels), len(heads.vectors.texts))]
-    if unlabelled.texts:
-        answers = [each.of_texts(unlabelled, config).argmax(1) for each in (fit_before(rows.train, False), head)]
-        section["changed"] = float(np.mean(answers[0] != answers[1]))
+    if len(heads.vectors.texts) > len(heads.labels):
+        section["changed"] = float(np.mean(heads.answers(fit_before(rows.train, False)) != heads.answers(head)))
     return {"last_round": section}
 
 

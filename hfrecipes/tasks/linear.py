@@ -55,6 +55,9 @@ class Linear:
     def __call__(self, vectors: Matrix) -> Matrix:
         return vectors @ self.weight.T + self.bias
 
+    def times(self, factor: float) -> "Linear":
+        return Linear(factor * self.weight, factor * self.bias)
+
     def of_texts(self, texts: TextVectors, config: PreTrainedConfig) -> Matrix:
         logits = self(texts.vectors[[rows[0] for rows in texts.texts]])
         for at, rows in enumerate(texts.texts):

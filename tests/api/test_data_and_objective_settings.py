@@ -205,6 +205,7 @@ OBJECTIVES = {
         "head": [Case("classify", "random", "stages")],
         "tune": [Case("classify", False, "stages")],
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
+        "tone_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [
             Case("classify", "tiny", "model", NO_MODEL, POLISH),
             Case("prune", "tiny", "model", NO_MODEL, POLISH),

@@ -52,7 +52,7 @@ def test_the_quickstart_trains_quietly_and_pushes(
     library_defaults, tiny_model, hub, tmp_path, monkeypatch, capsys, caplog
 ):
     monkeypatch.chdir(tmp_path)
-    for name in ("distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L12-v2"):
+    for name in ("distilbert/distilbert-base-uncased", "intfloat/e5-small-v2"):
         base = shutil.copytree(tiny_model("bert"), name)
     cells = json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]
     install, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")

@@ -94,7 +94,7 @@ def test_one_file_with_a_metric_a_checker_and_a_loss_trains_picks_resumes_and_ex
     verdict = metrics["verdict"]
     assert (verdict["metric"], verdict["result"]) == ("cost", "better")
     assert verdict["interval"][0] < verdict["difference"] < verdict["interval"][1] < 0
-    assert {each["against"] for each in verdict["rivals"]} == {"baseline", "tfidf", "frozen"}
+    assert {each["against"] for each in verdict["rivals"]} == {"baseline", "tfidf", "frozen", "zero_shot"}
     usual = statistics.mode(row["label"] for row in TRAIN)
     assert metrics["base"]["baseline_cost"] == pytest.approx(np.mean([costs[x] * (x != usual) for x in LABELS]))
     curve = {each["step"]: each["eval_cost"] for each in logged(run) if "eval_cost" in each and "export" not in each}

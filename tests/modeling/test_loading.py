@@ -80,7 +80,7 @@ def test_a_run_continues_from_an_adapter(recipe, family, rows, moved, lora, tiny
     first = hfrecipes.run(recipe, rows, model=tiny_model(family), output=tmp_path / "a", lora=True, **QUICK)
     adapter = shutil.copytree(first.path / "adapter", tmp_path / "moved") if moved else first.path / "adapter"
     second = hfrecipes.run(recipe, rows, model=adapter, output=tmp_path / "b", lora=lora, **QUICK)
-    assert second.metrics["base"]["loss"] == pytest.approx(first.metrics["tuned"]["loss"], rel=1e-5)
+    assert second.metrics["base"]["loss"] == pytest.approx(first.evaluate()["loss"], rel=1e-5)
     assert second.metrics["tuned"]["loss"] != second.metrics["base"]["loss"]
 
 

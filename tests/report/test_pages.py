@@ -252,7 +252,7 @@ def test_a_classifiers_demo_gives_the_label_or_unsure_below_the_pages_threshold(
     page.get_by_role("button", name=SCORED[0]["text"]).click()
     expect(page.get_by_test_id("label-output-value")).to_have_text(SCORED[0]["label"])
     expect(remark(page)).to_have_text(f"Confidence {classifier.generate(SCORED[0])[0].confidence:.1%}.")
-    doubtful = min(classifier.generate(UNCLEAR), key=lambda each: each.confidence)
+    doubtful = min(classifier.generate([*UNCLEAR, "dog river", "sea night", "cat morning"]), key=lambda each: each.confidence)
     ask(page, "text", doubtful.input, "Classify")
     expect(remark(page)).to_contain_text("Unsure.")
     page.get_by_role("spinbutton").fill("0.1")

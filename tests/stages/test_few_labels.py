@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -24,10 +25,12 @@ from hfrecipes.evaluate.logits import as_others_choose
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.classification import calibrate, wilson_interval
 from hfrecipes.report.summary import findings
+from hfrecipes.stages import probe
 from hfrecipes.stages.graph import Graph
 from hfrecipes.tasks import vectors
 from hfrecipes.tasks.classify import defaults
 from hfrecipes.tasks.label_texts import as_words
+from hfrecipes.tasks.vectors import TextVectors
 
 # To a random model, texts are alike where they share words. So each label is named by one of its own.
 TOPICS = {"dog": ["dog", "cat"], "river": ["river", "sea"], "morning": ["morning", "night"]}
@@ -73,7 +76,7 @@ def kept(run):
 @pytest.fixture(scope="module")
 def recipe(tiny_model, tmp_path_factory):
     source, path = open_recipe("classify").source, tmp_path_factory.mktemp("recipe") / "mine.py"
-    source = source.replace("sentence-transformers/all-MiniLM-L12-v2", tiny_model("bert", initializer_range=0.02))
+    source = source.replace("intfloat/e5-small-v2", tiny_model("bert", initializer_range=0.02))
     path.write_text(source.replace("distilbert/distilbert-base-uncased", "no/such-model"))
     return path
 
@@ -171,6 +174,24 @@ def test_names_that_mislead_are_dropped(recipe, tmp_path):
     run = hfrecipes.run(recipe, rows, output=tmp_path / "run", **QUIET)
     assert kept(run) == ["labels"]
     assert plain_accuracy(run, test) > 0.9
+
+
+def test_a_name_outweighs_a_few_stray_rows():
+    config = tf.BertConfig(num_labels=2)
+    vectors = np.array([[1, 0], [0, 1], [1, 0.1], [0.1, 1], [0.1, 1], [1, 0.1]], np.float32)
+    rows = SimpleNamespace(examples=[SimpleNamespace(label=label) for label in (1, 0, 1, 0)])
+    names = [SimpleNamespace(label=label) for label in (1, 0)]
+    heads = probe.Heads(rows, names, TextVectors(vectors, [[at] for at in range(6)]), config)
+    assert heads.with_names(np.arange(4))(vectors[4:]).argmax(1).tolist() == [1, 0]
+    assert heads.from_labels(np.arange(4), False)(vectors[4:]).argmax(1).tolist() == [0, 1]
+
+
+def test_with_no_label_guesses_that_stray_from_the_names_are_dropped(recipe, tmp_path, monkeypatch):
+    spread = Graph.spread
+    monkeypatch.setattr(Graph, "spread", lambda *given, **more: np.roll(spread(*given, **more), 1, axis=1))
+    run = hfrecipes.run(recipe, labelled(0), labels=LABELS, output=tmp_path / "run", **QUIET)
+    assert kept(run) == ["names"]
+    assert plain_accuracy(run) > 0.7
 
 
 def test_a_description_teaches_a_label_that_is_a_code_and_has_no_row(recipe, tmp_path):

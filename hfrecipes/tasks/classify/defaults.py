@@ -9,18 +9,17 @@ from statistics import median
 from hfrecipes.data.records import counted
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
-from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks import label_map
 from hfrecipes.tasks.classify.classifier import is_declared, labels_of
 from hfrecipes.tasks.objective import Suggestion, is_english
 
-# A sentence encoder knows subjects well and tone poorly. Many labels are mostly subjects, and two or three mostly tone.
-FEW_ROWS_A_SUBJECT = 200
-FEW_ROWS_A_TONE = 50
+FEW_ROWS_A_LABEL = 200
+FEW_LABELS = 10
+"""So few are often a tone, which only some sentence encoders know. Many are subjects."""
 FEW_ROWS_OF_NUMBERS = 300
-FEW_PAIRS = 1000
+FEW_FOR_RANDOM_HEAD = 1000
 FEWEST_TO_TUNE = 300
 MOST_UNTUNED = 2000
 ROWS_A_LABEL_ON_TRIAL = 30
@@ -31,7 +30,8 @@ _TEXTS_READ = 2000
 
 _FITTED_HEAD: Settings = {"objective.head": "fitted"}
 _FITTED: Settings = {"objective.pooling": "mean"} | _FITTED_HEAD
-_FEW_ROWS: Settings = {"learning_rate": 1e-4, "num_train_epochs": 5}
+_RATE: Settings = {"learning_rate": 1e-4}
+_FEW_ROWS: Settings = _RATE | {"num_train_epochs": 5}
 _WIDEST_AT_THAT_RATE = 384
 
 
@@ -77,7 +77,7 @@ class Survey:
         if not labels or are_numbers:
             few = f"are only {total:,}" if total < FEW_ROWS_OF_NUMBERS else None
         else:
-            enough = (FEW_ROWS_A_SUBJECT if len(names) > MOST_TONES else FEW_ROWS_A_TONE) * len(names)
+            enough = FEW_ROWS_A_LABEL * len(names)
             few = f"are about {math.ceil(total / len(names)):,} to a label" if total < enough else None
         long = not pairs and median(lengths or [0]) > LONG_CHARACTERS
         is_new = len(names) > len(labels)
@@ -90,12 +90,16 @@ class Survey:
         return label_map.is_regression(spec.config) or all(label_map.label_key(each) in known for each in self.labels)
 
     @property
+    def may_be_tone(self) -> bool:
+        return self.are_numbers or len(self.labels) <= FEW_LABELS
+
+    @property
     def fitted_head(self) -> Suggestion | None:
         """Where a run from a random head can end far below the frozen model."""
         if self.few:
             return Suggestion(_FITTED_HEAD, f"The rows {self.few}")
-        if self.pairs and self.labelled < FEW_PAIRS:
-            return Suggestion(_FITTED_HEAD, f"The rows are only {counted(self.labelled, 'pair')}")
+        if self.labelled < FEW_FOR_RANDOM_HEAD and (self.pairs or not self.are_numbers):
+            return Suggestion(_FITTED_HEAD, f"The rows are only {self.labelled:,}")
         if self.long or self.has_new_label:
             return Suggestion(_FITTED_HEAD, "The texts are long" if self.long else "A label has no row")
         return None
@@ -130,7 +134,9 @@ def untuned_defaults(
     )
 
 
-def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs: str | None) -> Suggestion | None:
+def model_defaults(
+    rows: Survey, sentences: str, multilingual: str | None, pairs: str | None, tones: str | None
+) -> Suggestion | None:
     head = _FITTED_HEAD if rows.fitted_head else {}
     if multilingual and not rows.english:
         settings = {"model.name": multilingual} | (head if rows.pairs else _FITTED) | (_FEW_ROWS if rows.few else {})
@@ -138,7 +144,9 @@ def model_defaults(rows: Survey, sentences: str, multilingual: str | None, pairs
     if pairs and rows.pairs:
         return Suggestion({"model.name": pairs} | head, "The rows are pairs")
     if rows.few:
-        return Suggestion({"model.name": sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
+        return Suggestion({"model.name": tones or sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
+    if tones and not rows.pairs:
+        return Suggestion({"model.name": tones} | _FITTED | _RATE, "The labels may be a tone")
     return rows.fitted_head
 
 

@@ -69,6 +69,8 @@ class Classify(Objective):
     """How much each label's rows count in training. `balanced` makes every label count alike, however rare."""
     sentence_encoder: str | None = None
     """A BERT to start from in place of the recipe's model, where each label has few rows."""
+    tone_encoder: str | None = None
+    """One that also knows tone, for up to ten labels or for numbers, however many the rows are."""
     multilingual_encoder: str | None = None
     """The same where the texts are not English."""
     pair_encoder: str | None = None
@@ -89,8 +91,9 @@ class Classify(Objective):
         return self.tune
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
+        others = ("tone_encoder", "multilingual_encoder", "pair_encoder")
         reason = "the model follows the rows only with objective.sentence_encoder"
-        return {} if self.sentence_encoder else dict.fromkeys(("multilingual_encoder", "pair_encoder"), reason)
+        return {} if self.sentence_encoder else dict.fromkeys(others, reason)
 
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         labels = [str(row.get("label")) for row in rows]
@@ -104,8 +107,9 @@ class Classify(Objective):
         needs_tuning = recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or self.loss
         if self.tune and (asked or needs_tuning):
             return None
-        encoders = (self.sentence_encoder, self.multilingual_encoder)
-        return untuned_defaults(Survey.of(rows, self.task), named, *encoders, is_set=not self.tune)
+        survey = Survey.of(rows, self.task)
+        english = self.sentence_encoder and ((survey.may_be_tone and self.tone_encoder) or self.sentence_encoder)
+        return untuned_defaults(survey, named, english, self.multilingual_encoder, is_set=not self.tune)
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         if not isinstance(recipe.model, Pretrained):
@@ -113,7 +117,8 @@ class Classify(Objective):
         survey = Survey.of(rows, self.task)
         found = survey.fitted_head
         if self.sentence_encoder:
-            encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder)
+            tones = self.tone_encoder if survey.may_be_tone and (survey.few or not recipe.pruning) else None
+            encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder, tones)
             found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
         elif found and survey.keeps_head(named or open_model(recipe.model)):
             return None

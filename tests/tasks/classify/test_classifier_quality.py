@@ -52,7 +52,7 @@ def plain_logits(folder, rows):
 def recipe_file(tiny_model, tmp_path_factory):
     """The bundled recipe, with tiny models for its three."""
     source, path = open_recipe("classify").source, tmp_path_factory.mktemp("recipe") / "mine.py"
-    source = source.replace("sentence-transformers/all-MiniLM-L12-v2", tiny_model("bert"))
+    source = source.replace("intfloat/e5-small-v2", tiny_model("bert"))
     path.write_text(source.replace("distilbert/distilbert-base-uncased", "no/such-model"))
     return path
 
@@ -85,7 +85,9 @@ def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
     ("text", "rows", "more", "model", "head"),
     [
         ("where is my card", 60, {}, "english", "fitted"),
-        ("where is my card", 100, {}, None, None),
+        ("where is my card", 320, {}, "english", "fitted"),
+        ("where is my card", 900, {}, None, "fitted"),
+        ("where is my card", 1000, {}, None, None),
         ("where is my card", 60, {"text_pair": "it is lost"}, "pairs", "fitted"),
         ("where is my card", 1000, {"text_pair": "it is lost"}, "pairs", None),
         ("where is my card", 60, {"label": "0.5"}, "english", "fitted"),
@@ -96,9 +98,52 @@ def test_a_run_with_chosen_defaults_resumes(fitted, recipe_file, tmp_path):
 )
 def test_the_start_follows_the_rows(text, rows, more, model, head):
     survey = Survey.of([{"text": text, "label": "ab"[at % 2], **more} for at in range(rows)], "auto")
-    found = model_defaults(survey, "english", "any", "pairs")
+    found = model_defaults(survey, "english", "any", "pairs", None)
     settings = found.settings if found else {}
     assert (settings.get("model.name"), settings.get("objective.head")) == (model, head)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows", "labels", "model"),
+    [
+        ("classify", 40, list("ab"), "intfloat/e5-small-v2"),
+        ("classify", 5000, list("abcdefghij"), "intfloat/e5-small-v2"),
+        ("classify", 5000, [at / 20 for at in range(20)], "intfloat/e5-small-v2"),
+        ("classify", 40, list("abcdefghijk"), "sentence-transformers/all-MiniLM-L12-v2"),
+        ("classify", 5000, list("abcdefghijk"), None),
+        ("prune", 300, list("ab"), "intfloat/e5-small-v2"),
+        ("prune", 5000, list("ab"), None),
+    ],
+)
+def test_few_labels_or_numbers_get_an_encoder_that_knows_tone(recipe, rows, labels, model):
+    recipe = open_recipe(recipe).recipe
+    rows = [{"text": "it is not for me", "label": str(labels[at % len(labels)])} for at in range(rows)]
+    found = recipe.objective.data_defaults(recipe, rows, None)
+    assert (found and found.settings["model.name"]) == model
+    if len(rows) < 100:
+        assert recipe.objective.untuned_defaults(recipe, rows, None, asked=False).settings["model.name"] == model
+
+
+def test_the_users_sentence_encoder_holds_for_few_labels_too(tiny_model, tmp_path):
+    given = {"objective.sentence_encoder": tiny_model("bert"), "max_steps": 1, **QUICK}
+    hfrecipes.run("classify", TRAIN, output=tmp_path, **given)
+    run = hfrecipes.run("classify", TRAIN, output=tmp_path, resume=True, **given | {"max_steps": 2})
+    assert json.loads((run.path / "run.json").read_text())["settings"]["model.name"] == tiny_model("bert")
+
+
+@pytest.mark.parametrize(("labels", "factor"), [(list(TOPICS), 0.2), ([0.5, 1.5, 2.5], 1)])
+def test_tuning_starts_from_a_softened_head_of_classes(recipe_file, tmp_path, labels, factor):
+    rows = [row | {"label": labels[list(TOPICS).index(row["label"])]} for row in TRAIN]
+    heads = []
+
+    class Start(tf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            heads.append(model.classifier.weight.detach().clone())
+
+    hfrecipes.run(recipe_file, rows, eval_data=rows, output=tmp_path / "tuned", max_steps=1, callbacks=[Start()])
+    frozen = hfrecipes.run(recipe_file, rows, eval_data=rows, output=tmp_path / "frozen", objective={"tune": False})
+    fitted = tf.AutoModelForSequenceClassification.from_pretrained(frozen.path / "model").classifier.weight
+    assert torch.allclose(heads[0], factor * fitted, atol=1e-4)
 
 
 @pytest.mark.parametrize(("own", "chosen"), [("auto", "fitted"), ("random", None)])
