@@ -27,6 +27,7 @@ _C_OF_TONES = 4.0
 """The encoder tells tones apart less well than subjects, and a weak penalty would have the head learn noise."""
 _CURVATURE, _TOLERANCE = 0.1, 2e-5
 """About that of a fitted row's loss, and the least by which a step must lower the mean loss."""
+_SOFTENED = 0.2
 _PIECE_PENALTY = 3.0
 _PIECE_POWER = 16
 """At this power of its score, a piece with nine tenths of the best one's has a fifth of its weight."""
@@ -55,8 +56,15 @@ class Linear:
     def __call__(self, vectors: Matrix) -> Matrix:
         return vectors @ self.weight.T + self.bias
 
-    def times(self, factor: float) -> "Linear":
-        return Linear(factor * self.weight, factor * self.bias)
+    def softened(self, model: PreTrainedModel, labels: np.ndarray) -> "Linear":
+        """To tune from: nearer to the bias that the model starts with, since rows that a head is sure of teach nothing.
+
+        A number has to keep its scale, and a label that has no row would only be unlearned.
+        """
+        with_rows = labels.any(0).sum() if labels.ndim == 2 else len(np.unique(labels))
+        if len(self.bias) == 1 or with_rows < len(self.bias):
+            return self
+        return Linear(_SOFTENED * self.weight, _SOFTENED * self.bias + (1 - _SOFTENED) * Linear.of(model).bias)
 
     def of_texts(self, texts: TextVectors, config: PreTrainedConfig) -> Matrix:
         logits = self(texts.vectors[[rows[0] for rows in texts.texts]])

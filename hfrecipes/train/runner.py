@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import (
     PreTrainedModel,
@@ -58,8 +59,6 @@ EXAMPLES = 8
 TIMES_CHANCE = 10
 """A token that is due, and gets less than this many times an even share of the probability, counts as unlearned."""
 
-_SOFTENING = 0.2
-"""Of a fitted head's logits. It gives the same answers, and the rows that it was sure of still teach the body."""
 _USE_FSDP = "ACCELERATE_USE_FSDP"
 
 
@@ -312,7 +311,7 @@ def _train(
     if not checkpoint:
         train.task.start(model, iter(train))
         if job.head:
-            job.head.times(_SOFTENING if train.task.evaluator.has_classes else 1).put_into(model)
+            job.head.softened(model, np.array([example.label for example in train])).put_into(model)
         if job.adapter:
             restore_weights(model, job.adapter)
     with build_trainer(model, arguments, job, checkpoint) as trainer, ExitStack() as stack:

@@ -145,7 +145,7 @@ def model_defaults(
         return Suggestion({"model.name": pairs} | head, "The rows are pairs")
     if rows.few:
         return Suggestion({"model.name": tones or sentences} | _FITTED | _FEW_ROWS, f"The rows {rows.few}")
-    if tones and not rows.pairs:
+    if tones and not (rows.pairs or rows.are_numbers):
         return Suggestion({"model.name": tones} | _FITTED | _RATE, "The labels may be a tone")
     return rows.fitted_head
 

@@ -70,7 +70,7 @@ class Classify(Objective):
     sentence_encoder: str | None = None
     """A BERT to start from in place of the recipe's model, where each label has few rows."""
     tone_encoder: str | None = None
-    """One that also knows tone, for up to ten labels or for numbers, however many the rows are."""
+    """One that also knows tone, for up to ten labels however many the rows are, and for few rows of numbers."""
     multilingual_encoder: str | None = None
     """The same where the texts are not English."""
     pair_encoder: str | None = None

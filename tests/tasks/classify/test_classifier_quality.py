@@ -108,7 +108,8 @@ def test_the_start_follows_the_rows(text, rows, more, model, head):
     [
         ("classify", 40, list("ab"), "intfloat/e5-small-v2"),
         ("classify", 5000, list("abcdefghij"), "intfloat/e5-small-v2"),
-        ("classify", 5000, [at / 20 for at in range(20)], "intfloat/e5-small-v2"),
+        ("classify", 40, [at / 20 for at in range(20)], "intfloat/e5-small-v2"),
+        ("classify", 5000, [at / 20 for at in range(20)], None),
         ("classify", 40, list("abcdefghijk"), "sentence-transformers/all-MiniLM-L12-v2"),
         ("classify", 5000, list("abcdefghijk"), None),
         ("prune", 300, list("ab"), "intfloat/e5-small-v2"),
@@ -131,8 +132,16 @@ def test_the_users_sentence_encoder_holds_for_few_labels_too(tiny_model, tmp_pat
     assert json.loads((run.path / "run.json").read_text())["settings"]["model.name"] == tiny_model("bert")
 
 
-@pytest.mark.parametrize(("labels", "factor"), [(list(TOPICS), 0.2), ([0.5, 1.5, 2.5], 1)])
-def test_tuning_starts_from_a_softened_head_of_classes(recipe_file, tmp_path, labels, factor):
+@pytest.mark.parametrize(
+    ("labels", "declared", "factor"),
+    [
+        (list("abc"), None, 0.2),
+        ([["a"], ["a", "b"], ["c"]], None, 0.2),
+        (list("abc"), "a,b,c,weather", 1),
+        ([0.5, 1.5, 2.5], None, 1),
+    ],
+)
+def test_tuning_starts_from_a_softened_head_where_every_label_has_rows(recipe_file, tmp_path, labels, declared, factor):
     rows = [row | {"label": labels[list(TOPICS).index(row["label"])]} for row in TRAIN]
     heads = []
 
@@ -140,8 +149,9 @@ def test_tuning_starts_from_a_softened_head_of_classes(recipe_file, tmp_path, la
         def on_train_begin(self, args, state, control, model, **kwargs):
             heads.append(model.classifier.weight.detach().clone())
 
-    hfrecipes.run(recipe_file, rows, eval_data=rows, output=tmp_path / "tuned", max_steps=1, callbacks=[Start()])
-    frozen = hfrecipes.run(recipe_file, rows, eval_data=rows, output=tmp_path / "frozen", objective={"tune": False})
+    given = {"eval_data": rows[:30], "labels": declared}
+    hfrecipes.run(recipe_file, rows, output=tmp_path / "tuned", max_steps=1, callbacks=[Start()], **given)
+    frozen = hfrecipes.run(recipe_file, rows, output=tmp_path / "frozen", objective={"tune": False}, **given)
     fitted = tf.AutoModelForSequenceClassification.from_pretrained(frozen.path / "model").classifier.weight
     assert torch.allclose(heads[0], factor * fitted, atol=1e-4)
 
