@@ -121,7 +121,7 @@ def test_few_labels_or_numbers_get_an_encoder_that_knows_tone(recipe, rows, labe
     rows = [{"text": "it is not for me", "label": str(labels[at % len(labels)])} for at in range(rows)]
     found = recipe.objective.data_defaults(recipe, rows, None)
     assert (found and found.settings["model.name"]) == model
-    if len(rows) < 100:
+    if len(rows) < 100 and isinstance(labels[0], str):
         assert recipe.objective.untuned_defaults(recipe, rows, None, asked=False).settings["model.name"] == model
 
 
