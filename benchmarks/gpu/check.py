@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 import time
+import unittest
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -77,6 +78,14 @@ def against_cpu(recipe: str, *, half: str | None = None, **settings: Any) -> dic
     loss, expected, base = device.metrics["tuned"]["loss"], cpu.metrics["tuned"]["loss"], cpu.metrics["base"]["loss"]
     allowed = 0.1 * abs(expected - base) + (0.02 if half else 1e-3) * expected
     return {"ok": abs(loss - expected) <= allowed, "loss": loss, "cpu": expected, "weights": weight_gap(cpu, device)}
+
+
+def compiling() -> dict[str, Any]:
+    """A run whose layers compile to other results goes on without them, and would match the CPU too."""
+    with unittest.TestCase().assertLogs("hfrecipes") as logs:
+        found = against_cpu("chat", half=HALF, torch_compile=True)
+    is_compiled = not any("no layers that compile" in line for line in logs.output)
+    return found | {"ok": found["ok"] and is_compiled, "compiled": is_compiled}
 
 
 def resuming(recipe: str = "causal_lm", **settings: Any) -> dict[str, Any]:
@@ -171,7 +180,7 @@ CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
     "classify-tuned": partial(against_cpu, "classify", half=HALF, **TUNED_HEAD),
     **({"out-of-memory": out_of_memory} if CUDA else {}),
     **{name: partial(against_cpu, name) for name in bundled_names()},
-    **({"compiled": partial(against_cpu, "chat", half=HALF, torch_compile=True)} if CUDA else {}),
+    **({"compiled": compiling} if CUDA else {}),
     # Last, since it changes torch's settings for good.
     "resume-exactly": partial(resuming, "prefer", full_determinism=True, **{HALF: CUDA}),
 }

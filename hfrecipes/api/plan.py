@@ -61,6 +61,7 @@ from hfrecipes.stages.state import RunState
 from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
+from hfrecipes.tasks.label_map import is_regression
 from hfrecipes.tasks.objective import Objective, Suggestion, is_english, objective_of, open_task
 from hfrecipes.train.arguments import (
     best_model_settings,
@@ -339,7 +340,8 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
     if "data.unlabelled" in given and not task.evaluator.has_labels:
         other = " or rejection_sampling.rounds=3" if objective_of(train.recipe).checks_outputs else ""
         raise UserError(f"This recipe learns only from answers. Add a --teacher{other}, or leave --unlabelled out.")
-    logger.info("This run learns from the labelled rows alone. `audit` can say which of the others to label.")
+    audit = "" if is_regression(task.spec.config) else " `audit` can say which of the others to label."
+    logger.info(f"This run learns from the labelled rows alone.{audit}")
     return None
 
 

@@ -52,9 +52,10 @@ class Evidence:
         return {step: points[step] for step in sorted(points) if step}
 
     def twice_as_long(self) -> Settings:
-        if self.training.get("max_steps", -1) > 0:
-            return {"max_steps": 2 * self.training["max_steps"]}
-        return {"num_train_epochs": 2 * self.training.get("num_train_epochs", 3)}
+        """A budget of minutes would cut the longer schedule back."""
+        training = {"num_train_epochs": 3} | self.training
+        length = "max_steps" if training.get("max_steps", -1) > 0 else "num_train_epochs"
+        return {name: 2 * training[name] for name in (length, "minutes") if training.get(name)}
 
 
 def advise(evidence: Evidence) -> list[Advice]:

@@ -153,6 +153,11 @@ def test_still_improving_advises_a_command_that_runs(tiny_model, cli, tmp_path):
     assert second["tuned"]["loss"] < first["tuned"]["loss"]
 
 
+def test_advice_to_train_for_longer_gives_more_minutes_too(write):
+    run = write(TRAIN, max_steps=8, minutes=30, lr_scheduler_type="constant", objective={"metrics": []})
+    assert {"max_steps": 16, "minutes": 60} in [each["settings"] for each in run.metrics["advice"]]
+
+
 def test_overfitting(write):
     rows = [{"source": row["keywords"][0], "target": row["text"]} for row in tiny.sample_rows("keywords.jsonl")]
     run = write(rows[:16], eval_data=rows[16:28], num_train_epochs=40, objective={"metrics": []})

@@ -9,6 +9,7 @@ from statistics import median
 from hfrecipes.data.records import counted
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
+from hfrecipes.modeling.pooling import MOST_TONES
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks import label_map
@@ -91,7 +92,8 @@ class Survey:
 
     @property
     def may_be_tone(self) -> bool:
-        return self.are_numbers or len(self.labels) <= FEW_LABELS
+        """An encoder that knows tone also finds more in small talk, which misleads it about a long text's subject."""
+        return self.are_numbers or len(self.labels) <= (MOST_TONES if self.long else FEW_LABELS)
 
     @property
     def fitted_head(self) -> Suggestion | None:

@@ -125,6 +125,11 @@ def test_few_labels_or_numbers_get_an_encoder_that_knows_tone(recipe, rows, labe
         assert recipe.objective.untuned_defaults(recipe, rows, None, asked=False).settings["model.name"] == model
 
 
+@pytest.mark.parametrize(("labels", "expected"), [("abc", True), ("abcd", False)])
+def test_long_texts_are_taken_for_a_tone_only_with_up_to_three_labels(labels, expected):
+    assert Survey.of([{"text": "it is so. " * 300, "label": label} for label in labels], "auto").may_be_tone is expected
+
+
 def test_the_users_sentence_encoder_holds_for_few_labels_too(tiny_model, tmp_path):
     given = {"objective.sentence_encoder": tiny_model("bert"), "max_steps": 1, **QUICK}
     hfrecipes.run("classify", TRAIN, output=tmp_path, **given)
