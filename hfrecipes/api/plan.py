@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hfrecipes import ranks
 from hfrecipes.api.budget import more_epochs, row_limits
-from hfrecipes.api.division import Division, all_to_train, divide
+from hfrecipes.api.division import MOST_TO_PICK, Division, all_to_train, divide
 from hfrecipes.api.idle import (
     refuse_idle_for_data,
     refuse_idle_for_model,
@@ -321,8 +321,8 @@ class Planner:
         tables = filter(None, (rows.validation, rows.scored))
         scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in tables]
         of_outputs = None if is_sharded(training) else output_metric(scored[0])
-        if of_outputs and not self.resuming and _may_pick_by_outputs(recipe.training, scored[0]):
-            self.chosen["metric_for_best_model"] = of_outputs
+        if not self.resuming and (name := _metric_to_pick_by(recipe.training, scored[0], of_outputs)):
+            self.chosen["metric_for_best_model"] = name
         names = filter(None, [*task.evaluator.names, of_outputs])
         directions = {name: task.evaluator.greater_is_better(name) for name in names}
         best = best_model_settings({**recipe.training, **self.chosen}, directions)
@@ -388,11 +388,16 @@ def _is_short_run(train: Examples, model: PreTrainedModel) -> bool:
     return train.stats.tokens <= SHORT_RUN_TOKENS and is_english(texts)
 
 
-def _may_pick_by_outputs(training: Mapping[str, Any], validation: Examples) -> bool:
+def _metric_to_pick_by(training: Mapping[str, Any], validation: Examples, of_outputs: str | None) -> str | None:
+    """None leaves it to the task's first. From a fitted head, accuracy moves by less than few rows can measure."""
     keeps_best = training.get("load_best_model_at_end") or training.get("early_stopping_patience")
+    if not keeps_best or "metric_for_best_model" in training:
+        return None
     evaluator = validation.task.evaluator
-    picks = bool(evaluator.primary) or evaluator.picks_checkpoint(len(validation))
-    return bool(keeps_best) and "metric_for_best_model" not in training and picks
+    if evaluator.primary or (of_outputs and evaluator.picks_checkpoint(len(validation))):
+        return of_outputs
+    is_unsteady = evaluator.has_classes and validation.task.fits_head and len(validation) < MOST_TO_PICK
+    return "loss" if is_unsteady and "greater_is_better" not in training else None
 
 
 def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:

@@ -41,8 +41,8 @@ FitHead = Callable[[Numbers, bool], Linear]
 """From the numbers of the training examples to learn. A fold's head is only scored, and may learn fewer guesses."""
 
 _ROWS_OUTWEIGH_NAME = 200
-_NAME_WEIGHT = 30
-"""In rows. Under the penalty, a name that counted as one would be outvoted by the accidents of the first few."""
+_NAME_WEIGHT, _ROWS_TO_FADE = 30, 100
+"""A name that counted as one row would be outvoted by the accidents of the first few. Hundreds of rows know better."""
 _GUESS_WEIGHT = 0.3
 """Of an unlabelled row whose label is sure, against a labelled one."""
 _LEAST_KAPPA = 0.5
@@ -63,7 +63,8 @@ class Heads:
         self.labels = np.array([example.label for example in (*rows.examples, *names)])
         self.names = np.arange(len(rows.examples), len(self.labels))
         self.weights = np.ones(len(self.labels))
-        self.weights[self.names] = _NAME_WEIGHT if self.labels.ndim == 1 else 1
+        if self.labels.ndim == 1:
+            self.weights[self.names] = max(1, _NAME_WEIGHT / (1 + len(rows.train) / _ROWS_TO_FADE) ** 2)
         self._fitted: dict[bytes, Linear] = {}
 
     def fit(self, known: Numbers) -> Linear:

@@ -179,7 +179,7 @@ def test_names_that_mislead_are_dropped(recipe, tmp_path):
 def test_a_name_outweighs_a_few_stray_rows():
     config = tf.BertConfig(num_labels=2)
     vectors = np.array([[1, 0], [0, 1], [1, 0.1], [0.1, 1], [0.1, 1], [1, 0.1]], np.float32)
-    rows = SimpleNamespace(examples=[SimpleNamespace(label=label) for label in (1, 0, 1, 0)])
+    rows = SimpleNamespace(examples=[SimpleNamespace(label=label) for label in (1, 0, 1, 0)], train=np.arange(4))
     names = [SimpleNamespace(label=label) for label in (1, 0)]
     heads = probe.Heads(rows, names, TextVectors(vectors, [[at] for at in range(6)]), config)
     assert heads.with_names(np.arange(4))(vectors[4:]).argmax(1).tolist() == [1, 0]

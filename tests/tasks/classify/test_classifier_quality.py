@@ -70,6 +70,7 @@ def test_few_rows_choose_the_sentence_encoder_and_the_users_settings_hold(fitted
     settings = json.loads((fitted.path / "run.json").read_text())["settings"]
     assert (settings["model.name"], settings["objective.head"]) == (tiny_model("bert"), "fitted")
     assert (settings["num_train_epochs"], settings["learning_rate"]) == (1, 1e-4)
+    assert (settings["metric_for_best_model"], settings["greater_is_better"]) == ("loss", False)
     assert fitted.metrics["tuned"]["accuracy"] > 0.85  # After five steps, which teach a random head nothing.
 
 
