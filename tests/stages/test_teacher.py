@@ -289,6 +289,7 @@ def test_a_run_teaches_a_student_with_another_tokenizer(serve, tiny_model):
     teacher = hfrecipes.run("classify", TICKETS, eval_data=TICKETS, model=tiny_model("bert"), **learns)
     few = [*{row["label"]: row for row in TICKETS[10:]}.values()]
     flags = {"model": tiny_model("roberta"), "unlabelled": inputs(TICKETS, "text"), "teacher": teacher.path}
+    flags["objective.head"] = "random"  # A fitted one could win by chance on the ten scored rows, and be kept.
     student = hfrecipes.run("classify", few, eval_data=TICKETS[:10], **flags, **learns)
     pool = [row["text"] for row in TICKETS[10:] if row not in few]
     assert student.metrics["teacher"]["kept"] == len(pool)
