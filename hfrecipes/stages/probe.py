@@ -181,8 +181,9 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     head = fit(rows.train, False)
     if pool and names and not len(rows.train):  # No label can choose, so the names have to vouch for the guesses.
         named = heads.with_names(rows.train)
-        if not cohen_kappa_score(heads.answers(named), heads.answers(head)) >= _LEAST_KAPPA:
-            chosen, head = 0, named
+        kappa = cohen_kappa_score(heads.answers(named), heads.answers(head))
+        if math.isnan(kappa) or kappa < _LEAST_KAPPA:
+            chosen, fit, head = list(fits).index("names"), fits["names"], named
     is_cross_validated = splits.scored_on == "cross_validation"
     scored = as_others_choose(of_train, best, rows.folds)[rows.scored] if is_cross_validated else None
     return replace(

@@ -107,8 +107,9 @@ class Classify(Objective):
         needs_tuning = recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or self.loss
         if self.tune and (asked or needs_tuning):
             return None
-        survey = Survey.of(rows, self.task)
-        english = self.sentence_encoder and ((survey.may_be_tone and self.tone_encoder) or self.sentence_encoder)
+        survey, english = Survey.of(rows, self.task), self.sentence_encoder
+        if english and self.tone_encoder and survey.may_be_tone:
+            english = self.tone_encoder
         return untuned_defaults(survey, named, english, self.multilingual_encoder, is_set=not self.tune)
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:

@@ -50,7 +50,7 @@ def plain_logits(folder, rows):
 
 @pytest.fixture(scope="module")
 def recipe_file(tiny_model, tmp_path_factory):
-    """The bundled recipe, with tiny models for its three."""
+    """The bundled recipe, with a tiny model for the encoder that few labels get."""
     source, path = open_recipe("classify").source, tmp_path_factory.mktemp("recipe") / "mine.py"
     source = source.replace("intfloat/e5-small-v2", tiny_model("bert"))
     path.write_text(source.replace("distilbert/distilbert-base-uncased", "no/such-model"))
