@@ -23,6 +23,7 @@ from hfrecipes.data.spec import Row
 from hfrecipes.data.split import limit_rows
 from hfrecipes.errors import writing_to
 from hfrecipes.evaluate.cost import judging_cost
+from hfrecipes.evaluate.logits import FOLDS
 from hfrecipes.generate.batches import predict_batch
 from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
@@ -223,6 +224,8 @@ def _dry_run(plan: Plan, folder: RunFolder, planning: float) -> tuple[Estimate, 
     during = stepping + evaluating + saving_seconds(saves * weights + with_moments * 2 * watch.trained_bytes)
     if plan.prunes_dense and not plan.base_is_teacher:
         during, exported = during * (1 + DENSE_COST), 2 * exported
+    if plan.splits.sampled is not None:  # All folds but one are in each of their models.
+        during *= FOLDS
     if plan.task.needs_reference:
         during += by_token * (plan.train.stats.tokens + bool(evaluations) * plan.splits.validation.stats.tokens)
     baselines = by_token * (plan.train.stats.tokens + plan.scored.stats.tokens) if plan.task.evaluator.has_labels else 0

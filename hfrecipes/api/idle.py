@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from hfrecipes.api.division import Division
-from hfrecipes.api.sources import LoadedData
+from hfrecipes.api.sources import LoadedData, Sources
 from hfrecipes.data.records import File
 from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.errors import UserError
@@ -25,6 +25,7 @@ _READERS = {
 }
 _FORMATS = {".csv": "delimited", ".tsv": "delimited", ".json": "json", ".jsonl": "json", ".parquet": "rows"}
 _WITHOUT_TUNING = ("seed", "use_cpu", "disable_tqdm", "per_device_eval_batch_size", "minutes")
+_EVALUATING = ("minutes", "eval_strategy", "eval_steps", "eval_on_start", "early_stopping_patience")
 _CHOOSE_A_MODEL = ("encoder", "sentence_encoder", "tone_encoder", "multilingual_encoder", "pair_encoder", "small_model")
 
 
@@ -78,6 +79,20 @@ def refuse_idle_without_tuning(given: Settings, recipe: Recipe) -> None:
         _refuse(given, key, reason)
     if recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or recipe.objective.loss:
         raise UserError(f"LoRA, pruning, a teacher, a stream and a loss are for tuning, and {reason}. Leave one out.")
+
+
+def needs_held_out_rows(recipe: Recipe) -> str | None:
+    """What of the recipe does not go with tuning by cross-validation."""
+    parts = {name: recipe.training.get(name) for name in _EVALUATING}
+    parts |= {"pruning": recipe.pruning, "a teacher": recipe.teacher}
+    parts |= {"data.mix": recipe.data.mix, "data.streaming": recipe.data.streaming}
+    return next((name for name, value in parts.items() if value and value != "no"), None)
+
+
+def refuse_idle_in_folds(given: Settings, recipe: Recipe, sources: Sources) -> None:
+    _refuse(given, "load_best_model_at_end", "objective.cross_validate holds out no row to pick a checkpoint by")
+    if name := "--eval-data" if sources.eval_source else needs_held_out_rows(recipe):
+        raise UserError(f"objective.cross_validate tunes on every row, and does not go with {name}. Leave one out.")
 
 
 def refuse_idle_for_data(given: Settings, rows: Division, *, is_own: bool) -> None:

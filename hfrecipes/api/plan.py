@@ -17,9 +17,11 @@ from hfrecipes import ranks
 from hfrecipes.api.budget import more_epochs, row_limits
 from hfrecipes.api.division import MOST_TO_PICK, Division, all_to_train, divide
 from hfrecipes.api.idle import (
+    needs_held_out_rows,
     refuse_idle_for_data,
     refuse_idle_for_model,
     refuse_idle_for_recipe,
+    refuse_idle_in_folds,
     refuse_idle_without_tuning,
     tuning_settings,
 )
@@ -171,11 +173,7 @@ class Planner:
             sources = with_answers(sources, answered[1], self.recipe)
         if not self.resuming:
             self._follow(more_to_score(teacher, sources))
-            asked = bool(self.request.callbacks or tuning_settings(self.given) or "objective.tune" in self.given)
-            all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
-            untuned = self.objective.untuned_defaults(self.recipe, all_rows, self.named, asked=asked)
-            if untuned and (not untuned.on_trial or self._passes_trial(untuned, sources)):
-                self._follow(untuned)
+            self._follow(self._for_few_labels(sources))
         rows = self._divide(sources)
         refuse_idle_for_data(self.given, rows, is_own=self.request.data is not None)
         task = self._open_task(rows, chooses=self.objective.tunes and not self.resuming)
@@ -231,7 +229,16 @@ class Planner:
             logger.info(f"{suggestion.reason}, so the run takes {used}.")
             self._choose(settings)
 
-    def _passes_trial(self, untuned: Suggestion, sources: Sources) -> bool:
+    def _for_few_labels(self, sources: Sources) -> Suggestion | None:
+        """To leave the model frozen, or else to tune it by cross-validation."""
+        asked = bool(self.request.callbacks or tuning_settings(self.given) or "objective.tune" in self.given)
+        all_rows = rows_and_labels(sources.source.table, sources.unlabelled, self.resolved)
+        untuned = self.objective.untuned_defaults(self.recipe, all_rows, self.named, asked=asked)
+        if not (untuned and untuned.most_mistakes) or self._passes_trial(untuned, untuned.most_mistakes, sources):
+            return untuned
+        return None if sources.eval_source or needs_held_out_rows(self.recipe) else untuned.otherwise
+
+    def _passes_trial(self, untuned: Suggestion, most_mistakes: float, sources: Sources) -> bool:
         """No row of --eval-data or --test-data has a part in it. The vectors that it reads are cached for the run."""
         trial = copy.copy(self)
         trial.resolved = self.resolved.with_settings(untuned.settings | self.given)
@@ -239,7 +246,7 @@ class Planner:
         rows = all_to_train(dataclasses.replace(sources, eval_source=None, test_source=None), trial.resolved)
         task = trial._open_task(rows, chooses=False)
         train = Examples(rows.train, trial.recipe, task, seed=self.resolved.seed, scoring=False, quiet=True)
-        return head_suffices(train, self.resolved.device)
+        return head_suffices(train, rows.sampled or [], self.resolved.device, most_mistakes)
 
     def _read(self) -> Sources:
         with downloads_aside():
@@ -252,6 +259,10 @@ class Planner:
     def _divide(self, sources: Sources) -> Division:
         if not self.objective.tunes:
             refuse_idle_without_tuning(self.given, self.recipe)
+        elif self.objective.cross_validates:
+            refuse_idle_in_folds(self.given, self.recipe, sources)
+            self._choose({"load_best_model_at_end": False, "eval_strategy": "no"})  # It would be on training rows.
+        if self.objective.cross_validates:
             return all_to_train(sources, self.resolved)
         rows = divide(sources, self.resolved, self.training, resuming=self.resuming)
         self._choose(rows.chosen)

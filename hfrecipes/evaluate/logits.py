@@ -16,6 +16,7 @@ from hfrecipes.generate.engine import TorchEngine
 from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.generate.predictor import Prediction
 from hfrecipes.losses.classes import ClassLoss
+from hfrecipes.metrics.classification import Calibration
 from hfrecipes.metrics.folds import folds
 from hfrecipes.metrics.stats import MetricStats, aggregate
 from hfrecipes.runs.writing import Json
@@ -23,6 +24,7 @@ from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.encoding import Example
 from hfrecipes.tasks.linear import Linear
+from hfrecipes.tasks.objective import objective_of
 from hfrecipes.tasks.vectors import Matrix, head_inputs
 
 Mask = NDArray[np.bool_]
@@ -53,13 +55,14 @@ class Fitted:
 def training_folds(splits: Splits) -> list[Mask]:
     """The training examples that cross-validation holds out in turn.
 
-    The more a fold's model lacks, the lower it scores. So folds are small where all rows give the figure, and have
-    only as many of the other rows as it takes to compare stages.
+    The more a fold's model lacks, the lower it scores. So folds are small where all rows give the figure and only
+    heads are fitted, and have only as many of the other rows as it takes to compare stages.
     """
     rows = splits.train.row_numbers()
     groups = np.array(list(splits.train.table.column("_group")), object)[rows]
     is_sampled = np.ones(len(rows), bool) if splits.sampled is None else np.isin(rows, splits.sampled)
-    count = 2 * FOLDS if splits.sampled is not None and is_sampled.all() else FOLDS
+    are_small = splits.sampled is not None and is_sampled.all() and not objective_of(splits.train.recipe).tunes
+    count = 2 * FOLDS if are_small else FOLDS
     others = np.unique(groups[~is_sampled])
     kept = {*groups[is_sampled], *others[:: len(others) // _OTHERS_IN_FOLDS + 1]}
     is_kept = np.array([group in kept for group in groups], bool)
@@ -192,6 +195,12 @@ def primary_stats(score: Score, examples: Examples) -> MetricStats:
         return stats
     name = examples.task.evaluator.summed_metric
     return MetricStats.of_means(name, score.sums[name], score.sums["count"], examples.documents())
+
+
+def on_scale_of(other: Matrix, logits: Matrix, examples: Examples) -> Matrix:
+    """Logits that the other model's temperature calibrates, so that the two can be scored side by side."""
+    own, its = (Calibration.of(fit_entries(examples, each)) for each in (logits, other))
+    return logits * (its.temperature / own.temperature) if own and its else logits
 
 
 def as_others_choose(candidates: Sequence[Matrix], best: Callable[[Mask], int], parts: Sequence[Mask]) -> Matrix:

@@ -110,6 +110,10 @@ class RunFolder:
         """Where a pruned run tunes its dense model."""
         return RunFolder(self.path / "dense")
 
+    def fold(self, number: int) -> "RunFolder":
+        """Where cross-validation tunes one of its models, until that is scored."""
+        return RunFolder(self.path / f"fold-{number}")
+
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 

@@ -1,4 +1,4 @@
-"""Which stages a run has, and the two that most have: tuning, and keeping the best model."""
+"""Which stages a run has, and which of a classifier's models it keeps."""
 
 import logging
 import time
@@ -11,8 +11,15 @@ import torch
 
 from hfrecipes import ranks
 from hfrecipes.clock import run_clock
-from hfrecipes.compute.linear import speed_up_inference
-from hfrecipes.evaluate.logits import HeldOutLogits, LogitScorer, as_others_choose, model_logits, primary_stats
+from hfrecipes.evaluate.logits import (
+    HeldOutLogits,
+    LogitScorer,
+    as_others_choose,
+    cross_fit,
+    model_logits,
+    on_scale_of,
+    primary_stats,
+)
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.folds import folds
 from hfrecipes.modeling.hardware import peak_memory_mb
@@ -20,11 +27,13 @@ from hfrecipes.runs.folder import RunFolder
 from hfrecipes.stages.answers import with_rows
 from hfrecipes.stages.probe import fit_heads
 from hfrecipes.stages.prune import ask_dense, start_from_dense, tune_dense
-from hfrecipes.stages.rejection import INPUTS_A_ROUND, learn_from_checks
+from hfrecipes.stages.rejection import learn_from_checks
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
+from hfrecipes.stages.tuning import tune, tune_folds
 from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.objective import objective_of
-from hfrecipes.train.runner import Job, TrainingStats, export, load_for_training, train_and_export
+from hfrecipes.tasks.vectors import Matrix
+from hfrecipes.train.runner import TrainingStats, export, load_for_training
 
 logger = logging.getLogger("hfrecipes")
 
@@ -64,20 +73,16 @@ def add_answers(state: RunState, folder: RunFolder) -> RunState:
     return replace(state, splits=replace(state.splits, train=train), stages=stages, lesson=None, unlabelled=None)
 
 
-def tune(state: RunState, folder: RunFolder) -> RunState:
-    job = Job(_taught(state), state.splits.validation, state.training, state.stream, state.teacher, state.head)
-    if rejection := state.recipe.rejection_sampling:  # Writing for an input costs about two steps on a row.
-        job = replace(job, later_training=2 * rejection.rounds * min(1, INPUTS_A_ROUND / len(state.train)))
-    stats = train_and_export(job, folder, state.checkpoint, callbacks=state.callbacks)
-    stages = (*state.stages, StageResult("tuning", stats.seconds))
-    return replace(state, stats=stats, stages=stages)
-
-
 def tune_head(state: RunState, folder: RunFolder) -> RunState:
     if ranks.on_main(partial(_is_out_of_time, state, folder)):
         logger.info("The minutes leave no time to tune, so the frozen model with its head is the run's model.")
         return export_head(state, folder)
-    return keep_best(tune(state, folder), folder)
+    began = time.perf_counter()
+    in_folds = None if state.splits.sampled is None else tune_folds(state, folder)
+    seconds, state = seconds_since(began), tune(state, folder)
+    *heads, tuning = state.stages
+    state = replace(state, stages=(*heads, replace(tuning, seconds=round(tuning.seconds + seconds, 1))))
+    return keep_best(state, folder, in_folds)
 
 
 def _is_out_of_time(state: RunState, folder: RunFolder) -> bool:
@@ -86,15 +91,6 @@ def _is_out_of_time(state: RunState, folder: RunFolder) -> bool:
         left = 60 * minutes - run_clock().spent - run_clock().judging
         folder.write_json(_CLOCK, {"tunes": left > state.stages[0].seconds})
     return not folder.read_optional(_CLOCK).get("tunes", True)
-
-
-def _taught(state: RunState) -> Examples:
-    """The training examples. With the teacher's logits, if it reads them once."""
-    if not (state.teacher and state.teacher_reads_once):
-        return state.train
-    teacher = state.teacher.load(state.spec, torch.float32, state.device)
-    speed_up_inference(teacher)
-    return state.train.with_reference(model_logits(teacher, state.train))
 
 
 def export_head(state: RunState, folder: RunFolder) -> RunState:
@@ -108,24 +104,34 @@ def export_head(state: RunState, folder: RunFolder) -> RunState:
     return replace(state, stats=state.stats or untuned)
 
 
-def keep_best(state: RunState, folder: RunFolder) -> RunState:
-    """The tuned model stays only if the validation rows find it better than the head that it started from."""
+def keep_best(state: RunState, folder: RunFolder, in_folds: Matrix | None) -> RunState:
+    """The tuned model stays only if the validation rows find it better than the head that it started from.
+
+    If it has learned those rows, their logits `in_folds` stand for it.
+    """
     assert state.logits
     validation = state.splits.validation
     task = state.task_of(folder.model)
     model = state.load(task)
-    candidates = [state.logits.validation, model_logits(model, validation)]
-    best = LogitScorer(model, task).chooser(validation, candidates)
+    candidates = [state.logits.validation, model_logits(model, validation) if in_folds is None else in_folds]
+    scorer = LogitScorer(model, task)
+    best = scorer.chooser(validation, candidates)
     chosen, scored = best(np.ones(len(validation), bool)), None
-    if validation is state.scored:
-        scored = as_others_choose(candidates, best, list(folds(validation.documents())))
-        if np.array_equal(scored, candidates[chosen]):
+    if validation is state.scored and len(validation):
+        frozen = candidates[0] if state.logits.scored is None else state.logits.scored
+        alike = [on_scale_of(candidates[chosen], each, validation) for each in (frozen, candidates[1])]
+        scored = as_others_choose(alike, best, list(folds(validation.documents())))
+        if in_folds is None and np.array_equal(scored, candidates[chosen]):
             scored = None
     *heads, tuning = state.stages
     if chosen == 0:
         logger.info("Tuning did not beat the frozen model with its head, so that one is the run's model.")
-        tuned = score(model, state.scored, "Tuned model")
+        if validation is state.scored:
+            tuned = scorer.score(validation, candidates[1], cross_fit(validation, candidates[1], validation))
+        else:
+            tuned = score(model, state.scored, "Tuned model")
         tuning = replace(tuning, score=primary_stats(tuned, state.scored).value, kept=False)
         heads = [replace(stage, kept=False) if stage.name == "teacher" else stage for stage in heads]
         state = export_head(state, folder)
-    return replace(state, stages=(*heads, tuning), logits=HeldOutLogits(candidates[chosen], scored, chosen == 1))
+    of_export = chosen == 1 and in_folds is None
+    return replace(state, stages=(*heads, tuning), logits=HeldOutLogits(candidates[chosen], scored, of_export))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import entropy
 from sklearn.metrics import cohen_kappa_score
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfrecipes.data.records import counted
 from hfrecipes.data.split import limit_rows
@@ -26,10 +26,12 @@ from hfrecipes.evaluate.logits import (
 )
 from hfrecipes.limits import MAX_ROWS_TIMES_LABELS
 from hfrecipes.metrics.stats import MetricStats
+from hfrecipes.modeling.loading import bare_model
 from hfrecipes.runs.folder import RunFolder
 from hfrecipes.runs.writing import Json
 from hfrecipes.stages.graph import MOST_TEXTS, Graph
 from hfrecipes.stages.state import RunState, StageResult, seconds_since
+from hfrecipes.tasks.dataset import Examples
 from hfrecipes.tasks.encoding import Example
 from hfrecipes.tasks.label_texts import input_examples, name_examples, round_number
 from hfrecipes.tasks.linear import Linear, fit_texts
@@ -56,15 +58,23 @@ _EVEN_SHARE = 0.7
 
 
 class Heads:
-    """The vectors are those of all examples, then of the names, then of the unlabelled rows."""
+    """The vectors are those of the examples, of which the first `training` train, then of the names, then of the
+    unlabelled rows."""
 
-    def __init__(self, rows: AllExamples, names: Sequence[Example], vectors: TextVectors, config: PreTrainedConfig):
-        self.rows, self.vectors, self.config = rows, vectors, config
-        self.labels = np.array([example.label for example in (*rows.examples, *names)])
-        self.names = np.arange(len(rows.examples), len(self.labels))
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        training: int,
+        names: Sequence[Example],
+        vectors: TextVectors,
+        config: PreTrainedConfig,
+    ) -> None:
+        self.vectors, self.config = vectors, config
+        self.labels = np.array([example.label for example in (*examples, *names)])
+        self.names = np.arange(len(examples), len(self.labels))
         self.weights = np.ones(len(self.labels))
         if self.labels.ndim == 1:
-            self.weights[self.names] = max(1, _NAME_WEIGHT / (1 + len(rows.train) / _ROWS_TO_FADE) ** 2)
+            self.weights[self.names] = max(1, _NAME_WEIGHT / (1 + training / _ROWS_TO_FADE) ** 2)
         self._fitted: dict[bytes, Linear] = {}
 
     def fit(self, known: Numbers) -> Linear:
@@ -74,7 +84,7 @@ class Heads:
             self._fitted[known.tobytes()] = head
         return self._fitted[known.tobytes()]
 
-    def from_labels(self, known: Numbers, quick: bool) -> Linear:
+    def from_labels(self, known: Numbers, quick: bool = False) -> Linear:
         """Only a label that has no row is learned from its name."""
         if self.labels.ndim == 2:
             has_row = (self.labels[self.names] * self.labels[known].any(0)).any(1)
@@ -90,24 +100,24 @@ class Heads:
         unlabelled = self.vectors[np.arange(len(self.labels), len(self.vectors.texts))]
         return np.asarray(head.of_texts(unlabelled, self.config).argmax(1))
 
-    def logits(self, fit: FitHead, wanted: Numbers) -> Matrix:
+    def logits(self, rows: AllExamples, fit: FitHead, wanted: Numbers) -> Matrix:
         def predict(known: Numbers, asked: Numbers) -> Matrix:
-            return fit(known, len(known) < len(self.rows.train)).of_texts(self.vectors[asked], self.config)
+            return fit(known, len(known) < len(rows.train)).of_texts(self.vectors[asked], self.config)
 
-        return self.rows.logits(predict, wanted, self.config.num_labels)
+        return rows.logits(predict, wanted, self.config.num_labels)
 
 
 class Guesses:
     """Labels for the unlabelled rows, from the head's doubts and the known labels as they spread over the graph."""
 
-    def __init__(self, heads: Heads) -> None:
-        self.heads, texts, train = heads, heads.vectors.texts, heads.rows.train
+    def __init__(self, heads: Heads, rows: AllExamples) -> None:
+        self.heads, self.rows = heads, rows
         # A copy of a labelled or a held-out text is left out, as is a second copy of any.
         first: dict[tuple[int, ...], int] = {}
-        for at, sequences in enumerate(texts):
+        for at, sequences in enumerate(heads.vectors.texts):
             first.setdefault(tuple(sequences), at)
         self.pool = np.array([at for at in first.values() if at >= len(heads.labels)], int)
-        self.nodes = heads.vectors[np.r_[train, self.pool]]
+        self.nodes = heads.vectors[np.r_[rows.train, self.pool]]
         self.graph = Graph(self.nodes.means())
         self._spread: dict[bytes, Matrix] = {}
 
@@ -126,7 +136,7 @@ class Guesses:
 
     def _power(self, known: Numbers) -> float:
         """The one that is right about more of the known rows when they are held out. The totals break a tie."""
-        rows, labels = self.heads.rows, self.heads.labels
+        rows, labels = self.rows, self.heads.labels
         is_even = math.exp(entropy(self.spread(known).sum(0))) >= _EVEN_SHARE * self.heads.config.num_labels
         lead = 1.5 if is_even else -1.5
         for fold in rows.folds:
@@ -140,7 +150,7 @@ class Guesses:
     def fit(self, known: Numbers, quick: bool) -> Linear:
         step = len(self.pool) // _QUICK_GUESSES + 1 if quick else 1
         heads, given = self.heads, np.r_[known, self.heads.names]
-        shares = self.shares(known, self._power(known))[len(heads.rows.train) :: step]
+        shares = self.shares(known, self._power(known))[len(self.rows.train) :: step]
         labels = np.r_[heads.labels[given], shares.argmax(1)].astype(int)
         weights = np.r_[np.ones(len(given)), step * _GUESS_WEIGHT * shares.max(1)]
         texts = heads.vectors[np.r_[given, self.pool[::step]]]
@@ -154,7 +164,8 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     rows, scorer = AllExamples(splits), LogitScorer(model, state.task)
     names, pool = name_examples(state.recipe, state.task), _pool(state)
     title = "" if state.training.get("disable_tqdm") else "Reading"
-    heads = Heads(rows, names, head_inputs(model, [*rows.examples, *names, *pool], state.spec.pad_id, title), config)
+    vectors = head_inputs(model, [*rows.examples, *names, *pool], state.spec.pad_id, title)
+    heads = Heads(rows.examples, len(rows.train), names, vectors, config)
     fits: dict[str, FitHead] = {}
     most_rows = MAX_ROWS_TIMES_LABELS // config.num_labels
     if not (names or len(rows.train)):
@@ -164,13 +175,13 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
     if names and len(rows.train) < min(_ROWS_OUTWEIGH_NAME * config.num_labels, most_rows):
         fits["names"] = heads.with_names
     if pool and (names or len(rows.train)):
-        fits["unlabelled"] = Guesses(heads).fit
+        fits["unlabelled"] = Guesses(heads, rows).fit
 
     held_out = np.union1d(rows.validation, rows.scored)
     wanted = held_out if len(fits) == 1 else np.union1d(rows.train[rows.in_folds], held_out)
     logits, stages = [], []
     for name, fit in fits.items():
-        logits.append(heads.logits(fit, wanted))
+        logits.append(heads.logits(rows, fit, wanted))
         score = _scored_stats(state, scorer, rows, logits[-1]).value if len(rows.scored) else None
         stages.append(StageResult(name, seconds_since(began), score))
         began = time.perf_counter()
@@ -191,8 +202,16 @@ def fit_heads(state: RunState, folder: RunFolder) -> RunState:
         head=head,
         logits=HeldOutLogits(logits[chosen][rows.validation], scored),
         stages=tuple(replace(stage, kept=at <= chosen) for at, stage in enumerate(stages)),
-        sections=_last_round(state, scorer, heads, fit, head, logits[chosen]),
+        sections=_last_round(state, scorer, rows, heads, fit, head, logits[chosen]),
     )
+
+
+def fit_head(model: PreTrainedModel, train: Examples, *, with_names: bool) -> Linear:
+    """On what this model, which may be a tuned one, makes of these rows."""
+    examples, names = list(train), name_examples(train.recipe, train.task)
+    vectors = head_inputs(bare_model(model).eval(), [*examples, *names], train.spec.pad_id, "")
+    heads = Heads(examples, len(examples), names, vectors, train.spec.config)
+    return (heads.with_names if with_names else heads.from_labels)(np.arange(len(examples)))
 
 
 def _pool(state: RunState) -> list[Example]:
@@ -212,14 +231,15 @@ def _scored_stats(state: RunState, scorer: LogitScorer, rows: AllExamples, logit
     return primary_stats(scorer.of_scored(state.splits, rows, logits), state.scored)
 
 
-def _last_round(state: RunState, scorer: LogitScorer, heads: Heads, fit: FitHead, head: Linear, logits: Matrix) -> Json:
+def _last_round(
+    state: RunState, scorer: LogitScorer, rows: AllExamples, heads: Heads, fit: FitHead, head: Linear, logits: Matrix
+) -> Json:
     """What the labels that `audit` last asked for have changed, against the same head without them."""
-    rows = heads.rows
     rounds = np.array([round_number(row.get("_label_round")) for row in rows.rows[: len(rows.train)]])
     if not (rounds.any() and len(rows.scored)):
         return {}
     fit_before = partial(_without, fit, rows.train[rounds == rounds.max()])
-    before = heads.logits(fit_before, np.union1d(rows.validation, rows.scored))
+    before = heads.logits(rows, fit_before, np.union1d(rows.validation, rows.scored))
     without, with_them = [_scored_stats(state, scorer, rows, each) for each in (before, logits)]
     section = {
         "labels": int(np.sum(rounds == rounds.max())),

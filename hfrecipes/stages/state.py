@@ -102,6 +102,10 @@ class RunState:
         """A classifier's logits are few enough to keep for all epochs. Pruning needs the hidden states too."""
         return bool(self.teacher and self.task.evaluator.has_labels and not (self.recipe.pruning or self.stream))
 
+    @property
+    def learns_names(self) -> bool:
+        return any(stage.name == "names" and stage.kept for stage in self.stages)
+
     def load(self, task: Task, *, announce: bool = False) -> PreTrainedModel:
         return load_for_use(task, self.device, announce=announce, lean=self.recipe.is_quantized)
 

@@ -46,8 +46,10 @@ Features = Mapping[str, Any]
 class Suggestion:
     settings: Settings
     reason: str
-    on_trial: bool = False
-    """Whether it holds only if a head on the frozen model then does well."""
+    most_mistakes: float | None = None
+    """It then holds only if a head on the frozen model leaves at most this share of the commonest label's mistakes."""
+    otherwise: "Suggestion | None" = None
+    """What holds if that trial fails."""
 
 
 def is_english(rows: Iterable[Row], name: str = "text") -> bool:
@@ -167,8 +169,13 @@ class Objective(ObjectiveSettings, ABC):
 
     @property
     def tunes(self) -> bool:
-        """If not, only a head is fitted. It learns from every row, and is scored by cross-validation."""
+        """If not, only a head is fitted."""
         return True
+
+    @property
+    def cross_validates(self) -> bool:
+        """Whether it learns from every row, and holds none out."""
+        return False
 
     def untuned_defaults(
         self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None, *, asked: bool

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,6 +105,8 @@ class Job:
     teacher: TeacherModel | None = None
     head: Linear | None = None
     """What a classifier's last layer starts as."""
+    refit: Callable[[PreTrainedModel], Linear] | None = None
+    """What it ends as, given the tuned model."""
     adapter: Path | None = None
     """What LoRA's weights start as."""
     later_training: float = 0.0
@@ -344,6 +346,8 @@ def _train(
         model = _whole_model(trainer, train)
         trainer.accelerator.free_memory()
     ranks.on_main(partial(_check_last_step, model, train))
+    if job.refit:
+        job.refit(model).put_into(model)
     return [model], stats
 
 

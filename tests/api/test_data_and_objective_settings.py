@@ -204,6 +204,13 @@ OBJECTIVES = {
         "class_weights": [Case("classify", "balanced", "config")],
         "head": [Case("classify", "random", "stages")],
         "tune": [Case("classify", False, "stages")],
+        # Honoured in tests/stages/test_tuning.py.
+        "cross_validate": [
+            Case("classify", True, beside={"objective.tune": False}),
+            Case("classify", True, beside={"load_best_model_at_end": True}),
+            Case("classify", True, beside={"eval_steps": 1}),
+            Case("prune", True),
+        ],
         "sentence_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "tone_encoder": [Case("classify", "tiny", "model", NO_MODEL), Case("classify", "some/model")],
         "multilingual_encoder": [

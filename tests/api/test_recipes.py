@@ -16,6 +16,7 @@ import torch
 import transformers as tf
 from huggingface_hub import ModelCard
 from peft import PeftModel
+from safetensors.torch import load_file
 
 import hfrecipes
 from hfrecipes import objectives
@@ -281,7 +282,13 @@ def test_a_run_reloads_and_scores_as_it_recorded(case, runs):
     again = run.evaluate()
     assert again.pop("scoring")["rows"] == counts["eval_rows"]
     assert again == pytest.approx(metrics["tuned"])
-    if "bleu" not in again and "distinct_1" not in again:  # Writing it all once more would take long.
+    if case.recipe == "classify" and metrics["stages"][0]["name"] == "labels":  # Its head is fitted again at the end.
+        own = run.path / "adapter" if (run.path / "adapter").exists() else run.path / "model"
+        (file,) = own.glob("*.safetensors")
+        exported, last = load_file(file), load_file(run.path / "checkpoints" / f"checkpoint-{STEPS}" / file.name)
+        changed = [name for name in exported if not torch.equal(exported[name], last[name])]
+        assert sorted(name.split(".")[-2:] for name in changed) == [["classifier", "bias"], ["classifier", "weight"]]
+    elif "bleu" not in again and "distinct_1" not in again:  # Writing it all once more would take long.
         curve = {each.pop("step"): each for each in replay(resolve(run.path, {}), RunFolder(run.path))}
         assert curve[metrics["train"]["best_step"] or STEPS] == pytest.approx(metrics["tuned"], rel=1e-4)
     files = (path for path in (run.path / "model").rglob("*") if path.is_file())

@@ -81,8 +81,9 @@ def test_a_run_continues_from_an_adapter(recipe, family, rows, moved, lora, tiny
     adapter = shutil.copytree(first.path / "adapter", tmp_path / "moved") if moved else first.path / "adapter"
     second = hfrecipes.run(recipe, rows, model=adapter, output=tmp_path / "b", lora=lora, **QUICK)
     assert second.metrics["base"]["loss"] == pytest.approx(first.evaluate()["loss"], rel=1e-5)
-    if recipe == "causal_lm":  # A classifier's own score is cross-fitted between its frozen and its tuned model.
-        assert second.metrics["base"]["loss"] == pytest.approx(first.metrics["tuned"]["loss"], rel=1e-5)
+    # A classifier's own score is cross-fitted between its frozen and its tuned model.
+    within = 1e-5 if recipe == "causal_lm" else 0.1
+    assert second.metrics["base"]["loss"] == pytest.approx(first.metrics["tuned"]["loss"], rel=within)
     assert second.metrics["tuned"]["loss"] != second.metrics["base"]["loss"]
 
 

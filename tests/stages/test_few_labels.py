@@ -20,7 +20,6 @@ from hfrecipes import UserError
 from hfrecipes.api import finetune
 from hfrecipes.api.plan import Planner
 from hfrecipes.api.request import RunRequest, open_recipe
-from hfrecipes.evaluate import trial
 from hfrecipes.evaluate.logits import as_others_choose
 from hfrecipes.evaluate.scores import score
 from hfrecipes.metrics.classification import calibrate, wilson_interval
@@ -179,9 +178,9 @@ def test_names_that_mislead_are_dropped(recipe, tmp_path):
 def test_a_name_outweighs_a_few_stray_rows():
     config = tf.BertConfig(num_labels=2)
     vectors = np.array([[1, 0], [0, 1], [1, 0.1], [0.1, 1], [0.1, 1], [1, 0.1]], np.float32)
-    rows = SimpleNamespace(examples=[SimpleNamespace(label=label) for label in (1, 0, 1, 0)], train=np.arange(4))
+    rows = [SimpleNamespace(label=label) for label in (1, 0, 1, 0)]
     names = [SimpleNamespace(label=label) for label in (1, 0)]
-    heads = probe.Heads(rows, names, TextVectors(vectors, [[at] for at in range(6)]), config)
+    heads = probe.Heads(rows, 4, names, TextVectors(vectors, [[at] for at in range(6)]), config)
     assert heads.with_names(np.arange(4))(vectors[4:]).argmax(1).tolist() == [1, 0]
     assert heads.from_labels(np.arange(4), False)(vectors[4:]).argmax(1).tolist() == [0, 1]
 
@@ -267,7 +266,7 @@ def reordered(count):
 def test_few_rows_a_label_are_not_tuned_on_if_the_frozen_encoder_tells_them_apart(
     rows, settings, tunes, recipe, monkeypatch
 ):
-    monkeypatch.setattr(defaults, "FEWEST_TO_TUNE", 20)
+    monkeypatch.setattr(defaults, "FEWEST_TO_HOLD_OUT", 20)
     wrong = [row | {"label": rows[0]["label"]} for row in TEST]
     for test_data in (None, wrong):
         plan = Planner(RunRequest(open_recipe(recipe), settings, rows, None, test_data)).plan()
@@ -285,15 +284,12 @@ def test_a_run_that_only_fits_a_head_is_not_said_to_be_like_one(recipe, tmp_path
 
 
 def test_a_frozen_encoder_fails_its_trial_where_words_do_better(recipe, monkeypatch):
-    monkeypatch.setattr(defaults, "FEWEST_TO_TUNE", 20)
-    monkeypatch.setattr(trial, "MISTAKES_LEFT", 10)
+    monkeypatch.setattr(defaults, "MISTAKES_AMONG_FEW", 10)
     assert Planner(RunRequest(open_recipe(recipe), {}, reordered(50))).plan().recipe.objective.tune
 
 
 def test_tuning_that_does_harm_is_not_what_ships(recipe, tmp_path):
-    run = hfrecipes.run(
-        recipe, POOL[:150], output=tmp_path / "run", learning_rate=0.3, max_steps=4, bf16=False, **QUIET
-    )
+    run = hfrecipes.run(recipe, POOL[:150], output=tmp_path / "run", learning_rate=3, max_steps=4, bf16=False, **QUIET)
     tuning = run.metrics["stages"][-1]
     assert (tuning["name"], tuning["kept"]) == ("tuning", False)
     assert tuning["score"] < 0.7 < 0.9 < run.metrics["tuned"]["accuracy"] == run.evaluate()["accuracy"]

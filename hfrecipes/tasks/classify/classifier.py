@@ -99,7 +99,7 @@ class ClassifierTask(Task):
 
     @property
     def fits_head(self) -> bool:
-        return self.spec.new_head and (self.settings.head == "fitted" or not self.settings.tune)
+        return self.spec.new_head and (self.settings.head == "fitted" or self.settings.cross_validates)
 
     def load(self, dtype: torch.dtype, *, announce: bool = False) -> PreTrainedModel:
         model, spec = super().load(dtype, announce=announce and not self.fits_head), self.spec

@@ -21,7 +21,13 @@ FEW_LABELS = 10
 """So few are often a tone, which only some sentence encoders know. Many are subjects."""
 FEW_ROWS_OF_NUMBERS = 300
 FEW_FOR_RANDOM_HEAD = 1000
-FEWEST_TO_TUNE = 300
+FEWEST_TO_HOLD_OUT = 300
+FEWEST_TO_TUNE, FEWEST_A_LABEL_TO_TUNE = 50, 5
+FEWEST_A_LABEL_WHILE_LABELLING = 10
+"""With fewer, the unlabelled rows give a frozen model more than tuning would."""
+MOST_CHARACTERS_IN_FOLDS = 60_000
+"""About two minutes of tuning on two cores."""
+MISTAKES_AMONG_MANY, MISTAKES_AMONG_FEW = 1 / 3, 1 / 10
 MOST_UNTUNED = 2000
 ROWS_A_LABEL_ON_TRIAL = 30
 FEWEST_TO_SPLIT = 10
@@ -52,13 +58,15 @@ class Survey:
     """In words, where single texts are too few to train a new head from a random start."""
     long: bool
     """Whether most are read in pieces, among which a random head cannot tell those that matter."""
+    characters: int
+    """Of the labelled rows."""
 
     @classmethod
     def of(cls, rows: Iterable[Row], task: str) -> "Survey":
         labels: Counter[str] = Counter()
         first: list[Row] = []
         pairs, lengths, declared = False, [], set[str]()
-        labelled = unlabelled = 0
+        labelled = unlabelled = characters = 0
         for number, row in enumerate(rows):
             if is_declared(row):
                 declared.add(row["label"])
@@ -67,6 +75,7 @@ class Survey:
                 unlabelled += 1
             else:
                 labelled += 1
+                characters += len(str(row.get("text")))
                 labels.update(labels_of(row))
             pairs |= bool(row.get("text_pair"))
             if number < _TEXTS_READ:
@@ -82,7 +91,8 @@ class Survey:
             few = f"are about {math.ceil(total / len(names)):,} to a label" if total < enough else None
         long = not pairs and median(lengths or [0]) > LONG_CHARACTERS
         is_new = len(names) > len(labels)
-        return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, None if pairs else few, long)
+        few = None if pairs else few
+        return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, few, long, characters)
 
     def keeps_head(self, spec: ModelSpec) -> bool:
         if not label_map.has_head(spec.config):
@@ -110,13 +120,10 @@ class Survey:
 def untuned_defaults(
     rows: Survey, named: ModelSpec | None, sentences: str | None, multilingual: str | None, *, is_set: bool
 ) -> Suggestion | None:
-    """Where too few rows could be held out to show that tuning helps, or the user is still labelling.
-
-    With many labels of few rows each, it is on trial: tuning adds nothing if the encoder tells them apart already.
-    """
+    """Where rows are too few to tune on. With more it is on trial: the encoder may tell the labels apart already."""
     is_labelling = rows.unlabelled >= rows.labelled
     is_encoder = _is_sentence_encoder(named) if named else bool(sentences)
-    most = FEWEST_TO_TUNE
+    most = FEWEST_TO_HOLD_OUT
     if rows.few and is_labelling:
         most = MOST_UNTUNED
     elif rows.few and not rows.long:
@@ -129,11 +136,19 @@ def untuned_defaults(
         settings["objective.pooling"] = "mean"
         if not named:
             settings["model.name"] = multilingual if multilingual and not rows.english else sentences
-    if not (is_set or is_labelling or rows.labelled < FEWEST_TO_TUNE):
-        return Suggestion(settings, "The frozen encoder already tells the labels apart well", on_trial=True)
-    return Suggestion(
-        settings, f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
-    )
+    count = f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
+    in_folds = Suggestion({"objective.cross_validate": True}, count) if rows.labelled < FEWEST_TO_HOLD_OUT else None
+    is_early = is_labelling and rows.labelled < FEWEST_A_LABEL_WHILE_LABELLING * len(rows.labels)
+    if is_set or is_early or not suits or (in_folds and not _is_worth_folds(rows, named)):
+        return Suggestion(settings, count)
+    mistakes = MISTAKES_AMONG_FEW if len(rows.labels) <= FEW_LABELS else MISTAKES_AMONG_MANY
+    return Suggestion(settings, "The frozen encoder already tells the labels apart well", mistakes, in_folds)
+
+
+def _is_worth_folds(rows: Survey, named: ModelSpec | None) -> bool:
+    is_small = not named or named.config.hidden_size <= _WIDEST_AT_THAT_RATE
+    is_enough = rows.labelled >= max(FEWEST_TO_TUNE, FEWEST_A_LABEL_TO_TUNE * len(rows.labels))
+    return is_small and is_enough and rows.characters <= MOST_CHARACTERS_IN_FOLDS
 
 
 def model_defaults(

@@ -65,6 +65,8 @@ class Classify(Objective):
     """How a new head starts. `fitted` is a logistic regression on what it reads, which `auto` takes for few rows."""
     tune: bool = True
     """Without it only a head is fitted, on the frozen model and every labelled row, and cross-validation scores it."""
+    cross_validate: bool = False
+    """Tune on every labelled row too, and score five models that each lack a fifth. It takes five times as long."""
     class_weights: Literal["balanced"] | Mapping[str, float] | None = None
     """How much each label's rows count in training. `balanced` makes every label count alike, however rare."""
     sentence_encoder: str | None = None
@@ -90,10 +92,15 @@ class Classify(Objective):
     def tunes(self) -> bool:
         return self.tune
 
+    @property
+    def cross_validates(self) -> bool:
+        return self.cross_validate or not self.tune
+
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
         others = ("tone_encoder", "multilingual_encoder", "pair_encoder")
         reason = "the model follows the rows only with objective.sentence_encoder"
-        return {} if self.sentence_encoder else dict.fromkeys(others, reason)
+        idle = {} if self.tune else {"cross_validate": "objective.tune=false always does"}
+        return idle | ({} if self.sentence_encoder else dict.fromkeys(others, reason))
 
     def classes(self, rows: Iterable[Row]) -> list[str] | None:
         labels = [str(row.get("label")) for row in rows]
@@ -105,7 +112,7 @@ class Classify(Objective):
         self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None, *, asked: bool
     ) -> Suggestion | None:
         needs_tuning = recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or self.loss
-        if self.tune and (asked or needs_tuning):
+        if self.tune and (asked or needs_tuning or self.cross_validate):
             return None
         survey, english = Survey.of(rows, self.task), self.sentence_encoder
         if english and self.tone_encoder and survey.may_be_tone:
@@ -164,14 +171,14 @@ class Classify(Objective):
         if self.class_weights and (lists or label_map.means_regression(labels, task)):
             raise UserError("objective.class_weights is for rows that have one label each. Leave it out.")
         if not lists:
-            new_head = label_map.fit_labels(spec.config, labels, task) or not self.tune
+            new_head = label_map.fit_labels(spec.config, labels, task) or self.cross_validates
             if self.class_weights:
                 spec.config.class_weights = _class_weights(self.class_weights, spec.config, labels)
             return dataclasses.replace(spec, new_head=new_head)
         if self.task == "regression":
             raise UserError("objective.task=regression takes one number for each row, and these have lists.")
         multilabel.check_names(labels)
-        return dataclasses.replace(spec, new_head=label_map.fit_multilabel(spec.config, labels) or not self.tune)
+        return dataclasses.replace(spec, new_head=label_map.fit_multilabel(spec.config, labels) or self.cross_validates)
 
     def build_loss(self, model: PreTrainedModel, *, sharded: bool = False) -> Loss:
         if label_map.is_multilabel(model.config):
