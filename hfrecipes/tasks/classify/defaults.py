@@ -26,7 +26,7 @@ FEWEST_TO_TUNE, FEWEST_A_LABEL_TO_TUNE = 50, 5
 FEWEST_A_LABEL_WHILE_LABELLING = 10
 """With fewer, the unlabelled rows give a frozen model more than tuning would."""
 MOST_CHARACTERS_IN_FOLDS = 60_000
-"""About two minutes of tuning on two cores."""
+"""About six minutes of tuning on two cores."""
 MISTAKES_AMONG_MANY, MISTAKES_AMONG_FEW = 1 / 3, 1 / 10
 MOST_UNTUNED = 2000
 ROWS_A_LABEL_ON_TRIAL = 30
