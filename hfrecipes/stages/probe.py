@@ -80,9 +80,34 @@ class Heads:
     def fit(self, known: Numbers) -> Linear:
         if known.tobytes() not in self._fitted:
             some = known[:: math.ceil(len(known) * self.config.num_labels / MAX_ROWS_TIMES_LABELS) or 1]
-            head = fit_texts(self.vectors[some], self.labels[some], self.config, self.weights[some])
-            self._fitted[known.tobytes()] = head
+            vectors, labels, weights = self.vectors[some], self.labels[some], self.weights[some]
+            stand_ins, weight = self._stand_ins(np.setdiff1d(some, self.names))
+            if stand_ins:
+                vectors = vectors.with_texts(np.stack(list(stand_ins.values())))
+                labels, weights = np.r_[labels, list(stand_ins)], np.r_[weights, [weight] * len(stand_ins)]
+            self._fitted[known.tobytes()] = fit_texts(vectors, labels, self.config, weights)
         return self._fitted[known.tobytes()]
+
+    def _stand_ins(self, rows: Numbers) -> tuple[dict[int, Matrix], float]:
+        """A vector for each label that has only a name, which alone would lose to the others' texts, and its weight.
+
+        The other labels' mean vectors are regressed on their names'. The slope also says how far names can be trusted.
+        """
+        if self.labels.ndim == 2 or np.isin(self.labels[self.names], self.labels[rows]).all():
+            return {}, 0
+        names, means = self._means(self.names), self._means(rows)
+        both = sorted(names.keys() & means.keys())
+        if len(both) < 2:
+            return {}, 0
+        of_names, of_rows = (np.stack([each[label] for label in both]) for each in (names, means))
+        centred = of_names - of_names.mean(0)
+        slope = np.clip(np.sum(centred * of_rows) / (np.sum(centred**2) or 1), 0, 1)
+        offset, weight = of_rows.mean(0) - slope * of_names.mean(0), slope * len(rows) / len(means)
+        return {label: offset + slope * name for label, name in names.items() if label not in means}, weight
+
+    def _means(self, numbers: Numbers) -> dict[int, Matrix]:
+        vectors, labels = self.vectors[numbers].means(), self.labels[numbers]
+        return {label: vectors[labels == label].mean(0) for label in np.unique(labels).tolist()}
 
     def from_labels(self, known: Numbers, quick: bool = False) -> Linear:
         """Only a label that has no row is learned from its name."""

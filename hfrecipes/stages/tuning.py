@@ -47,10 +47,13 @@ def _taught(state: RunState) -> Examples:
 
 def _with_refit(job: Job, state: RunState) -> Job:
     """A regression on the labels would undo what a teacher or the user's own loss has taught the head."""
-    recipe, most = state.recipe, min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * state.spec.config.num_labels)
-    if not job.head or len(job.train) > most or is_sharded(job.training):
+    recipe, width = state.recipe, state.spec.config.num_labels
+    if not job.head or is_sharded(job.training) or recipe.teacher or recipe.objective.loss or recipe.data.streaming:
         return job
-    if recipe.teacher or recipe.objective.loss or recipe.data.streaming:
+    labels = np.array([example.label for example in job.train])
+    with_rows = labels.any(0).sum() if labels.ndim == 2 else len(np.unique(labels))
+    # The steps unlearn a label that has only its name.
+    if len(labels) > min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * width) and with_rows >= width:
         return job
     return replace(job, refit=partial(fit_head, train=job.train, with_names=state.learns_names))
 

@@ -56,13 +56,9 @@ class Linear:
     def __call__(self, vectors: Matrix) -> Matrix:
         return vectors @ self.weight.T + self.bias
 
-    def softened(self, model: PreTrainedModel, labels: np.ndarray) -> "Linear":
-        """To tune from: nearer to the bias that the model starts with, since rows that a head is sure of teach nothing.
-
-        A number has to keep its scale, and a label that has no row would only be unlearned.
-        """
-        with_rows = labels.any(0).sum() if labels.ndim == 2 else len(np.unique(labels))
-        if len(self.bias) == 1 or with_rows < len(self.bias):
+    def softened(self, model: PreTrainedModel) -> "Linear":
+        """To tune from: nearer to the model's own bias, since rows that a head is sure of teach nothing."""
+        if len(self.bias) == 1:  # A number has to keep its scale.
             return self
         return Linear(_SOFTENED * self.weight, _SOFTENED * self.bias + (1 - _SOFTENED) * Linear.of(model).bias)
 

@@ -46,6 +46,10 @@ class TextVectors:
     def __getitem__(self, examples: np.ndarray) -> "TextVectors":
         return replace(self, texts=[self.texts[at] for at in np.arange(len(self.texts))[examples]])
 
+    def with_texts(self, more: Matrix) -> "TextVectors":
+        added = [[len(self.vectors) + at] for at in range(len(more))]
+        return replace(self, vectors=np.concatenate([self.vectors, more]), texts=self.texts + added)
+
     def means(self) -> Matrix:
         """One vector for each example."""
         means = self.vectors[[rows[0] for rows in self.texts]]

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import (
     PreTrainedModel,
@@ -313,7 +312,7 @@ def _train(
     if not checkpoint:
         train.task.start(model, iter(train))
         if job.head:
-            job.head.softened(model, np.array([example.label for example in train])).put_into(model)
+            job.head.softened(model).put_into(model)
         if job.adapter:
             restore_weights(model, job.adapter)
     with build_trainer(model, arguments, job, checkpoint) as trainer, ExitStack() as stack:

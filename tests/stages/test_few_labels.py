@@ -185,6 +185,23 @@ def test_a_name_outweighs_a_few_stray_rows():
     assert heads.from_labels(np.arange(4), False)(vectors[4:]).argmax(1).tolist() == [0, 1]
 
 
+def test_a_label_with_only_a_name_is_given_where_the_other_names_tell_of_their_texts():
+    rng, config = np.random.default_rng(0), tf.BertConfig(num_labels=6)
+    centres, labels = rng.normal(size=(6, 32)), np.repeat(np.arange(6), 40)
+    texts = centres[labels] + rng.normal(size=(240, 32))
+    examples = [SimpleNamespace(label=label) for label in (*labels[:200], *range(6))]
+
+    def answers(names):
+        """Names are alike in being no sentences."""
+        read = TextVectors(np.r_[texts[:200], 2 * names + 3].astype(np.float32), [[at] for at in range(206)])
+        heads = probe.Heads(examples[:200], 200, examples[200:], read, config)
+        return heads.with_names(np.arange(200))(texts).argmax(1)
+
+    assert np.mean(answers(centres)[200:] == 5) > 0.8
+    for names in (centres, rng.normal(size=(6, 32))):
+        assert np.mean(answers(names)[:200] == labels[:200]) > 0.98
+
+
 def test_with_no_label_guesses_that_stray_from_the_names_are_dropped(recipe, tmp_path, monkeypatch):
     spread = Graph.spread
     monkeypatch.setattr(Graph, "spread", lambda *given, **more: np.roll(spread(*given, **more), 1, axis=1))

@@ -16,8 +16,10 @@ from hfrecipes.api.request import RunRequest, open_recipe
 from hfrecipes.stages import tuning
 from hfrecipes.tasks.classify import defaults
 from tests.stages.test_few_labels import (
+    LABELS,
     POOL,
     QUIET,
+    TEST,
     kept,
     labelled,
     plain_accuracy,
@@ -128,6 +130,14 @@ def test_a_run_that_is_stopped_in_a_fold_resumes_to_the_same_weights_and_score(r
     resumed, whole = (load_file(run.path / "model" / "model.safetensors") for run in runs)
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
     assert runs[0].metrics["tuned"] == runs[1].metrics["tuned"]
+
+
+def test_a_label_with_only_a_name_outlasts_tuning_on_many_rows(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("hfrecipes.stages.pipeline.keep_best", lambda state, *_: state)
+    monkeypatch.setattr(tuning, "MOST_TO_REFIT", 0)
+    rows = [row for row in POOL if row["label"] != "morning"]
+    run = hfrecipes.run(recipe, rows, labels=LABELS, output=tmp_path, max_steps=30, bf16=False, **QUIET)
+    assert plain_accuracy(run, [row for row in TEST if row["label"] == "morning"]) > 0.5
 
 
 @pytest.mark.parametrize("more", [{}, {"lora": True}], ids=["whole", "lora"])

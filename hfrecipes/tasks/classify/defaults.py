@@ -25,8 +25,8 @@ FEWEST_TO_HOLD_OUT = 300
 FEWEST_TO_TUNE, FEWEST_A_LABEL_TO_TUNE = 50, 5
 FEWEST_A_LABEL_WHILE_LABELLING = 10
 """With fewer, the unlabelled rows give a frozen model more than tuning would."""
-MOST_CHARACTERS_IN_FOLDS = 60_000
-"""About six minutes of tuning on two cores."""
+MOST_BYTES_IN_FOLDS = 60_000
+"""About five minutes of tuning on two cores. In any script, a token has a few bytes."""
 MISTAKES_AMONG_MANY, MISTAKES_AMONG_FEW = 1 / 3, 1 / 10
 MOST_UNTUNED = 2000
 ROWS_A_LABEL_ON_TRIAL = 30
@@ -39,6 +39,7 @@ _FITTED_HEAD: Settings = {"objective.head": "fitted"}
 _FITTED: Settings = {"objective.pooling": "mean"} | _FITTED_HEAD
 _RATE: Settings = {"learning_rate": 1e-4}
 _FEW_ROWS: Settings = _RATE | {"num_train_epochs": 5}
+_IN_FOLDS: Settings = {"objective.cross_validate": True, "freeze": 0, "dropout": False}
 _WIDEST_AT_THAT_RATE = 384
 
 
@@ -58,15 +59,15 @@ class Survey:
     """In words, where single texts are too few to train a new head from a random start."""
     long: bool
     """Whether most are read in pieces, among which a random head cannot tell those that matter."""
-    characters: int
-    """Of the labelled rows."""
+    size: int
+    """The bytes of the labelled texts."""
 
     @classmethod
     def of(cls, rows: Iterable[Row], task: str) -> "Survey":
         labels: Counter[str] = Counter()
         first: list[Row] = []
         pairs, lengths, declared = False, [], set[str]()
-        labelled = unlabelled = characters = 0
+        labelled = unlabelled = size = 0
         for number, row in enumerate(rows):
             if is_declared(row):
                 declared.add(row["label"])
@@ -75,7 +76,7 @@ class Survey:
                 unlabelled += 1
             else:
                 labelled += 1
-                characters += len(str(row.get("text")))
+                size += len(str(row.get("text")).encode(errors="replace"))
                 labels.update(labels_of(row))
             pairs |= bool(row.get("text_pair"))
             if number < _TEXTS_READ:
@@ -92,7 +93,7 @@ class Survey:
         long = not pairs and median(lengths or [0]) > LONG_CHARACTERS
         is_new = len(names) > len(labels)
         few = None if pairs else few
-        return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, few, long, characters)
+        return cls(names, labelled, unlabelled, are_numbers, is_new, pairs, english, few, long, size)
 
     def keeps_head(self, spec: ModelSpec) -> bool:
         if not label_map.has_head(spec.config):
@@ -137,7 +138,7 @@ def untuned_defaults(
         if not named:
             settings["model.name"] = multilingual if multilingual and not rows.english else sentences
     count = f"The rows have {counted(rows.labelled, 'label')}" if rows.labelled else "No row has a label"
-    in_folds = Suggestion({"objective.cross_validate": True}, count) if rows.labelled < FEWEST_TO_HOLD_OUT else None
+    in_folds = Suggestion(_IN_FOLDS, count) if rows.labelled < FEWEST_TO_HOLD_OUT else None
     is_early = is_labelling and rows.labelled < FEWEST_A_LABEL_WHILE_LABELLING * len(rows.labels)
     if is_set or is_early or not suits or (in_folds and not _is_worth_folds(rows, named)):
         return Suggestion(settings, count)
@@ -148,7 +149,7 @@ def untuned_defaults(
 def _is_worth_folds(rows: Survey, named: ModelSpec | None) -> bool:
     is_small = not named or named.config.hidden_size <= _WIDEST_AT_THAT_RATE
     is_enough = rows.labelled >= max(FEWEST_TO_TUNE, FEWEST_A_LABEL_TO_TUNE * len(rows.labels))
-    return is_small and is_enough and rows.characters <= MOST_CHARACTERS_IN_FOLDS
+    return is_small and is_enough and rows.size <= MOST_BYTES_IN_FOLDS
 
 
 def model_defaults(

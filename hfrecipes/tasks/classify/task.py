@@ -108,15 +108,19 @@ class Classify(Objective):
             return None
         return None if label_map.means_regression(Counter(labels), self.task) else labels
 
+    def _for_tone(self, rows: Survey, recipe: Recipe) -> str | None:
+        """With many rows, `prune` keeps its own model."""
+        suits = self.sentence_encoder and rows.may_be_tone and (rows.few or not recipe.pruning)
+        return self.tone_encoder if suits else None
+
     def untuned_defaults(
         self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None, *, asked: bool
     ) -> Suggestion | None:
         needs_tuning = recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or self.loss
         if self.tune and (asked or needs_tuning or self.cross_validate):
             return None
-        survey, english = Survey.of(rows, self.task), self.sentence_encoder
-        if english and self.tone_encoder and survey.may_be_tone:
-            english = self.tone_encoder
+        survey = Survey.of(rows, self.task)
+        english = self._for_tone(survey, recipe) or self.sentence_encoder
         return untuned_defaults(survey, named, english, self.multilingual_encoder, is_set=not self.tune)
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
@@ -125,7 +129,7 @@ class Classify(Objective):
         survey = Survey.of(rows, self.task)
         found = survey.fitted_head
         if self.sentence_encoder:
-            tones = self.tone_encoder if survey.may_be_tone and (survey.few or not recipe.pruning) else None
+            tones = self._for_tone(survey, recipe)
             encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder, tones)
             found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
         elif found and survey.keeps_head(named or open_model(recipe.model)):

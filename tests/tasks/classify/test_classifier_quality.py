@@ -143,11 +143,11 @@ def test_the_users_sentence_encoder_holds_for_few_labels_too(tiny_model, tmp_pat
     [
         (list("abc"), None, 0.2),
         ([["a"], ["a", "b"], ["c"]], None, 0.2),
-        (list("abc"), "a,b,c,weather", 1),
+        (list("abc"), "a,b,c,weather", 0.2),
         ([0.5, 1.5, 2.5], None, 1),
     ],
 )
-def test_tuning_starts_from_a_softened_head_where_every_label_has_rows(recipe_file, tmp_path, labels, declared, factor):
+def test_tuning_starts_from_a_softened_head_unless_it_gives_a_number(recipe_file, tmp_path, labels, declared, factor):
     rows = [row | {"label": labels[list(TOPICS).index(row["label"])]} for row in TRAIN]
     heads = []
 
