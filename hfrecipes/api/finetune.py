@@ -44,6 +44,7 @@ from hfrecipes.stages.pipeline import run_stages
 from hfrecipes.stages.prune import beside_dense
 from hfrecipes.stages.rejection import STAGE, drop_round_models
 from hfrecipes.stages.state import StageResult
+from hfrecipes.stages.tuning import refits
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.objective import objective_of
 from hfrecipes.train.pruning import check_reachable
@@ -155,7 +156,8 @@ def _score_base(model: PreTrainedModel, plan: Plan) -> Score:
         return NO_SCORE
     if objective_of(plan.recipe).tunes:
         base, seconds = score_base(model, plan.splits)
-        run_clock().judging = seconds * passes_after_tuning(plan.scored, plan.splits.validation)
+        refitting = plan.train.stats.tokens / plan.scored.stats.tokens if refits(plan) else 0
+        run_clock().judging = seconds * (passes_after_tuning(plan.scored, plan.splits.validation) + refitting)
     else:
         base = with_output_baselines(score_by_vectors(model, plan.scored), model, plan.splits)
     if lesson := plan.answered[0] if plan.answered else plan.lesson:

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from hfrecipes.api.division import Division
-from hfrecipes.api.sources import LoadedData, Sources
+from hfrecipes.api.sources import LoadedData
 from hfrecipes.data.records import File
 from hfrecipes.data.spec import PROMPT_COLUMNS
 from hfrecipes.errors import UserError
@@ -89,10 +89,12 @@ def needs_held_out_rows(recipe: Recipe) -> str | None:
     return next((name for name, value in parts.items() if value and value != "no"), None)
 
 
-def refuse_idle_in_folds(given: Settings, recipe: Recipe, sources: Sources) -> None:
+def refuse_idle_in_folds(given: Settings, recipe: Recipe, rows: Division) -> None:
     _refuse(given, "load_best_model_at_end", "objective.cross_validate holds out no row to pick a checkpoint by")
-    if name := "--eval-data" if sources.eval_source else needs_held_out_rows(recipe):
+    if name := "--eval-data" if rows.eval_source else needs_held_out_rows(recipe):
         raise UserError(f"objective.cross_validate tunes on every row, and does not go with {name}. Leave one out.")
+    if not len(rows.train.rows) or len(set(rows.train.column("_group"))) < 2:
+        raise UserError(f"{rows.train.name} has too few different labelled rows to cross-validate on. Label more.")
 
 
 def refuse_idle_for_data(given: Settings, rows: Division, *, is_own: bool) -> None:

@@ -259,11 +259,12 @@ class Planner:
     def _divide(self, sources: Sources) -> Division:
         if not self.objective.tunes:
             refuse_idle_without_tuning(self.given, self.recipe)
-        elif self.objective.cross_validates:
-            refuse_idle_in_folds(self.given, self.recipe, sources)
-            self._choose({"load_best_model_at_end": False, "eval_strategy": "no"})  # It would be on training rows.
-        if self.objective.cross_validates:
             return all_to_train(sources, self.resolved)
+        if self.objective.cross_validates:
+            rows = all_to_train(sources, self.resolved)
+            refuse_idle_in_folds(self.given, self.recipe, rows)
+            self._choose({"load_best_model_at_end": False, "eval_strategy": "no"})  # It would be on training rows.
+            return rows
         rows = divide(sources, self.resolved, self.training, resuming=self.resuming)
         self._choose(rows.chosen)
         return rows

@@ -21,7 +21,7 @@ def head_suffices(train: Examples, sampled: Sequence[int], device: torch.device,
     examples, config = list(train), train.spec.config
     labels, parts = np.array([example.label for example in examples]), list(folds(train.documents(), FOLDS))
     counts = np.isin(train.row_numbers(), sampled)
-    if not counts.any():  # Nothing could show that tuning helps.
+    if not counts.any() or len(parts) < 2:  # Nothing could show that tuning helps.
         return True
     if labels.ndim > 1 or len(parts) < FOLDS:
         return False

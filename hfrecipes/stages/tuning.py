@@ -45,15 +45,21 @@ def _taught(state: RunState) -> Examples:
     return state.train.with_reference(model_logits(teacher, state.train))
 
 
-def _with_refit(job: Job, state: RunState) -> Job:
-    """A regression on the labels would undo what a teacher or the user's own loss has taught the head."""
+def refits(state: RunState) -> bool:
+    """Whether the head is fitted again after tuning. That would undo what a teacher or the user's loss taught it."""
     recipe, width = state.recipe, state.spec.config.num_labels
-    if not job.head or is_sharded(job.training) or recipe.teacher or recipe.objective.loss or recipe.data.streaming:
-        return job
-    labels = np.array([example.label for example in job.train])
+    if not state.task.fits_head or recipe.teacher or recipe.objective.loss or recipe.pruning:
+        return False
+    if state.stream or is_sharded(state.training):
+        return False
+    labels = np.array([example.label for example in state.train])
     with_rows = labels.any(0).sum() if labels.ndim == 2 else len(np.unique(labels))
     # The steps unlearn a label that has only its name.
-    if len(labels) > min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * width) and with_rows >= width:
+    return len(labels) <= min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * width) or with_rows < width
+
+
+def _with_refit(job: Job, state: RunState) -> Job:
+    if not refits(state):
         return job
     return replace(job, refit=partial(fit_head, train=job.train, with_names=state.learns_names))
 

@@ -69,6 +69,17 @@ def test_rows_to_compare_on_make_folds_needless(recipe):
     assert (way_of(plan), len(plan.train), plan.recipe.objective.cross_validate) == ("held out", 60, False)
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_folds_need_labelled_rows(recipe, count):
+    with pytest.raises(hfrecipes.UserError, match="too few different labelled rows"):
+        plan_for(recipe, labelled(count), {"objective.cross_validate": True, "data.labels": LABELS})
+
+
+def test_rows_of_one_group_stay_frozen(recipe):
+    rows = [row | {"shop": "one"} for row in ARBITRARY[:60]]
+    assert way_of(plan_for(recipe, rows, {"data.group_by": "shop"})) == "frozen"
+
+
 def test_many_labels_among_unlabelled_rows_are_tuned_on_too(recipe, monkeypatch):
     monkeypatch.setattr(defaults, "FEWEST_TO_HOLD_OUT", 20)
     assert way_of(plan_for(recipe, labelled(60, ARBITRARY))) == "held out"
