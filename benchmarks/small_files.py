@@ -2,7 +2,7 @@
 
 python benchmarks/small_files.py DATA FOLDER [--rows 100 200] [--seed 1] [--tasks NAME ...]
 
-Each task is drawn from a training file, and is scored on up to 900 of its other rows.
+Each task is drawn from a training file, or for `ratings` from E2E's dev file, and is scored on up to 900 other rows.
 """
 
 import argparse

@@ -52,10 +52,11 @@ def refits(state: RunState) -> bool:
         return False
     if state.stream or is_sharded(state.training):
         return False
+    if len(state.train) <= min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * width):
+        return True
     labels = np.array([example.label for example in state.train])
     with_rows = labels.any(0).sum() if labels.ndim == 2 else len(np.unique(labels))
-    # The steps unlearn a label that has only its name.
-    return len(labels) <= min(MOST_TO_REFIT, MOST_A_LABEL_TO_REFIT * width) or with_rows < width
+    return bool(with_rows < width)  # The steps unlearn a label that has only its name.
 
 
 def _with_refit(job: Job, state: RunState) -> Job:
