@@ -194,6 +194,8 @@ _UNWANTED = _listed(
 )
 _LONG_WORD = re.compile(r"[^\W\d_]{4,}|\d{4,}")
 """Three letters or digits are too few to name anyone."""
+_AMOUNT = re.compile(r"[<>]?[$£€]?\b\d{1,3}\b[%+]?")
+_OF_AMOUNTS = _listed("a about above and at below between least less more most of or out over per than to under up")
 
 
 @dataclass(frozen=True)
@@ -207,10 +209,10 @@ class Word:
 
 
 @cache
-def _dictionary() -> frozenset[str]:
+def _dictionary(part_of_speech: str = "") -> frozenset[str]:
     """Names are in it with their capital."""
     with gzip.open(config.lemma_lu_fn, "rt", encoding="utf-8") as dictionary:
-        return frozenset(line.partition(",")[0] for line in dictionary)
+        return frozenset(line.partition(",")[0] for line in dictionary if f",{part_of_speech}" in line)
 
 
 @cache
@@ -219,11 +221,16 @@ def _ordinary_words() -> frozenset[str]:
 
 
 def is_ordinary_phrase(text: str) -> bool:
-    """As `out of stock`, `Urgent` and `B` are. `Ann`, `Bill Baker`, `4 high street` and `bill@shop` are not."""
-    words = re.split(r"[ _/-]+", text)
+    """As `out of stock`, `Thai`, `B` and `under £20` are. `Ann`, `Bill Baker` and `4 high street` are not."""
+    if len(text) == 1 or text in _dictionary("adj,"):
+        return True
+    rest, amounts = _AMOUNT.subn(" ", text)
+    words = [word.lower() for word in re.split(r"[ _/-]+", rest) if word]
     if len(words) > 1 and text.istitle():
         return False
-    return len(text) == 1 or all(word.lower() in _ordinary_words() for word in words)
+    if amounts > 2 or (amounts and len(set(words) - _OF_AMOUNTS) > 1):  # One may be a unit.
+        return False
+    return set(words) <= _ordinary_words()
 
 
 def with_unusual_words_cut(text: str) -> str:

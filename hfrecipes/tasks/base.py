@@ -65,7 +65,7 @@ class Task(Predictor):
         return model if self.has_dropout else without_dropout(model)
 
     def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
-        """Sets whatever weights follow from the training examples, before the first step."""
+        """Sets whatever weights follow from the training examples, which come shuffled, before the first step."""
 
     def write_beside(self, folder: Path) -> None:
         """Adds whatever files other libraries need to a saved model."""

@@ -195,6 +195,10 @@ class Examples(torch.utils.data.Dataset[Example]):
     def __iter__(self) -> Iterator[Example]:
         return (self[at] for at in range(len(self)))
 
+    def shuffled(self) -> Iterator[Example]:
+        """So that the first few stand for all, even of a sorted file."""
+        return (self[at] for at in np.random.default_rng(0).permutation(len(self)).tolist())
+
     def _stored(self, index: int) -> Any:
         return pickle.loads(self._encoded.data["example"][index].as_py())
 

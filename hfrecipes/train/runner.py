@@ -310,7 +310,7 @@ def _train(
         job = _with_reference(job, model, arguments, may_be_asked=bool(callbacks))
     train, training = job.train, job.training
     if not checkpoint:
-        train.task.start(model, iter(train))
+        train.task.start(model, train.shuffled())
         if job.head:
             job.head.softened(model).put_into(model)
         if job.adapter:

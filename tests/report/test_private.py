@@ -158,6 +158,8 @@ def test_a_run_keeps_its_values_and_a_copy_of_its_model_works_without_them(name,
 
 
 def test_names_and_addresses_are_not_taken_for_choices():
-    choices = ["collect", "Urgent", "out of stock", "IN_PROGRESS", "no", "B", "3"]
+    choices = ["collect", "Urgent", "out of stock", "IN_PROGRESS", "no", "B", "3", "Thai", "12", "18-25", "65+"]
+    choices += ["5 out of 5", "less than £20", "£20-25", "3 stars", "over 50%"]
     others = ["Ann", "fenwick", "Bill Baker", "4 high street", "High Street", "bill@shop.net", "555 0199", "王芳"]
+    others += ["555 019 912", "4 Zorblat", "bill42", "10.0.0.12", "12/03/85", "4821", "Ann 2", "Germany Smith"]
     assert list(filter(is_ordinary_phrase, choices + others)) == choices

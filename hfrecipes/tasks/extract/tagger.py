@@ -1,14 +1,22 @@
 """Extraction by a token classifier: which fields it can give, and their examples."""
 
+import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from hfrecipes.compute.batch import UNSCORED, to_device
+from hfrecipes.compute.probes import probing
 from hfrecipes.data.spec import Row
 from hfrecipes.errors import UserError
+from hfrecipes.generate.engine import batched
 from hfrecipes.generate.predictor import Usage
 from hfrecipes.language.lexicon import is_ordinary_phrase
 from hfrecipes.language.schemas import (
@@ -22,12 +30,19 @@ from hfrecipes.language.schemas import (
     starts_in,
 )
 from hfrecipes.limits import MAX_INPUT_CHARACTERS
+from hfrecipes.modeling.loading import last_layer
 from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.extract.decoding import Field, FieldDecoder, spans_by_window
 from hfrecipes.tasks.extract.fields import NO_PLACE, Extraction, FieldTask
+from hfrecipes.tasks.linear import Linear, fit_linear
 from hfrecipes.tasks.tag.decoding import NoRoom, Span
-from hfrecipes.tasks.tag.task import Tagger
+from hfrecipes.tasks.tag.task import COUNTED, Tagger
+from hfrecipes.tasks.vectors import Matrix
 from hfrecipes.tasks.windows import TOO_LONG_TO_READ
+
+_FITTED_TOKENS = 20_000
+_C = 300.0
+"""A weak penalty: a field's name has nearly the same vector whatever the text says."""
 
 _USAGE = """\
 from transformers import pipeline
@@ -67,7 +82,8 @@ def _members(schema: Schema, path: list[str], extraction: Extraction) -> Iterato
         if not choices and not (name in extraction.copied and _is_any_text(part.get("items") if is_list else part)):
             raise NeedsWriter(f"the field {name} is neither a choice nor just a stretch of the text")
         if not extraction.schema_file and not all(map(is_ordinary_phrase, part.get("enum", ()))):
-            raise NeedsWriter(f"the choices of {name} may be names, which a tagger's labels would give away")
+            reason = f"the choices of {name} may be names, which a tagger's labels would give away"
+            raise NeedsWriter(f"{reason} (if they may ship, list them in objective.schema)")
         if not is_required:
             yield Field([*path, key], choices, is_list, "omit")
         elif not fault(None, own):
@@ -133,6 +149,33 @@ class FieldTagger(FieldTask, Tagger):
             context=list(self.extraction.context),
             text_tokens=self.extraction.text_tokens,
         )
+
+    def start(self, model: PreTrainedModel, examples: Iterable[Example]) -> None:
+        """The choices' tags are fitted on the frozen model, or would take hundreds of steps. Spans gain nothing so."""
+        some = list(itertools.islice(examples, COUNTED))
+        super().start(model, some)
+        first = len(span_tags(self.fields))
+        if not self.spec.new_head or first == self.spec.config.num_labels:
+            return
+        vectors, tags = self._head_inputs(model, some)
+        fitted = fit_linear(vectors, np.where(tags < first, 0, tags), self.spec.config.num_labels, c=_C)
+        head, choices = Linear.of(model), Linear(fitted.weight - fitted.weight[0], fitted.bias - fitted.bias[0])
+        choices = choices.softened(model)
+        head.weight[first:], head.bias[first:] = choices.weight[first:], choices.bias[first:]
+        head.put_into(model)
+
+    def _head_inputs(self, model: PreTrainedModel, examples: Sequence[Example]) -> tuple[Matrix, np.ndarray]:
+        """What the last layer reads at each place that has a tag, and those tags."""
+        count = 1 + np.searchsorted(np.cumsum([len(example.input_ids) for example in examples]), _FITTED_TOKENS)
+        states, vectors, tags = list[torch.Tensor](), [], []
+        with probing(model), last_layer(model).register_forward_pre_hook(lambda _, given: states.append(given[0])):
+            for some in batched(sorted(examples[:count], key=lambda example: len(example.input_ids)), 16):
+                batch = to_device(self.collate(some), model.device)
+                labels = batch.pop("labels")
+                model(**batch)
+                vectors.append(states.pop()[labels != UNSCORED].float())
+                tags.append(labels[labels != UNSCORED])
+        return torch.cat(vectors).cpu().numpy(), torch.cat(tags).cpu().numpy()
 
     def encode_fields(self, row: Row, fields: dict[str, Any], scoring: bool) -> Encoded[Example]:
         if len(text_field(row, "text")) > MAX_INPUT_CHARACTERS:

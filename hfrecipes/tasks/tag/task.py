@@ -49,7 +49,7 @@ INSIDE_WORDS = 0.02
 _STEPS = 120
 """A new head marks little for its first few dozen."""
 _SHALLOW_LAYERS, _SHALLOW_RATE = 6, 3e-4
-_COUNTED = 2000
+COUNTED = 2000
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20
 """In pieces."""
@@ -211,7 +211,7 @@ class Tagger(Task):
         """At each tag's share. From even odds, the body first learns to make every token look like `O`."""
         bias = last_layer(model).bias
         if self.spec.new_head and bias is not None:
-            tags = [tag for each in itertools.islice(examples, _COUNTED) for tag in each.labels if tag != UNSCORED]
+            tags = [tag for each in itertools.islice(examples, COUNTED) for tag in each.labels if tag != UNSCORED]
             counts = torch.tensor(tags).bincount(minlength=len(bias)) + 1
             bias.data.copy_((counts / counts.sum()).log())
 

@@ -4,11 +4,13 @@ import json
 import logging
 import re
 import runpy
+import shutil
 import sys
 
 import jsonschema
 import pytest
 import torch
+from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification, AutoTokenizer
 
 import hfrecipes
 from hfrecipes import UserError
@@ -17,7 +19,7 @@ from hfrecipes.generate.options import GenerationOptions
 from hfrecipes.language.schemas import leaves
 from hfrecipes.objectives import Extract
 from hfrecipes.recipe.catalog import find_recipe, load_recipe
-from hfrecipes.tasks.extract import task
+from hfrecipes.tasks.extract import tagger, task
 from tests.tasks.helpers import plan_for
 
 RECIPE = load_recipe(find_recipe("extract")).recipe
@@ -46,17 +48,18 @@ def named(**fields):
         (named(first="Ann"), {}, "first repeat, or lie inside others"),
         (named(items=["the", "the"]), {}, "items repeat"),
         (named(handler="Zorblat"), {}, "handler may be names"),
+        (named(food="Thai", price="under £20"), {}, None),
         ([{"text": FILLER * 80, "fields": {"mood": "calm"}}] * 3, {}, "long texts"),
         ([{"text": FILLER * 80, "fields": {"place": "park"}}] * 3, {}, None),
         (ROWS, {"generation": {"num_beams": 2}}, "are for a writer"),
     ],
 )
 def test_the_rows_choose_between_a_tagger_and_a_writer(rows, settings, reason, tiny_model, caplog):
-    tagger = str(tiny_model("bert"))
-    objective = Extract(encoder=tagger, multilingual_encoder=tagger, **settings)
+    encoder = str(tiny_model("bert"))
+    objective = Extract(encoder=encoder, multilingual_encoder=encoder, **settings)
     with caplog.at_level(logging.INFO, "hfrecipes"):
         chosen = objective.data_defaults(RECIPE, rows, None).settings
-    assert chosen.get("model.name") == (None if reason else tagger)
+    assert chosen.get("model.name") == (None if reason else encoder)
     assert reason in caplog.text if reason else not caplog.text
 
 
@@ -164,6 +167,22 @@ def run(tiny_model, tmp_path_factory):
     }
     folder = tmp_path_factory.mktemp("tagger")
     return hfrecipes.run("extract", ROWS, model=tiny_model("bert"), output=folder, **settings)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_choices_are_ranked_rightly_before_the_first_step_even_of_a_sorted_file(lora, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tagger, "COUNTED", 40)
+    words = {"calm": "the dog sits in the park", "angry": "no no no tea and jam", "glad": "I am Ann. It is for us"}
+    rows = [{"text": f"{text} {at}", "fields": {"mood": mood}} for mood, text in words.items() for at in range(40)]
+    settings = {"max_steps": 1, "learning_rate": 1e-9, "bf16": False, "disable_tqdm": True, "eval_data": rows[::20]}
+    base = shutil.copytree(tiny_model("bert"), tmp_path / "base")
+    torch.manual_seed(0)  # At the usual scale, random weights carry next to nothing from one token to another.
+    AutoModel.from_config(AutoConfig.from_pretrained(base, initializer_range=0.2)).save_pretrained(base)
+    run = hfrecipes.run("extract", rows, model=base, lora=lora, output=tmp_path / "run", **settings)
+    model = AutoModelForTokenClassification.from_pretrained(run.path / "model")
+    inputs = AutoTokenizer.from_pretrained(run.path / "model")([f"mood?\n{text} 7" for text in words.values()])
+    best = [1 + model(torch.tensor([ids])).logits[0, 1, 1:].argmax().item() for ids in inputs["input_ids"]]
+    assert [model.config.id2label[at] for at in best] == [f'mood="{mood}"' for mood in words]
 
 
 def inputs(rows):
