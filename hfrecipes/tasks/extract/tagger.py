@@ -166,7 +166,7 @@ class FieldTagger(FieldTask, Tagger):
 
     def _head_inputs(self, model: PreTrainedModel, examples: Sequence[Example]) -> tuple[Matrix, np.ndarray]:
         """What the last layer reads at each place that has a tag, and those tags."""
-        count = 1 + np.searchsorted(np.cumsum([len(example.input_ids) for example in examples]), _FITTED_TOKENS)
+        count = 1 + int(np.sum(np.cumsum([len(example.input_ids) for example in examples]) < _FITTED_TOKENS))
         states, vectors, tags = list[torch.Tensor](), [], []
         with probing(model), last_layer(model).register_forward_pre_hook(lambda _, given: states.append(given[0])):
             for some in batched(sorted(examples[:count], key=lambda example: len(example.input_ids)), 16):

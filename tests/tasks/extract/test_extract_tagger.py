@@ -170,7 +170,7 @@ def run(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_choices_are_ranked_rightly_before_the_first_step_even_of_a_sorted_file(lora, tiny_model, tmp_path, monkeypatch):
+def test_the_choices_of_even_a_sorted_file_are_ranked_before_any_step(lora, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(tagger, "COUNTED", 40)
     words = {"calm": "the dog sits in the park", "angry": "no no no tea and jam", "glad": "I am Ann. It is for us"}
     rows = [{"text": f"{text} {at}", "fields": {"mood": mood}} for mood, text in words.items() for at in range(40)]
