@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,24 +14,51 @@ _WEIGHT_OF_MEAN = 30.0
 """Against the first token's own vector, which the layer's residual connection adds."""
 
 
+class _Parts(NamedTuple):
+    """Where they lie in a classifier, and the last three in one of its layers."""
+
+    layers: str
+    dense: str
+    """Between the first token's vector and the last layer."""
+    value: str = "attention.self.value"
+    output: str = "attention.output.dense"
+    widening: str = "intermediate.dense"
+
+
+_ROBERTA = _Parts("roberta.encoder.layer", "classifier.dense")
+_PARTS = {
+    "bert": _Parts("bert.encoder.layer", "bert.pooler.dense"),
+    "distilbert": _Parts(
+        "distilbert.transformer.layer", "pre_classifier", "attention.v_lin", "attention.out_lin", "ffn.lin1"
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+
+
+def takes_mean_pooling(config: PreTrainedConfig) -> bool:
+    return config.model_type in _PARTS and not getattr(config, "is_decoder", False)
+
+
 @torch.no_grad()
 def add_mean_pooling(model: PreTrainedModel) -> None:
     """Adds one ordinary layer that attends to all tokens alike, so that the first token comes to hold their mean.
 
-    Sentence encoders are trained for that mean. Queries and keys that are both zero get no gradient, so training leaves
-    the attention even.
+    A head learns far more from that mean than from an untuned first token. Queries and keys that are both zero get no
+    gradient, so training leaves the attention even.
     """
-    body = model.base_model
-    layer, identity = copy.deepcopy(body.encoder.layer[-1]), torch.eye(model.config.hidden_size)
+    parts, identity = _PARTS[model.config.model_type], torch.eye(model.config.hidden_size)
+    layers, dense = model.get_submodule(parts.layers), model.get_submodule(parts.dense)
+    layer = copy.deepcopy(layers[-1])
     for name, weight in layer.named_parameters():
-        if name != "intermediate.dense.weight":
-            weight.fill_(1 if name.endswith("LayerNorm.weight") else 0)
-    layer.attention.self.value.weight.copy_(identity)
-    layer.attention.output.dense.weight.copy_(_WEIGHT_OF_MEAN * identity)
-    body.encoder.layer.append(layer)
+        if name != f"{parts.widening}.weight":
+            weight.fill_(1 if name.lower().endswith("norm.weight") else 0)
+    layer.get_submodule(parts.value).weight.copy_(identity)
+    layer.get_submodule(parts.output).weight.copy_(_WEIGHT_OF_MEAN * identity)
+    layers.append(layer)
     model.config.num_hidden_layers += 1
-    body.pooler.dense.weight.copy_(identity / 4)  # Small enough for its tanh to be nearly linear.
-    body.pooler.dense.bias.zero_()
+    dense.weight.copy_(identity / 4)  # Small enough for a tanh to be nearly linear.
+    dense.bias.fill_(0.5 if model.config.model_type == "distilbert" else 0)  # That has a ReLU.
 
 
 def pool_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:

@@ -9,7 +9,7 @@ from statistics import median
 from hfrecipes.data.records import counted
 from hfrecipes.data.spec import Row
 from hfrecipes.modeling.fetching import optional_file
-from hfrecipes.modeling.pooling import MOST_TONES
+from hfrecipes.modeling.pooling import MOST_TONES, takes_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.tasks import label_map
@@ -168,7 +168,7 @@ def model_defaults(
     return rows.fitted_head
 
 
-def head_defaults(rows: Survey, spec: ModelSpec) -> Suggestion | None:
+def head_defaults(rows: Survey, spec: ModelSpec, *, is_student: bool) -> Suggestion | None:
     """For a model that the user named. An earlier run or a BERT sentence encoder starts as the recipe's own would."""
     config = spec.config
     if rows.keeps_head(spec):
@@ -179,6 +179,9 @@ def head_defaults(rows: Survey, spec: ModelSpec) -> Suggestion | None:
         return Suggestion(_FITTED_HEAD | schedule, "The rows have labels that the model lacks")
     if (rows.few or rows.long) and _is_sentence_encoder(spec):
         return Suggestion(_FITTED | schedule, f"The model is a sentence encoder and the rows {rows.few or 'are long'}")
+    # An earlier head has trained the first token. A student gets rows enough to, and should stay as quick as it is.
+    if rows.few and takes_mean_pooling(config) and not (label_map.has_head(config) or is_student):
+        return Suggestion(_FITTED, f"The rows {rows.few}")
     return rows.fitted_head
 
 

@@ -24,6 +24,7 @@ from hfrecipes.losses.classes import ClassLoss
 from hfrecipes.metrics.classification import Calibration, calibrate
 from hfrecipes.modeling.kinds import unfitting
 from hfrecipes.modeling.opening import open_model
+from hfrecipes.modeling.pooling import takes_mean_pooling
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.spec import Pretrained, Recipe
 from hfrecipes.tasks import label_map
@@ -60,7 +61,7 @@ class Classify(Objective):
     task: Literal["auto", "classification", "regression"] = "auto"
     """`auto` is regression where the labels are numbers and some are not whole."""
     pooling: Literal["own", "mean"] = "own"
-    """What a new head reads: what the model's own classifier does, or the mean of the tokens, which takes a BERT."""
+    """What a new head reads: what the model's own does, or the tokens' mean, in a BERT, DistilBERT or RoBERTa."""
     head: Literal["auto", "random", "fitted"] = "auto"
     """How a new head starts. `fitted` is a logistic regression on what it reads, which `auto` takes for few rows."""
     tune: bool = True
@@ -128,10 +129,11 @@ class Classify(Objective):
             return None
         survey = Survey.of(rows, self.task)
         found = survey.fitted_head
-        if self.sentence_encoder:
+        if self.sentence_encoder and named:
+            found = head_defaults(survey, named, is_student=bool(recipe.teacher))
+        elif self.sentence_encoder:
             tones = self._for_tone(survey, recipe)
-            encoders = (self.sentence_encoder, self.multilingual_encoder, self.pair_encoder, tones)
-            found = head_defaults(survey, named) if named else model_defaults(survey, *encoders)
+            found = model_defaults(survey, self.sentence_encoder, self.multilingual_encoder, self.pair_encoder, tones)
         elif found and survey.keeps_head(named or open_model(recipe.model)):
             return None
         if not found:
@@ -149,8 +151,9 @@ class Classify(Objective):
         kind = spec.config.model_type
         if kind not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES or kind == "reformer":
             raise unfitting(spec, "needs one that takes a classification head", "distilbert/distilbert-base-uncased")
-        if self.pooling == "mean" and (kind != "bert" or spec.config.is_decoder):
-            raise UserError(f"objective.pooling=mean takes a BERT encoder, and {spec.name} is {kind}. Leave it out.")
+        if self.pooling == "mean" and not takes_mean_pooling(spec.config):
+            kinds = "a BERT encoder, a DistilBERT or a RoBERTa"
+            raise UserError(f"objective.pooling=mean takes {kinds}, and {spec.name} is {kind}. Leave it out.")
         return AutoModelForSequenceClassification
 
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:

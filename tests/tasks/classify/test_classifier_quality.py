@@ -205,6 +205,7 @@ def test_a_named_sentence_encoder_gets_a_fitted_head_too(tiny_model, tmp_path):
     ("recipe", "family", "more"),
     [
         ("classify", "distilbert", {}),
+        ("classify", "roberta", {}),
         ("classify", "llama", {}),
         ("classify", "bert", {"lora": True}),
         ("prune", "bert", {"pruning.sparsity": 0.01}),
@@ -217,6 +218,8 @@ def test_a_new_head_for_few_rows_starts_fitted(tiny_model, tmp_path, recipe, fam
     classify = tf.pipeline("text-classification", model=str(run.path / "model"), device="cpu")
     right = sum(classify(row["text"])[0]["label"] == row["label"] for row in TEST) / len(TEST)
     assert run.metrics["tuned"]["accuracy"] == pytest.approx(right) and right > 0.6
+    layers = tf.AutoConfig.from_pretrained(tiny_model(family)).num_hidden_layers
+    assert classify.model.config.num_hidden_layers == layers + (family in ("distilbert", "roberta"))
     if "lora" in more:
         plain = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model(family), config=classify.model.config)
         adapted = peft.PeftModel.from_pretrained(plain, run.path / "adapter").eval()
@@ -224,9 +227,10 @@ def test_a_new_head_for_few_rows_starts_fitted(tiny_model, tmp_path, recipe, fam
         assert torch.allclose(adapted(**inputs).logits, classify.model(**inputs).logits, atol=1e-3)
 
 
-def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model):
-    model = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model("bert")).eval()
-    tokenizer = tf.AutoTokenizer.from_pretrained(tiny_model("bert"))
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+def test_mean_pooling_gives_the_first_token_the_mean_of_the_real_ones(tiny_model, family):
+    model = tf.AutoModelForSequenceClassification.from_pretrained(tiny_model(family)).eval()
+    tokenizer = tf.AutoTokenizer.from_pretrained(tiny_model(family))
     inputs = tokenizer(["a dog", "the river and the sea in the morning"], padding=True, return_tensors="pt")
     mask = inputs["attention_mask"][..., None]
     mean = (model.base_model(**inputs)[0] * mask).sum(1) / mask.sum(1)
