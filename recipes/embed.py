@@ -15,5 +15,5 @@ RECIPE = Recipe(
         eval_limit=2000,
     ),
     objective=Embed(multilingual_encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
-    training={"learning_rate": 3e-5, "num_train_epochs": 3, "per_device_train_batch_size": 32, "warmup_steps": 0.1},
+    training={"learning_rate": 1e-4, "num_train_epochs": 3, "per_device_train_batch_size": 32, "warmup_steps": 0.1},
 )

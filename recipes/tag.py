@@ -19,6 +19,5 @@ RECIPE = Recipe(
         "num_train_epochs": 3,
         "per_device_train_batch_size": 16,
         "warmup_steps": 0.1,
-        "load_best_model_at_end": True,
     },
 )

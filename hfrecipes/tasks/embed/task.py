@@ -40,6 +40,7 @@ Key = tuple[int, ...]
 _KEYED = ("input_ids", "attention_mask", "text", "labels")
 
 _SEQUENCES_AT_ONCE = 256
+_BASE_WIDTH, _WIDE_RATE = 768, 3e-5
 _USAGE = """\
 from sentence_transformers import SentenceTransformer
 
@@ -206,6 +207,9 @@ class Embed(Objective):
         return f"{text_field(row, 'query')}\n{text_field(row, 'passage')}"
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        is_wide = named and named.config.get_text_config().hidden_size > _BASE_WIDTH
+        if is_wide and not recipe.lora and recipe.training.get("learning_rate", 0) > _WIDE_RATE:
+            return Suggestion({"learning_rate": _WIDE_RATE}, "The model is wide")
         if named or not self.multilingual_encoder or is_english(rows, "passage"):
             return None
         return Suggestion({"model.name": self.multilingual_encoder}, "The passages are not English sentences")

@@ -48,7 +48,7 @@ INSIDE_WORDS = 0.02
 """Where more of the training spans than this start or end inside a word, each token gets its own tag."""
 _STEPS = 120
 """A new head marks little for its first few dozen."""
-_SHALLOW_LAYERS, _SHALLOW_RATE = 6, 3e-4
+_SHALLOW_LAYERS, _SHALLOW_RATE = 12, 3e-4
 COUNTED = 2000
 _DICTIONARY_ROWS = 50_000
 _LONGEST_ENTRY = 20

@@ -134,3 +134,13 @@ def test_bm25_is_the_formula():
 
     (found,) = bm25_scores(["B, d z"], list(map(" ".join, passages)))
     assert found == pytest.approx([weight("b", own) + weight("d", own) for own in passages])
+
+
+@pytest.mark.parametrize(
+    ("widest", "settings", "rate"),
+    [(32, {}, 1e-4), (31, {}, 3e-5), (31, {"learning_rate": 2e-4}, 2e-4), (31, {"lora.r": 2}, 5e-4)],
+)
+def test_a_wide_model_takes_a_lower_rate(widest, settings, rate, tiny_model, monkeypatch):
+    monkeypatch.setattr("hfrecipes.tasks.embed.task._BASE_WIDTH", widest)
+    plan = plan_for("embed", HELP, **{"model.name": tiny_model("bert")} | settings)
+    assert plan.training["learning_rate"] == rate

@@ -14,6 +14,8 @@ from transformers import AutoModelForTokenClassification
 
 import hfrecipes
 from hfrecipes import UserError
+from hfrecipes.api.plan import Planner
+from hfrecipes.api.request import gather_request
 from hfrecipes.data.table import read_table
 from hfrecipes.generate.engine import Engine
 from hfrecipes.generate.options import GenerationOptions
@@ -209,3 +211,9 @@ def test_a_new_head_starts_at_each_tags_share(lora, tiny_model, tmp_path):
     assert shares == pytest.approx(
         {"O": 5 / 8, "B-who": 1 / 8, "I-who": 1 / 8, "B-where": 1 / 8, "I-where": 0}, abs=0.01
     )
+
+
+def test_a_test_file_costs_no_training_row(tiny_model):
+    rows = tiny.sample_rows("diary.jsonl")
+    request = gather_request("tag", {}, model=tiny_model("bert"), data=rows[:100], test_data=rows[100:])
+    assert len(Planner(request).plan().rows.train.rows) == 100
