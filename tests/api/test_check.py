@@ -28,7 +28,8 @@ def test_the_counts_are_those_of_the_run_and_examples_keep_the_files_order(cli, 
         tmp_path / "a.jsonl", [*rows, {"text": "", "label": "late"}, {"text": "word " * 40, "label": "late"}]
     )
     tiny.write_rows(tmp_path / "b.jsonl", [{"text": "TICKET  3", "label": "lost"}, {"text": "new", "label": "late"}])
-    words = ["classify", "--model", tiny_model("bert"), "--data", "a.jsonl", "--eval-data", "b.jsonl", "--json"]
+    model = tiny_model("bert", intermediate_size=1024)  # The estimate is in whole megabytes.
+    words = ["classify", "--model", model, "--data", "a.jsonl", "--eval-data", "b.jsonl", "--json"]
     words += ["objective.max_length=16", "per_device_train_batch_size=8"]
     found, metrics = (json.loads(cli(command, *words).out) for command in ("check", "run"))
     counts = {

@@ -200,7 +200,7 @@ OBJECTIVES = {
     "prefer": {"beta": [Case("prefer", 0.5, "beta")]},
     "classify": {
         "task": [Case("classify", "regression", "config", {"data.columns.label": "shop"}, TICKETS)],
-        "pooling": [Case("classify", "mean", "loss")],
+        "pooling": [Case("classify", "own", "loss")],
         "class_weights": [Case("classify", "balanced", "config")],
         "head": [Case("classify", "random", "stages")],
         "tune": [Case("classify", False, "stages")],
