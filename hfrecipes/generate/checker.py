@@ -39,22 +39,15 @@ class Checker:
         failed = [at for at in range(len(rows)) if chooses and any(faults[at])]
         for group in batched(failed, max(1, _SEQUENCES_A_BATCH // self.samples)):
             for at, drawn in zip(group, predictor.predict(engine, [rows[at] for at in group], sampling), strict=True):
-                usable = ("ok",) if predictor.must_stop else ("ok", "cut_off")
+                usable = ("ok", "unsure") if predictor.must_stop else ("ok", "unsure", "cut_off")
                 passing = (each for each in drawn if each.status in usable and not self._fault(each, rows[at]))
                 places = [place for place, fault in enumerate(faults[at]) if fault]
                 for place, chosen in zip(places, passing, strict=False):
                     results[at][place], faults[at][place] = replace(chosen, free=results[at][place].free), ""
-        return [list(map(_flagged, samples, own)) for samples, own in zip(results, faults, strict=True)]
+        return [list(map(Prediction.flagged, samples, own)) for samples, own in zip(results, faults, strict=True)]
 
     def _fault(self, prediction: Prediction, row: Row) -> str:
         try:
             return "" if prediction.status == "refused" else self.fault(prediction.output, row)
         except UserError as error:  # The other rows go on.
             return str(error)
-
-
-def _flagged(prediction: Prediction, fault: str) -> Prediction:
-    if not fault:
-        return prediction
-    status = "unsure" if prediction.status == "ok" else prediction.status
-    return replace(prediction, status=status, note="; ".join(filter(None, [prediction.note, fault])))

@@ -35,6 +35,13 @@ class Prediction:
     free: "Prediction | None" = field(default=None, compare=False, repr=False)
     """What free decoding gave, where that was tried first."""
 
+    def flagged(self, doubt: str) -> "Prediction":
+        """With a reason to check it, if there is one."""
+        if not doubt:
+            return self
+        status = "unsure" if self.status == "ok" else self.status
+        return replace(self, status=status, note="; ".join(filter(None, [self.note, doubt])))
+
 
 @dataclass(frozen=True)
 class Usage:

@@ -159,6 +159,7 @@ COMMON = {
     "scale": lambda recipe: Case(recipe, 2, "loss"),
     "dropout": lambda recipe: Case(recipe, 0.3, "weights"),
     "metrics": lambda recipe: Case(recipe, ["no_such_metric"]),
+    "small_model": lambda recipe: Case(recipe, "some/model"),  # Honoured in tests/tasks/seq2seq/test_small_model.py.
     # test_own_functions.py has these three where they are honoured.
     "primary_metric": lambda recipe: Case(recipe, "no_such_metric"),
     "checker": lambda recipe: Case(recipe, "no_such_function"),
@@ -193,7 +194,6 @@ OBJECTIVES = {
         "context": [Case("extract", [], "examples", {"objective.fields": ["name"]}, ORDERS)],
         "encoder": [Case("extract", "some/model")],  # Both are honoured in tests/tasks/extract/test_extract_tagger.py.
         "multilingual_encoder": [Case("extract", "some/model")],
-        "small_model": [Case("extract", "some/model")],  # Honoured in tests/tasks/extract/test_extract.py.
         "metrics": [Case("extract", ["recall"], "metrics")],
     },
     "chat": {"metrics": [Case("chat", ["exact_match"], "metrics")]},

@@ -183,9 +183,7 @@ class _PassageTask(Task):
         return "\n".join(f"⟦{text}⟧" if at in example.labels else text for at, text in sentences)
 
     def _prediction(self, output: str, note: str, is_cut: bool) -> Prediction:
-        if not is_cut:
-            return Prediction(output, note=note)
-        return Prediction(output, "unsure", f"{note}; a sentence was cut to {self.window} tokens")
+        return Prediction(output, note=note).flagged(f"a sentence was cut to {self.window} tokens" if is_cut else "")
 
     def usage(self, made_up_row: Callable[[Row], Row]) -> Usage:
         return Usage("sentence-similarity", _USAGE)

@@ -177,12 +177,8 @@ class ClassifierTask(Task):
                 if thresholds := rows[at].get("_thresholds"):  # A scored row has those that the other folds chose.
                     entries = {"thresholds": dict(zip(self.spec.config.id2label.values(), thresholds, strict=True))}
                 answers, is_cut = self.of_logits(logits, entries, options), inputs[at][1]
-                results[at] = list(map(_as_cut, answers)) if is_cut else answers
+                results[at] = [each.flagged(PAIR_IS_CUT if is_cut else "") for each in answers]
         return results
-
-
-def _as_cut(answer: Prediction) -> Prediction:
-    return replace(answer, status="unsure", note="; ".join(filter(None, [answer.note, PAIR_IS_CUT])))
 
 
 def input_texts(row: Row, spec: ModelSpec) -> tuple[str, str | None] | None:

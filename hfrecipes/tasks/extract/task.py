@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -32,17 +31,16 @@ from hfrecipes.tasks.extract.fields import Extraction, FieldEvaluator
 from hfrecipes.tasks.extract.tagger import FieldTagger, NeedsWriter, all_tags, check_taggable, tagged_fields
 from hfrecipes.tasks.extract.writer import FieldWriter
 from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
-from hfrecipes.tasks.seq2seq.task import TextToText
+from hfrecipes.tasks.seq2seq.task import LEARNED_ROWS, SMALL_T5_RATE, TextToText
+from hfrecipes.tasks.seq2seq.vocabulary import LONGEST_AT_ONCE, suit_t5
 from hfrecipes.tasks.tag.task import has_head, tagger_class, tags_of, with_tags
 
 logger = logging.getLogger("hfrecipes")
 
-LEARNED_ROWS = 100_000
 MANY_ROWS = 3000
 _STEPS = 50
 _STEPS_FOR_T5 = 80
 _STEPS_FOR_TAGGER = 200
-_ENCODER_WINDOW = 512
 _NARROW = 512
 """An encoder below this width takes a higher rate, and can afford more epochs."""
 _EMPTY_SHARE = 0.1
@@ -50,9 +48,6 @@ _FEWEST_TEXT_TOKENS = 64
 _QUICKER: Settings = {"num_train_epochs": 4, "per_device_train_batch_size": 64, "learning_rate": 7.5e-4}
 """For a narrow tagger, from twice `MANY_ROWS` on. Its steps are too small to keep two cores busy."""
 _QUICKER |= {"freeze": 0.0, "dropout": False}
-_LONGEST_AT_ONCE = 1500
-"""About the characters that a T5 or an encoder reads in one pass."""
-_BEYOND_T5 = re.compile(r"[^ -~’‘“”–—£€éèàöüä]|[{}<^~`]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +64,6 @@ class Extract(TextToText):
     """A model to start from where every field is a stretch of the text or a choice, so that it can be tagged."""
     multilingual_encoder: str | None = None
     """The same where the texts are not English."""
-    small_model: str | None = None
-    """A T5 to start from where the rows are so many that it will do, and its vocabulary can spell them."""
     metrics: Sequence[str] = ("field_f1", "exact_match", "valid")
 
     known_metrics = ("field_f1", "exact_match", "valid", "precision", "recall")
@@ -94,11 +87,9 @@ class Extract(TextToText):
         return tagger_class(spec) if _is_tagger(spec) else super().model_class(spec)
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
-        shares_tokens = recipe.teacher and not (recipe.teacher.is_url or recipe.data.unlabelled)
-        if shares_tokens or recipe.rejection_sampling or (self.max_length or 0) > _ENCODER_WINDOW:
-            ways = f"a teacher's probabilities, rejection sampling and a window above {_ENCODER_WINDOW}"
-            return dict.fromkeys(("encoder", "multilingual_encoder"), f"{ways} keep the recipe's model")
-        return {}
+        encoders = ("encoder", "multilingual_encoder")
+        idle = dict.fromkeys(encoders, "rejection sampling needs a writer") if recipe.rejection_sampling else {}
+        return idle | self._with_own_model(recipe, *encoders, "small_model")
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
         first = list(itertools.islice(rows, LEARNED_ROWS))
@@ -114,7 +105,7 @@ class Extract(TextToText):
             else:
                 settings = _tagger_settings(recipe, len(first), open_model(Pretrained(encoder)), is_ours=True)
                 return Suggestion({"model.name": encoder, **settings}, "Every field is copied or a choice")
-        return self._writer_defaults(recipe, first[:MANY_ROWS], named)
+        return self._writer_defaults(recipe, first, named)
 
     def _taggable(self, extraction: Extraction, rows: Sequence[Row]) -> list[Field]:
         if self.generation or not self.constrained or self.copy_weight != 1:
@@ -124,13 +115,14 @@ class Extract(TextToText):
     def _writer_defaults(self, recipe: Recipe, first: Sequence[Row], named: ModelSpec | None) -> Suggestion | None:
         if named and named.name == self.small_model and not recipe.lora:  # It has to learn its braces too.
             epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
-            return Suggestion({"learning_rate": 1e-3, **(epochs.settings if epochs else {})}, "The model is a small T5")
-        if named or not self.small_model or recipe.lora or len(first) < MANY_ROWS or not is_english(first):
+            settings = {"learning_rate": SMALL_T5_RATE, **(epochs.settings if epochs else {})}
+            return Suggestion(settings, "The model is a small T5")
+        if named or not self.small_model or recipe.lora or len(first) < MANY_ROWS:
             return enough_epochs(recipe, len(first), _STEPS)
-        texts = (f"{row['text']} {[*leaves(row.get('fields')), *leaves(row.get('other_columns'))]}" for row in first)
-        if sum(len(text) > _LONGEST_AT_ONCE or bool(_BEYOND_T5.search(text)) for text in texts) > 0.01 * MANY_ROWS:
+        pairs = [(row["text"], _values(row)) for row in first]
+        if "small_model" in self.idle_settings(recipe) or not (is_english(first) and suit_t5(pairs)):
             return None
-        settings = {"model.name": self.small_model, "learning_rate": 1e-3, "num_train_epochs": 2}
+        settings = {"model.name": self.small_model, "learning_rate": SMALL_T5_RATE, "num_train_epochs": 2}
         return Suggestion(settings, "The rows are many, short and English")
 
     def _given_schema(self) -> dict[str, object]:
@@ -191,6 +183,11 @@ class Extract(TextToText):
         return FieldTagger(self, spec, evaluator, extraction, fields)
 
 
+def _values(row: Row) -> str:
+    """Any other column may be a field."""
+    return " ".join(f"{name} {value}" for name, value in leaves([row.get("fields"), row.get("other_columns")]))
+
+
 def _is_tagger(spec: ModelSpec) -> bool:
     return model_kind(spec) == "masked"
 
@@ -212,7 +209,7 @@ def _tagger_settings(recipe: Recipe, rows: int, spec: ModelSpec, *, is_ours: boo
 def _check_lengths(extraction: Extraction, fields: Sequence[Field], rows: Sequence[Row]) -> None:
     """A span is found in any window. A choice may rest on any part of the text, and a writer reads more at once."""
     whole = any(field.choices for field in fields)
-    if fmean(len(extraction.source(row, None if whole else "")) > _LONGEST_AT_ONCE for row in rows) > 0.01:
+    if fmean(len(extraction.source(row, None if whole else "")) > LONGEST_AT_ONCE for row in rows) > 0.01:
         raise NeedsWriter("the choices rest on long texts" if whole else "the context is long")
 
 

@@ -22,6 +22,7 @@ from hfrecipes.modeling.prompts import Prompter
 from hfrecipes.tasks.encoding import Encoded, Example, text_field
 from hfrecipes.tasks.extract.fields import NO_PLACE, Extraction, FieldTask, parsed
 from hfrecipes.tasks.seq2seq.task import Writer
+from hfrecipes.tasks.seq2seq.vocabulary import unread
 from hfrecipes.tasks.windows import text_windows
 
 _SMALLEST_WINDOW = 16
@@ -187,7 +188,8 @@ class FieldWriter(FieldTask, Writer):
                 (wholes,) = _generated(engine, [request], config, options)
                 samples = list(map(self._mended, samples, wholes))
             results.append(samples)
-        return results
+        doubts = (unread(self.spec, row["text"]) for row in rows)
+        return [[each.flagged(doubt) for each in samples] for samples, doubt in zip(results, doubts, strict=True)]
 
     def _request(self, row: Row, text: str, schema: Schema, room: int) -> _Request:
         """Examples in the prompt give way to the text."""

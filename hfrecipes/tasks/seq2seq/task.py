@@ -1,5 +1,6 @@
 """Write a target from a source, with an encoder-decoder or a causal model."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -26,9 +27,15 @@ from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import GenerativeTask, Task
 from hfrecipes.tasks.encoding import Encoded, Example, changed_by_tokenizer, text_field
 from hfrecipes.tasks.evaluator import Case, OutputScores
-from hfrecipes.tasks.objective import GenerativeObjective
+from hfrecipes.tasks.objective import GenerativeObjective, Suggestion, enough_epochs, is_english
+from hfrecipes.tasks.seq2seq.vocabulary import suit_t5, unread
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
+LEARNED_ROWS = 100_000
+SMALL_T5_RATE = 1e-3
+SMALL_WINDOW = 512
+"""That of a T5 or an encoder."""
+_STEPS_FOR_T5 = 190
 _BASE_WIDTH = 768
 _NO_ROOM = "the prompt leaves no room for the target (raise objective.max_length)"
 
@@ -44,6 +51,8 @@ class TextToText(GenerativeObjective):
     """Prompt a causal model through its chat template, if it has one."""
     copy_weight: float = 1.0
     """How many times a target's first use of each of the prompt's tokens counts in training."""
+    small_model: str | None = None
+    """A T5 to start from where it will do: the rows are short and English, and its vocabulary can spell them."""
 
     known_metrics: ClassVar[tuple[str, ...]] = TEXT_METRICS
     has_own_guarantee: ClassVar[bool] = False
@@ -65,7 +74,31 @@ class TextToText(GenerativeObjective):
         return Likelihood(loss.tokens, copy_weight=self.copy_weight)
 
     def idle_settings(self, recipe: Recipe) -> dict[str, str]:
-        return {} if self.constraint or self.has_own_guarantee else {"constrained": "this recipe has no constraint"}
+        if self.constraint or self.has_own_guarantee:
+            return {"small_model": "a guarantee keeps the recipe's model"}
+        return {"constrained": "this recipe has no constraint", **self._with_own_model(recipe, "small_model")}
+
+    def _with_own_model(self, recipe: Recipe, *names: str) -> dict[str, str]:
+        """These fields, each of which names another model, as idle where the run needs the recipe's."""
+        shares_tokens = recipe.teacher and not (recipe.teacher.is_url or recipe.data.unlabelled)
+        if shares_tokens or (self.max_length or 0) > SMALL_WINDOW:
+            reason = f"a teacher's probabilities and a window above {SMALL_WINDOW} keep the recipe's model"
+            return dict.fromkeys(names, reason)
+        return {}
+
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        if not self.small_model or recipe.lora or (named and named.name != self.small_model):
+            return None
+        first = list(itertools.islice(rows, LEARNED_ROWS))
+        epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
+        settings = {"learning_rate": SMALL_T5_RATE, **(epochs.settings if epochs else {})}
+        if named:
+            return Suggestion(settings, "The model is a small T5")
+        pairs = [(text_field(row, "source"), text_field(row, "target").strip()) for row in first]
+        suits = is_english({"text": " ".join(pair)} for pair in pairs) and suit_t5(pairs)
+        if not suits or "small_model" in self.idle_settings(recipe):
+            return None
+        return Suggestion({"model.name": self.small_model, **settings}, "The rows are short and English")
 
     def model_class(self, spec: ModelSpec) -> Any:
         require_kind(spec, "causal", "encoder-decoder", example="HuggingFaceTB/SmolLM2-135M")
@@ -209,7 +242,7 @@ class Writer(GenerativeTask):
         prediction = Prediction(text, "ok" if ended else "cut_off")
         if constraint := self.settings.constraint:
             return replace(prediction, note=constraint.note(text, row), marks=constraint.marks(text, row))
-        return prediction
+        return prediction if self.settings.has_own_guarantee else prediction.flagged(unread(self.spec, row["source"]))
 
     def implied_inputs(self, options: GenerationOptions) -> list[Row]:
         return [{}] if self.settings.constraint and not self.settings.constraint.needs_input else []
