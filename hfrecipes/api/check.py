@@ -61,6 +61,7 @@ TRIED_ROWS = 128
 @dataclass(frozen=True)
 class Inspection:
     name: str
+    model: str
     data: Json
     """As in `metrics.json`."""
     duplicates: int
@@ -93,6 +94,7 @@ def inspect_data(plan: Plan) -> Inspection:
     first = list(itertools.islice(preview_rows(table, recipe, train.seed), CUTS))
     return Inspection(
         name=table.name,
+        model=plan.spec.name,
         data=plan.data_counts(),
         duplicates=len(keys) - len(np.unique(keys)),
         tokens=tokens,

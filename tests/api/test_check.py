@@ -19,6 +19,7 @@ def test_every_recipe_is_rehearsed_and_leaves_nothing(recipe, cli, tiny_model, t
     assert result.code == 0, result.err
     assert result.out.count("⟦") > 3
     assert "are its 2 steps" in result.out
+    assert f"The model is {model[1] if recipe in FAMILIES else ''}" in result.out
     assert not list(tmp_path.iterdir())
 
 
