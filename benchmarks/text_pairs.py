@@ -6,12 +6,13 @@ python benchmarks/text_pairs.py DATA FOLDER
 import argparse
 import json
 import random
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from small_files import read
 
 
-def with_typos(text, rng):
+def with_typos(text: str, rng: random.Random) -> str:
     words = text.split()
     for at, word in enumerate(words):
         if len(word) > 3 and rng.random() < 0.25:
@@ -20,11 +21,11 @@ def with_typos(text, rng):
     return " ".join(words).lower()
 
 
-def lines(path):
+def lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines()
 
 
-def sets(data, rng):
+def sets(data: Path, rng: random.Random) -> Iterator[tuple[str, Sequence[Sequence[str]], int, int]]:
     """Each is a name, its pairs, and how many are trained on and scored."""
     bookings = [row for row in read(data / "restaurant8k/train.jsonl") if row["fields"]]
     slots = [(row["text"], ", ".join(f"{name}: {value}" for name, value in row["fields"].items())) for row in bookings]
@@ -57,7 +58,7 @@ def sets(data, rng):
     yield "lists", lists, 300, 150
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)

@@ -31,7 +31,7 @@ from hfrecipes.tasks.extract.fields import Extraction, FieldEvaluator
 from hfrecipes.tasks.extract.tagger import FieldTagger, NeedsWriter, all_tags, check_taggable, tagged_fields
 from hfrecipes.tasks.extract.writer import FieldWriter
 from hfrecipes.tasks.objective import Suggestion, enough_epochs, is_english
-from hfrecipes.tasks.seq2seq.task import LEARNED_ROWS, SMALL_T5_RATE, TextToText
+from hfrecipes.tasks.seq2seq.task import LEARNED_ROWS, SMALL_T5_RATE, TextToText, small_t5_settings
 from hfrecipes.tasks.seq2seq.vocabulary import LONGEST_AT_ONCE, suit_t5
 from hfrecipes.tasks.tag.task import has_head, tagger_class, tags_of, with_tags
 
@@ -114,9 +114,7 @@ class Extract(TextToText):
 
     def _writer_defaults(self, recipe: Recipe, first: Sequence[Row], named: ModelSpec | None) -> Suggestion | None:
         if named and named.name == self.small_model and not recipe.lora:  # It has to learn its braces too.
-            epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
-            settings = {"learning_rate": SMALL_T5_RATE, **(epochs.settings if epochs else {})}
-            return Suggestion(settings, "The model is a small T5")
+            return Suggestion(small_t5_settings(recipe, len(first), _STEPS_FOR_T5), "The model is a small T5")
         if named or not self.small_model or recipe.lora or len(first) < MANY_ROWS:
             return enough_epochs(recipe, len(first), _STEPS)
         pairs = [(row["text"], _values(row)) for row in first]

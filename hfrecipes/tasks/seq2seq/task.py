@@ -87,16 +87,15 @@ class TextToText(GenerativeObjective):
         return {}
 
     def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
-        if not self.small_model or recipe.lora or (named and named.name != self.small_model):
+        may_be_small = named.name == self.small_model if named else "small_model" not in self.idle_settings(recipe)
+        if not self.small_model or recipe.lora or not may_be_small:
             return None
         first = list(itertools.islice(rows, LEARNED_ROWS))
-        epochs = enough_epochs(recipe, len(first), _STEPS_FOR_T5)
-        settings = {"learning_rate": SMALL_T5_RATE, **(epochs.settings if epochs else {})}
+        settings = small_t5_settings(recipe, len(first), _STEPS_FOR_T5)
         if named:
             return Suggestion(settings, "The model is a small T5")
         pairs = [(text_field(row, "source"), text_field(row, "target").strip()) for row in first]
-        suits = is_english({"text": " ".join(pair)} for pair in pairs) and suit_t5(pairs)
-        if not suits or "small_model" in self.idle_settings(recipe):
+        if not (is_english({"text": " ".join(pair)} for pair in pairs) and suit_t5(pairs)):
             return None
         return Suggestion({"model.name": self.small_model, **settings}, "The rows are short and English")
 
@@ -139,6 +138,11 @@ class TextToText(GenerativeObjective):
             method["baseline"] = "the input copied out"
         evaluator = _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact)
         return Writer(self, spec, evaluator)
+
+
+def small_t5_settings(recipe: Recipe, rows: int, steps: int) -> Settings:
+    epochs = enough_epochs(recipe, rows, steps)
+    return {"learning_rate": SMALL_T5_RATE, **(epochs.settings if epochs else {})}
 
 
 class Writer(GenerativeTask):

@@ -25,7 +25,7 @@ def suit_t5(pairs: Sequence[tuple[str, str]]) -> bool:
 def unread(spec: ModelSpec, text: str) -> str:
     """A note on the first words that have the unknown token in them, which no output can copy. Empty with none."""
     unknown = spec.tokenizer.unk_token_id
-    if unknown not in spec.tokenize(text):
+    if unknown is None or unknown not in spec.tokenize(text):
         return ""
     words = (word[:_LONGEST_SHOWN] for word in text.split() if unknown in spec.tokenize(word))
     return f"the model cannot read all of {', '.join(islice(words, 3)) or 'the text'}"
