@@ -40,6 +40,8 @@ class Since:
     """A classifier keeps the rows whose label is empty, and `data.sample` may be set."""
     NEW_HEAD_RATE = 5
     """Adapters under a new head take a higher learning rate."""
+    CUES_OF_FEW_ROWS = 5
+    """A fact's wording needs less evidence where the texts are few. It decides which texts are trained on."""
 
 
 def earlier_encodings(version: int) -> tuple[str, ...]:

@@ -16,11 +16,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import xlogy
+from scipy.special import chdtri, xlogy
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from hfrecipes.data.columns import name_key
+from hfrecipes.data.versions import READING_VERSION, Since
 from hfrecipes.language import keywords
 from hfrecipes.language.keywords import UNSPACED, Phrases, Restrictions, invented_numbers, tidy
 
@@ -36,8 +37,8 @@ ROWS_A_VALUE = 4
 """A column with few values, each in this many rows on average, can be read back from other words."""
 _QUOTED_OF_FEW, _QUOTED_OF_MANY = 0.75, 0.4
 """The share of its texts that have the value itself."""
-_EVIDENCE = 18.0
-"""The G statistic of a cue. Chance gives that to one phrase in 45,000."""
+_LEAST_EVIDENCE, _CHANCE_CUES = 9.0, 0.3
+"""A cue's G statistic is at least the first, and so high that chance gives it to only so many of all the phrases."""
 _CUE_PRECISION = 0.6
 """How far a cue raises its value's share, from that in all rows towards certainty."""
 _SILENT = 0.7
@@ -109,6 +110,8 @@ class Check:
     """Columns whose value no training row had, so that no wording of it is known."""
     claims: list[str]
     """Words that belong to no column. People's texts have many, so they only steer and flag outputs."""
+    reused: list[str]
+    """Numbers that the text has more often than the row, as when a size is also given as a price. The same holds."""
 
     @property
     def faults(self) -> int:
@@ -121,6 +124,7 @@ class Check:
             "not in the row": [name for name in self.invented if name not in self.missing] + self.numbers,
             "a value that training did not have": self.unknown,
             "in no column": self.claims,
+            "more often than in the row": self.reused,
         }
         return "; ".join(f"{what}: {', '.join(names)}" for what, names in parts.items() if names)
 
@@ -212,7 +216,15 @@ class Wording:
         known = {*(self.usual_words or ()), *content_words(" ".join([*facts, *facts.values()]))}
         known.update(content_words(" ".join(foreign)))
         claims = [word for word in content_words(rest) if self.usual_words is not None and word not in known]
-        return Check(missing, invented, numbers, unknown, claims)
+        spare = _numbers(text) - _numbers(limits.numbers_of or text)
+        cells = dict.fromkeys(value for _, value in self._cells(facts))
+        # Only cells that are a number, since a name with digits in it may well come twice.
+        reused = [cell for cell in cells if _NUMBER.fullmatch(cell) and keywords.number_value(cell) in spare]
+        return Check(missing, invented, numbers, unknown, claims, reused)
+
+
+def _numbers(text: str) -> Counter[str]:
+    return Counter(map(keywords.number_value, keywords.numbers_in(text)))
 
 
 def value_key(value: str) -> str:
@@ -264,7 +276,7 @@ def _usual_words(columns: Sequence[Column], rests: Sequence[str]) -> list[str] |
     return sorted({*cues, *usual})
 
 
-def learn_wording(rows: Sequence[Row]) -> Wording:
+def learn_wording(rows: Sequence[Row], reading: int = READING_VERSION) -> Wording:
     names = {name_key(name): name for name in _in_order(rows)}
     keyed = [({names[name_key(name)]: value for name, value in facts.items()}, text) for facts, text in rows]
     cells = {name: [facts.get(name, UNSAID) for facts, _ in keyed] for name in names.values()}
@@ -275,7 +287,7 @@ def learn_wording(rows: Sequence[Row]) -> Wording:
     labels = {
         each.name: _labels(each, cells[each.name], texts) for each in wording.columns if _has_few(cells[each.name])
     }
-    readers, columns = _readers(labels, rests), []
+    readers, columns = _readers(labels, rests, reading), []
     for column in wording.columns:
         reader, silent = readers.get(column.name, (None, []))
         if column.how == "quoted":
@@ -345,7 +357,9 @@ def _distinctive(column: Column, values: Sequence[str], rests: Sequence[str]) ->
     return sorted(name for name, count in own.items() if strays[name] <= _STRAY_NAMES * count)
 
 
-def _readers(labels: Mapping[str, list[str]], rests: Sequence[str]) -> dict[str, tuple[Reader, list[str]]]:
+def _readers(
+    labels: Mapping[str, list[str]], rests: Sequence[str], reading: int
+) -> dict[str, tuple[Reader, list[str]]]:
     """For each column that has cues: its reader, and the values that go unsaid.
 
     A phrase is a cue only for the column that explains it best. Otherwise a reader would guess a fact that the text
@@ -358,9 +372,11 @@ def _readers(labels: Mapping[str, list[str]], rests: Sequence[str]) -> dict[str,
     present = CountVectorizer(analyzer=list, vocabulary=common, binary=True).transform(phrases).tocsc()
     evidence = {name: _evidence(present, np.array(values)) for name, values in labels.items()}
     best, readers = np.max([strength for strength, _ in evidence.values()], 0), {}
+    least = max(_LEAST_EVIDENCE, chdtri(1, _CHANCE_CUES / len(common)))
+    least, c = (least, 10) if reading >= Since.CUES_OF_FEW_ROWS else (18, 3)
     for name, (strength, precision) in evidence.items():
-        cues = np.flatnonzero((strength == best) & (strength >= _EVIDENCE) & (precision >= _CUE_PRECISION))
-        if len(cues) and (fitted := _reader(present[:, cues], [common[at] for at in cues], labels[name])):
+        cues = np.flatnonzero((strength == best) & (strength >= least) & (precision >= _CUE_PRECISION))
+        if len(cues) and (fitted := _reader(present[:, cues], [common[at] for at in cues], labels[name], c)):
             readers[name] = fitted
     return readers
 
@@ -380,7 +396,9 @@ def _evidence(present: sparse.csc_matrix, labels: np.ndarray) -> tuple[NDArray[n
     return strength, precision
 
 
-def _reader(present: sparse.csc_matrix, cues: list[str], labels: list[str]) -> tuple[Reader, list[str]] | None:
+def _reader(
+    present: sparse.csc_matrix, cues: list[str], labels: list[str], c: float
+) -> tuple[Reader, list[str]] | None:
     has_cue = np.asarray(present.sum(1))[:, 0] > 0
     cueless: dict[str, list[bool]] = defaultdict(list)
     for label, found in zip(labels, has_cue, strict=True):
@@ -394,7 +412,7 @@ def _reader(present: sparse.csc_matrix, cues: list[str], labels: list[str]) -> t
     if len(set(said)) < 2:
         return None
     with warnings.catch_warnings(action="ignore"):  # That it stopped at max_iter.
-        fitted = LogisticRegression(C=3, max_iter=200).fit(rows, said)
+        fitted = LogisticRegression(C=c, max_iter=200).fit(rows, said)
     weights, bias = fitted.coef_, fitted.intercept_
     if len(fitted.classes_) == 2:  # Only the second has a score.
         weights, bias = np.vstack([0 * weights, weights]), np.array([0, *bias])

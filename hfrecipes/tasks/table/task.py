@@ -42,6 +42,7 @@ _HOW = {
     "unchecked": "Put in other words that cannot be read back, and so not checked",
     "unsaid": "Never mentioned in the texts, and so left out",
 }
+_SILENT = "Values that the texts pass over, and so left out"
 
 
 def facts_of(row: Row) -> dict[str, str]:
@@ -85,6 +86,7 @@ class Describer(Writer):
 
     def review(self, rows: Iterable[Row]) -> str:
         names = {said: [each.name for each in self.wording.columns if each.how == how] for how, said in _HOW.items()}
+        names[_SILENT] = [f"{each.name}: {value}" for each in self.wording.columns for value in each.silent]
         return " ".join(f"{said}: {listing(each, 50)}." for said, each in names.items() if each)
 
     def predict(self, engine: Engine, rows: Sequence[Row], options: GenerationOptions) -> list[list[Prediction]]:
@@ -137,10 +139,10 @@ class Describer(Writer):
         return replace(prediction, note=str(self.wording.check(prediction.output, facts_of(row))), marks=marks)
 
     def _faults(self, prediction: Prediction, row: Row) -> tuple[bool, bool, int, int]:
-        """The gravest first: a broken guarantee, being cut off, wrong facts, and claims of no column."""
+        """The gravest first: a broken guarantee, being cut off, wrong facts, and doubtful words."""
         text, check = prediction.output, self.wording.check(prediction.output, facts_of(row))
         is_kept = all(covers(text, quote) for quote in self._quotes(row)) and not self._restrictions(row).faults(text)
-        return not is_kept, prediction.status != "ok", check.faults, len(check.claims)
+        return not is_kept, prediction.status != "ok", check.faults, len(check.claims + check.reused)
 
     def _search(self, engine: TorchEngine, rows: Sequence[Row], config: GenerationConfig) -> list[list[int]]:
         prompts = engine.prompt_batch([self._prompt(row) for row in rows])
@@ -186,7 +188,7 @@ class TableToText(TextToText):
 
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         pairs = [(facts_of(row), self.corpus_text(row)[:_LONGEST_READ]) for row in itertools.islice(rows, LEARNED_ROWS)]
-        wording = learn_wording(pairs)
+        wording = learn_wording(pairs, spec.reading)
         if all(column.how == "unsaid" for column in wording.columns):
             names = listing(column.name for column in wording.columns)
             raise UserError(

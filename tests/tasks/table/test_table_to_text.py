@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 import re
 
 import pytest
@@ -51,6 +52,7 @@ def test_it_learns_how_each_column_is_expressed(wording):
         ("hand.", "hand. It holds 300 ml.", "not in the row: 300"),
         ("1234.50", "1234.55", "missing: price; not in the row: 1234.55"),
         ("an enamel", "a handmade enamel", "in no column: handmade"),
+        ("hand.", "hand. It holds 1,234.5 ml.", "more often than in the row: 1234.5"),
     ],
 )
 def test_a_note_names_the_column(wording, old, new, note):
@@ -62,6 +64,29 @@ def test_a_claim_that_some_training_texts_make_still_belongs_to_no_column():
     wording = learn_wording([(facts_of(row), row["text"] + aside * (at % 4 == 0)) for at, row in enumerate(ROWS)])
     assert wording.check(RIGHT + aside, NEW).claims == ["portugal"]
     assert wording.without_values().usual_words is None
+
+
+def test_a_number_that_two_cells_have_or_a_name_with_digits_may_come_twice(wording):
+    assert not str(wording.check(f"{RIGHT} It holds 1234.5 ml.", NEW | {"capacity_ml": "1234.5"}))
+    twice = RIGHT.replace("Zyxwell", "Zyxwell 3").replace("It costs", "The Zyxwell 3 costs")
+    assert not str(wording.check(twice, NEW | {"name": "Zyxwell 3"}))
+
+
+@pytest.mark.parametrize("first", [0, 50, 100, 150])
+def test_fifty_rows_lose_no_fact_that_their_texts_put_in_other_words(first):
+    rng = random.Random(first)
+    wording = learn_wording([(facts_of(row) | {"aisle": rng.choice("ABC")}, row["text"]) for row in ROWS[first:][:50]])
+    for column, value in [("dishwasher", "yes"), ("dishwasher", "no"), ("gift_box", "yes"), ("stock", "full"),
+                          ("stock", "low"), ("stock", "none")]:  # fmt: skip
+        assert wording.to_say({column: value, "aisle": "A", "sku": "K1"}) == {column: value}
+
+
+@pytest.mark.parametrize(("reading", "dropped"), [(4, [1, 10, 17, 20, 22, 23, 37, 43, 47]), (5, [1, 23])])
+def test_few_texts_are_dropped_only_if_wrong_but_a_stored_run_keeps_its_rows(reading, dropped):
+    """The first list is that of commit e91596c."""
+    pairs = [(facts_of(row), row["text"]) for row in ROWS[:50]]
+    wording = learn_wording(pairs, reading)
+    assert [at for at, (facts, text) in enumerate(pairs) if wording.check(text, facts).invented] == dropped
 
 
 def test_cells_as_people_and_programs_write_them(wording):
