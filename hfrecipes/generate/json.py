@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import re
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -36,6 +38,7 @@ _LIMITS = LLParserLimits(
 )
 """llguidance's own are for a server that takes anyone's grammar, and a copy from a few pages of text passes them."""
 
+_TEXT = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _MOST_FILLED = 20_000
 """Bytes."""
 _IN_A_TEXT = b'"' + (string.digits + string.ascii_letters + string.punctuation + " ").encode() + bytes(range(128, 256))
@@ -157,7 +160,12 @@ class _Vocabulary:
         return []  # It is asked only for forced tokens, which the grammar switches off.
 
 
-class GrammarConstraint(Constraint[LLMatcher]):
+class _State(NamedTuple):
+    matcher: LLMatcher
+    written: bytes = b""
+
+
+class GrammarConstraint(Constraint[_State]):
     """A grammar for each row. Where the vocabulary cannot go on, the output ends, for `completed` to finish."""
 
     needs_only_states = True
@@ -165,32 +173,42 @@ class GrammarConstraint(Constraint[LLMatcher]):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, grammars: Sequence[str], ends: Collection[int]) -> None:
         if tokenizer not in _tokenizers:
             _tokenizers[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
-        self._size = _tokenizers[tokenizer].eos_token
-        super().__init__([matcher_for(each, _tokenizers[tokenizer]) for each in grammars], ends)
+        self._size, self._spelled = _tokenizers[tokenizer].eos_token, token_bytes(tokenizer)
+        super().__init__([_State(matcher_for(each, _tokenizers[tokenizer])) for each in grammars], ends)
+        self._overruled: list[set[bytes]] = [set() for _ in grammars]
         self.errors: dict[int, str] = {}
         """llguidance's, by row. Such a row's output ends early."""
 
-    def advance(self, row: int, state: LLMatcher, token: int) -> LLMatcher | None:
-        following = state.deep_copy()  # Beams and samples share their past.
+    def advance(self, row: int, state: _State, token: int) -> _State | None:
+        following = state.matcher.deep_copy()  # Beams and samples share their past.
         # A beam that is out of the race may take any token, which is no error.
         is_allowed = token < self._size and following.validate_tokens([token]) and following.consume_token(token)
         self._note_error(row, following)
-        return following if is_allowed else None
+        return _State(following, state.written + (self._spelled[token] or b"")) if is_allowed else None
 
-    def _note_error(self, row: int, state: LLMatcher) -> None:
-        if state.is_error() and state.stop_reason() != "NoExtensionBias":
-            self.errors.setdefault(row, state.get_error().partition("\n")[0][:200])
+    def _note_error(self, row: int, matcher: LLMatcher) -> None:
+        if matcher.is_error() and matcher.stop_reason() != "NoExtensionBias":
+            self.errors.setdefault(row, matcher.get_error().partition("\n")[0][:200])
 
-    def restrict(self, rows: Sequence[int], states: Sequence[LLMatcher | None], scores: Tensor) -> Tensor:
+    def restrict(self, rows: Sequence[int], states: Sequence[_State | None], scores: Tensor) -> Tensor:
         allowed, size = np.zeros(scores.shape, bool), min(self._size, scores.shape[1])
-        for row, mask, state in zip(rows, allowed, states, strict=True):
-            if state is not None and not state.is_stopped():
-                mask[:size] = np.unpackbits(np.frombuffer(state.compute_bitmask(), np.uint8), bitorder="little")[:size]
-            if state is not None:
-                self._note_error(row, state)
+        for row, mask, state, wanted in zip(rows, allowed, states, scores.argmax(1).tolist(), strict=True):
+            if state and not state.matcher.is_stopped():
+                bits = np.frombuffer(state.matcher.compute_bitmask(), np.uint8)
+                mask[:size] = np.unpackbits(bits, bitorder="little")[:size]
+            if state:
+                self._note_error(row, state.matcher)
             mask[self.end_tokens] = False
             mask[self.end_tokens] = not mask.any()
+            if state and not mask[wanted]:
+                self._overruled[row].add(state.written)
         return keep_allowed(scores, torch.from_numpy(allowed).to(scores.device))
+
+    def forced(self, row: int, generated: bytes) -> list[str]:
+        """The texts in an output within which the grammar ruled out the likeliest token."""
+        places = [len(written) for written in self._overruled[row] if generated.startswith(written)]
+        texts = (each for each in _TEXT.finditer(generated) if any(each.start() < at < each.end() for at in places))
+        return [json.loads(each[0]) for each in texts]
 
 
 def accepts(grammar: str, generated: bytes) -> bool:

@@ -175,7 +175,8 @@ class FieldWriter(FieldTask, Writer):
                 yield from (self._request(row, text, schema, room) for text in texts)
 
         batches = batched(requests(), max(len(rows), _WINDOWS_A_BATCH))
-        answers = (samples for batch in batches for samples in _generated(engine, batch, config, options))
+        copied = self.extraction.copied
+        answers = (samples for batch in batches for samples in _generated(engine, batch, copied, config, options))
         results = []
         for row, texts in zip(rows, windows, strict=True):
             by_window = list(itertools.islice(answers, len(texts)))
@@ -185,7 +186,7 @@ class FieldWriter(FieldTask, Writer):
             samples = [self._merged(parts) for parts in zip(*by_window, strict=True)]
             if not options.free and any(self._breaks_schema(each) for each in samples):
                 request = self._fullest(row, texts, [each[0] for each in by_window], room)
-                (wholes,) = _generated(engine, [request], config, options)
+                (wholes,) = _generated(engine, [request], copied, config, options)
                 samples = list(map(self._mended, samples, wholes))
             results.append(samples)
         doubts = (unread(self.spec, row["text"]) for row in rows)
@@ -210,9 +211,10 @@ class FieldWriter(FieldTask, Writer):
         whole = _prediction(as_written(fields, self.extraction.schema))
         if cut_off := [part for part in parts if part.status == "cut_off"]:
             return replace(whole, status="cut_off", note=cut_off[0].note)
-        if disputed:
-            return replace(whole, status="unsure", note=f"parts of the text disagree on {listing(disputed)}")
-        return whole
+        doubts = [f"parts of the text disagree on {listing(disputed)}"] if disputed else []
+        sure = {leaf for part in parts if part.status == "ok" for leaf in leaves(part.fields)}
+        doubts += [part.note for part in parts if not sure.issuperset(leaves(part.fields))]
+        return whole.flagged("; ".join(dict.fromkeys(doubts)))
 
     def _breaks_schema(self, prediction: Prediction) -> bool:
         return prediction.status != "refused" and bool(fault(prediction.fields, self.extraction.schema))
@@ -250,7 +252,11 @@ class FieldWriter(FieldTask, Writer):
 
 
 def _generated(
-    engine: Engine, requests: Sequence[_Request], config: GenerationConfig, options: GenerationOptions
+    engine: Engine,
+    requests: Sequence[_Request],
+    copied: Sequence[str],
+    config: GenerationConfig,
+    options: GenerationOptions,
 ) -> list[list[Prediction]]:
     """An engine that cannot be steered writes freely, and keeps the outputs that their grammar accepts."""
     results = [refused("nothing in the text can be a field that the schema requires", options)] * len(requests)
@@ -276,7 +282,10 @@ def _generated(
                 reason = f"decoding could not be held to the schema ({error}). Lower objective.max_length"
                 results[at] = refused(reason, options)
             else:
-                results[at] = [_valid(left[at], requests[at].schema, text) for text, _ in samples]
+                results[at] = [
+                    _checked(_valid(left[at], requests[at].schema, text), constraint.forced(number, text), copied)
+                    for text, _ in samples
+                ]
     return results
 
 
@@ -293,6 +302,12 @@ def _valid(grammar: str, schema: Schema, generated: bytes) -> Prediction:
     if problem := fault(found.fields, schema):
         return Prediction("", "refused", f"no output met the schema: {problem}")
     return found
+
+
+def _checked(found: Prediction, forced: Sequence[str], copied: Sequence[str]) -> Prediction:
+    """A model that wants a value which the text lacks is made to copy some other stretch, which is often wrong."""
+    names = dict.fromkeys(name for name, value in leaves(found.fields) if name in copied and value in forced)
+    return found.flagged(f"the model wanted words that are not in the text for {listing(names)}" if names else "")
 
 
 def _prediction(fields: dict[str, Any]) -> Prediction:

@@ -47,6 +47,17 @@ def test_parts_that_disagree_are_not_ok(run):
     assert (found.fields, found.status, found.note) == ({"name": "Bob"}, "unsure", "parts of the text disagree on name")
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("filler", [3, 12])
+def test_a_copy_that_the_model_did_not_want_is_not_ok(run, filler, beams):
+    """It can only write the names that it was trained on."""
+    text = letter("Annie", 0, filler)
+    assert run.generate(text, free=True)[0].fields.get("name") != "Annie"
+    (found,) = run.generate(text, beams=beams)
+    assert found.fields["name"] in text
+    assert (found.status, found.note) == ("unsure", "the model wanted words that are not in the text for name")
+
+
 def test_the_empty_answer_is_a_baseline(run):
     assert run.metrics["base"]["empty_exact_match"] == 1 / 4
     (rival,) = (each for each in run.metrics["verdict"]["rivals"] if each["against"] == "empty")
@@ -125,7 +136,7 @@ def test_a_copy_from_thousands_of_words_is_within_llguidances_limits(field):
     for token in tokenizer.encode(json.dumps({"x": "Zoe"}), add_special_tokens=False):
         assert constraint.restrict([0], [state], torch.zeros(1, len(tokenizer)))[0, token] == 0
         state = constraint.advance(0, state, token)
-    assert state.is_accepting() and not constraint.errors
+    assert state.matcher.is_accepting() and not constraint.errors
 
 
 def test_llguidances_error_refuses_the_row(run, monkeypatch):
