@@ -12,7 +12,7 @@ from hfrecipes.evaluate.scores import Score, Splits
 from hfrecipes.recipe.settings import Settings
 from hfrecipes.runs.writing import Json
 
-RISEN = 1.02
+RISEN, RISEN_FAR = 1.02, 1.5
 STILL_FALLING = 0.05
 ACCURACY_MOVED = 0.02
 FEWEST_ROWS = 5
@@ -79,16 +79,17 @@ def _overfitted(run: Evidence) -> Advice | None:
     if run.best_step:
         return None
     curve, task = run.curve("loss"), run.splits.train.task
-    if task.evaluator.has_classes or (run.tuned.stats() and not task.writes_text):
-        # Its loss also rises as it grows more sure of the same answers.
-        accuracy = list(run.curve("accuracy").values())
-        if len(accuracy) < 2 or accuracy[-1] > max(accuracy) - ACCURACY_MOVED:
-            return None
+    accuracy = list(run.curve("accuracy").values())
+    # The loss also rises as a model grows more sure of the same answers, or of one wording among several right ones.
+    has_fallen = len(accuracy) > 1 and accuracy[-1] <= max(accuracy) - ACCURACY_MOVED
+    is_surer = not has_fallen and (task.evaluator.has_classes or run.tuned.stats())
+    if is_surer and not task.writes_text:
+        return None
     keep_best: Settings = {"load_best_model_at_end": True}
     keep_best |= {key: "epoch" for key in ("eval_strategy", "save_strategy") if run.training.get(key) == "no"}
     if len(curve) > 1:
         lowest = min(curve, key=curve.__getitem__)
-        if curve[max(curve)] <= RISEN * curve[lowest]:
+        if curve[max(curve)] <= (RISEN_FAR if is_surer else RISEN) * curve[lowest]:
             return None
         text = "Overfitting: the held-out loss was lowest earlier in the run, and has risen since. Keep the best step."
         return Advice("overfitted", text, keep_best)

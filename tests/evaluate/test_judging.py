@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import sacrebleu
@@ -17,7 +18,7 @@ from hfrecipes import UserError
 from hfrecipes.api.comparison import compare_runs
 from hfrecipes.api.request import open_recipe
 from hfrecipes.data.plain import PASSAGE_BYTES
-from hfrecipes.evaluate import forgetting
+from hfrecipes.evaluate import advice, forgetting
 from hfrecipes.evaluate.baselines import nearest_shots
 from hfrecipes.evaluate.forgetting import gives_answer
 from hfrecipes.evaluate.scores import NO_SCORE
@@ -156,6 +157,23 @@ def test_still_improving_advises_a_command_that_runs(tiny_model, cli, tmp_path):
 def test_advice_to_train_for_longer_gives_more_minutes_too(write):
     run = write(TRAIN, max_steps=8, minutes=30, lr_scheduler_type="constant", objective={"metrics": []})
     assert {"max_steps": 16, "minutes": 60} in [each["settings"] for each in run.metrics["advice"]]
+
+
+@pytest.mark.parametrize(
+    ("losses", "accuracies", "is_overfitted"),
+    [
+        ([0.44, 0.52], [0.88, 0.89], False),  # Its outputs got their facts right three times as often.
+        ([1.57, 2.26], [0.66, 0.62], True),  # Its BLEU fell by five points.
+        ([2.0, 4.0], [0.1, 0.1], True),
+    ],
+)
+def test_a_writer_that_only_grows_surer_of_its_wording_has_not_overfitted(losses, accuracies, is_overfitted):
+    task = SimpleNamespace(writes_text=True, evaluator=SimpleNamespace(has_classes=False))
+    train = SimpleNamespace(task=task, recipe=SimpleNamespace(training={}))
+    splits = SimpleNamespace(train=train, validation="some rows", scored="others")
+    log = [{"step": at + 1, "eval_loss": losses[at], "eval_accuracy": accuracies[at]} for at in range(2)]
+    evidence = advice.Evidence(splits, SimpleNamespace(stats=lambda: "of outputs"), log, 2, None, None)
+    assert bool(advice._overfitted(evidence)) == is_overfitted
 
 
 def test_overfitting(write):

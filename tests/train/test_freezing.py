@@ -57,6 +57,26 @@ def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, ex
 
 
 @pytest.mark.parametrize(
+    ("recipe", "family", "rows", "expected"),
+    [
+        ("table2text", "t5", 60, {"num_train_epochs": 12, "freeze": 0, "dropout": False}),
+        ("table2text", "t5", 260, {"freeze": 0, "dropout": False}),
+        ("table2text", "llama", 260, {}),
+        ("text2text", "t5", 260, {}),
+    ],
+)
+def test_a_t5_learns_a_table_with_no_dropout_and_few_rows_get_more_epochs(
+    recipe, family, rows, expected, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
+    data = tiny.sample_rows("catalogue.jsonl")[:rows]
+    if recipe == "text2text":
+        data = [{"source": row["name"], "target": row["text"]} for row in data]
+    planned = plan_of(recipe, data, **{"model.name": str(tiny_model(family))})
+    assert {key: value for key, value in planned.chosen.items() if "." not in key} == expected
+
+
+@pytest.mark.parametrize(
     ("layers", "settings", "rate"), [(1, {}, 1e-4), (6, {}, 3e-4), (6, {"learning_rate": 2e-5}, 2e-5)]
 )
 def test_a_shallow_tagger_takes_a_higher_rate_unless_one_is_given(layers, settings, rate, tiny_model, monkeypatch):

@@ -124,8 +124,7 @@ class TextToText(GenerativeObjective):
 
     def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
         """Only where that has been seen to learn as much."""
-        is_t5 = spec.config.model_type == "t5" and spec.config.hidden_size <= _BASE_WIDTH
-        return {"freeze": 0.0, "dropout": False} if self.constraint and is_t5 else {}
+        return short_t5_settings(spec) if self.constraint else {}
 
     def fit(self, longest_label: int, usual_label: int) -> "TextToText":
         generation = {"max_new_tokens": output_budget(longest_label), **self.generation}
@@ -138,6 +137,11 @@ class TextToText(GenerativeObjective):
             method["baseline"] = "the input copied out"
         evaluator = _TextEvaluator(self, wanted=self.metric_names, has_free=constrained, method=method, exact=exact)
         return Writer(self, spec, evaluator)
+
+
+def short_t5_settings(spec: ModelSpec) -> Settings:
+    is_t5 = spec.config.model_type == "t5" and spec.config.hidden_size <= _BASE_WIDTH
+    return {"freeze": 0.0, "dropout": False} if is_t5 else {}
 
 
 def small_t5_settings(recipe: Recipe, rows: int, steps: int) -> Settings:

@@ -24,15 +24,19 @@ from hfrecipes.metrics.stats import Measured
 from hfrecipes.modeling.private import TRAINING_VALUES
 from hfrecipes.modeling.prompts import Shot
 from hfrecipes.modeling.spec import ModelSpec
+from hfrecipes.recipe.settings import Settings
+from hfrecipes.recipe.spec import Recipe
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.encoding import DataWarning, Encoded, Example, text_field
 from hfrecipes.tasks.evaluator import Case
-from hfrecipes.tasks.seq2seq.task import TextToText, Writer
+from hfrecipes.tasks.objective import Suggestion, enough_epochs
+from hfrecipes.tasks.seq2seq.task import TextToText, Writer, short_t5_settings
 from hfrecipes.tasks.writing import OF_REFERENCES, WritingEvaluator
 
 logger = logging.getLogger("hfrecipes")
 
 LEARNED_ROWS = 20_000
+_STEPS = 45
 _LONGEST_READ = 5_000
 """Characters of a text."""
 _OF_FACTS = ("faithful", "facts_missing", "facts_invented")
@@ -180,11 +184,17 @@ class TableToText(TextToText):
     def corpus_text(self, row: Row) -> str:
         return text_field(row, "text")
 
+    def data_defaults(self, recipe: Recipe, rows: Iterable[Row], named: ModelSpec | None) -> Suggestion | None:
+        return enough_epochs(recipe, sum(1 for _ in itertools.islice(rows, LEARNED_ROWS)), _STEPS)
+
+    def short_run_defaults(self, spec: ModelSpec, rate: float) -> Settings:
+        return short_t5_settings(spec)
+
     def output_faults(self, output: str, row: Row, spec: ModelSpec | None) -> list[str]:
         if not (spec and hasattr(spec.config, "wording")):
             return []
         check = Wording.from_json(json.loads(spec.config.wording)).check(output, facts_of(row))
-        return [*check.missing, *check.invented, *check.numbers]
+        return [*check.missing, *check.invented, *check.numbers, *check.reused]
 
     def update_config(self, spec: ModelSpec, rows: Iterable[Row]) -> ModelSpec:
         pairs = [(facts_of(row), self.corpus_text(row)[:_LONGEST_READ]) for row in itertools.islice(rows, LEARNED_ROWS)]

@@ -2,6 +2,7 @@ import csv
 import json
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 import transformers as tf
@@ -11,6 +12,7 @@ from hfrecipes import Data, UserError
 from hfrecipes.data.inputs import parse_input
 from hfrecipes.data.table import read_table
 from hfrecipes.language.facts import Wording, learn_wording
+from hfrecipes.objectives import TableToText
 from tests import tiny
 
 ROWS = tiny.sample_rows("catalogue.jsonl")
@@ -87,6 +89,12 @@ def test_few_texts_are_dropped_only_if_wrong_but_a_stored_run_keeps_its_rows(rea
     pairs = [(facts_of(row), row["text"]) for row in ROWS[:50]]
     wording = learn_wording(pairs, reading)
     assert [at for at, (facts, text) in enumerate(pairs) if wording.check(text, facts).invented] == dropped
+
+
+def test_another_models_text_is_not_learned_if_it_uses_a_number_twice(wording):
+    spec = SimpleNamespace(config=SimpleNamespace(wording=json.dumps(wording.as_json())))
+    texts = [RIGHT, f"{RIGHT} It holds 1234.5 ml."]
+    assert [TableToText().output_faults(text, {"facts": NEW}, spec) for text in texts] == [[], ["1234.5"]]
 
 
 def test_cells_as_people_and_programs_write_them(wording):
