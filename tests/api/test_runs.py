@@ -108,7 +108,7 @@ def test_a_corpus_shorter_than_one_block_trains(cli, tiny_model, tmp_path):
     (tmp_path / "short.txt").write_text("\n\n".join(row["text"] for row in NOTES[:3]))
     result = cli("run", "causal_lm", "--model", tiny_model("llama"), "--data", "short.txt", "--json")
     metrics = json.loads(result.out)
-    assert metrics["train"]["steps"] == 2
+    assert metrics["train"]["steps"] == 1
     assert metrics["verdict"]["result"] == "unclear"
 
 

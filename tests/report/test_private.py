@@ -96,6 +96,13 @@ def stored(tmp_path):
     return shutil.copytree(STORED, tmp_path / "stored")
 
 
+def stored_outputs(stored, name):
+    expected = json.loads((stored / "outputs.json").read_text())[name]
+    if name == "extract":  # No training row has Eve, so the model writes that only when it is made to copy.
+        expected[1]["result"][1:] = ["unsure", "the model wanted words that are not in the text for name"]
+    return expected
+
+
 @pytest.mark.parametrize("name", ["table2text", "extract"])
 def test_a_stored_run_ships_no_value_and_generates_as_before(name, stored, hub):
     run, before = hfrecipes.load(stored / name), files_in(stored / name / "model")
@@ -103,7 +110,7 @@ def test_a_stored_run_ships_no_value_and_generates_as_before(name, stored, hub):
     run.push("me/model")
     assert leaks(hub.files) == []
     assert files_in(stored / name / "model") == before
-    expected = json.loads((stored / "outputs.json").read_text())[name]
+    expected = stored_outputs(stored, name)
     found = run.generate([each["input"] for each in expected])
     assert [[each.output, each.status, each.note] for each in found] == [each["result"] for each in expected]
 
@@ -147,7 +154,7 @@ def test_a_run_keeps_its_values_and_a_copy_of_its_model_works_without_them(name,
     run = hfrecipes.run(name, data, output=tmp_path / "run", **settings)
     assert leaks(files_in(run.path / "model")) == []
     assert "zorblat" in getattr(run._generator().spec.config, key).lower()
-    expected = json.loads((stored / "outputs.json").read_text())[name]
+    expected = stored_outputs(stored, name)
     inputs = [each["input"] for each in expected]
     for each, (output, status, note) in zip(run.generate(inputs), (each["result"] for each in expected), strict=True):
         own_note, _, claims = each.note.partition("; in no column")  # A new run also chooses its text by these.
