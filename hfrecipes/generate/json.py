@@ -205,10 +205,10 @@ class GrammarConstraint(Constraint[_State]):
         return keep_allowed(scores, torch.from_numpy(allowed).to(scores.device))
 
     def forced(self, row: int, generated: bytes) -> list[str]:
-        """The texts in an output within which the grammar ruled out the likeliest token."""
+        """The quoted texts of an output within which the grammar ruled out the likeliest token."""
         places = [len(written) for written in self._overruled[row] if generated.startswith(written)]
         texts = (each for each in _TEXT.finditer(generated) if any(each.start() < at < each.end() for at in places))
-        return [json.loads(each[0]) for each in texts]
+        return [each[0].decode(errors="replace") for each in texts]
 
 
 def accepts(grammar: str, generated: bytes) -> bool:

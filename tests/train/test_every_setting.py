@@ -46,7 +46,7 @@ class HandedOn:
 
 FIELDS = {
     "per_device_train_batch_size": Changes("weights", 2),
-    "num_train_epochs": Changes("weights", 1, {"max_steps": -1}),
+    "num_train_epochs": Changes("weights", 2, {"max_steps": -1}),
     "max_steps": Changes("weights", 2),
     "learning_rate": Changes("weights", 1e-3),
     "lr_scheduler_type": Changes("weights", "cosine"),

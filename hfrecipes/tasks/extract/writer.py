@@ -306,7 +306,8 @@ def _valid(grammar: str, schema: Schema, generated: bytes) -> Prediction:
 
 def _checked(found: Prediction, forced: Sequence[str], copied: Sequence[str]) -> Prediction:
     """A model that wants a value which the text lacks is made to copy some other stretch, which is often wrong."""
-    names = dict.fromkeys(name for name, value in leaves(found.fields) if name in copied and value in forced)
+    quoted = ((name, json.dumps(value, ensure_ascii=False)) for name, value in leaves(found.fields))
+    names = dict.fromkeys(name for name, text in quoted if name in copied and text in forced)
     return found.flagged(f"the model wanted words that are not in the text for {listing(names)}" if names else "")
 
 
