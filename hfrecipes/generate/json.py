@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hfrecipes.compute.batch import top_k
 from hfrecipes.errors import UserError
 from hfrecipes.generate.constraint import Constraint, keep_allowed, token_bytes
 from hfrecipes.language.pieces import pieces_of
@@ -192,7 +193,8 @@ class GrammarConstraint(Constraint[_State]):
 
     def restrict(self, rows: Sequence[int], states: Sequence[_State | None], scores: Tensor) -> Tensor:
         allowed, size = np.zeros(scores.shape, bool), min(self._size, scores.shape[1])
-        for row, mask, state, wanted in zip(rows, allowed, states, scores.argmax(1).tolist(), strict=True):
+        likeliest = top_k(scores, 1)[1][:, 0].tolist()
+        for row, mask, state, wanted in zip(rows, allowed, states, likeliest, strict=True):
             if state and not state.matcher.is_stopped():
                 bits = np.frombuffer(state.matcher.compute_bitmask(), np.uint8)
                 mask[:size] = np.unpackbits(bits, bitorder="little")[:size]

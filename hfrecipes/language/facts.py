@@ -372,8 +372,10 @@ def _readers(
     present = CountVectorizer(analyzer=list, vocabulary=common, binary=True).transform(phrases).tocsc()
     evidence = {name: _evidence(present, np.array(values)) for name, values in labels.items()}
     best, readers = np.max([strength for strength, _ in evidence.values()], 0), {}
-    least = max(_LEAST_EVIDENCE, chdtri(1, _CHANCE_CUES / len(common)))
-    least, c = (least, 10) if reading >= Since.CUES_OF_FEW_ROWS else (18, 3)
+    if reading >= Since.CUES_OF_FEW_ROWS:
+        least, c = max(_LEAST_EVIDENCE, chdtri(1, _CHANCE_CUES / len(common))), 10
+    else:
+        least, c = 18, 3
     for name, (strength, precision) in evidence.items():
         cues = np.flatnonzero((strength == best) & (strength >= least) & (precision >= _CUE_PRECISION))
         if len(cues) and (fitted := _reader(present[:, cues], [common[at] for at in cues], labels[name], c)):

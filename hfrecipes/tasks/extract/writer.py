@@ -125,6 +125,7 @@ class _Request(NamedTuple):
     grammar: str | None
     """None if nothing in the text can be a field that the schema requires."""
     schema: Schema
+    copied: Sequence[str]
 
 
 class FieldWriter(FieldTask, Writer):
@@ -175,8 +176,7 @@ class FieldWriter(FieldTask, Writer):
                 yield from (self._request(row, text, schema, room) for text in texts)
 
         batches = batched(requests(), max(len(rows), _WINDOWS_A_BATCH))
-        copied = self.extraction.copied
-        answers = (samples for batch in batches for samples in _generated(engine, batch, copied, config, options))
+        answers = (samples for batch in batches for samples in _generated(engine, batch, config, options))
         results = []
         for row, texts in zip(rows, windows, strict=True):
             by_window = list(itertools.islice(answers, len(texts)))
@@ -186,7 +186,7 @@ class FieldWriter(FieldTask, Writer):
             samples = [self._merged(parts) for parts in zip(*by_window, strict=True)]
             if not options.free and any(self._breaks_schema(each) for each in samples):
                 request = self._fullest(row, texts, [each[0] for each in by_window], room)
-                (wholes,) = _generated(engine, [request], copied, config, options)
+                (wholes,) = _generated(engine, [request], config, options)
                 samples = list(map(self._mended, samples, wholes))
             results.append(samples)
         doubts = (unread(self.spec, row["text"]) for row in rows)
@@ -198,7 +198,7 @@ class FieldWriter(FieldTask, Writer):
         prompt = self.prompter.prompt(source, row.get("_shots", ())) + lead
         if len(prompt) > room:
             prompt = self.prompter.prompt(source) + lead
-        return _Request(prompt, grammar_for(schema, self.extraction.copied, text), schema)
+        return _Request(prompt, grammar_for(schema, self.extraction.copied, text), schema, self.extraction.copied)
 
     def _merged(self, parts: Sequence[Prediction]) -> Prediction:
         """From one answer for each window."""
@@ -252,11 +252,7 @@ class FieldWriter(FieldTask, Writer):
 
 
 def _generated(
-    engine: Engine,
-    requests: Sequence[_Request],
-    copied: Sequence[str],
-    config: GenerationConfig,
-    options: GenerationOptions,
+    engine: Engine, requests: Sequence[_Request], config: GenerationConfig, options: GenerationOptions
 ) -> list[list[Prediction]]:
     """An engine that cannot be steered writes freely, and keeps the outputs that their grammar accepts."""
     results = [refused("nothing in the text can be a field that the schema requires", options)] * len(requests)
@@ -282,8 +278,9 @@ def _generated(
                 reason = f"decoding could not be held to the schema ({error}). Lower objective.max_length"
                 results[at] = refused(reason, options)
             else:
+                schema, copied = requests[at].schema, requests[at].copied
                 results[at] = [
-                    _checked(_valid(left[at], requests[at].schema, text), constraint.forced(number, text), copied)
+                    _checked(_valid(left[at], schema, text), constraint.forced(number, text), copied)
                     for text, _ in samples
                 ]
     return results
