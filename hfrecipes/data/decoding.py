@@ -5,8 +5,9 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import IO, Any, cast
 
 import chardet
@@ -58,6 +59,9 @@ class TextFile:
     With `unfence`, a Markdown code fence around the content, as chat models write one, is read as blank lines.
     """
 
+    left_out: Sequence[range] = ()
+    """The numbers of lines that are no part of the text. `lines` gives them as blank, so that others keep theirs."""
+
     def __init__(self, file: File, request: Request, *, unfence: bool = False) -> None:
         self.file = file
         self.name = file.name
@@ -95,6 +99,10 @@ class TextFile:
             return self._clean(text.read(characters))
 
     def chunks(self) -> Iterator[str]:
+        if self.left_out:
+            lines = (line for number, line in enumerate(self.lines(), 1) if self._has_line(number))
+            yield from iter(lambda: "".join(islice(lines, 1000)), "")
+            return
         with self._open() as text:
             while chunk := text.read(CHUNK):
                 yield self._clean(chunk + text.readline(CHUNK) if self._fenced else chunk)
@@ -109,7 +117,10 @@ class TextFile:
                         "the limit for a row. Split it into several."
                     )
                 # Files joined with `cat` keep their byte-order marks.
-                yield self._clean(line.removeprefix("\ufeff"))
+                yield self._clean(line.removeprefix("\ufeff")) if self._has_line(number) else "\n"
+
+    def _has_line(self, number: int) -> bool:
+        return not (self.left_out and any(number in span for span in self.left_out))
 
     def records(self, cells_of: Callable[[str], Row | None]) -> Iterator[Record]:
         return numbered(f"{self.name}, line", self.lines(), cells_of)

@@ -23,8 +23,6 @@ _RULE = re.compile(r"([-*=_~#—•·] *){3,}|\[Illustration.*\]|%|<\|endoftext\
 _HEADING = re.compile(r"#{1,6} +(.+?)[ #]*|Title: *(.+)|\*\*([^*]+)\*\*|《(.+)》")
 _NUMERAL = re.compile(r"((Sonnet|Poem|No\.) +)?([IVXLC]{1,9}|\d{1,4})\.?")
 _NOT_A_POEM = re.compile(r"(original |table of )?(dedication|contents|preface|introduction|index)\.?", re.IGNORECASE)
-_BOOK_START = re.compile(r"^\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG", re.MULTILINE)
-_BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
 _BOOK_CREDIT = re.compile(r"Produced by |E-text prepared by |Note: Project Gutenberg")
 _SMALL_WORDS = {"a", "an", "and", "at", "by", "for", "from", "in", "of", "on", "the", "to", "with"}
 # With fewer marks than one to this many stanzas, they head a book's parts and not its poems.
@@ -93,24 +91,11 @@ def _read_records(text: TextFile, request: Request) -> Part:
     return Part(text.name, columns, lambda: text.records(cells_of), plain=True)
 
 
-def _book_lines(text: TextFile) -> Iterator[tuple[int, str]]:
-    """Numbered lines, without the header and licence that Project Gutenberg puts around a book."""
-    is_book = _BOOK_START.search(text.head(30_000)) is not None
-    inside = not is_book
-    for number, line in enumerate(text.lines(), 1):
-        if not inside:
-            inside = _BOOK_START.match(line) is not None
-        elif is_book and _BOOK_END.match(line):
-            return
-        else:
-            yield number, line.rstrip()
-
-
 def _runs(text: TextFile) -> Iterator[_Paragraph]:
     """Blocks before any is known to be a title, unless it is marked as one."""
     lines: list[str] = []
     first = gap = 0
-    for number, line in _book_lines(text):
+    for number, line in enumerate(map(str.rstrip, text.lines()), 1):
         bare = line.strip()
         heading = _HEADING.fullmatch(bare) if len(bare) < 200 else None
         rule = _RULE.fullmatch(bare)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from hfrecipes.data import delimited, json_files, plain, poems
+from hfrecipes.data import books, delimited, json_files, plain, poems
 from hfrecipes.data.decoding import TextFile
 from hfrecipes.data.layouts import laid_out
 from hfrecipes.data.records import CONLL, DELIMITED, JSON, TEXT, File, Part, Request, counted, listing
@@ -220,5 +220,6 @@ def _read_plain(text: TextFile, request: Request) -> Part:
             return delimited.read_delimited(text, request)
     if request.for_inputs:
         return plain.read_lines(text, request)
+    text.left_out = books.boilerplate(text, request)
     readers = {"document": plain.read_document, "poem": poems.read_poems, "line": plain.read_texts}
     return readers[spec.unit](text, request)

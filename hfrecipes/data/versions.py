@@ -42,6 +42,8 @@ class Since:
     """Adapters under a new head take a higher learning rate."""
     CUES_OF_FEW_ROWS = 5
     """A fact's wording needs less evidence where the texts are few. It decides which texts are trained on."""
+    BOOKS = 5
+    """Project Gutenberg's licence is left out of any text, and not just of poems. A file may hold several books."""
 
 
 def earlier_encodings(version: int) -> tuple[str, ...]:

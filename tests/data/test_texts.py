@@ -158,3 +158,33 @@ def test_a_folders_test_split_is_not_trained_on(save, tmp_path):
     assert texts() == ["blood test", "train-0", "train-1"]
     assert texts(splits=("test", "dev")) == ["blood test", "test-0"]
     assert len(texts(version=4)) == 5
+
+
+def gutenberg(body):
+    header = "An eBook of verses\n\n*** START OF THE PROJECT GUTENBERG EBOOK VERSES ***\n"
+    return f"{header}{body}*** END OF THE PROJECT GUTENBERG EBOOK VERSES ***\n\nSome terms of use,\nand more terms.\n"
+
+
+@pytest.mark.parametrize("held_in_memory", [1000, 5])
+def test_a_book_is_read_without_its_header_and_licence(save, monkeypatch, caplog, held_in_memory):
+    monkeypatch.setattr(plain, "LONG_TEXT_CHARACTERS", held_in_memory)
+    path = save("book.txt", gutenberg(f"{MOON}\n").replace("\n", "\r\n"))
+    assert read(path, DOCUMENTS) == [(f"{MOON}\n",)]
+    assert "are left out (lines 1 to 3, 6 to 9)" in caplog.text
+    assert read(path, KEYWORDS, cut_at="lines") == [(line,) for line in MOON.split("\n")]
+    assert list(read_table(path, DOCUMENTS, reading=Reading(version=4)).rows["text"]) == [gutenberg(f"{MOON}\n")]
+
+
+def test_every_book_of_a_joined_file_is_read(save):
+    night = "The night is long,\nand so is my song."
+    path = save("books.txt", gutenberg(f"{MOON}\n") + gutenberg(f"{night}\n"))
+    assert read(path, DOCUMENTS) == [(f"{MOON}\n{night}\n",)]
+    assert list(read_table(path, POEMS).rows["text"]) == [MOON, night]
+    assert list(read_table(path, POEMS, reading=Reading(version=4)).rows["text"]) == [MOON]
+
+
+def test_a_long_text_after_a_licence_stays(save):
+    own = "".join(f"My own line {number}\n\n" for number in range(300))
+    ((text,),) = read(save("joined.txt", gutenberg(f"{MOON}\n") + own), DOCUMENTS)
+    assert text.startswith(MOON)
+    assert text.endswith(own)
