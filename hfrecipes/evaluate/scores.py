@@ -233,13 +233,14 @@ def _reference(task: Task, row: Row, given: str) -> str | None:
         return references[-1]
     if (answer := row.get("label" if task.evaluator.has_labels else "chosen")) is not None:
         return str(answer[-1]["content"] if isinstance(answer, list) else answer)
+    if task.writes_text:
+        return str(row.get("text", "")).lstrip().removeprefix(given)[:_REFERENCE_CHARACTERS]
     before, blank, after = given.partition(MASK)
     context, *candidates = before.split(" | ")
     rest = " ".join(str(row.get("text", "")).split()).removeprefix(context)
     if blank:
         return rest.partition(after or " ")[0]
-    following = (each for each in candidates if rest.lstrip().startswith(each))
-    return rest[:_REFERENCE_CHARACTERS] if task.writes_text else next(following, None)
+    return next((each for each in candidates if rest.lstrip().startswith(each)), None)
 
 
 def with_baseline(base: Score, kind: str, other: Score, task: Task) -> Score:

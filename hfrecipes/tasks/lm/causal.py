@@ -1,6 +1,7 @@
 """Predict each next token of a document."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,8 +93,9 @@ class _Continuer(GenerativeTask):
         return [results[at] for at in range(len(rows))]
 
     def sample_input(self, row: Row) -> Row:
-        words = row["text"].split()[:8]
-        return {"text": " ".join(words)[: 60 if len(words) > 2 else 12]}
+        """With its own line breaks, without which a model would go on in prose."""
+        words = re.findall(r"\s*\S+", row["text"].lstrip()[:1000])[:8]
+        return {"text": "".join(words)[: 80 if len(words) > 2 else 12]}
 
     def implied_inputs(self, options: GenerationOptions) -> list[Row]:
         return [{}]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as tf
 
+import hfrecipes
 from hfrecipes import Pretrained
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.objectives import CausalLM, MaskedLM
@@ -125,3 +126,13 @@ def test_generate_fills_each_mask_with_the_models_choice(family, tiny_model, cli
     )
     assert filled["output"] == f"The {first} Hive {second}."
     assert (refused["status"], refused["note"]) == ("refused", "the text has no [MASK] to fill")
+
+
+def test_a_sample_keeps_the_line_breaks_of_its_text(tiny_model, tmp_path, capsys):
+    opening, rest = "IV\n\n  The sea is wide,\n  the sky is", " low;\n  I wait outside\n"
+    settings = {"max_steps": 1, "objective.generation.max_new_tokens": 1, "output": tmp_path / "run"}
+    scored = [{"text": f"\n{opening}{rest}"}]
+    run = hfrecipes.run("causal_lm", [{"text": TEXT}], eval_data=scored, model=tiny_model("gpt2"), **settings)
+    sample = json.loads((run.path / "samples.jsonl").read_text())
+    assert (sample["input"], sample["reference"]) == (opening, rest)
+    assert "run.generate(YOUR_START)" in capsys.readouterr().err
