@@ -22,7 +22,9 @@ class Job(NamedTuple):
 
 WIKITEXT = "wikitext-2-raw/wiki.valid.raw", "wikitext-2-raw/wiki.test.raw"
 JOBS = {
-    "causal_lm": Job(*WIKITEXT, "perplexity", 15, ("--model", "distilbert/distilgpt2", "num_train_epochs=2")),
+    "causal_lm": Job(
+        *WIKITEXT, "perplexity", 15, ("--model", "distilbert/distilgpt2", "num_train_epochs=2", "learning_rate=2e-4")
+    ),
     "mlm": Job(*WIKITEXT, "perplexity", 30),
     "keywords2text": Job(
         "commongen/train.jsonl", "commongen/dev.jsonl", "perplexity", 400, ("--model", "google-t5/t5-small")

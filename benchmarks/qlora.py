@@ -20,6 +20,7 @@ def run(flag: str, model: str, folder: Path, steps: int) -> tuple[float, float, 
     words = ["run", "causal_lm", flag, "--model", model, "--output", str(folder / flag.strip("-"))]
     words += ["--data", str(folder / "train.jsonl"), "--eval-data", str(folder / "held_out.jsonl")]
     words += [f"max_steps={steps}", f"per_device_train_batch_size={BATCH}", "objective.generation.max_new_tokens=4"]
+    words += ["learning_rate=1e-3"]
     process = subprocess.Popen(
         [sys.executable, "-m", "hfrecipes", *words, "eval_strategy=no"], stdout=subprocess.DEVNULL
     )

@@ -13,5 +13,11 @@ RECIPE = Recipe(
         eval_limit=200,
     ),
     objective=CausalLM(max_length=512, metrics=["bits_per_byte"]),
-    training={"learning_rate": 2e-4, "num_train_epochs": 1, "per_device_train_batch_size": 4, "warmup_steps": 0.1},
+    training={
+        "learning_rate": 1e-4,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 4,
+        "fewest_steps": 40,
+        "warmup_steps": 0.1,
+    },
 )

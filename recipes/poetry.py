@@ -30,5 +30,11 @@ RECIPE = Recipe(
         metrics=["form_valid", "syllable_accuracy", "rhyme_accuracy", "metre_accuracy", "distinct_1", "distinct_2"],
         generation={"do_sample": True, "temperature": 0.9, "top_k": 50},
     ),
-    training={"learning_rate": 2e-4, "num_train_epochs": 2, "per_device_train_batch_size": 8, "warmup_steps": 0.1},
+    training={
+        "learning_rate": 2e-4,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 8,
+        "fewest_steps": 32,
+        "warmup_steps": 0.1,
+    },
 )

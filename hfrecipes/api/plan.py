@@ -73,6 +73,7 @@ from hfrecipes.train.arguments import (
     noam_peak,
     refuse_idle,
     resolve_training,
+    smaller_batch,
     suited_rate,
     warmup_count,
 )
@@ -318,6 +319,9 @@ class Planner:
         train = Examples(rows.train, self.recipe, task, seed=seed, scoring=False)
         if remark := task.review(itertools.islice(train.mapped_rows(), REVIEWED_ROWS)):
             logger.info(remark)
+        if not self.resuming and (batch := smaller_batch(training, len(train))):
+            self._follow(Suggestion({_BATCH: batch}, f"The examples are only {len(train):,}"))
+            training = self.training
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
         rate = _learning_rate(self.resolved, model, train)

@@ -25,8 +25,8 @@ from hfrecipes.recipe.settings import Settings
 TRAINING_TYPES: Settings = {each.name: each.type for each in dataclasses.fields(TrainingArguments) if each.init}
 TRAINING_TYPES |= {"lr_scheduler_type": SchedulerType | Literal["noam"], "noam_factor": float}
 TRAINING_TYPES |= {"early_stopping_patience": int | None, "fsdp": bool | str | None, "minutes": float | None}
-TRAINING_TYPES |= {"freeze": float | None, "dropout": bool}
-_OUR_OWN = ("noam_factor", "early_stopping_patience", "minutes", "freeze", "dropout", "torch_compile")
+TRAINING_TYPES |= {"freeze": float | None, "dropout": bool, "fewest_steps": int | None}
+_OUR_OWN = ("noam_factor", "early_stopping_patience", "minutes", "freeze", "dropout", "fewest_steps", "torch_compile")
 
 _NO_LOGITS = "Logits are never gathered, so there is nothing for it to do."
 _REFUSED = {
@@ -101,6 +101,8 @@ def check_ranges(given: Mapping[str, Any]) -> None:
             raise UserError(f"{name} cannot be negative.")
     if given.get("max_steps", -1) == 0 or given.get("num_train_epochs", 1) <= 0:
         raise UserError("That leaves no step to train. To score a model as it is, use `hfrecipes eval`.")
+    if given.get("fewest_steps") is not None and given["fewest_steps"] < 1:
+        raise UserError("fewest_steps must be at least 1, or none.")
     if given.get("minutes") is not None and given["minutes"] <= 0:
         raise UserError("--minutes must be above 0.")
     if not 0 <= (given.get("freeze") or 0) < 1:
@@ -237,6 +239,9 @@ def refuse_idle(given: Collection[str], training: Mapping[str, Any], arguments: 
             raise UserError(f"{name} has no effect without {need}. Add that, or leave {name} out.")
     if "fp16" in given and training["fp16"] and not arguments.fp16:
         raise UserError("fp16 needs a GPU, and would do nothing on the CPU. Leave it out, or use bf16=true.")
+    fixed = {"max_steps", "per_device_train_batch_size"}.intersection(given)
+    if fixed and "fewest_steps" in given and training["fewest_steps"]:
+        raise UserError(f"fewest_steps chooses the batch, and has no effect beside {min(fixed)}. Give one of them.")
     if training.get("skip_memory_metrics") is False:
         raise UserError("skip_memory_metrics=false cannot be set. A run's metrics.json always has its peak memory.")
     if "local_rank" in given:
@@ -306,6 +311,16 @@ def total_steps(training: Mapping[str, Any], examples: int) -> int:
     if training.get("max_steps", -1) > 0:
         return int(training["max_steps"])
     return math.ceil(math.ceil(examples / global_batch(training)) * float(training.get("num_train_epochs", 3)))
+
+
+def smaller_batch(training: Mapping[str, Any], examples: int) -> int | None:
+    """The batch on a device that gives the run its `fewest_steps`, where its own would not."""
+    fewest, own = training.get("fewest_steps"), training.get("per_device_train_batch_size", 8)
+    if not fewest or training.get("max_steps", -1) > 0:
+        return None
+    passes_a_step = global_batch(training) // own
+    batch = max(1, int(examples * training.get("num_train_epochs", 3) / (fewest * passes_a_step)))
+    return batch if batch < own else None
 
 
 def warmup_count(training: Mapping[str, Any], examples: int) -> int:

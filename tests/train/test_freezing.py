@@ -1,4 +1,4 @@
-"""`freeze` and `dropout`, and the short runs that take them unasked."""
+"""`freeze`, `dropout` and `fewest_steps`, and the short runs that take them unasked."""
 
 import pytest
 import torch
@@ -17,6 +17,32 @@ ROWS = [{"text": row["text"]} for row in tiny.sample_rows("sentences.jsonl")[:40
 
 def plan_of(recipe, rows, **settings):
     return plan.Planner(gather_request(recipe, settings, data=rows)).plan()
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch"),
+    [
+        ({}, 1),
+        ({"fewest_steps": 12}, 2),
+        ({"fewest_steps": 12, "num_train_epochs": 1.5}, 4),
+        ({"fewest_steps": 8, "gradient_accumulation_steps": 2}, 2),
+        ({"fewest_steps": 2}, 4),
+        ({"fewest_steps": "none"}, 4),
+        ({"per_device_train_batch_size": 3}, 3),
+        ({"max_steps": 2}, 4),
+    ],
+)
+def test_the_batch_shrinks_until_the_run_has_its_fewest_steps(settings, batch, tiny_model):
+    planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)
+    assert len(planned.train) == 32
+    assert planned.training["per_device_train_batch_size"] == batch
+    assert planned.train.recipe.training["per_device_train_batch_size"] == batch
+
+
+@pytest.mark.parametrize("settings", [{"fewest_steps": 0}, {"fewest_steps": 9, "max_steps": 4}])
+def test_fewest_steps_is_refused_where_it_would_do_nothing(settings, tiny_model):
+    with pytest.raises(UserError, match="fewest_steps"):
+        plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)
 
 
 def test_only_the_upper_layers_change_and_a_vocabulary_that_has_to(tiny_model, tmp_path):
@@ -51,7 +77,7 @@ def test_half_of_an_encoder_decoder_is_its_encoder(tiny_model):
 def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, expected, tiny_model, monkeypatch):
     monkeypatch.setattr(plan, "SMALL_MODEL", 0)
     monkeypatch.setattr(plan, "SHORT_RUN_TOKENS", tokens)
-    planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2"))} | settings)
+    planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2")), "fewest_steps": "none"} | settings)
     assert {key: value for key, value in planned.chosen.items() if "." not in key} == expected
     assert planned.training.items() >= expected.items()
 
