@@ -6,16 +6,17 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel
 
 from hfrecipes import ranks
 from hfrecipes.api.budget import more_epochs, row_limits
-from hfrecipes.api.division import MOST_TO_PICK, Division, all_to_train, divide
+from hfrecipes.api.combinations import check_combination
+from hfrecipes.api.defaults import is_short_run, learning_rate, metric_to_pick_by
+from hfrecipes.api.division import Division, all_to_train, divide
 from hfrecipes.api.idle import (
     needs_held_out_rows,
     refuse_idle_for_data,
@@ -43,7 +44,6 @@ from hfrecipes.clock import downloads_aside
 from hfrecipes.compute.probes import Probed
 from hfrecipes.data.spec import Row
 from hfrecipes.data.table import Table
-from hfrecipes.data.versions import Since
 from hfrecipes.errors import UserError
 from hfrecipes.evaluate.scores import Splits, output_metric
 from hfrecipes.evaluate.trial import head_suffices
@@ -51,7 +51,6 @@ from hfrecipes.modeling.loading import skeleton
 from hfrecipes.modeling.lora import candidates
 from hfrecipes.modeling.opening import open_model
 from hfrecipes.modeling.parts import prunable_weights
-from hfrecipes.modeling.quantizing import check_installed
 from hfrecipes.modeling.scratch import build_scratch
 from hfrecipes.modeling.spec import ModelSpec
 from hfrecipes.recipe.settings import Settings
@@ -64,18 +63,15 @@ from hfrecipes.tasks.answers import answer_column
 from hfrecipes.tasks.base import Task
 from hfrecipes.tasks.dataset import Examples, preview_rows
 from hfrecipes.tasks.label_map import is_regression
-from hfrecipes.tasks.objective import Objective, Suggestion, is_english, objective_of, open_task
+from hfrecipes.tasks.objective import Objective, Suggestion, objective_of, open_task
 from hfrecipes.train.arguments import (
     best_model_settings,
     build_arguments,
     global_batch,
     is_sharded,
-    noam_peak,
     refuse_idle,
     resolve_training,
     smaller_batch,
-    suited_rate,
-    warmup_count,
 )
 from hfrecipes.train.precision import settle_hardware
 from hfrecipes.train.streaming import StreamedExamples
@@ -83,8 +79,6 @@ from hfrecipes.train.streaming import StreamedExamples
 logger = logging.getLogger("hfrecipes")
 
 REVIEWED_ROWS = 1000
-SHORT_RUN_TOKENS = 300_000
-SMALL_MODEL = 50_000_000
 _BATCH = "per_device_train_batch_size"
 _SAME_SETTING = {"num_train_epochs": "max_steps", "learning_rate": "noam_factor"}
 
@@ -142,7 +136,7 @@ class Planner:
         arguments = build_arguments(training, Path("checkpoints"))  # Under a launcher, this joins the other processes.
         if not self.resuming:  # A run goes on with whatever it was allowed to start with.
             refuse_idle({key.partition(".")[0] for key in self.given}, {**training, **recipe.training}, arguments)
-        _check_combination(recipe, training, request.settings)
+        check_combination(recipe, training, request.settings)
         refuse_idle_for_recipe(self.given, recipe)
         if "data.eval_size" in self.given and "data.eval_limit" not in self.given:
             self._choose({"data.eval_limit": None})  # The preset's would overrule the user's size.
@@ -324,9 +318,9 @@ class Planner:
             training = self.training
         if training.get("dataloader_drop_last") and not rows.source.stream and len(train) < global_batch(training):
             raise UserError(f"dataloader_drop_last would drop all {len(train):,} examples. Leave it out.")
-        rate = _learning_rate(self.resolved, model, train)
+        rate = learning_rate(self.resolved, model, train)
         quicker = {} if self.resuming else self.objective.short_run_defaults(spec, rate)
-        if quicker and _is_short_run(train, model):
+        if quicker and is_short_run(train, model):
             self._follow(Suggestion(quicker, "The text is short"))
         recipe = dataclasses.replace(
             self.recipe,
@@ -337,7 +331,7 @@ class Planner:
         tables = filter(None, (rows.validation, rows.scored))
         scored = [Examples(table, recipe, task, seed=seed, scoring=True) for table in tables]
         of_outputs = None if is_sharded(training) else output_metric(scored[0])
-        if not self.resuming and (name := _metric_to_pick_by(recipe.training, scored[0], of_outputs)):
+        if not self.resuming and (name := metric_to_pick_by(recipe.training, scored[0], of_outputs)):
             self.chosen["metric_for_best_model"] = name
         names = filter(None, [*task.evaluator.names, of_outputs])
         directions = {name: task.evaluator.greater_is_better(name) for name in names}
@@ -361,61 +355,6 @@ def _usable(unlabelled: Table | None, train: Examples, given: Settings) -> Table
     return None
 
 
-def _check_combination(recipe: Recipe, training: Settings, given: Settings) -> None:
-    if recipe.lora and (reason := objective_of(recipe).without_lora):
-        raise UserError(f"--lora does not suit this recipe: {reason}. Leave it out.")
-    if recipe.is_quantized:
-        check_installed()
-        if is_sharded(training):
-            raise UserError(
-                "--qlora keeps the whole base on each device, and is not sharded. Use --lora with sharding."
-            )
-    if training.get("freeze") is not None and (recipe.lora or recipe.pruning or isinstance(recipe.model, Scratch)):
-        raise UserError("freeze is for tuning a pretrained model, with no LoRA and no pruning. Leave it out.")
-    if recipe.lora and recipe.pruning:
-        raise UserError("Merging LoRA adapters would fill the pruned zeros in. Leave out --lora, or the pruning.")
-    if recipe.pruning and is_sharded(training):
-        raise UserError("Pruning needs whole weights, which fsdp and deepspeed split. Leave one of them out.")
-    if recipe.rejection_sampling and (recipe.pruning or recipe.data.streaming):
-        raise UserError("Rejection sampling does not go with pruning or data.streaming. Leave one of them out.")
-    if training.get("minutes") and (recipe.pruning or recipe.rejection_sampling):
-        raise UserError("--minutes cannot plan pruning or rejection sampling. Leave one out.")
-    if recipe.pruning and recipe.pruning.speedup:
-        if recipe.data.streaming:
-            raise UserError("pruning.speedup trains twice on the same rows. Use data.limit in place of data.streaming.")
-        if zeros := given.keys() & {"pruning.sparsity", "pruning.start", "pruning.end"}:
-            raise UserError(f"pruning.speedup removes whole parts, and {min(zeros)} is about zeros. Give one of them.")
-    if recipe.data.streaming:
-        if training.get("max_steps", -1) < 1:
-            raise UserError("A stream has no known length, so data.streaming needs one, as in max_steps=10000.")
-        for name in ("dataloader_num_workers", "train_sampling_strategy", "accelerator_config"):
-            if training.get(name):
-                raise UserError(f"{name} does not go with data.streaming, which reads in an order of its own.")
-
-
-def _is_short_run(train: Examples, model: PreTrainedModel) -> bool:
-    """A new language or vocabulary needs every layer, and so does a long run. A small model is quick as it is."""
-    recipe, spec = train.recipe, train.spec
-    if recipe.lora or recipe.pruning or recipe.teacher or recipe.data.streaming or "freeze" in recipe.training:
-        return False
-    if spec.has_own_vocabulary or spec.new_token_ids or model.num_parameters() < SMALL_MODEL:
-        return False
-    texts = ({"text": objective_of(recipe).corpus_text(row)} for row in train.mapped_rows())
-    return train.stats.tokens <= SHORT_RUN_TOKENS and is_english(texts)
-
-
-def _metric_to_pick_by(training: Mapping[str, Any], validation: Examples, of_outputs: str | None) -> str | None:
-    """None leaves it to the task's first. From a fitted head, accuracy moves by less than few rows can measure."""
-    keeps_best = training.get("load_best_model_at_end") or training.get("early_stopping_patience")
-    if not keeps_best or "metric_for_best_model" in training:
-        return None
-    evaluator = validation.task.evaluator
-    if evaluator.primary or (of_outputs and evaluator.picks_checkpoint(len(validation))):
-        return of_outputs
-    is_unsteady = evaluator.has_classes and validation.task.fits_head and len(validation) < MOST_TO_PICK
-    return "loss" if is_unsteady and "greater_is_better" not in training else None
-
-
 def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:
     recipe = resolved.recipe
     if not isinstance(recipe.model, Scratch):
@@ -427,25 +366,3 @@ def _open_base(resolved: ResolvedRecipe, train: Table) -> ModelSpec:
         return map(objective_of(recipe).corpus_text, preview_rows(train, recipe, resolved.seed))
 
     return build_scratch(recipe.model, texts, objective_of(recipe).symbols, resolved.seed, resolved.reading)
-
-
-def _learning_rate(resolved: ResolvedRecipe, model: PreTrainedModel, train: Examples) -> float:
-    """The user's rate, or Noam's peak, or the preset's as it suits this model."""
-    recipe, preset = resolved.recipe, resolved.file.recipe
-    rate = recipe.training.get("learning_rate")
-    if "learning_rate" in resolved.settings:
-        if "noam_factor" in resolved.settings:
-            raise UserError("learning_rate and noam_factor both set the peak rate. Give one of them.")
-        return float(recipe.training["learning_rate"])
-    if "noam_factor" in recipe.training or (rate is None and recipe.training.get("lr_scheduler_type") == "noam"):
-        width = model.config.get_text_config().hidden_size
-        return noam_peak(recipe.training.get("noam_factor", 1.0), width, warmup_count(recipe.training, len(train)))
-    rate = TrainingArguments.learning_rate if rate is None else rate
-    if preset.lora or (not recipe.lora and recipe.model == preset.model):
-        return rate
-    new_head = train.spec.new_head and resolved.reading >= Since.NEW_HEAD_RATE
-    suited = suited_rate(rate, model.num_parameters(), lora=bool(recipe.lora), new_head=new_head)
-    if suited != rate:
-        reason = "LoRA" if recipe.lora else f"{model.num_parameters() / 1e9:.1f}B parameters"
-        logger.info(f"Using learning_rate={suited:g} for {reason}, in place of the recipe's {rate:g}.")
-    return suited

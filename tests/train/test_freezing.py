@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import hfrecipes
 from hfrecipes import UserError
-from hfrecipes.api import plan
+from hfrecipes.api import defaults, plan
 from hfrecipes.api.request import gather_request
 from hfrecipes.tasks.tag import task as tag
 from hfrecipes.train.runner import load_for_training
@@ -75,8 +75,8 @@ def test_half_of_an_encoder_decoder_is_its_encoder(tiny_model):
     ],
 )
 def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, expected, tiny_model, monkeypatch):
-    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
-    monkeypatch.setattr(plan, "SHORT_RUN_TOKENS", tokens)
+    monkeypatch.setattr(defaults, "SMALL_MODEL", 0)
+    monkeypatch.setattr(defaults, "SHORT_RUN_TOKENS", tokens)
     planned = plan_of("causal_lm", ROWS, **{"model.name": str(tiny_model("gpt2")), "fewest_steps": "none"} | settings)
     assert {key: value for key, value in planned.chosen.items() if "." not in key} == expected
     assert planned.training.items() >= expected.items()
@@ -94,7 +94,7 @@ def test_a_short_run_takes_them_unless_it_needs_every_layer(settings, tokens, ex
 def test_a_t5_learns_a_table_with_no_dropout_and_few_rows_get_more_epochs(
     recipe, family, rows, expected, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
+    monkeypatch.setattr(defaults, "SMALL_MODEL", 0)
     data = tiny.sample_rows("catalogue.jsonl")[:rows]
     if recipe == "text2text":
         data = [{"source": row["name"], "target": row["text"]} for row in data]
@@ -106,7 +106,7 @@ def test_a_t5_learns_a_table_with_no_dropout_and_few_rows_get_more_epochs(
     ("layers", "settings", "rate"), [(1, {}, 1e-4), (6, {}, 3e-4), (6, {"learning_rate": 2e-5}, 2e-5)]
 )
 def test_a_shallow_tagger_takes_a_higher_rate_unless_one_is_given(layers, settings, rate, tiny_model, monkeypatch):
-    monkeypatch.setattr(plan, "SMALL_MODEL", 0)
+    monkeypatch.setattr(defaults, "SMALL_MODEL", 0)
     monkeypatch.setattr(tag, "_SHALLOW_LAYERS", layers)
     planned = plan_of("tag", None, **{"model.name": str(tiny_model("bert"))} | settings)
     assert (planned.training["freeze"], planned.training["learning_rate"]) == (0.5, rate)
